@@ -1,0 +1,6 @@
+"""See inside a JAX model without editing it."""
+
+from jaxtap._errors import JaxtapWarning, NoMatchError
+from jaxtap._taps import Taps
+
+__all__ = ["JaxtapWarning", "NoMatchError", "Taps"]

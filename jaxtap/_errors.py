@@ -1,0 +1,23 @@
+"""The exception and the warning that jaxtap adds to Python's own."""
+
+import inspect
+import os
+import warnings
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+class NoMatchError(ValueError):
+    """An entry of `where`, or a pattern given to `patch`, matches no site."""
+
+
+class JaxtapWarning(UserWarning):
+    """Something that was selected is missing or needs care in reading. The result itself is right."""
+
+
+def warn(message: str) -> None:
+    """Issues a `JaxtapWarning` that points at the first line outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, JaxtapWarning, stacklevel=level)

@@ -1,0 +1,142 @@
+"""The containers that hold captured values."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+
+VALUES = ("intermediates", "inputs", "carries")
+ADJOINTS = ("adjoints", "input_adjoints", "carry_adjoints")
+ADJOINT_OF = dict(zip(VALUES, ADJOINTS, strict=True))
+ATTRIBUTES = (*VALUES, *ADJOINTS, "ran", "trip_counts")
+
+T = TypeVar("T")
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    """Quotes the first few names, for a message."""
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest
+
+
+def unnumbered(component: str) -> str:
+    """`cell` for `cell#1`."""
+    name, mark, number = component.rpartition("#")
+    return name if mark and number.isdigit() else component
+
+
+def nearest(wanted: str, paths: Iterable[str]) -> list[str]:
+    """The paths whose ends look most like `wanted`, best first."""
+    depth = wanted.strip("/").count("/") + 1
+
+    def likeness(path: str) -> float:
+        return difflib.SequenceMatcher(None, wanted, "/".join(path.split("/")[-depth:])).ratio()
+
+    return sorted(paths, key=likeness, reverse=True)
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class PathMap(Mapping[str, T]):
+    """A read-only mapping in forward order. A key is a whole path, or an end of one that is unique."""
+
+    def __init__(self, items: Mapping[str, T] | Iterable[tuple[str, T]] = ()) -> None:
+        self._items: dict[str, T] = dict(items)
+
+    def __getitem__(self, key: str) -> T:
+        if key in self._items:
+            return self._items[key]
+        if not isinstance(key, str):
+            raise KeyError(f"A key is a path such as 'blocks/0', not {key!r}.")
+        found = self._ending_in(key)
+        if len(found) == 1:
+            return self._items[found[0]]
+        if found:
+            raise KeyError(f"{key!r} is the end of several paths; give more of one: {listed(found)}")
+        closest = f"The nearest are {listed(nearest(key, self._items))}." if self._items else "There are none."
+        raise KeyError(f"No path ends in {key!r}. {closest} `taps.skipped` lists what could not be captured.")
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._items or (isinstance(key, str) and len(self._ending_in(key)) == 1)
+
+    def _ending_in(self, key: str) -> list[str]:
+        def ends_in_key(path: str) -> bool:
+            return f"/{path}" == key if key.startswith("/") else f"/{path}".endswith(f"/{key}")
+
+        wanted = key.split("/")
+
+        def matches_without_numbers(path: str) -> bool:
+            end = path.split("/")[-len(wanted) :]
+            return len(end) == len(wanted) and all(w in (c, unnumbered(c)) for w, c in zip(wanted, end, strict=True))
+
+        return [path for path in self._items if ends_in_key(path) or matches_without_numbers(path)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, T]], tuple[str, ...]]:
+        return [(jax.tree_util.DictKey(path), value) for path, value in self._items.items()], tuple(self._items)
+
+    @classmethod
+    def tree_unflatten(cls, paths: tuple[str, ...], values: Iterable[T]) -> PathMap[T]:
+        return cls(zip(paths, values, strict=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """What is known about a capture at trace time. An outer `vmap` or `scan` leaves all of it true."""
+
+    paths: tuple[str, ...] = ()  # Every selected site, in forward order.
+    skipped: tuple[tuple[str, str, str], ...] = ()  # Path, attribute, reason.
+    reduced: bool = False
+    # Attribute, path, and for each array leaf how many trailing axes are its own. The others come from loops,
+    # vmaps and meshes.
+    ranks: tuple[tuple[str, str, tuple[int, ...]], ...] = ()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Taps:
+    """The values that one call captured. It is a pytree, so it can leave `jit`, `vmap` and `scan`.
+
+    Each attribute is a read-only mapping from path to value, in the order of the forward pass. A key is a whole
+    path, or an end of one that is unique. Each enclosing loop or `vmap` adds a leading axis, outermost first.
+
+    Attributes:
+        intermediates: The result of each module, scope, tag and op.
+        inputs: The array-holding arguments of each module, and what flows into each scope.
+        carries: The carry of each loop after each step.
+        adjoints: The gradient that a zero added to the intermediate would get.
+        input_adjoints: The same for inputs.
+        carry_adjoints: The same for carries.
+        ran: For sites under `cond` or `while`, a mask over the leading axes. Rows that did not run hold zeros.
+        trip_counts: How often each `while` loop ran.
+    """
+
+    intermediates: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
+    inputs: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
+    carries: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
+    adjoints: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
+    input_adjoints: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
+    carry_adjoints: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
+    ran: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
+    trip_counts: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
+    _summary: Summary = dataclasses.field(default=Summary(), metadata={"static": True})
+
+    @property
+    def skipped(self) -> Mapping[str, Mapping[str, str]]:
+        """Path to `{attribute: reason}`, for all that was selected and could not be captured."""
+        reasons: dict[str, dict[str, str]] = {}
+        for path, attribute, reason in self._summary.skipped:
+            reasons.setdefault(path, {})[attribute] = reason
+        return PathMap(reasons)
