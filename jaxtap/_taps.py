@@ -140,3 +140,34 @@ class Taps:
         for path, attribute, reason in self._summary.skipped:
             reasons.setdefault(path, {})[attribute] = reason
         return PathMap(reasons)
+
+    def scalars(self) -> dict[str, float]:
+        """Every captured number under its own name, for TensorBoard or Weights & Biases.
+
+        All arrays leave the device together. Rows that did not run are left out, and trip counts are included.
+
+        Returns:
+            Python floats keyed `attribute/path[/leaf][/statistic][/row]`. A complex number gives `real` and `imag`.
+            Keys that would coincide have the parts after the path in brackets: `intermediates/blocks[0]`.
+
+        Raises:
+            ValueError: If a value is neither a scalar nor reduced, or if it is traced.
+
+        Example:
+            >>> _, taps = jaxtap.transform(lambda x: jaxtap.tap(x, "x"), reduce=jaxtap.rms)(jnp.array([1.0, 7.0]))
+            >>> taps.scalars()
+            {'intermediates/x': 5.0}
+        """
+        from jaxtap._analysis.scalars import scalars  # The analysis layer imports this module.
+
+        return scalars(self)
+
+    def __repr__(self) -> str:
+        from jaxtap._analysis.tables import text
+
+        return text(self)
+
+    def _repr_html_(self) -> str:
+        from jaxtap._analysis.tables import markup
+
+        return markup(self)

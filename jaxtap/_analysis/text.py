@@ -1,0 +1,22 @@
+"""Plain-text columns."""
+
+from collections.abc import Collection, Sequence
+
+from rich.cells import cell_len
+
+
+def printable(name: str) -> str:
+    """Spells out control characters, so that a name cannot move the cursor or break a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
+
+
+def aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    """One line per row, with each column padded to one width. The columns in `right` are aligned to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+
+    def padded(column: int, cell: str) -> str:
+        space = " " * (widths[column] - cell_len(cell))
+        return space + cell if column in right else cell + space
+
+    return ["  ".join(padded(*item) for item in enumerate(row)).rstrip() for row in cells]

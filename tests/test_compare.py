@@ -1,0 +1,129 @@
+"""`jaxtap.compare`."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxtap
+
+X = np.array([3.0, 4.0], np.float32)
+
+
+class Tensor:
+    """Behaves as a PyTorch bfloat16 tensor does that is on a GPU and requires a gradient."""
+
+    def __init__(self, *done):
+        self.done = set(done)
+
+    def __getattr__(self, method):
+        if method not in ("detach", "cpu", "double"):
+            raise AttributeError(method)
+        return lambda: Tensor(method, *self.done)
+
+    def is_floating_point(self):
+        return True
+
+    def numpy(self):
+        assert self.done == {"detach", "cpu", "double"}
+        return X.astype(np.float64)
+
+
+def test_the_table_is_in_forward_order():
+    found = {"Net/embed": X, "Net/h/0": X, "Net/h/1": X + np.array([0, 0.5]), "Net": -X}
+    comparison = jaxtap.compare(found, {"": X, "h.1": X, "h.0": Tensor(), "pool": X})
+    assert (comparison.first_mismatch, bool(comparison)) == ("Net/h/1", False)
+    assert str(comparison).splitlines() == [
+        "path       reference  max error  relative",
+        "Net/embed                                  ! not in the reference",
+        "Net/h/0    h.0          0.0e+00   0.0e+00  ok",
+        "Net/h/1    h.1          5.0e-01   1.0e-01  ! differs",
+        "Net                     8.0e+00   2.0e+00  ! differs",
+        "           pool                            ! no such path; use `rename`",
+        "First mismatch: Net/h/1",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("found", "reference"),
+    [
+        ((jnp.asarray(X, jnp.bfloat16), None), X),
+        ({"a": X, "b": -X}, collections.OrderedDict(b=-X, a=X)),
+        ({"a": X, "b": -X}, [X, -X]),
+        (collections.UserDict(a=X), (X,)),
+        (np.array([-np.inf, 1]), np.array([-np.inf, 1])),
+        (jax.random.key(1), jax.random.key(1)),
+        (np.array([True]), np.array([1])),
+        (X[:0], X[:0]),
+        (jnp.array(2j), 2j),
+    ],
+)
+def test_values_that_agree(found, reference):
+    comparison = jaxtap.compare({"a": found}, {"a": reference})
+    assert (comparison.first_mismatch, bool(comparison)) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("found", "reference", "problem"),
+    [
+        (X[None], X, "shape (1, 2) against (2,)"),
+        ((X, X), X, "number of arrays: 2 against 1"),
+        (X * np.nan, X * np.nan, "NaN in found and reference"),
+        (X, X * np.inf, "differs"),
+        (X * np.inf, X * -np.inf, "differs"),
+        (X, X * 0, "differs"),
+        (X * (1 + 1j), X, "differs"),
+        (np.array(2**60), np.array(2**60 + 1), "differs"),
+    ],
+)
+def test_values_that_do_not(found, reference, problem):
+    comparison = jaxtap.compare({"a": found}, {"a": reference})
+    assert comparison.first_mismatch == "a"
+    assert f"! {problem}" in str(comparison)
+
+
+@pytest.mark.parametrize(("rtol", "atol"), [(0, 0.39), (0, 0.41), (0.09, 0), (0.11, 0), (0.05, 0.21)])
+def test_tolerances_are_numpys(rtol, atol):
+    assert bool(jaxtap.compare({"a": X * 1.1}, {"a": X}, rtol=rtol, atol=atol)) == np.allclose(X * 1.1, X, rtol, atol)
+
+
+def test_a_name_without_a_partner_never_passes():
+    assert jaxtap.compare({"a": X, "b": X}, {"a": X}).first_mismatch == "b"
+    assert jaxtap.compare({"a": X}, {"a": X, "c.d": X}).first_mismatch == "c.d"
+
+
+def test_pairing():
+    found = {"M/h/0/norm": X, "M/norm": 2 * X, "M/embed.attend": 3 * X, "M/cell#0": 4 * X, "M/cell#1": 5 * X}
+    reference = {"0.norm": X, "norm": 2 * X, "embed.attend": 3 * X, "cell#0": 4 * X, "M/cell#1": 5 * X}
+    assert jaxtap.compare(found, reference)
+    assert "could be 'M/cell#0', 'M/cell#1'" in str(jaxtap.compare(found, {"cell": 4 * X}))
+    assert not jaxtap.compare({"M/h/10": X}, {"0": X})
+
+
+@pytest.mark.parametrize("rename", [{"layers.0": "blocks/0"}, lambda name: name.replace("layers", "blocks")])
+def test_rename(rename):
+    assert jaxtap.compare({"M/blocks/0": X, "M/head": -X}, {"layers.0": X, "head": -X}, rename=rename)
+
+
+def test_two_names_for_one_path_are_both_checked():
+    assert jaxtap.compare({"M/a": X}, {"b": -X, "a": X}, rename={"b": "a"}).first_mismatch == "M/a"
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: jaxtap.compare(jaxtap.Taps(), {"a": X}), TypeError, r"taps\.intermediates"),
+        (lambda: jaxtap.compare({}, {}), ValueError, "nothing to compare"),
+        (lambda: jaxtap.compare({"a": X}, {"a": X}, rtol=-1), ValueError, "negative"),
+        (lambda: jaxtap.compare({"a": X}, {"b": X}, rename={"a": "b"}), ValueError, "reference has no 'a'"),
+        (lambda: jaxtap.compare({"a": X}, {"b": X}, rename={}.get), TypeError, "gave None for 'b'"),
+        (lambda: jaxtap.compare({"a": X}, {"b": X}, rename="a"), TypeError, "a mapping or a function"),
+        (lambda: jaxtap.compare({"a": X}, {"a": "text"}), TypeError, "'a' holds a str"),
+        (lambda: jax.jit(lambda x: jaxtap.compare({"a": x}, {"a": X}))(X), TypeError, "'a' is traced"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

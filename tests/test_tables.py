@@ -1,0 +1,130 @@
+"""`print(taps)` and its HTML."""
+
+import io
+import re
+from xml.etree import ElementTree
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from handmade import taps_of
+from rich.console import Console
+
+import jaxtap
+
+FIVE = jnp.array([1.0, -7.0])  # Its RMS is 5.
+
+
+def cells(taps, name):
+    (line,) = [line for line in str(taps).splitlines() if line.lstrip("│├└ ").startswith(name + "  ")]
+    return re.split(r"  +", line.lstrip("│├└ "))[1:]
+
+
+def html_rows(taps):
+    root = ElementTree.fromstring(f"<body>{taps._repr_html_()}</body>")
+    return [(row.get("class"), [cell.text for cell in row]) for row in root.iter("tr")]
+
+
+def test_the_tree_is_aligned_with_parents_first():
+    taps = taps_of(
+        intermediates={"Net/blocks/up": jnp.stack([FIVE, 2 * FIVE]), "Net/blocks": (FIVE, None), "Net/a/b": FIVE},
+        adjoints={"Net/blocks": (FIVE / 1000, None)},
+        inputs={"Net/blocks": 3 * FIVE},
+        carries={"Net/scan": {"c": FIVE, "n": jnp.array(3)}},
+        own=1,
+        reduced=False,
+    )
+    assert str(taps) == repr(taps)
+    assert str(taps).splitlines() == [
+        "Taps of 4 sites",
+        "site           shape     value rms  adjoint rms",
+        "Net",
+        "├ blocks       f32[2]    5          0.005",
+        "│ ├ [input]    f32[2]    15",
+        "│ └ up         f32[2,2]  5 to 10",
+        "├ a/b          f32[2]    5",
+        "└ scan",
+        "  ├ [carry/c]  f32[2]    5",
+        "  └ [carry/n]  i32[]     3",
+    ]
+
+
+def test_reduced_values():
+    assert cells(taps_of(intermediates={"a": (jaxtap.stats(FIVE), None)}), "a") == ["f32[]", "5"]
+    several = taps_of(intermediates={"a": {"low": jnp.array(-7.0), "bins": jnp.array([9, 9])}}, own=1)
+    assert (cells(several, "[low]"), cells(several, "[bins]")) == (["f32[]", "-7"], ["i32[2]"])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e5m2", "complex64", "int16"])
+def test_sizes_do_not_overflow(dtype):
+    assert cells(taps_of(intermediates={"a": jnp.full(999, 512, dtype)}, own=1, reduced=False), "a")[1] == "512"
+
+
+def test_rows_that_did_not_run_do_not_count():
+    taps = taps_of(
+        intermediates={"while": jnp.array([4.0, 2, 0]), "branch": jnp.array(0.0)},
+        adjoints={"while": jnp.array([[1.0, 3, 0], [5, 7, 0]])},
+        ran={"while": jnp.array([True, True, False]), "branch": jnp.array(False)},
+        trip_counts={"while": jnp.array(2)},
+    )
+    assert cells(taps, "while") == ["f32[3]", "2 to 4", "1 to 7", "trips: 2"]
+    assert cells(taps, "branch") == ["f32[]", "not run"]
+
+
+def test_nonfinite_values_are_flagged_with_their_rows():
+    bad = {"M/a": jnp.array([1, jnp.nan, jnp.nan]), "M/b": jnp.array(jnp.inf)}
+    taps = taps_of(intermediates={**bad, "M/c": jnp.array(1.0)}, adjoints=bad)
+    assert cells(taps, "a")[-1].startswith("! NaN value in 2 of 3 rows, first 1")
+    assert cells(taps, "b")[1:] == ["inf", "inf", "! inf value; ! inf adjoint"]
+    assert [flag for flag, _ in html_rows(taps)] == [None, None, "nonfinite", "nonfinite", None]
+
+
+def test_skipped_sites_are_shown_with_the_reason():
+    taps = taps_of(skipped=[("solve/while", "carries", "it has no max_steps")])
+    assert cells(taps, "solve/while") == ["skipped: carries"]
+    assert "it has no max_steps" in str(taps)
+    assert "it has no max_steps" in taps._repr_html_()
+
+
+def test_a_thousand_sites_fit_and_keep_the_flagged_one():
+    values = {f"M/{i // 10}/layer{i}": np.array(np.nan if i == 555 else 1.0) for i in range(1000)}
+    taps = taps_of(intermediates=values)
+    lines = str(taps).splitlines()
+    assert len(lines) < 80
+    assert all(cells(taps, name) for name in ("layer0", "layer555", "layer999"))
+    left_out = sum(int(count) for count in re.findall(r"… (\d+) more", str(taps)))
+    assert left_out + sum(line.startswith(("M", "├", "│", "└", " ")) for line in lines) == 1101
+    assert len(html_rows(taps)) == 1102
+
+
+def test_a_carry_with_many_leaves_keeps_the_flagged_one():
+    taps = taps_of(carries={"scan": [np.array(np.inf if i == 70 else 1.0) for i in range(100)]})
+    assert cells(taps, "[carry/70]")[1] == "inf"
+    assert str(taps).count("[carry/") == 8
+    assert "[… 92 more]" in str(taps)
+
+
+def test_values_that_cannot_be_read_show_their_shapes():
+    def make(x):
+        values = {"x": x, "key": jax.random.key(0), "none": None, "empty": x[:0]}
+        return taps_of(intermediates=values, ran={"x": x[0] > 0}, trip_counts={"x": x[0]}, own=1, reduced=False)
+
+    seen = []
+    jax.jit(lambda x: seen.append(cells(make(x), "x")))(FIVE)
+    abstract = jax.eval_shape(make, FIVE)
+    assert seen == [cells(abstract, "x")] == [["f32[2]"]]
+    assert cells(abstract, "key") == ["key<fry>[]"]
+    assert str(jaxtap.Taps()) == "Taps of 0 sites"
+    assert "none" in str(jax.tree.map(lambda _: "text", abstract))
+
+
+def test_names_stay_text():
+    name = "<img src=x>[bold]&\x1b[2J\n"
+    taps = taps_of(intermediates={name: FIVE[0]}, skipped=[(name, "adjoints", name)])
+    spelled = r"<img src=x>[bold]&\x1b[2J\n"
+    assert html_rows(taps)[1][1][0] == spelled
+    assert "<img" not in taps._repr_html_()
+    Console(file=(out := io.StringIO()), width=200).print(taps)
+    assert spelled in out.getvalue()
+    assert "\x1b" not in str(taps)
