@@ -1,0 +1,3 @@
+"""The interpreter. Importing the package registers its rules."""
+
+from jaxtap._interpreter import rules as rules

@@ -1,0 +1,228 @@
+"""The only file that knows JAX's version or its private names.
+
+Branches detect features. Each one marked "0.10" can go when jaxtap stops supporting that release.
+"""
+
+# pyright: reportPrivateImportUsage=false, reportAttributeAccessIssue=false, reportCallIssue=false
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+import jax
+from jax._src import config, core, debugging, sharding_impls
+from jax._src.interpreters import partial_eval
+from jax.extend import linear_util, source_info_util
+from jax.extend.core import JaxprEqn
+from jax.extend.core.primitives import while_p
+from jax.interpreters import ad
+
+# A jaxpr together with its constants: `ClosedJaxpr` in 0.10, `Jaxpr` later. Open jaxprs are accepted too.
+Jaxpr = Any
+
+UNSPECIFIED = sharding_impls.UNSPECIFIED
+DebugEffect = debugging.DebugEffect
+debug_effect = debugging.debug_effect
+
+_JAX_SOURCE = os.path.join(os.path.dirname(jax.__file__), "_src", "")
+_NUMERICS = tuple(_JAX_SOURCE + name for name in ("numpy", "scipy", "random", "third_party", "nn", "prng"))
+
+source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
+
+
+def opened(jaxpr: Jaxpr) -> core.Jaxpr:
+    """The equations and variables of a jaxpr, closed or not."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def consts_of(jaxpr: Jaxpr) -> Sequence[Any]:
+    return getattr(jaxpr, "consts", ())
+
+
+def closed(jaxpr: core.Jaxpr) -> Jaxpr:
+    return jaxpr if hasattr(jaxpr, "consts") else core.ClosedJaxpr(jaxpr, ())  # 0.10
+
+
+def is_jaxpr(value: object) -> bool:
+    return hasattr(value, "eqns") and hasattr(value, "effects")
+
+
+def bodies(eqn: JaxprEqn) -> list[Jaxpr]:
+    """Every jaxpr that an equation holds, in a fixed order."""
+    if eqn.primitive is while_p:
+        return [eqn.params["body_jaxpr"], eqn.params["cond_jaxpr"]]
+    params = getattr(eqn.params.get("_prim"), "params", eqn.params)  # Hijax primitives keep their own.
+    values = (v for value in params.values() for v in (value if isinstance(value, tuple) else (value,)))
+    return [value for value in values if is_jaxpr(value)]
+
+
+def trace_flat(
+    fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Jaxpr | None = None
+) -> tuple[core.Jaxpr, list[Any]]:
+    """Traces `fn`, without any cache. The jaxpr takes the values that `fn` closed over, and then its arguments."""
+    info = opened(like).debug_info if like is not None else jax.api_util.debug_info("jaxtap", fn, (), {})
+    wrapped = linear_util.wrap_init(fn, debug_info=info.with_unknown_names())
+    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, avals)
+    return partial_eval.convert_constvars_jaxpr(jaxpr), list(consts)
+
+
+def replace_subfun(subfun: Any, fn: Callable[..., Any]) -> Any:
+    """`fn` in the form in which a custom derivative's `bind` takes `subfun`."""
+    return linear_util.wrap_init(fn, debug_info=subfun.debug_info.with_unknown_names())
+
+
+def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_carry" in eqn.params:  # 0.10
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def manual_axes(eqn: JaxprEqn) -> tuple[str, ...]:
+    """The mesh axes that a `shard_map` maps, in the mesh's order."""
+    return tuple(name for name in eqn.params["mesh"].axis_names if name in eqn.params["newly_manual_axes"])
+
+
+def varying_axes(aval: Any) -> frozenset[str]:
+    return frozenset(aval.manual_axis_type.varying)
+
+
+def vary(value: Any, axes: frozenset[str]) -> Any:
+    """`value`, typed as differing between the shards of `axes`."""
+    missing = tuple(sorted(axes - varying_axes(jax.typeof(value))))
+    return jax.lax.pcast(value, missing, to="varying") if missing and config._check_vma.value else value
+
+
+def cast_weakly(value: Any, aval: Any) -> Any:
+    """`value` with the dtype of `aval`, weak if that is."""
+    if jax.typeof(value).weak_type == aval.weak_type and jax.typeof(value).dtype == aval.dtype:
+        return value
+    params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
+    return jax.lax.convert_element_type_p.bind(value, **params)
+
+
+def configuration() -> Hashable:
+    """All that JAX's own caches key on beside the arguments: x64, the mesh, matmul precision and so on."""
+    return config.trace_context()
+
+
+def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]] | None:
+    """The static positions and keywords of a function from `jax.jit` or `nnx.jit`. `None` for any other."""
+    # `functools.wraps` copies attributes, so they alone do not show that `fn` is the jitted function.
+    if type(fn).__name__ not in ("PjitFunction", "JitWrapped", "SimpleJitWrapped"):
+        return None
+    info = getattr(getattr(fn, "jitted_fn", fn), "_jit_info", None)
+    if info is None or getattr(fn, "partial_args", ()) or config.disable_jit.value:
+        return None
+    return tuple(info.static_argnums), tuple(info.static_argnames)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ambient:
+    """The transformations under which Python code is running."""
+
+    staging: object | None  # The innermost trace that builds a jaxpr.
+    loops: int
+    branches: int
+    differentiating: bool
+
+
+def ambient() -> Ambient:
+    staging, purposes, differentiating = None, [], False
+    trace = core.trace_ctx.trace
+    while trace is not None:
+        if isinstance(trace, partial_eval.DynamicJaxprTrace):
+            staging = staging or trace
+            purposes.append(getattr(trace.frame.debug_info, "traced_for", None))
+        differentiating |= type(trace).__name__ in ("JVPTrace", "LinearizeTrace")
+        trace = getattr(trace, "parent_trace", None)
+    loops = sum(purpose in ("scan", "fori_loop", "while_body") for purpose in purposes)
+    return Ambient(staging, loops, sum(purpose in ("cond", "switch") for purpose in purposes), differentiating)
+
+
+def is_hoisting() -> bool:
+    """Whether the running partial evaluation moves invariants out of a scan, and does not split off tangents.
+
+    A primitive's rule gets the same arguments in both cases. Only the caller differs.
+    """
+    frame = sys._getframe()
+    while frame is not None and frame.f_code.co_name not in ("_scan_known_hoisting", "linearize_from_jvp"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "_scan_known_hoisting"
+
+
+def let_dead_loops_transpose(effect: object) -> None:
+    """Lets `grad` pass a `while` loop that no cotangent reaches and that only `effect` keeps in the program."""
+    refuse = ad.primitive_transposes[while_p]
+
+    def transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> Any:
+        kept = effect in params["body_jaxpr"].effects or effect in params["cond_jaxpr"].effects
+        if kept and all(type(cotangent) is ad.Zero for cotangent in cotangents):
+            return [None] * len(operands)
+        return refuse(cotangents, *operands, **params)
+
+    ad.primitive_transposes[while_p] = transpose
+
+
+def callers(eqn: JaxprEqn) -> list[CodeType]:
+    """The functions that were running when an equation was traced, innermost first, up to its jaxpr's own."""
+    traceback = eqn.source_info.traceback
+    return traceback.raw_frames()[0] if traceback is not None else []
+
+
+def jax_callers(eqn: JaxprEqn) -> Iterator[CodeType]:
+    """The callers of an equation inside JAX, up to the first one outside."""
+    for code in callers(eqn):
+        if not code.co_filename.startswith(_JAX_SOURCE):
+            return
+        yield code
+
+
+def is_from_numerics(eqn: JaxprEqn) -> bool:
+    """Whether `jax.numpy`, `jax.scipy` or `jax.random` made an equation."""
+    return any(code.co_filename.startswith(_NUMERICS) for code in jax_callers(eqn))
+
+
+def is_jax_function(jaxpr: Jaxpr) -> bool:
+    """Whether a jaxpr is the body of one of JAX's own functions, such as `jnp.where` or `jax.nn.relu`."""
+    return f" at {_JAX_SOURCE}" in opened(jaxpr).debug_info.func_src_info
+
+
+def is_jax_scope(name: str, eqn: JaxprEqn, innermost: bool) -> bool:
+    """Whether JAX opened a scope around an equation for its own purposes."""
+    if name == "rematted_computation":
+        return True
+    return innermost and any(code.co_name == "einsum" for code in jax_callers(eqn))
+
+
+def is_inline(eqn: JaxprEqn) -> bool:
+    """Whether a `jit` equation stands for a call that other releases leave no equation for."""
+    inline = eqn.params.get("inline", False)
+    return inline is True or "JAX" in getattr(inline, "name", "")
+
+
+def op_name(eqn: JaxprEqn) -> str:
+    """The name of the jitted or custom function that an equation calls, else that of its primitive."""
+    if eqn.primitive.name == "jit":
+        return eqn.params["name"].lstrip("_")
+    if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        return opened(eqn.params["call_jaxpr"]).debug_info.func_name.lstrip("_")
+    if eqn.primitive.name == "div" and any(code.co_name == "softmax" for code in jax_callers(eqn)):
+        return "softmax"  # 0.10 has no equation for the call.
+    return eqn.primitive.name
+
+
+def source_line(eqn: JaxprEqn) -> str:
+    """The user's file, line and function for an equation."""
+    return source_info_util.summarize(eqn.source_info)
+
+
+def is_transform(entry: object) -> bool:
+    """Whether a name stack's entry is a transformation, such as `jvp`, and not a scope."""
+    return type(entry).__name__ == "Transform"

@@ -1,0 +1,199 @@
+"""The interpreter that every pass shares: it binds a jaxpr's equations again, one by one.
+
+A pass is a subclass. It says which equations to enter, and the rules in `rules.py` rebuild those around their
+rewritten bodies. Whatever a pass puts in its frame's `harvest` is carried out through every enclosing equation.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.compat import Jaxpr
+
+# The way to an equation: its index, after the index of each enclosing equation and of the body within that.
+Position = tuple[int, ...]
+Harvest = dict[int, Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Guard:
+    """Whether a branch or a loop step really runs, where `vmap` makes it execute regardless."""
+
+    mask: Any
+    # If the mask already has axes: the position of the batched loop that it belongs to.
+    loop: Position | None = dataclasses.field(default=None, metadata={"static": True})
+
+
+class Context(NamedTuple):
+    """The traced values that a pass needs inside bodies. `shard_map` must be handed them as operands."""
+
+    steps: tuple[Any, ...] = ()
+    guards: tuple[Guard, ...] = ()
+    operands: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """Where the interpreter is."""
+
+    position: Position = ()
+    context: Context = Context()  # noqa: RUF009
+    harvest: Harvest = dataclasses.field(default_factory=dict)
+
+    def at(self, index: int) -> Frame:
+        return Frame((*self.position, index), self.context, self.harvest)
+
+    def inside(self, body: int = 0, *, step: Any = None, guard: Guard | None = None) -> Frame:
+        """The frame for a body of the current equation, with an empty harvest."""
+        steps, guards, operands = self.context
+        steps = steps if step is None else (*steps, step)
+        guards = guards if guard is None else (*guards, guard)
+        return Frame((*self.position, body), Context(steps, guards, operands))
+
+
+class Store:
+    """How a loop keeps what each step harvests. This one suits a `scan`, which stacks it."""
+
+    def start(self) -> Any:
+        """The state to carry beside the user's."""
+        return ()
+
+    def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
+        """The next state, and what to stack."""
+        return state, harvest
+
+    def finish(self, state: Any, stacked: Harvest) -> Harvest:
+        return stacked
+
+
+@dataclasses.dataclass(frozen=True)
+class Staged:
+    """A traced function of flat arguments. Its jaxpr takes `consts` first."""
+
+    jaxpr: Any
+    consts: list[Any]
+    tree: Any
+
+    def __call__(self, *args: Any) -> Any:
+        return self.tree.unflatten(jax.core.eval_jaxpr(self.jaxpr, (), *self.consts, *args))
+
+    @property
+    def in_avals(self) -> list[Any]:
+        return [var.aval for var in self.jaxpr.invars[len(self.consts) :]]
+
+    @property
+    def avals(self) -> Any:
+        return self.tree.unflatten([var.aval for var in self.jaxpr.outvars])
+
+
+def stage(fn: Callable[..., Any], avals: Sequence[Any], like: Jaxpr | None = None) -> Staged:
+    """Traces `fn`, which may return any pytree. `like` lends the new jaxpr its name and source."""
+    trees = []
+
+    def flat(*args: Any) -> list[Any]:
+        leaves, tree = jax.tree.flatten(fn(*args))
+        trees.append(tree)
+        return leaves
+
+    return Staged(*compat.trace_flat(flat, avals, like), trees[0])
+
+
+def in_avals(jaxpr: Jaxpr) -> list[Any]:
+    return [var.aval for var in compat.opened(jaxpr).invars]
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Any], params: dict[str, Any] | None = None) -> list[Any]:
+    """Binds an equation's primitive as it is, or with other parameters."""
+    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params if params is None else params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+class Environment(dict[Any, Any]):
+    """The value of each variable of one jaxpr."""
+
+    @classmethod
+    def of(cls, atoms: Sequence[Any], values: Sequence[Any]) -> Environment:
+        return cls((atom, value) for atom, value in zip(atoms, values, strict=True) if not isinstance(atom, Literal))
+
+    def read(self, atoms: Sequence[Any]) -> list[Any]:
+        return [atom.val if isinstance(atom, Literal) else self[atom] for atom in atoms]
+
+    def write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
+        self.update(zip(variables, values, strict=True))
+
+
+Rule = Callable[["Interpreter", JaxprEqn, list[Any], Frame], list[Any]]
+RULES: dict[str, Rule] = {}
+
+
+class Interpreter:
+    """Evaluates a jaxpr unchanged. Passes override the hooks."""
+
+    counts_steps = False  # Whether `Context.steps` is filled.
+    tracks_lanes = False  # Whether `Context.guards` prepares for a `vmap` that is applied later.
+
+    def run(self, jaxpr: Jaxpr, args: Sequence[Any], frame: Frame) -> list[Any]:
+        body = compat.opened(jaxpr)
+        env = Environment.of([*body.constvars, *body.invars], [*compat.consts_of(jaxpr), *args])
+        self.equations(body, env, frame)
+        return env.read(body.outvars)
+
+    def equations(self, jaxpr: Any, env: Environment, frame: Frame) -> None:
+        for index, eqn in enumerate(jaxpr.eqns):
+            self.execute(eqn, env, frame.at(index))
+
+    def execute(self, eqn: JaxprEqn, env: Environment, frame: Frame) -> None:
+        with self.source(eqn), eqn.ctx.manager:
+            env.write(eqn.outvars, self.equation(eqn, env.read(eqn.invars), frame))
+
+    @contextlib.contextmanager
+    def source(self, eqn: JaxprEqn, depth: int | None = None) -> Iterator[None]:
+        """Gives new equations the source line of `eqn` and its name stack, or the first `depth` entries of that."""
+        entries = self.scopes(eqn.source_info.name_stack.stack[:depth])
+        stack = source_info_util.current_name_stack() + source_info_util.NameStack(entries)
+        with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack):
+            yield
+
+    def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+        rule = RULES.get(eqn.primitive.name)
+        return rule(self, eqn, args, frame) if rule and self.enters(eqn, frame) else bind(eqn, args)
+
+    def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
+        """Whether to rewrite the bodies of an equation."""
+        return False
+
+    def scopes(self, entries: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The name stack entries that an equation is bound under."""
+        return entries
+
+    def carry(self, loop: JaxprEqn, carry: list[Any], frame: Frame) -> list[Any]:
+        """Sees the carry at the end of a loop's body."""
+        return carry
+
+    def store(self, loop: JaxprEqn, avals: Harvest, frame: Frame) -> Store:
+        """How to keep a loop's harvest, given the types of one step's."""
+        return Store()
+
+    def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Any], frame: Frame) -> list[Any]:
+        """Binds a `custom_jvp` or `custom_vjp` call to its rewritten function, and keeps its rules.
+
+        The rules know nothing of a harvest, so a pass that takes one from `primal` must override this.
+        """
+        params = eqn.primitive.get_bind_params(eqn.params)
+        function, *rules = params["subfuns"]
+        function = compat.replace_subfun(function, lambda *values: primal(*values)[0])
+        subfuns = function, *(self.derivative_rule(rule, frame) for rule in rules)
+        return eqn.primitive.bind(*args, **(params | {"subfuns": subfuns}))
+
+    def derivative_rule(self, rule: Any, frame: Frame) -> Any:
+        """What to use for a custom derivative rule. It is traced later, or never."""
+        return rule

@@ -1,0 +1,132 @@
+"""Runs a finished program without compiling anything twice.
+
+JAX's compilation caches key on the identity of a jaxpr, and each trace makes new ones. Outside `jit`, an equation
+is therefore bound with the parameters of the first one seen that has the same structure.
+"""
+
+import collections
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.core import Environment, Frame, Interpreter, Staged, bind
+
+_CAPACITY = 1024
+# Parameters that only differentiation reads. They are closures, new at each trace.
+_DERIVATIVE_PARAMS = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"})
+
+_lock = threading.Lock()
+_first_seen: collections.OrderedDict[Hashable, dict[str, Any]] = collections.OrderedDict()
+_fingerprints: dict[bool, weakref.WeakKeyDictionary[Any, Hashable]] = {
+    differentiating: weakref.WeakKeyDictionary() for differentiating in (False, True)
+}
+
+
+class _Hashed:
+    """A large tuple that is hashed once."""
+
+    def __init__(self, *parts: Hashable) -> None:
+        self.parts, self.hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Hashed) and self.parts == other.parts
+
+
+class _Identity:
+    """Equal only to itself. It holds the object, so that no other takes its address."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.value is other.value
+
+
+def _value_key(value: Any, differentiating: bool) -> Hashable:
+    if compat.is_jaxpr(value):
+        return _jaxpr_key(value, differentiating)
+    if isinstance(value, tuple | list):
+        return type(value), *(_value_key(item, differentiating) for item in value)
+    if isinstance(value, jax.Array):
+        return _Identity(value)
+    if isinstance(value, float | complex) or hasattr(value, "__array__"):  # By bytes: 0.0 is not -0.0.
+        array = np.asarray(value)
+        return array.dtype, array.shape, array.tobytes()
+    try:
+        hash(value)
+    except TypeError:
+        return _Identity(value)
+    return type(value), value
+
+
+def _equation_key(eqn: JaxprEqn, differentiating: bool) -> Hashable:
+    own_rules = "call_jaxpr" in eqn.params and compat.is_jax_function(eqn.params["call_jaxpr"])
+    ignored = _DERIVATIVE_PARAMS if own_rules or not differentiating else ()
+    params = [(name, _value_key(value, differentiating)) for name, value in eqn.params.items() if name not in ignored]
+    return eqn.primitive, eqn.ctx, *params
+
+
+def _jaxpr_key(jaxpr: Any, differentiating: bool) -> Hashable:
+    known = _fingerprints[differentiating]
+    if (key := known.get(jaxpr)) is not None:
+        return key
+    body, numbers = compat.opened(jaxpr), {}
+
+    def atoms(values: Sequence[Any]) -> Hashable:
+        return tuple(
+            (v.aval, _value_key(v.val, False) if isinstance(v, Literal) else numbers.setdefault(v, len(numbers)))
+            for v in values
+        )
+
+    head = atoms([*body.constvars, *body.invars]), _value_key(tuple(compat.consts_of(jaxpr)), False)
+    eqns = [(_equation_key(eqn, differentiating), atoms(eqn.invars), atoms(eqn.outvars)) for eqn in body.eqns]
+    known[jaxpr] = key = _Hashed(head, *eqns, atoms(body.outvars))
+    return key
+
+
+class _Dispatcher(Interpreter):
+    def __init__(self, differentiating: bool) -> None:
+        self.differentiating = differentiating
+
+    def equations(self, jaxpr: Any, env: Environment, frame: Frame) -> None:
+        # Values are real here, so each is dropped after its last use.
+        last_use = {atom: eqn for eqn in jaxpr.eqns for atom in eqn.invars if not isinstance(atom, Literal)}
+        last_use.update((atom, None) for atom in jaxpr.outvars if not isinstance(atom, Literal))
+        for eqn in jaxpr.eqns:
+            self.execute(eqn, env, frame)
+            for atom in eqn.invars:
+                if not isinstance(atom, Literal) and last_use[atom] is eqn:
+                    env.pop(atom, None)
+
+    def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+        if not compat.bodies(eqn):
+            return bind(eqn, args)
+        key = self.differentiating, _equation_key(eqn, self.differentiating)
+        with _lock:
+            params = _first_seen.setdefault(key, eqn.params)
+            _first_seen.move_to_end(key)
+            if len(_first_seen) > _CAPACITY:
+                _first_seen.popitem(last=False)
+        return bind(eqn, args, params)
+
+
+def dispatch(program: Staged, args: Sequence[Any]) -> Any:
+    """Evaluates `program`, or adds it to the jaxpr that is being traced."""
+    ambient = compat.ambient()
+    if ambient.staging is not None:
+        return program(*args)
+    return program.tree.unflatten(
+        _Dispatcher(ambient.differentiating).run(program.jaxpr, [*program.consts, *args], Frame())
+    )

@@ -1,0 +1,192 @@
+"""One rule for each primitive whose bodies the interpreter can rewrite.
+
+A rule runs the pass over the bodies, binds the primitive again with all its parameters, and moves the bodies'
+harvest to the frame. Any other primitive is bound unchanged, and the sites in it are reported as skipped.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
+from jax.sharding import PartitionSpec
+
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.compat import Jaxpr
+from jaxtap._interpreter.core import RULES, Frame, Guard, Harvest, Interpreter, Rule, Staged, bind, in_avals, stage
+from jaxtap._interpreter.lanes import lane_is_running, lane_max, select_leading
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(fn: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, fn))
+        return fn
+
+    return register
+
+
+def _rewrite(interpreter: Interpreter, body: Jaxpr, frame: Frame) -> Staged:
+    return stage(lambda *args: (interpreter.run(body, args, frame), frame.harvest), in_avals(body), body)
+
+
+def _gather(staged: Staged, results: Sequence[Any], frame: Frame) -> list[Any]:
+    outputs, harvest = staged.tree.unflatten(results)
+    frame.harvest.update(harvest)
+    return outputs
+
+
+def _split(values: Sequence[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:
+    return list(values[:first]), list(values[first : first + second]), list(values[first + second :])
+
+
+def is_batched_loop(eqn: JaxprEqn) -> bool:
+    """Whether `vmap` has given a `while` loop one predicate for each lane."""
+    return eqn.primitive.name == "while" and compat.opened(eqn.params["cond_jaxpr"]).outvars[0].aval.ndim > 0
+
+
+@rule("jit")
+def _jit(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+    body, params = _rewrite(interpreter, eqn.params["jaxpr"], frame.inside()), dict(eqn.params)
+    inputs, outputs = len(body.consts), len(body.jaxpr.outvars) - len(eqn.outvars)
+    params["jaxpr"] = compat.closed(body.jaxpr)
+    for name, default in (("in_shardings", compat.UNSPECIFIED), ("in_layouts", None), ("donated_invars", False)):
+        params[name] = (default,) * inputs + tuple(params[name])
+    for name, default in (("out_shardings", compat.UNSPECIFIED), ("out_layouts", None)):
+        params[name] = tuple(params[name]) + (default,) * outputs
+    return _gather(body, bind(eqn, [*body.consts, *args], params), frame)
+
+
+@rule("remat2")
+def _remat(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+    body = _rewrite(interpreter, eqn.params["jaxpr"], frame.inside())
+    params = dict(eqn.params, jaxpr=body.jaxpr)
+    if isinstance(params["prevent_cse"], tuple):
+        params["prevent_cse"] = (False,) * len(body.consts) + params["prevent_cse"]
+    return _gather(body, bind(eqn, [*body.consts, *args], params), frame)
+
+
+@rule("cond")
+def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+    index, *operands = args
+    originals = eqn.params["branches"]
+    branches = [
+        _rewrite(interpreter, body, frame.inside(i, guard=Guard(index == i) if interpreter.tracks_lanes else None))
+        for i, body in enumerate(originals)
+    ]
+    harvested = {key: avals for branch in branches for key, avals in branch.avals[1].items()}
+    consts = list({id(const): const for branch in branches for const in branch.consts}.values())
+
+    def widen(branch: Staged, original: Jaxpr) -> Staged:
+        """Gives a branch the operands and the harvest of all branches."""
+
+        def run(*values: Any) -> tuple[list[Any], Harvest]:
+            passed = dict(zip(map(id, consts), values, strict=False))
+            own = Staged(branch.jaxpr, [passed[id(const)] for const in branch.consts], branch.tree)
+            outputs, harvest = own(*values[len(consts) :])
+            others = {key: avals for key, avals in harvested.items() if key not in harvest}
+            return outputs, harvest | jax.tree.map(ad.zeros_like_aval, others)
+
+        return stage(run, [*map(jax.typeof, consts), *in_avals(original)], original)
+
+    branches = list(map(widen, branches, originals))
+    params = dict(eqn.params, branches=tuple(compat.closed(branch.jaxpr) for branch in branches))
+    return _gather(branches[0], bind(eqn, [index, *consts, *operands], params), frame)
+
+
+@rule("scan")
+def _scan(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+    body, length = eqn.params["jaxpr"], eqn.params["length"]
+    consts, init, xs = _split(args, *compat.scan_counts(eqn))
+    steps = [jnp.arange(length, dtype=np.int32)] if interpreter.counts_steps else []
+
+    def rewritten(*values: Any) -> tuple[list[Any], list[Any], Harvest]:
+        inner = frame.inside(step=values[0] if steps else None)
+        outputs = interpreter.run(body, values[len(steps) :], inner)
+        return interpreter.carry(eqn, outputs[: len(init)], inner), outputs[len(init) :], inner.harvest
+
+    staged = stage(rewritten, [jax.typeof(np.int32(0)) for _ in steps] + in_avals(body), body)
+    store = interpreter.store(eqn, staged.avals[2], frame)
+
+    def step(state: Any, row: Any) -> tuple[Any, Any]:
+        (carry, kept), (index, x) = state, row
+        carry, y, harvest = staged(*index, *consts, *carry, *x)
+        kept, stacked = store.add(kept, harvest)
+        return (carry, kept), (y, stacked)
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    (carry, kept), (ys, stacked) = jax.lax.scan(step, (init, store.start()), (steps, xs), **options)
+    frame.harvest.update(store.finish(kept, stacked))
+    return [*carry, *ys]
+
+
+@rule("while")
+def _while(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+    body, condition = compat.bodies(eqn)
+    condition_consts, consts, init = _split(args, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
+    # A batched loop steps every lane until the last one is done, and discards the steps past each lane's end.
+    batched = is_batched_loop(eqn)
+    masked = batched or interpreter.tracks_lanes
+
+    def predicate(carry: list[Any]) -> Any:
+        return interpreter.run(condition, [*condition_consts, *carry], frame.inside(1))[0]
+
+    # Each list is empty or has one entry, so that a loop carries nothing that it has no use for.
+    first_step = [np.int32(0)] if interpreter.counts_steps else []
+    first_mask = [predicate(init)] if masked else []
+
+    def rewritten(*values: Any) -> tuple[list[Any], Harvest]:
+        step, mask, carry = _split(values, len(first_step), len(first_mask))
+        guard = Guard(mask[0], frame.position if batched else None) if mask else None
+        inner = frame.inside(step=step[0] if step else None, guard=guard)
+        return interpreter.carry(eqn, interpreter.run(body, [*consts, *carry], inner), inner), inner.harvest
+
+    staged = stage(rewritten, [*map(jax.typeof, first_step + first_mask), *in_avals(body)[len(consts) :]], body)
+    store = interpreter.store(eqn, staged.avals[1], frame)
+
+    def proceeds(state: Any) -> Any:
+        carry, _, _, mask = state
+        return lane_max(jnp.any(mask[0])) if mask else predicate(carry)
+
+    def advance(state: Any) -> Any:
+        carry, kept, step, mask = state
+        mask = mask if batched else [lane_is_running(running) for running in mask]
+        stepped, harvest = staged(*step, *mask, *carry)
+        kept, _ = store.add(kept, harvest)
+        if mask:
+            stepped = [select_leading(mask[0], new, old) for new, old in zip(stepped, carry, strict=True)]
+            mask = [predicate(stepped)]
+        return stepped, kept, [index + 1 for index in step], mask
+
+    carry, kept, _, _ = jax.lax.while_loop(proceeds, advance, (init, store.start(), first_step, first_mask))
+    frame.harvest.update(store.finish(kept, {}))
+    return carry
+
+
+@rule("shard_map")
+def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+    params = eqn.params
+
+    def rewritten(context: Any, *blocks: Any) -> tuple[tuple[Any, ...], Harvest]:
+        inner = Frame(frame.inside().position, context)
+        outputs = interpreter.run(params["jaxpr"], blocks, inner)
+        return tuple(outputs), jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), inner.harvest)
+
+    outputs, harvest = jax.shard_map(
+        rewritten,
+        mesh=params["mesh"],
+        in_specs=(PartitionSpec(), *params["in_specs"]),
+        out_specs=(tuple(params["out_specs"]), PartitionSpec(compat.manual_axes(eqn))),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )(frame.context, *args)
+    frame.harvest.update(harvest)
+    return list(outputs)
+
+
+@rule("custom_jvp_call", "custom_vjp_call")
+def _custom_call(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+    primal = _rewrite(interpreter, eqn.params["call_jaxpr"], frame.inside())
+    return _gather(primal, interpreter.custom_call(eqn, primal, args, frame), frame)
