@@ -21,3 +21,11 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, JaxtapWarning, stacklevel=level)
+
+
+def explain(error: BaseException, hint: str) -> None:
+    """Adds a line to an error from the user's code, and leaves its type and traceback alone."""
+    if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
+        error.args = (f"{error.args[0]}\n{hint}",)
+    else:
+        error.add_note(hint)

@@ -1,0 +1,35 @@
+"""One front end for each model library. Each names module calls, and hands them to `observe`."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+# A front end is loaded only if the user has imported its library.
+_FRONT_ENDS = {"flax.linen": "linen", "flax.nnx": "nnx", "haiku": "haiku", "equinox": "equinox"}
+
+
+def _loaded() -> list[Any]:
+    names = [name for library, name in _FRONT_ENDS.items() if library in sys.modules]
+    return [importlib.import_module(f"{__name__}.{name}").FRONT_END for name in names]
+
+
+@contextlib.contextmanager
+def intercepting() -> Iterator[None]:
+    """Makes module calls on this thread leave marks."""
+    with contextlib.ExitStack() as undo:
+        for front_end in _loaded():
+            undo.enter_context(front_end.intercepting())
+        yield
+
+
+def adopt(arguments: Any) -> None:
+    """Gives the modules among a function's arguments, and all their submodules, their paths."""
+    for front_end in _loaded():
+        front_end.adopt(arguments)
+
+
+def is_module(value: object) -> bool:
+    """Whether `value` is a module that its library calls through bound methods alone."""
+    return any(front_end.owns_methods(value) for front_end in _loaded())

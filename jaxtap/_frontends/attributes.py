@@ -1,0 +1,181 @@
+"""For libraries whose modules are plain objects: NNX and Equinox.
+
+They offer no hook and know no names. So their methods are wrapped while any thread traces, and a module is named
+by the attributes that lead to it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+
+from jaxtap._frontends.observe import FrontEnd, observe, running
+from jaxtap._sites.labels import Address
+from jaxtap._sites.session import Session, Shared, sessions
+
+_ABSENT = object()
+
+
+class Replacements(contextlib.ExitStack):
+    """Attributes of classes and modules that are replaced until this is closed."""
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        self.callback(self._restore, owner, name, value, vars(owner).get(name, _ABSENT))
+        setattr(owner, name, value)
+
+    @staticmethod
+    def _restore(owner: Any, name: str, value: Any, original: Any) -> None:
+        if vars(owner).get(name) is not value:  # Someone has replaced it since; ours passes calls through.
+            return
+        if original is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+def _key_name(key: Any) -> str:
+    return str(next(getattr(key, field) for field in ("key", "idx", "name") if hasattr(key, field)))
+
+
+def _is_method(name: str, attribute: Any) -> bool:
+    if name.startswith("__") and name != "__call__":
+        return False
+    return callable(attribute) and hasattr(type(attribute), "__get__") and not isinstance(attribute, staticmethod)
+
+
+class AttributeFrontEnd(FrontEnd):
+    base: type  # Of all modules.
+
+    def __init__(self) -> None:
+        self._wrapped = Shared(self._wrapping)
+
+    def is_model_class(self, cls: type) -> bool:
+        """Whether calls of a subclass of `base` are sites."""
+        raise NotImplementedError
+
+    def identities(self, module: Any) -> tuple[Any, Any]:
+        """A token for this object, and one that it shares with the copies that transformations make of it."""
+        raise NotImplementedError
+
+    def attributes(self, module: Any) -> Iterable[tuple[str, Any]]:
+        """Those that may hold submodules, in order."""
+        raise NotImplementedError
+
+    def track_copies(self, replacements: Replacements) -> None:
+        """Hooks into the library, so that `identities` knows copies."""
+        raise NotImplementedError
+
+    def intercepting(self) -> contextlib.AbstractContextManager[None]:
+        return self._wrapped
+
+    def owns_methods(self, value: object) -> bool:
+        return isinstance(value, self.base) and self.is_model_class(type(value))
+
+    def is_node(self, value: object) -> bool:
+        return self.owns_methods(value)
+
+    @contextlib.contextmanager
+    def _wrapping(self) -> Iterator[None]:
+        with Replacements() as replacements:
+            original = vars(self.base).get("__init_subclass__")
+
+            def wrap_new_class(cls: type, **kwargs: Any) -> None:
+                parent: Any = super(self.base, cls)
+                (original.__get__(None, cls) if original else parent.__init_subclass__)(**kwargs)
+                self._wrap_class(cls, replacements)
+
+            classes, seen = list(self.base.__subclasses__()), set()
+            for cls in classes:
+                if cls not in seen:
+                    seen.add(cls)
+                    classes.extend(cls.__subclasses__())
+                    self._wrap_class(cls, replacements)
+            replacements.replace(self.base, "__init_subclass__", classmethod(wrap_new_class))
+            self.track_copies(replacements)
+            yield
+
+    def _wrap_class(self, cls: type, replacements: Replacements) -> None:
+        if not self.is_model_class(cls):
+            return
+        taken = set(getattr(cls, "__annotations__", ()))  # A field's default may be a function.
+        for owner in cls.__mro__:
+            # Other module classes are wrapped in their own right, but mixins only where they are mixed in.
+            is_mixin = not issubclass(owner, self.base) and owner not in self.base.__mro__
+            if owner is cls or (is_mixin and owner.__module__ not in ("collections.abc", "typing", "abc")):
+                for name, attribute in list(vars(owner).items()):
+                    if name not in taken and _is_method(name, attribute):
+                        replacements.replace(cls, name, self._wrap_method(name, attribute))
+            taken.update(vars(owner))
+
+    def _wrap_method(self, name: str, method: Any) -> Callable[..., Any]:
+        @functools.wraps(method, updated=())
+        def wrapper(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not isinstance(module, self.base):
+                return method(module, *args, **kwargs)
+            bound = method.__get__(module, type(module))
+            return observe(self, module, name, bound, bound, args, kwargs) if sessions() else bound(*args, **kwargs)
+
+        wrapper.__dict__["__isabstractmethod__"] = getattr(method, "__isabstractmethod__", False)
+        return wrapper
+
+    def modules_in(self, value: Any) -> Iterator[tuple[Address, Any]]:
+        """The outermost modules in a pytree."""
+        for keys, leaf in jax.tree.leaves_with_path(value, self.is_node):
+            if self.is_node(leaf):
+                yield tuple(map(_key_name, keys)), leaf
+
+    def descendants(self, module: Any) -> Iterator[tuple[Address, Any]]:
+        """A module and all below it, each once, by its shortest attribute path."""
+        queue, seen = collections.deque([((), module)]), {id(module)}
+        while queue:
+            path, parent = queue.popleft()
+            yield path, parent
+            for name, value in self.attributes(parent):
+                for keys, child in self.modules_in(value):
+                    if id(child) not in seen:
+                        seen.add(id(child))
+                        queue.append(((*path, name, *keys), child))
+
+    def _index(self, module: Any, address: Address, index: dict[Any, Address]) -> dict[Any, Address]:
+        for path, descendant in self.descendants(module):
+            for token in self.identities(descendant):
+                index.setdefault(token, (*address, *path))
+        return index
+
+    def _look_up(self, module: Any, index: dict[Any, Address]) -> Address | None:
+        own, shared = self.identities(module)
+        return index.get(own) or index.get(shared)
+
+    def add_root(self, module: Any, session: Session) -> Address:
+        """The address of a module that no running call holds. If it is new, it becomes an outermost one."""
+        known = session.state.setdefault("addresses", {})
+        return (
+            self._look_up(module, known)
+            or self._index(module, (type(module).__name__,), known)[self.identities(module)[0]]
+        )
+
+    def adopt(self, arguments: Any) -> None:
+        session = sessions()[-1]
+        for _, module in self.modules_in(arguments):
+            if len(address := self.add_root(module, session)) == 1:
+                session.state.setdefault("arguments", {}).update(dict.fromkeys(self.identities(module), address))
+
+    def address(self, module: Any, session: Session) -> Address:
+        if address := self._look_up(module, session.state.get("arguments", {})):
+            return address
+        callers = [caller for caller in reversed(running(session)) if caller.front_end is self]
+        for caller in callers:
+            # A miss may mean that the caller has made the submodule during this call.
+            if caller.submodules is None or not self._look_up(module, caller.submodules):
+                caller.submodules = self._index(caller.module, caller.address, {})
+            if address := self._look_up(module, caller.submodules):
+                return address
+        return self.add_root(module, session)
+
+    def is_helper(self, module: Any, method: str, caller: Any) -> bool:
+        return self.identities(module)[1] is self.identities(caller.module)[1]

@@ -1,0 +1,101 @@
+"""Carries NNX objects into a trace as copies, and their changes back out to the originals."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flax import nnx
+from flax.errors import TraceContextError
+
+from jaxtap._frontends.observe import is_stateful
+from jaxtap._sites.trees import Template, cut, flatten, is_array
+
+CLOSURE_HINT = "jaxtap: a module that changes state cannot be closed over; pass it as an argument."
+
+
+def nodes(objects: Sequence[Any]) -> list[Any]:
+    """Every NNX object and variable that `objects` hold, in an order that copies share."""
+    if not objects:
+        return []
+    return [node for _, node in nnx.iter_graph(list(objects), graph=True) if is_stateful(node)]
+
+
+def _contents(node: Any) -> dict[str, Any]:
+    if isinstance(node, nnx.Variable):
+        return {"": node.get_raw_value()}
+    return {name: value for name, value in vars(node).items() if name != "_pytree__state"}
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if old is new:
+        return True
+    is_plain = type(old) is type(new) and not (is_stateful(old) or is_array(old))
+    return is_plain and (old == new) is True
+
+
+class Watch:
+    """Notes what copies hold before a call, to tell afterwards what it changed."""
+
+    def __init__(self, copies: Sequence[Any]) -> None:
+        self.nodes = nodes(copies)
+        self._before = [{k: flatten(v, is_stateful) for k, v in _contents(node).items()} for node in self.nodes]
+
+    def changes(self) -> dict[int, tuple[dict[str, Any], tuple[str, ...]]]:
+        """By node: the attributes that were set, and the names of those that were deleted."""
+        changes = {}
+        for index, (node, before) in enumerate(zip(self.nodes, self._before, strict=True)):
+            now = _contents(node)
+            changed = {name: value for name, value in now.items() if not self._holds(before.get(name), value)}
+            deleted = tuple(name for name in before if name not in now)
+            if changed or deleted:
+                changes[index] = changed, deleted
+        return changes
+
+    @staticmethod
+    def _holds(before: Any, value: Any) -> bool:
+        leaves, structure = flatten(value, is_stateful)
+        return before is not None and before[1] == structure and all(map(_is_same, before[0], leaves))
+
+
+def apply_changes(originals: Sequence[Any], changes: dict[int, tuple[dict[str, Any], tuple[str, ...]]]) -> None:
+    message = "Cannot change an NNX object that was made under another JAX transformation."
+    for index in changes:  # All are checked first, so that an error leaves the model as it was.
+        node = originals[index]
+        if not (node._can_update if isinstance(node, nnx.Variable) else node._pytree__state.trace_state.is_valid()):
+            raise TraceContextError(f"{message}\n{CLOSURE_HINT} Around jaxtap, use nnx.jit and not jax.jit.")
+    for index, (changed, deleted) in changes.items():
+        node = originals[index]
+        if isinstance(node, nnx.Variable):
+            node.set_raw_value(changed[""])
+            continue
+        vars(node).update(changed)
+        for name in deleted:
+            del vars(node)[name]
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A Python value without its traced arrays. The NNX objects in it are copies of arguments, or new ones."""
+
+    template: Template
+    holes: tuple[int | str, ...]  # The index of an argument's node, "array" or "new".
+    graph: Any
+    state: Template
+
+    def unpack(self, arrays: Sequence[Any], originals: Sequence[Any]) -> Any:
+        count = self.holes.count("array")
+        new = [] if self.graph is None else nnx.merge(self.graph, self.state.fill(arrays[count:]), copy=True)
+        sources = {"array": iter(arrays), "new": iter(new)}
+        return self.template.fill([next(sources[h]) if isinstance(h, str) else originals[h] for h in self.holes])
+
+
+def pack(value: Any, copies: Sequence[Any], is_traced: Callable[[Any], bool]) -> tuple[list[Any], Packed]:
+    indices = {id(node): index for index, node in enumerate(copies)}
+    found, template = cut(value, lambda leaf: is_stateful(leaf) or is_traced(leaf), is_stateful)
+    holes = tuple(indices.get(id(leaf), "new") if is_stateful(leaf) else "array" for leaf in found)
+    arrays, new = ([leaf for leaf, hole in zip(found, holes, strict=True) if hole == kind] for kind in ("array", "new"))
+    graph, state = nnx.split(new, graph=True) if new else (None, None)
+    state_arrays, state_template = cut(state, is_traced)
+    return arrays + state_arrays, Packed(template, holes, graph, state_template)

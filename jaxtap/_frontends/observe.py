@@ -1,0 +1,198 @@
+"""What all front ends share: running a module's method between marks."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+from jax.extend import source_info_util
+
+from jaxtap._errors import explain
+from jaxtap._interpreter import compat
+from jaxtap._sites import marks
+from jaxtap._sites.labels import Address, Call, Label
+from jaxtap._sites.session import Needs, Session, listening
+from jaxtap._sites.trees import cut, flatten, is_array, is_inexact, is_number
+
+_PATH_HINT = "jaxtap: this was raised in the module"
+
+
+@dataclasses.dataclass
+class Running:
+    """A module call that has not returned yet."""
+
+    front_end: FrontEnd
+    module: Any
+    method: str
+    address: Address
+    submodules: dict[Any, Address] | None = None
+
+
+def running(session: Session) -> list[Running]:
+    return session.state.setdefault("running", [])
+
+
+class FrontEnd:
+    """What jaxtap has to know about a model library."""
+
+    def intercepting(self) -> contextlib.AbstractContextManager[None]:
+        """While it is entered, the library's module methods go through `observe`."""
+        raise NotImplementedError
+
+    def address(self, module: Any, session: Session) -> Address:
+        raise NotImplementedError
+
+    def weights(self, module: Any) -> Any:
+        """The module's variables, nested by name."""
+        raise NotImplementedError
+
+    def is_helper(self, module: Any, method: str, caller: Running) -> bool:
+        """Whether a call merely continues the innermost one."""
+        return module is caller.module
+
+    def adopt(self, arguments: Any) -> None:
+        """Sees the arguments of the traced function."""
+
+    def owns_methods(self, value: object) -> bool:
+        """Whether a bound method of `value` must be looked up again to be intercepted."""
+        return False
+
+
+def is_stateful(value: object) -> bool:
+    """Whether `value` is an NNX object. Those are known by identity, so they are never taken apart like pytrees."""
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def new_call(kind: str, name: str, **details: Any) -> Call:
+    ambient = compat.ambient()
+    return Call(kind, name, loops=ambient.loops, branches=ambient.branches, **details)
+
+
+def mark_value(call: Call, slot: str, value: Any, needs: Needs) -> Any:
+    """Marks the arrays in a Python value, and returns it with the marked ones."""
+    leaves, template = cut(value, lambda leaf: is_array(leaf) or is_number(leaf), is_stateful)
+
+    def is_gated(leaf: Any) -> bool:
+        # The code that follows may need a constant to stay one: for a shape, an index or an `if`.
+        if is_number(leaf):
+            return call.kind == "tag" and isinstance(leaf, float | complex)
+        return isinstance(leaf, jax.core.Tracer) or is_inexact(jax.typeof(leaf)) or needs.edits
+
+    gated = () if slot == "weights" else tuple(index for index, leaf in enumerate(leaves) if is_gated(leaf))
+    marked = marks.mark(dataclasses.replace(marks.new_note(call, slot, template, leaves), gated=gated), leaves)
+    return template.fill(marked) if gated else value
+
+
+def holds_arrays(value: Any) -> bool:
+    return any(map(is_array, flatten(value, is_stateful)[0]))
+
+
+@contextlib.contextmanager
+def _marked_inputs(
+    call: Call, method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], needs: Needs
+) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    try:
+        order = list(inspect.signature(method).parameters)
+    except (TypeError, ValueError):
+        order = []
+    names = sorted(kwargs, key=lambda name: order.index(name) if name in order else len(order))
+    given: dict[Any, Any] = dict(enumerate(args)) | {name: kwargs[name] for name in names}
+    keys = [key for key, value in given.items() if holds_arrays(value)]
+    if len(keys) == 1:
+        marked = [mark_value(call, "inputs", given[keys[0]], needs)]
+    else:
+        marked = mark_value(call, "inputs", tuple(given[key] for key in keys), needs)
+    passed = given | dict(zip(keys, marked, strict=True))
+    # The method gets copies of containers. If it writes to one, as to a cache, the caller must see that.
+    mutable = {key: flatten(passed[key], is_stateful) for key in keys if type(passed[key]) in (dict, list)}
+    yield [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
+    for key, (leaves, structure) in mutable.items():
+        leaves_now, structure_now = flatten(passed[key], is_stateful)
+        if structure_now != structure or any(now is not leaf for now, leaf in zip(leaves_now, leaves, strict=True)):
+            _copy_into(given[key], passed[key])
+
+
+def _copy_into(original: Any, copy: Any) -> None:
+    if original is not copy:
+        original.clear()
+        (original.update if type(original) is dict else original.extend)(copy)
+
+
+@contextlib.contextmanager
+def replacing_scopes(names: Sequence[str], label: Label) -> Iterator[None]:
+    """Puts `label` in place of the scopes that a library has just opened, if it has."""
+    stack = source_info_util.current_name_stack()
+    if names and [entry.name for entry in stack.stack[-len(names) :]] == list(names):
+        stack = stack[: -len(names)]
+    with source_info_util.set_name_stack(stack.extend(label)):
+        yield
+
+
+def observe(
+    front_end: FrontEnd,
+    module: Any,
+    name: str,
+    method: Callable[..., Any],
+    run: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    scopes: Sequence[str] = (),
+) -> Any:
+    """Calls `run(*args, **kwargs)`, and marks it as a call of a module's method.
+
+    Args:
+        front_end: That of the module's library.
+        module: The module.
+        name: The method's name.
+        method: The method, for its signature.
+        run: Calls the method.
+        args: Its positional arguments, without the module.
+        kwargs: Its keyword arguments.
+        scopes: The named scopes that the library has opened for this call.
+    """
+    entered: dict[Session, Running] = {}
+    for session in listening():
+        callers = running(session)
+        if not (callers and callers[-1].front_end is front_end and front_end.is_helper(module, name, callers[-1])):
+            entered[session] = Running(front_end, module, name, front_end.address(module, session))
+    if not entered:
+        with replacing_scopes(scopes, Label(name, role="name" if scopes else "silent")):
+            return run(*args, **kwargs)
+
+    suffix = "" if name == "__call__" else f".{name}"
+    addresses = {session.depth: (*r.address[:-1], r.address[-1] + suffix) for session, r in entered.items()}
+    session = max(entered, key=lambda session: session.depth)
+    call = new_call("module", addresses[session.depth][-1], module_type=type(module), addresses=addresses)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replacing_scopes(scopes, Label(call.name, call)))
+        for each, entry in entered.items():
+            running(each).append(entry)
+            stack.callback(running(each).pop)
+        if session.needs.weights:
+            mark_value(call, "weights", front_end.weights(module), session.needs)
+        if session.needs.inputs:
+            args, kwargs = stack.enter_context(_marked_inputs(call, method, args, kwargs, session.needs))
+        try:
+            result = run(*args, **kwargs)
+        except Exception as error:
+            if not any(_PATH_HINT in text for text in (str(error), *getattr(error, "__notes__", ()))):
+                explain(error, f"{_PATH_HINT} {_module_path(running(session))}{suffix}.")
+            raise
+        # A method such as `get_config` computes nothing, and is no site.
+        is_site = name == "__call__" or holds_arrays(result)
+        return mark_value(call, "intermediates", result, session.needs) if is_site else result
+
+
+def _module_path(callers: Sequence[Running]) -> str:
+    path: list[str] = []
+    previous: Address = ()
+    for caller in callers:
+        is_below = len(caller.address) > len(previous) and caller.address[: len(previous)] == previous
+        path.extend(caller.address[len(previous) :] if is_below else caller.address)
+        previous = caller.address
+    return "/".join(path)

@@ -1,0 +1,278 @@
+"""The first pass: finds the plain scopes, loops, tags and ops of a jaxpr, and gives them marks."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.core import Environment, Frame, Interpreter, Position, Staged, bind, stage
+from jaxtap._interpreter.rules import is_batched_loop
+from jaxtap._sites import marks
+from jaxtap._sites.carries import user_carry
+from jaxtap._sites.labels import Call, Label
+from jaxtap._sites.places import CUSTOM_CALLS, Place, Scope, is_loop_site, locate
+from jaxtap._sites.session import Needs, listening
+from jaxtap._sites.trees import Template, cut, is_array, is_array_type
+
+
+def site_of(eqn: JaxprEqn, place: Place, ops: Sequence[str]) -> Call | None:
+    """The loop, tag or wanted op that an equation is."""
+    if eqn.primitive.name == "name":
+        return Call("tag", eqn.params["name"])
+    if is_loop_site(eqn):
+        return Call("loop", eqn.primitive.name)
+    if not ops or place.in_jax_function or marks.is_mark(eqn) or not eqn.outvars or compat.is_inline(eqn):
+        return None
+    name = compat.op_name(eqn)
+    if name == place.custom_call:  # A rule that calls its own function, or a `jit` of that, is the same op.
+        return None
+    return Call("op", f"@{name}") if any(fnmatch.fnmatchcase(name, op) for op in ops) else None
+
+
+@dataclasses.dataclass
+class _Span:
+    """The equations of one call of a plain scope."""
+
+    scope: Scope
+    start: int
+    stop: int = 0
+    call: Call = dataclasses.field(init=False)
+    shadowed: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.call = Call("scope", self.scope.entry.name)
+
+
+def _spans(places: Sequence[Place], outer: Place) -> list[_Span]:
+    """Outer scopes come before the ones within them."""
+    spans, running = [], []
+    for index, place in enumerate([*places, outer]):
+        scopes = [scope for scope in place.scopes[len(outer.scopes) :] if scope.markable]
+        shared = 0
+        while shared < min(len(scopes), len(running)) and running[shared].scope.entry is scopes[shared].entry:
+            shared += 1
+        for span in running[shared:]:
+            span.stop = index
+        running[shared:] = [_Span(scope, index) for scope in scopes[shared:]]
+        spans.extend(running[shared:])
+    return spans
+
+
+def free_variables(eqns: Sequence[JaxprEqn]) -> list[Any]:
+    """What flows into some equations, in order of first use."""
+    made = {var for eqn in eqns for var in eqn.outvars}
+    atoms = (atom for eqn in eqns for atom in eqn.invars)
+    return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal) and atom not in made))
+
+
+def last_uses(jaxpr: Any) -> dict[Any, int]:
+    """The index of the last equation that reads each variable. Results are read after all of them."""
+    readers = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
+    return {atom: index for index, atoms in enumerate(readers) for atom in atoms if not isinstance(atom, Literal)}
+
+
+def bare(count: int) -> Template:
+    """One value bare, any other number as a tuple."""
+    return cut(0 if count == 1 else (0,) * count, lambda _: True)[1]
+
+
+class Annotator(Interpreter):
+    def __init__(self, needs: Needs, *, tracks_lanes: bool, wraps_rules: bool, root: Place) -> None:
+        self.needs, self.tracks_lanes, self.wraps_rules, self.root = needs, tracks_lanes, wraps_rules, root
+        self.places: dict[Position, Place] = {}
+        self.parents: dict[Position, JaxprEqn] = {}
+        self.loops: dict[Position, Call] = {}
+        self.labels: dict[int, Any] = {}
+        self.has_work: dict[tuple[int, bool], bool] = {}
+
+    def equations(self, jaxpr: Any, env: Environment, frame: Frame) -> None:
+        parent, outer = frame.position[:-1], self.root
+        if frame.position:
+            outer = self.places[parent].inside(self.parents[parent], frame.position[-1])
+        places, starts, stops = locate(jaxpr, outer), defaultdict(list), defaultdict(list)
+        for span in _spans(places, outer):
+            starts[span.start].append(span)
+            stops[span.stop - 1].insert(0, span)
+        last_use = last_uses(jaxpr) if starts else {}
+        for index, eqn in enumerate(jaxpr.eqns):
+            here = frame.at(index)
+            self.places[here.position], self.parents[here.position] = places[index], eqn
+            for span in starts.get(index, ()):
+                self._open(span, jaxpr.eqns[span.start : span.stop], env, frame)
+            self.execute(eqn, env, here)
+            for span in stops.get(index, ()):
+                self._close(span, jaxpr.eqns[span.start : span.stop], last_use, env, frame)
+
+    def scopes(self, entries: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(self.labels.get(id(entry), entry) for entry in entries)
+
+    def _open(self, span: _Span, eqns: Sequence[JaxprEqn], env: Environment, frame: Frame) -> None:
+        label = Label(span.call.name, span.call)
+        self.labels[id(span.scope.entry)] = source_info_util.new_name_stack().extend(label).stack[0]
+        if self.needs.inputs:
+            inputs = [var for var in free_variables(eqns) if is_array_type(var.aval)]
+            span.shadowed = {var: env[var] for var in inputs}
+            self._mark_variables(span, "inputs", inputs, eqns[0], env, frame)
+
+    def _close(
+        self, span: _Span, eqns: Sequence[JaxprEqn], last_use: dict[Any, int], env: Environment, frame: Frame
+    ) -> None:
+        env.update(span.shadowed)
+        made = (var for eqn in eqns for var in eqn.outvars)
+        outputs = [var for var in made if last_use.get(var, -1) >= span.stop and is_array_type(var.aval)]
+        self._mark_variables(span, "intermediates", outputs, eqns[-1], env, frame)
+
+    def _mark_variables(
+        self, span: _Span, slot: str, variables: list[Any], near: JaxprEqn, env: Environment, frame: Frame
+    ) -> None:
+        values = env.read(variables)
+        note = marks.new_note(span.call, slot, bare(len(values)), values, span.scope.vmaps)
+        if slot == "intermediates" and not values:
+            problem = "no code outside the scope uses what it computes; name the value with jaxtap.tap"
+            note = dataclasses.replace(note, problem=problem)
+        with self.source(near, span.scope.depth + 1):
+            env.write(variables, self._mark(note, values, frame))
+
+    def _mark(self, note: marks.Note, leaves: list[Any], frame: Frame) -> list[Any]:
+        note, guards = self._guarded(note, frame)
+        return marks.mark(note, leaves, guards)
+
+    def _guarded(self, note: marks.Note, frame: Frame) -> tuple[marks.Note, list[Any]]:
+        """Adds the guards of the enclosing branches and loops to a mark."""
+        masks = []
+        for guard in frame.context.guards:
+            lanes: marks.Lanes | None = (None,) * len(note.sizes)
+            if guard.loop is not None:
+                if None in note.sizes:  # The value's axes are unknown, so no mask can be lined up with them.
+                    continue
+                lanes = _lanes_of_mask(guard.mask.shape, note.sizes, len(self.places[guard.loop].vmaps))
+            if lanes is None:
+                problem = "it is unclear which vmap batches its while_loop; vmap jaxtap.instrument(fn) instead of fn"
+                return dataclasses.replace(note, problem=problem), masks
+            note = dataclasses.replace(note, lanes=(*note.lanes, lanes))
+            masks.append(guard.mask)
+        return note, masks
+
+    def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+        if marks.is_mark(eqn):
+            leaves, guards, spares = eqn.params["note"].split(args)
+            note, more = self._guarded(eqn.params["note"], frame)
+            return bind(eqn, [*leaves, *guards, *more, *spares], {"note": note})
+        place = self.places[frame.position]
+        call = site_of(eqn, place, self.needs.ops) if place.markable else None
+        if call is None:
+            return super().equation(eqn, args, frame)
+        if call.kind == "loop":
+            self.loops[frame.position] = call
+            with jax.named_scope(Label(call.name, call, "silent")):
+                return super().equation(eqn, args, frame)
+        leaves, template = cut(super().equation(eqn, args, frame), is_array)
+        with jax.named_scope(Label(call.name, call, "silent")):
+            note = marks.new_note(call, "intermediates", bare(len(leaves)), leaves, len(place.vmaps))
+            return template.fill(self._mark(note, leaves, frame))
+
+    def carry(self, loop: JaxprEqn, carry: list[Any], frame: Frame) -> list[Any]:
+        position = frame.position[:-1]
+        if position not in self.loops:
+            return carry
+        indices, template = user_carry(loop, len(carry))
+        leaves = [carry[index] for index in indices]
+        note = marks.new_note(self.loops[position], "carries", template, leaves, len(self.places[position].vmaps))
+        if is_batched_loop(loop) and len(note.sizes) == len(sizes := frame.context.guards[-1].mask.shape):
+            # Here the layout is known after all: every carry starts with the axes of the predicate.
+            avals = tuple(aval.update(shape=aval.shape[len(sizes) :], sharding=None) for aval in note.avals)
+            note = dataclasses.replace(note, sizes=sizes, avals=avals, lanes=(tuple(range(len(sizes))),) * len(leaves))
+        marked = dict(zip(indices, self._mark(note, leaves, frame), strict=True))
+        return [marked.get(index, value) for index, value in enumerate(carry)]
+
+    def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
+        place = self.places[frame.position]
+        if frame.context.guards and marks.record_effect in eqn.effects:
+            return True
+        return frame.position in self.loops or self._holds_work(eqn, place.markable)
+
+    def _holds_work(self, eqn: JaxprEqn, markable: bool) -> bool:
+        """Whether there may be a site to mark within an equation, or a mark to guard."""
+        name = eqn.primitive.name
+        needs_guards = is_batched_loop(eqn) or (self.tracks_lanes and name in ("cond", "while"))
+        if needs_guards and marks.record_effect in eqn.effects:
+            return True
+        bodies = compat.bodies(eqn)
+        if markable and self.wraps_rules and name in CUSTOM_CALLS and not compat.is_jax_function(bodies[0]):
+            return True
+        return any(self.finds_work(compat.opened(body), markable) for body in bodies)
+
+    def finds_work(self, jaxpr: Any, markable: bool) -> bool:
+        key = id(jaxpr), markable
+        if key not in self.has_work:
+            outer = Place(marked=not markable, in_jax_function=compat.is_jax_function(jaxpr) and not self.needs.ops)
+            self.has_work[key] = any(
+                any(scope.markable for scope in place.scopes)
+                or (place.markable and site_of(eqn, place, self.needs.ops) is not None)
+                or self._holds_work(eqn, place.markable)
+                for eqn, place in zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)
+            )
+        return self.has_work[key]
+
+    def derivative_rule(self, rule: Any, frame: Frame) -> Any:
+        place = self.places[frame.position].inside(self.parents[frame.position], 0)
+        if not (self.wraps_rules and place.markable) or place.in_jax_function:
+            return rule
+        root = Place(axes=tuple(place.vmaps), custom_call=place.custom_call)
+        return compat.replace_subfun(rule, _instrumented_rule(rule.call_wrapped, root))
+
+
+def _lanes_of_mask(shape: tuple[int, ...], sizes: Sequence[int | None], vmaps: int) -> marks.Lanes | None:
+    """Which of the outer `vmaps` made the axes of a batched predicate. `None` if their sizes do not tell."""
+    choices = [c for c in itertools.combinations(range(vmaps), len(shape)) if tuple(sizes[i] for i in c) == shape]
+    if len(choices) != 1:
+        return None
+    return tuple(choices[0].index(level) if level in choices[0] else None for level in range(len(sizes)))
+
+
+def annotate(
+    program: Staged, needs: Needs, *, tracks_lanes: bool, wraps_rules: bool, root: Place | None = None
+) -> Staged:
+    """`program` with marks at all its sites, under a label that says so.
+
+    Args:
+        program: A traced function, in which modules and `tap` have left their own marks.
+        needs: The optional marks to make.
+        tracks_lanes: Whether marks must stay right under a `vmap` that is applied later.
+        wraps_rules: Whether to annotate custom derivative rules too, should they run later.
+        root: The place of the whole program.
+    """
+    annotator = Annotator(needs, tracks_lanes=tracks_lanes, wraps_rules=wraps_rules, root=root or Place())
+
+    def annotated(*args: Any) -> Any:
+        with jax.named_scope(Label("jaxtap", role="marked")):
+            return program.tree.unflatten(annotator.run(program.jaxpr, [*program.consts, *args], Frame()))
+
+    return stage(annotated, program.in_avals, program.jaxpr)
+
+
+def _instrumented_rule(rule: Callable[..., Any], root: Place) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        sessions = listening()
+        if not sessions:
+            return rule(*args)
+        templates = []
+
+        def traced() -> list[Any]:
+            leaves, template = cut(rule(*args), lambda leaf: isinstance(leaf, jax.core.Tracer))
+            templates.append(template)
+            return leaves
+
+        results = annotate(stage(traced, []), sessions[-1].needs, tracks_lanes=True, wraps_rules=True, root=root)()
+        return templates[0].fill(results)
+
+    return run

@@ -1,0 +1,209 @@
+"""The two primitives that make a site, and how JAX's transformations carry them along.
+
+A *gate* is an identity on a site's value. Edits happen there, and its transpose is where the adjoint passes.
+A *record* follows each gate. It has no result, and an effect keeps it in the forward pass, once, under any
+transformation. Captures and events are made from records. Both vanish when a program is lowered.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from jaxtap._interpreter import compat
+from jaxtap._sites.labels import Call
+from jaxtap._sites.trees import Template, is_inexact
+
+# For each enclosing `vmap`, outermost first: the axis of an operand that it maps, or `None`.
+Lanes = tuple[int | None, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Note:
+    """What a mark's operands are. They are the leaves in `present`, then the guards, then perhaps one spare."""
+
+    call: Call
+    slot: str  # "intermediates", "inputs", "carries" or "weights"
+    template: Template
+    avals: tuple[Any, ...]  # Of every leaf, as one `vmap` lane sees it.
+    present: tuple[int, ...]
+    lanes: tuple[Lanes, ...]  # Of each present leaf, then of each guard.
+    sizes: tuple[int | None, ...] = ()  # Of each `vmap`; `None` if it was applied before the mark was made.
+    phase: str = "value"  # or "tangent", "adjoint"
+    gated: tuple[int, ...] = ()  # The leaves that pass the gate, or in the later phases that had a tangent.
+    problem: str | None = None  # Why the operands cannot be used.
+
+    @property
+    def guards(self) -> int:
+        return len(self.lanes) - len(self.present)
+
+    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+        """Leaves, guards and spares."""
+        leaves, end = len(self.present), len(self.lanes)
+        return list(operands[:leaves]), list(operands[leaves:end]), list(operands[end:])
+
+    def keep(self, indices: Sequence[int], **changes: Any) -> Note:
+        """The note for some of the present leaves."""
+        lanes = tuple(self.lanes[i] for i in indices) + self.lanes[len(self.present) :]
+        return dataclasses.replace(self, present=tuple(self.present[i] for i in indices), lanes=lanes, **changes)
+
+    def __repr__(self) -> str:
+        return f"{self.call.name}:{self.slot}:{self.phase}"
+
+
+class _RecordEffect(compat.DebugEffect):
+    """JAX allows a debug effect wherever a model can run, and never recomputes or drops it."""
+
+
+record_effect = _RecordEffect()
+compat.let_dead_loops_transpose(record_effect)
+
+gate_p = Primitive("jaxtap_gate")
+record_p = Primitive("jaxtap_record")
+gate_p.multiple_results = record_p.multiple_results = True
+
+
+def is_mark(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is gate_p or eqn.primitive is record_p
+
+
+def record(note: Note, operands: Sequence[Any]) -> None:
+    # Without an operand, partial evaluation could not be made to leave a record in its loop.
+    record_p.bind(*(operands or [True]), note=note)
+
+
+def mark(note: Note, leaves: Sequence[Any], guards: Sequence[Any] = ()) -> list[Any]:
+    """Passes the leaves in `note.gated` through a gate, and records all of them."""
+    leaves = list(leaves)
+    if note.gated:
+        passed = gate_p.bind(*(leaves[i] for i in note.gated), *guards, note=note.keep(note.gated))
+        leaves = replaced(leaves, note.gated, passed)
+    record(note, [*leaves, *guards])
+    return leaves
+
+
+def new_note(call: Call, slot: str, template: Template, leaves: Sequence[Any], vmaps: int = 0) -> Note:
+    """The note for a whole value, which `vmaps` enclosing `vmap`s have batched already."""
+    every, unknown = tuple(range(len(leaves))), (None,) * vmaps
+    avals = tuple(map(jax.typeof, leaves))
+    return Note(call, slot, template.emptied(), avals, every, (unknown,) * len(leaves), unknown, gated=every)
+
+
+def replaced(values: Sequence[Any], indices: Sequence[int], new: Sequence[Any]) -> list[Any]:
+    replacements = dict(zip(indices, new, strict=True))
+    return [replacements.get(index, value) for index, value in enumerate(values)]
+
+
+def _identity(*operands: Any, note: Note) -> list[Any]:
+    return list(operands[: len(note.present)])
+
+
+gate_p.def_impl(_identity)
+gate_p.def_abstract_eval(_identity)
+mlir.register_lowering(gate_p, lambda _, *operands, note: _identity(*operands, note=note))
+record_p.def_impl(lambda *_, note: [])
+record_p.def_effectful_abstract_eval(lambda *_, note: ([], {record_effect}))
+mlir.register_lowering(record_p, lambda *_, note: [])
+
+
+def _gate_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, note: Note) -> tuple[list[Any], list[Any]]:
+    """Marks the tangents too. A spare operand with a tangent is a probe: it puts every leaf on the backward path."""
+    leaves, guards, _ = note.split(primals)
+    dots, _, probe = note.split(tangents)
+    probe = [dot for dot in probe if type(dot) is not ad.Zero]
+    if note.phase != "value":
+        return gate_p.bind(*primals, note=note), dots
+    outputs = gate_p.bind(*([*leaves, *guards] if probe else primals), note=note)
+    active = [
+        i for i, dot in enumerate(dots) if is_inexact(jax.typeof(leaves[i])) and (probe or type(dot) is not ad.Zero)
+    ]
+    if not active:
+        return outputs, dots
+    tangent_note = note.keep(active, phase="tangent", gated=tuple(note.present[i] for i in active))
+    marked = gate_p.bind(*(ad.instantiate_zeros(dots[i]) for i in active), *guards, *probe, note=tangent_note)
+    return outputs, replaced(dots, active, marked)
+
+
+def _gate_transpose(cotangents: Sequence[Any], *operands: Any, note: Note) -> list[Any]:
+    leaves, guards, _ = note.split(operands)
+    reached = [i for i, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
+    if note.phase == "tangent" and reached:
+        adjoint_note = note.keep(reached, phase="adjoint")
+        adjoints = gate_p.bind(*(cotangents[i] for i in reached), *guards, note=adjoint_note)
+        record(adjoint_note, [*adjoints, *guards])
+        cotangents = replaced(cotangents, reached, adjoints)
+    linear = [ct if ad.is_undefined_primal(leaf) else None for leaf, ct in zip(leaves, cotangents, strict=True)]
+    return linear + [None] * (len(operands) - len(leaves))
+
+
+ad.primitive_jvps[gate_p] = _gate_jvp
+ad.primitive_transposes[gate_p] = _gate_transpose
+ad.primitive_jvps[record_p] = lambda primals, _, *, note: (record_p.bind(*primals, note=note), [])
+ad.primitive_transposes[record_p] = lambda _, *operands, note: [None] * len(operands)
+
+
+def _batched(note: Note, size: int, dims: Sequence[int | None]) -> Note:
+    def shifted(lanes: Lanes, dim: int | None) -> Lanes:
+        return dim, *(axis if axis is None or dim is None else axis + (axis >= dim) for axis in lanes)
+
+    return dataclasses.replace(note, lanes=tuple(map(shifted, note.lanes, dims)), sizes=(size, *note.sizes))
+
+
+def _gate_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, note: Note) -> tuple[Any, Any]:
+    return gate_p.bind(*operands, note=_batched(note, axis.size, dims)), dims[: len(note.present)]
+
+
+def _record_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, note: Note) -> tuple[Any, Any]:
+    return record_p.bind(*operands, note=_batched(note, axis.size, dims)), []
+
+
+batching.fancy_primitive_batchers[gate_p] = _gate_vmap
+batching.fancy_primitive_batchers[record_p] = _record_vmap
+
+
+def _gate_partial_eval(trace: Any, *operands: Any, note: Note) -> list[Any]:
+    """Splits a gate, so that one unknown leaf does not make the others unknown."""
+    leaves, guards, spares = note.split([trace.to_jaxpr_tracer(operand) for operand in operands])
+    known = [i for i, leaf in enumerate(leaves) if leaf.is_known()]
+    if note.phase == "tangent" or len(known) in (0, len(leaves)):
+        return trace.default_process_primitive(gate_p, operands, {"note": note})
+    for part in (known, [i for i in range(len(leaves)) if i not in known]):
+        part_operands = [*(leaves[i] for i in part), *guards, *spares]
+        passed = trace.default_process_primitive(gate_p, part_operands, {"note": note.keep(part)})
+        leaves = replaced(leaves, part, passed)
+    return leaves
+
+
+def _record_partial_eval(trace: Any, *operands: Any, note: Note) -> list[Any]:
+    tracers = [trace.to_jaxpr_tracer(operand) for operand in operands]
+    if compat.is_hoisting():  # A value that is the same at every step is still recorded at every step.
+        tracers = [trace.instantiate_const(tracer) for tracer in tracers]
+    elif not all(tracer.is_known() for tracer in tracers):
+        problem = "it depends on tangents, which reverse mode never computes; tap the primal value alone"
+        tracers, note = [True], dataclasses.replace(note, present=(), lanes=(), problem=problem)
+    return trace.default_process_primitive(record_p, tracers, {"note": note})
+
+
+pe.custom_partial_eval_rules[gate_p] = _gate_partial_eval
+pe.custom_partial_eval_rules[record_p] = _record_partial_eval
+
+
+def _gate_dce(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """Drops unused leaves. One that stayed could bring a NaN into a gradient, as zero times infinity."""
+    eqn = rest[-1]
+    kept = [i for i, is_used in enumerate(used) if is_used]
+    used_operands = used + [bool(kept)] * (len(eqn.invars) - len(used))
+    if len(kept) in (0, len(used)):
+        return used_operands, eqn if kept else None
+    invars = [var for var, is_used in zip(eqn.invars, used_operands, strict=True) if is_used]
+    params = {"note": eqn.params["note"].keep(kept)}
+    return used_operands, eqn.replace(invars=invars, outvars=[eqn.outvars[i] for i in kept], params=params)
+
+
+pe.dce_rules[gate_p] = _gate_dce

@@ -1,0 +1,136 @@
+"""`Site`, and the entries of `where` that select sites."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxtap._errors import NoMatchError
+from jaxtap._interpreter import compat
+from jaxtap._sites.survey import Node
+from jaxtap._taps import listed, nearest, unnumbered
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A place where values can be tapped.
+
+    Attributes:
+        path: The enclosing modules and scopes, outermost first, joined by `/`.
+        kind: `"module"`, `"scope"`, `"loop"`, `"tag"` or `"op"`.
+        module_type: The class of a module, else `None`.
+        shape: The value with a shape in place of each array, as `Taps` would hold it. The axis of a `while` loop
+            has the size `None`. It is `None` as a whole if the site cannot be captured.
+        source: The user's file, line and function.
+    """
+
+    path: str
+    kind: str
+    module_type: type | None
+    shape: Any
+    source: str
+
+
+Entry = str | re.Pattern[str] | type | Callable[[Site], bool]
+Where = Entry | Sequence[Entry] | None
+
+
+def describe(node: Node) -> Site:
+    shape, spot = None, node.values.get(node.main_slot)
+    if spot is not None and spot.problem is None:
+        note, shapes = spot.note, []
+        for aval, lanes in zip(note.avals, note.lanes, strict=False):
+            guards = note.lanes[len(note.present) :]
+            vmaps = iter(zip(note.sizes, zip(lanes, *guards, strict=True), strict=True))
+            axes = [next(vmaps) if axis.kind == "vmap" else (axis.size, (0,)) for axis in spot.place.axes]
+            shapes.append((*(size for size, dims in axes if any(dim is not None for dim in dims)), *aval.shape))
+        shape = note.template.fill(shapes)
+    source = compat.source_line(node.eqn) if node.eqn is not None else ""
+    return Site(node.path, node.call.kind, node.call.module_type, shape, source)
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    """A regular expression to search for in a path that starts with a slash."""
+
+    def component(text: str) -> str:
+        if text == "**":
+            return "(?:/[^/]+)*"
+        return "/" + "[^/]*".join(map(re.escape, text.split("*"))) + (r"(?:#\d+)?" if unnumbered(text) == text else "")
+
+    anchor = "^" if pattern.startswith("/") else ""
+    return re.compile(anchor + "".join(map(component, pattern.removeprefix("/").split("/"))) + r"\Z")
+
+
+class Matcher:
+    """One entry of `where`."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.ops: tuple[str, ...] = ()
+        if isinstance(entry, str):
+            self._regex, last = _compile(entry), entry.rpartition("/")[2]
+            self.ops = (unnumbered(last[1:]),) if last.startswith("@") else ()
+        elif isinstance(entry, re.Pattern):
+            self.ops = ("*",) if "@" in entry.pattern else ()
+        elif not isinstance(entry, type) and (not callable(entry) or _is_module(entry)):
+            raise TypeError(
+                "A site is selected by a pattern, a compiled regular expression, a module class or a predicate on "
+                f"jaxtap.Site, not by an instance of {type(entry).__name__}. For one module, give its path."
+            )
+
+    def __call__(self, node: Node) -> bool:
+        entry = self.entry
+        if node.call.kind == "op" and not self.ops:
+            return False
+        if isinstance(entry, str):
+            return self._regex.search(f"/{node.path}") is not None
+        if isinstance(entry, re.Pattern):
+            return entry.search(node.path) is not None
+        if isinstance(entry, type):
+            return node.call.module_type is not None and issubclass(node.call.module_type, entry)
+        return bool(entry(describe(node)))
+
+    def __str__(self) -> str:
+        return getattr(self.entry, "__name__", None) or repr(self.entry)
+
+    def select(self, sites: Sequence[Node]) -> list[Node]:
+        """The sites that match. There must be one."""
+        if matches := [node for node in sites if self(node)]:
+            return matches
+        if not sites:
+            advice = "The function has no sites: it calls no module, jax.named_scope, loop or jaxtap.tap."
+        else:
+            text = self.entry.pattern if isinstance(self.entry, re.Pattern) else str(self).strip("'")
+            paths = listed(nearest(text, [node.path for node in sites]))
+            advice = f"The nearest paths are {paths}. jaxtap.sites(fn)(*args) lists them all."
+        if self.ops:
+            advice += " With where='@*' it lists the ops."
+        raise NoMatchError(f"No site matches {self}. {advice}")
+
+
+def _is_module(value: object) -> bool:
+    return any(base.__name__ == "Module" for base in type(value).__mro__)
+
+
+class Selection:
+    """All of `where`. Without entries it selects every site but ops."""
+
+    def __init__(self, where: Where) -> None:
+        entries = () if where is None else where if isinstance(where, list | tuple | set | frozenset) else (where,)
+        if where is not None and not entries:
+            raise ValueError("`where` is empty, so it would select nothing. Leave it out to select every site.")
+        self.matchers = [Matcher(entry) for entry in entries]  # pyright: ignore[reportArgumentType]
+        self.ops = tuple(op for matcher in self.matchers for op in matcher.ops)
+
+    def matches(self, node: Node) -> bool:
+        return any(matcher(node) for matcher in self.matchers) if self.matchers else node.call.kind != "op"
+
+    def select(self, sites: Sequence[Node]) -> tuple[list[Node], dict[Matcher, list[Node]]]:
+        """The selected sites in order, and those of each entry."""
+        if not self.matchers:
+            return [node for node in sites if self.matches(node)], {}
+        by_entry = {matcher: matcher.select(sites) for matcher in self.matchers}
+        chosen = {node for nodes in by_entry.values() for node in nodes}
+        return [node for node in sites if node in chosen], by_entry

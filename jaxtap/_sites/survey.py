@@ -1,0 +1,267 @@
+"""Reads a marked jaxpr into plain data: its sites, their paths, and where their marks are."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+import itertools
+from collections import defaultdict
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.core import Position
+from jaxtap._sites import marks
+from jaxtap._sites.annotate import site_of
+from jaxtap._sites.labels import Address, Call, Label
+from jaxtap._sites.places import Place, locate
+from jaxtap._sites.session import Session
+
+_DIFFERENTIATED = (
+    "the function differentiates it before jaxtap can see it; differentiate jaxtap.instrument(loss) instead of loss, "
+    "or use jaxtap.grad_with_taps"
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spot:
+    """One record in the jaxpr."""
+
+    position: Position
+    note: marks.Note
+    place: Place
+    gate: Position | None
+    problem: str | None
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """A path component. It is a site if it has a value or a problem."""
+
+    call: Call
+    parent: Node | None
+    address: Address
+    eqn: JaxprEqn | None = None  # For its source line.
+    backward: bool = False
+    path: str = ""
+    order: int = 0
+    problem: str | None = None  # Why it has no marks.
+    values: dict[str, Spot] = dataclasses.field(default_factory=dict)
+    adjoints: dict[str, list[Spot]] = dataclasses.field(default_factory=lambda: defaultdict(list))
+    ambiguous: bool = False  # Some adjoint belongs to this call or to a twin.
+
+    @property
+    def main_slot(self) -> str:
+        return "carries" if self.call.kind == "loop" else "intermediates"
+
+    @property
+    def finished(self) -> bool:
+        return self.main_slot in self.values
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return (self.main_slot, "inputs") if self.call.kind in ("module", "scope") else (self.main_slot,)
+
+    def problem_with(self, slot: str) -> str | None:
+        if slot in self.values:
+            return self.values[slot].problem
+        return self.problem or "it was traced before jaxtap asked for this value"
+
+    @property
+    def name(self) -> str:
+        """The part of the address that the enclosing module does not spell already."""
+        module = self.parent
+        while module is not None and module.call.kind != "module":
+            module = module.parent
+        shared = 0
+        if module is not None and self.call.kind == "module":
+            while shared < min(len(self.address) - 1, len(module.address)):
+                if self.address[shared] != module.address[shared].partition(".")[0]:
+                    break
+                shared += 1
+        return "/".join(self.address[shared:])
+
+
+class Survey:
+    """The sites of a jaxpr, in the order of the forward pass, each after those within it."""
+
+    def __init__(self, jaxpr: Any, session: Session) -> None:
+        self._session = session
+        self._nodes: list[Node] = []
+        self._instances: dict[Call, list[Node]] = defaultdict(list)
+        self._plain: dict[tuple[Node | None, int], Node] = {}
+        self._backward: dict[Node | None, Node] = {}
+        self._gates: dict[tuple[Call, str, str], Position] = {}
+        self._clock = itertools.count()
+        self.differentiates = False
+        self.containers: set[Position] = set()  # The equations that hold marks.
+        self._walk(jaxpr, (), Place())
+        self._assign_paths()
+        self.sites = sorted((node for node in self._nodes if node.finished or node.problem), key=lambda n: n.order)
+
+    def is_laid_out_by_jax(self, node: Node) -> bool:
+        """Whether a `vmap` was applied to a site before it was marked, or turned its `cond` into a selection."""
+        return any(
+            None in spot.note.sizes
+            or (
+                spot.place.vmaps
+                and spot.place.branches + spot.note.guards < node.call.branches - self._session.branches
+            )
+            for spot in node.values.values()
+        )
+
+    def path_at(self, place: Place) -> str:
+        """The path of the innermost module or scope around a place, forward or backward."""
+        node = None
+        for scope in place.scopes:
+            name = scope.entry.name
+            if not isinstance(name, Label):
+                node = self._plain.get((node, id(scope.entry)), node)
+            elif name.call is not None and name.call.kind != "loop" and self._instances.get(name.call):
+                node = self._instances[name.call][-1]
+        return node.path if node else ""
+
+    def _walk(self, jaxpr: Any, position: Position, outer: Place) -> None:
+        previous = None
+        for index, (eqn, place) in enumerate(zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)):
+            here = (*position, index)
+            if marks.is_mark(eqn):
+                self.containers.update(position[:end] for end in range(len(position) - 1, 0, -2))
+                self._visit_mark(eqn, here, place)
+                continue
+            if place is not previous:
+                self.differentiates |= bool(place.transposes)
+            if not (place.marked or place.hidden or place.markable):
+                self._visit_unmarked(eqn, place, place is not previous)
+            previous = place
+            for body, inner in enumerate(compat.bodies(eqn)):
+                self._walk(compat.opened(inner), (*here, body), place.inside(eqn, body))
+
+    def _visit_unmarked(self, eqn: JaxprEqn, place: Place, is_new_place: bool) -> None:
+        """Notes the scopes, loops and ops that could not be given marks."""
+        call = None if place.transposes else site_of(eqn, place, self._session.needs.ops)
+        has_plain_scope = is_new_place and any(not isinstance(scope.entry.name, Label) for scope in place.scopes)
+        if call is not None or (has_plain_scope and not place.recomputed):
+            parent = self._resolve(place, eqn, None)
+            if call is not None:
+                node = self._add(call, parent, (call.name,), eqn)
+                node.problem = place.problem or _DIFFERENTIATED
+                self._touch(node, place)
+
+    def _visit_mark(self, eqn: JaxprEqn, position: Position, place: Place) -> None:
+        note: marks.Note = eqn.params["note"]
+        call = note.call
+        if place.hidden or call.address(self._session.depth) is None:
+            return
+        if eqn.primitive is marks.gate_p:
+            self._gates[call, note.slot, note.phase] = position
+            return
+        gate = self._gates.pop((call, note.slot, note.phase), None)
+        spot = Spot(position, note, place, gate, self._problem(note, place))
+        if note.phase == "adjoint":
+            self._pair(spot)
+        elif not (place.recomputed and any(note.slot in node.values for node in self._instances[call])):
+            self._resolve(place, eqn, call)
+            node = self._instances[call][-1]
+            node.values[note.slot], node.eqn = spot, eqn
+            self._touch(node, place)
+
+    def _problem(self, note: marks.Note, place: Place) -> str | None:
+        if place.problem or note.problem:
+            return place.problem or note.problem
+        if len(note.sizes) != len(place.vmaps):
+            return "jaxtap cannot tell which of the enclosing vmaps batch it; apply vmap outside jaxtap"
+        could_be_hoisted = (place.in_custom_call or place.in_while) and place.passes and not place.transposes
+        if could_be_hoisted and len(place.loops) < note.call.loops - self._session.loops:
+            return "it is the same at every step of a scan, and differentiation moved it out; capture it without grad"
+        return None
+
+    def _pair(self, adjoint: Spot) -> None:
+        """Finds the site of an adjoint. A call has several only if its jaxpr was evaluated several times."""
+        slot, nodes = adjoint.note.slot, self._instances[adjoint.note.call]
+        nodes = [node for node in nodes if slot in node.values]
+        if len(nodes) > 1:
+            overlap = [len(node.values[slot].place.entries & adjoint.place.entries) for node in nodes]
+            nodes = [node for node, shared in zip(nodes, overlap, strict=True) if shared == max(overlap)]
+        for node in nodes:
+            node.adjoints[slot].append(adjoint)
+            node.ambiguous |= len(nodes) > 1
+
+    def _resolve(self, place: Place, eqn: JaxprEqn, recorded: Call | None) -> Node | None:
+        """Makes sure that every scope around a place has its node, and returns the innermost that is in paths."""
+        parent = None
+        for scope in place.scopes:
+            name = scope.entry.name
+            if isinstance(name, Label):
+                assert name.call is not None
+                node = self._node_of_call(name.call, parent, place, recorded)
+            elif (node := self._plain.get((parent, id(scope.entry)))) is None:
+                node = self._add(Call("scope", name), self._parent_for_new(parent, place), (name,), eqn)
+                node.problem = place.problem or _DIFFERENTIATED
+                self._plain[parent, id(scope.entry)] = node
+            if node is not None and node.call.kind != "loop":
+                parent = node
+        if parent is not None and recorded is None:
+            self._touch(parent, place)
+        return parent
+
+    def _node_of_call(self, call: Call, parent: Node | None, place: Place, recorded: Call | None) -> Node | None:
+        address, known = call.address(self._session.depth), self._instances[call]
+        if address is None:
+            return None
+        # The backward pass runs under the scopes of calls that have finished; the forward pass only to repeat them.
+        repeats = recorded is not None and (call is recorded or not place.transposes)
+        if not known or (repeats and known[-1].finished):
+            known.append(
+                self._add(call, parent if call.kind == "tag" else self._parent_for_new(parent, place), address)
+            )
+            known[-1].backward = bool(place.transposes)
+        return known[-1]
+
+    def _parent_for_new(self, parent: Node | None, place: Place) -> Node | None:
+        """What first appears in the backward pass comes from a custom rule, and must renumber nothing."""
+        if not place.transposes or (parent is not None and parent.backward):
+            return parent
+        if parent not in self._backward:
+            self._backward[parent] = self._add(Call("group", "backward"), parent, ("backward",))
+            self._backward[parent].backward = True
+        return self._backward[parent]
+
+    def _add(self, call: Call, parent: Node | None, address: Address, eqn: JaxprEqn | None = None) -> Node:
+        self._nodes.append(Node(call, parent, address, eqn, backward=parent is not None and parent.backward))
+        return self._nodes[-1]
+
+    def _touch(self, node: Node, place: Place) -> None:
+        """Moves a node, and then the unmarked scopes around it, to the end of the order."""
+        current: Node | None = node
+        while current is not None:
+            is_open = current.problem is not None or (current is node and node.eqn is not None)
+            if is_open and (current.backward or not place.transposes):
+                current.order = next(self._clock)
+            current = current.parent
+
+    def _assign_paths(self) -> None:
+        """Numbers the nodes that would share a path. Shorter paths go first, since longer ones build on them."""
+        children: dict[Node | None, list[Node]] = defaultdict(list)
+        for node in self._nodes:
+            children[node.parent].append(node)
+        rank = {node: index for index, node in enumerate(self._nodes)}
+        claims: dict[str, list[Node]] = defaultdict(list)
+        queue: list[tuple[int, str]] = []
+
+        def claim(parent: Node | None) -> None:
+            for node in children[parent]:
+                path = node.name if parent is None else f"{parent.path}/{node.name}"
+                if not claims[path]:
+                    heapq.heappush(queue, (path.count("/"), path))
+                claims[path].append(node)
+
+        claim(None)
+        while queue:
+            path = heapq.heappop(queue)[1]
+            nodes = sorted(claims[path], key=rank.__getitem__)
+            free = (numbered for n in itertools.count() if (numbered := f"{path}#{n}") not in claims)
+            for node in nodes:
+                node.path = path if len(nodes) == 1 else next(free)
+                claim(node)
