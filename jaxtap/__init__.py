@@ -3,7 +3,34 @@
 from jaxtap._analysis.compare import compare
 from jaxtap._analysis.plot import plot
 from jaxtap._analysis.reducers import absmax, histogram, rms, stats
+from jaxtap._api.capturing import sites, transform
+from jaxtap._api.gradients import grad_with_taps, value_and_grad_with_taps
+from jaxtap._api.marking import instrument, tap
+from jaxtap._api.patching import patch
+from jaxtap._api.streaming import stream
 from jaxtap._errors import JaxtapWarning, NoMatchError
+from jaxtap._lowering.events import Event
+from jaxtap._sites.selection import Site
 from jaxtap._taps import Taps
 
-__all__ = ["JaxtapWarning", "NoMatchError", "Taps", "absmax", "compare", "histogram", "plot", "rms", "stats"]
+__all__ = [
+    "Event",
+    "JaxtapWarning",
+    "NoMatchError",
+    "Site",
+    "Taps",
+    "absmax",
+    "compare",
+    "grad_with_taps",
+    "histogram",
+    "instrument",
+    "patch",
+    "plot",
+    "rms",
+    "sites",
+    "stats",
+    "stream",
+    "tap",
+    "transform",
+    "value_and_grad_with_taps",
+]

@@ -1,0 +1,128 @@
+"""`transform` and `sites`: the values of a function as it is."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, overload
+
+from jaxtap._analysis.site_table import SiteList
+from jaxtap._api.invocation import Invocation
+from jaxtap._api.pipeline import Program, Runner, survey_call, wraps
+from jaxtap._lowering.outputs import lower_to_outputs
+from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
+from jaxtap._lowering.values import Reduce
+from jaxtap._sites import session
+from jaxtap._sites.selection import Selection, Site, Where, describe
+from jaxtap._sites.session import Needs
+from jaxtap._taps import Taps
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@overload
+def transform(
+    fn: Callable[P, R],
+    *,
+    where: Where = None,
+    capture: str | Sequence[str] | None = None,
+    reduce: Reduce = None,
+    max_steps: int | None = None,
+    max_bytes: float | None = DEFAULT_MAX_BYTES,
+) -> Callable[P, tuple[R, Taps]]: ...
+@overload
+def transform(
+    *,
+    where: Where = None,
+    capture: str | Sequence[str] | None = None,
+    reduce: Reduce = None,
+    max_steps: int | None = None,
+    max_bytes: float | None = DEFAULT_MAX_BYTES,
+) -> Callable[[Callable[P, R]], Callable[P, tuple[R, Taps]]]: ...
+def transform(
+    fn: Any = None,
+    *,
+    where: Where = None,
+    capture: str | Sequence[str] | None = None,
+    reduce: Reduce = None,
+    max_steps: int | None = None,
+    max_bytes: float | None = DEFAULT_MAX_BYTES,
+) -> Any:
+    """Makes a function also return the values inside it. Works as a decorator too, with or without options.
+
+    If `fn` differentiates something itself, as a training step does, the adjoints of that are captured as well.
+
+    Args:
+        fn: Any JAX function, or an NNX or Equinox module.
+        where: Which sites: a pattern, a compiled regular expression, a module class, a predicate on `Site`, or a
+            list of these. By default, every site but ops.
+        capture: Which attributes of `Taps` to fill. By default, all but `inputs` and `input_adjoints`.
+        reduce: A function of one array, or a dict of such. It runs at the site, for each loop step and `vmap`
+            example, so the whole value is never stored.
+        max_steps: How many rows to keep of each `while` loop. Without it, their sites are skipped.
+        max_bytes: The largest capture to allow, per device, or `None` for any.
+
+    Returns:
+        A function that takes what `fn` takes, and returns its result and a `Taps`.
+
+    Raises:
+        NoMatchError: At the call, if an entry of `where` matches no site.
+        ValueError: At the call, if an entry yields nothing, a reducer fails, or the capture is too large.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxtap
+        >>> def net(x):
+        ...     with jax.named_scope("hidden"):
+        ...         h = 2 * x
+        ...     return h.sum()
+        >>> y, taps = jaxtap.transform(net)(jnp.ones(2))
+        >>> taps.intermediates["hidden"].tolist()
+        [2.0, 2.0]
+    """
+    request = Request.checked(where, capture, reduce, max_steps, max_bytes)
+    return functools.partial(_transform, request=request) if fn is None else _transform(fn, request)
+
+
+def _transform(fn: Callable[..., Any], request: Request) -> Callable[..., tuple[Any, Taps]]:
+    run = Runner()
+
+    def build(invocation: Invocation) -> Program:
+        program, survey = survey_call(invocation, request.needs)
+        return Program(lower_to_outputs(program.staged, make_plan(survey, request)), program.packed)
+
+    @wraps(fn, "transform")
+    def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
+        return run(Invocation(fn, args, kwargs), build)
+
+    return tapped
+
+
+def sites(fn: Callable[P, Any], *, where: Where = None) -> Callable[P, list[Site]]:
+    """Lists the sites of a function. It only traces, so arguments may be `jax.ShapeDtypeStruct`s.
+
+    Args:
+        fn: Any JAX function, or an NNX or Equinox module.
+        where: Which sites, as for `transform`. Ops are listed only if a pattern asks for them, such as `"@*"`.
+
+    Returns:
+        A function that takes what `fn` takes, and returns a list of `Site` that prints as a table.
+
+    Raises:
+        NoMatchError: At the call, if an entry of `where` matches no site.
+
+    Example:
+        >>> import jax.numpy as jnp, jaxtap
+        >>> [site] = jaxtap.sites(lambda x: jaxtap.tap(x + 1, "next"))(jnp.ones(3))
+        >>> site.path, site.kind, site.shape
+        ('next', 'tag', (3,))
+    """
+    selection = Selection(where)
+
+    @wraps(fn, "sites")
+    def list_sites(*args: Any, **kwargs: Any) -> list[Site]:
+        with session.room_to_recurse:
+            _, survey = survey_call(Invocation(fn, args, kwargs), Needs(ops=selection.ops))
+        return SiteList(map(describe, selection.select(survey.sites)[0]))
+
+    return list_sites

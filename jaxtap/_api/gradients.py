@@ -1,0 +1,227 @@
+"""`grad_with_taps` and `value_and_grad_with_taps`: jaxtap differentiates, so every site gets an adjoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxtap._api.invocation import Invocation
+from jaxtap._api.pipeline import Program, Runner, mark_all, trace, tracing, wraps
+from jaxtap._frontends.observe import is_stateful
+from jaxtap._lowering.outputs import lower_to_outputs
+from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
+from jaxtap._lowering.probes import differentiate, loss_and_gradients
+from jaxtap._lowering.values import Reduce
+from jaxtap._sites.selection import Where
+from jaxtap._sites.survey import Survey
+from jaxtap._sites.trees import flatten, is_array, is_inexact, is_number
+from jaxtap._taps import Taps
+
+Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
+
+
+class _Leaf:
+    """Stands for one of an invocation's leaves."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+def _gradient_trees(invocation: Invocation, argnums: Sequence[int | nnx.DiffState], count: int) -> list[Any]:
+    """Each differentiated argument as its gradient will be, with a `_Leaf` in place of each array."""
+    parts, _ = invocation.rebuilt([_Leaf(index) for index in range(len(invocation.leaves))])
+    trees = []
+    for entry in argnums:
+        argnum, kind = (entry.argnum, entry.filter) if isinstance(entry, nnx.DiffState) else (entry, nnx.Param)
+        if not -count <= argnum < count:
+            raise TypeError(f"argnums={argnum} needs more than the {count} positional arguments that were given.")
+        argument = parts[1 + invocation.bound_args + argnum % count]
+        argument = jax.tree.map(
+            lambda node, kind=kind: nnx.state(node, kind, graph=True) if isinstance(node, nnx.Pytree) else node,
+            argument,
+            is_leaf=is_stateful,
+        )
+        trees.append(_without_constants(argument, invocation.leaves))
+    return trees
+
+
+def _without_constants(argument: Any, values: Sequence[Any]) -> Any:
+    """In an argument that mixes arrays with settings, as an Equinox module does, only inexact arrays count."""
+    leaves = [values[leaf.index] if isinstance(leaf, _Leaf) else leaf for leaf in flatten(argument)[0]]
+    if all(is_array(leaf) or (is_number(leaf) and not isinstance(leaf, bool)) for leaf in leaves):
+        return argument
+    if not any(map(is_array, leaves)):
+        raise TypeError(f"Cannot differentiate with respect to {leaves[0]!r}: it is no array. Check `argnums`.")
+
+    def is_variable(leaf: Any) -> bool:
+        return isinstance(leaf, _Leaf) and is_array(values[leaf.index]) and is_inexact(jax.typeof(values[leaf.index]))
+
+    return jax.tree.map(lambda leaf: leaf if is_variable(leaf) else None, argument)
+
+
+def _checked(result: Any, has_aux: bool) -> Any:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"With has_aux=True the function must return (loss, aux), and it returned {_kind(result)}.")
+    loss = result[0] if has_aux else result
+    if (
+        not (is_array(loss) or is_number(loss))
+        or jnp.shape(loss)
+        or not jnp.issubdtype(jnp.result_type(loss), jnp.floating)
+    ):
+        raise TypeError(
+            f"A gradient needs a real scalar loss, and the function returned {_kind(loss)}. Sum or average it, "
+            "pass has_aux=True if it is (loss, aux), or use jaxtap.transform(jax.jacobian(fn))."
+        )
+    return (jnp.asarray(loss), result[1]) if has_aux else jnp.asarray(loss)
+
+
+def _kind(value: Any) -> str:
+    if is_array(value):
+        return f"an array of shape {value.shape} and dtype {value.dtype}"
+    return f"a {type(value).__name__}"
+
+
+def value_and_grad_with_taps(
+    fn: Callable[..., Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    where: Where = None,
+    capture: str | Sequence[str] | None = None,
+    reduce: Reduce = None,
+    max_steps: int | None = None,
+    max_bytes: float | None = DEFAULT_MAX_BYTES,
+) -> Callable[..., tuple[Any, Taps]]:
+    """Like `jax.value_and_grad`, and also returns the values inside `fn` and their adjoints.
+
+    Args:
+        fn: A function that returns a real scalar, or with `has_aux` a pair of that and anything.
+        argnums: As for `grad_with_taps`.
+        has_aux: As for `jax.value_and_grad`.
+        where: As for `transform`.
+        capture: As for `transform`.
+        reduce: As for `transform`.
+        max_steps: As for `transform`.
+        max_bytes: As for `transform`.
+
+    Returns:
+        A function that returns what `jax.value_and_grad(fn)` returns, and a `Taps`.
+
+    Raises:
+        TypeError: At the call, if the loss is not a real scalar.
+
+    Example:
+        >>> import jaxtap
+        >>> (value, grad), taps = jaxtap.value_and_grad_with_taps(lambda x: jaxtap.tap(3 * x, "y") ** 2)(1.0)
+        >>> float(value), float(grad), float(taps.adjoints["y"])
+        (9.0, 18.0, 6.0)
+    """
+    request, run = Request.checked(where, capture, reduce, max_steps, max_bytes), Runner()
+    is_single = not isinstance(argnums, Sequence)
+    entries = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
+
+    def build(invocation: Invocation, variables: list[int]) -> Program:
+        wrt = [invocation.traced.index(index) for index in variables]
+
+        def call(arrays: Sequence[Any]) -> Any:
+            return invocation.call(arrays, lambda result: _checked(result, has_aux))
+
+        with tracing(request.needs) as session:
+            program = mark_all(trace(invocation, call), session, wraps_rules=True)
+            try:
+                staged, probing = differentiate(program.staged, wrt, request, session)
+                program = Program(staged, program.packed)
+            except Exception:
+                # A custom rule that closes over a traced value works only while that trace lasts. So differentiate
+                # as the function runs, like `jax.grad`; if that fails too, the error is JAX's own.
+                program = probing = None
+            if program is None:
+                program = mark_all(trace(invocation, lambda arrays: _differentiated(call, arrays, wrt)), session)
+        plan = make_plan(Survey(program.staged.jaxpr, session), request, probing)
+        return Program(lower_to_outputs(program.staged, plan), program.packed)
+
+    @wraps(fn, "value_and_grad_with_taps")
+    def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
+        invocation = Invocation(fn, args, kwargs)
+        trees = _gradient_trees(invocation, entries, len(args))
+        variables = sorted({leaf.index for leaf in jax.tree.leaves(trees)})
+        invocation.also_trace(variables)
+        value, (gradients, taps) = run(invocation, lambda invocation: _gradients_apart(build(invocation, variables)))
+        by_index = dict(zip(variables, gradients, strict=True))
+        trees = jax.tree.map(lambda leaf: by_index[leaf.index], trees)
+        return (value, trees[0] if is_single else tuple(trees)), taps
+
+    return tapped
+
+
+def _differentiated(call: Callable[[Sequence[Any]], Any], arrays: Sequence[Any], wrt: Sequence[int]) -> Any:
+    packs = []
+
+    def outputs(values: Sequence[Any]) -> list[Any]:
+        results, packed = call(values)
+        packs.append(packed)
+        return results
+
+    return loss_and_gradients(outputs, arrays, wrt), packs[0]
+
+
+def _gradients_apart(program: Program) -> Program:
+    """Regroups the results from `((outputs, gradients), taps)` to `(outputs, (gradients, taps))`."""
+    staged = program.staged
+    (outputs, gradients), taps = staged.tree.unflatten(range(staged.tree.num_leaves))
+    tree = jax.tree.structure((outputs, (gradients, taps)))
+    return Program(type(staged)(staged.jaxpr, staged.consts, tree), program.packed)
+
+
+def grad_with_taps(
+    fn: Callable[..., Any],
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    where: Where = None,
+    capture: str | Sequence[str] | None = None,
+    reduce: Reduce = None,
+    max_steps: int | None = None,
+    max_bytes: float | None = DEFAULT_MAX_BYTES,
+) -> Callable[..., tuple[Any, Taps]]:
+    """Like `jax.grad`, and also returns the values inside `fn` and their adjoints.
+
+    Every selected site gets an adjoint, frozen layers included. It is zero where the loss does not depend on it.
+
+    Args:
+        fn: A function that returns a real scalar, or with `has_aux` a pair of that and anything.
+        argnums: Which arguments to differentiate. For an NNX module the gradient is that of `nnx.grad`, and
+            `nnx.DiffState` works as it does there.
+        has_aux: As for `jax.grad`.
+        where: As for `transform`.
+        capture: As for `transform`.
+        reduce: As for `transform`.
+        max_steps: As for `transform`.
+        max_bytes: As for `transform`.
+
+    Returns:
+        A function that returns what `jax.grad(fn)` returns, and a `Taps`.
+
+    Raises:
+        TypeError: At the call, if the loss is not a real scalar.
+
+    Example:
+        >>> import jaxtap
+        >>> grad, taps = jaxtap.grad_with_taps(lambda x: jaxtap.tap(3 * x, "y") ** 2)(1.0)
+        >>> float(grad), float(taps.adjoints["y"])
+        (18.0, 6.0)
+    """
+    decorate = wraps(fn, "grad_with_taps")
+    options = {"where": where, "capture": capture, "reduce": reduce, "max_steps": max_steps, "max_bytes": max_bytes}
+    with_value = value_and_grad_with_taps(fn, argnums, has_aux, **options)
+
+    @decorate
+    def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
+        (value, gradients), taps = with_value(*args, **kwargs)
+        return ((gradients, value[1]) if has_aux else gradients), taps
+
+    return tapped

@@ -1,0 +1,152 @@
+"""One call of a wrapped function: its arguments as flat arrays, and its result back from flat arrays."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+from flax import nnx
+from flax.errors import TraceContextError
+
+from jaxtap import _frontends
+from jaxtap._errors import explain
+from jaxtap._frontends import nnx_state
+from jaxtap._frontends.observe import is_stateful
+from jaxtap._interpreter import compat
+from jaxtap._sites.trees import Template, cut, is_array, is_number
+
+_CONCRETE_HINT = (
+    "jaxtap: it traces the function as jax.jit does, so Python control flow cannot depend on an array's value. "
+    "Use jax.lax.cond or jnp.where, or pass a Python value."
+)
+_NEEDS_CONCRETE = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+def _is_data(leaf: Any) -> bool:
+    return is_array(leaf) or is_number(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+def _is_device_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | jax.core.Tracer) and is_array(leaf)
+
+
+def _aval(leaf: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax.make_jaxpr(lambda value: value)(leaf).in_avals[0]
+    return jax.typeof(leaf)
+
+
+class Invocation:
+    """A function and its arguments.
+
+    Only the leaves in `traced` become inputs of the jaxpr. The function closes over the rest, so that it can use
+    them in every way that it can without jaxtap. NNX objects are always copied, and `result` updates them.
+    """
+
+    def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.bound_args = 0
+        while type(fn) is functools.partial:
+            self.bound_args += len(fn.args)
+            fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
+        self.method = None
+        owner, name = getattr(fn, "__self__", None), getattr(getattr(fn, "__func__", None), "__name__", "")
+        if owner is not None and _frontends.is_module(owner) and hasattr(type(owner), name):
+            fn, self.method = owner, name
+        self.keywords, self.parts = tuple(kwargs), [fn, *args, *kwargs.values()]
+
+        static = compat.static_arguments(fn)
+        self.is_jitted = static is not None
+        positions, names = static or ((), ())
+        is_static = [False, *(i in positions or i - len(args) in positions for i in range(len(args)))]
+        is_static += [name in names for name in kwargs]
+        pieces = [
+            cut(part, lambda _: False, lambda _: True)
+            if fixed
+            else cut(part, lambda leaf: is_stateful(leaf) or _is_data(leaf), is_stateful)
+            for part, fixed in zip(self.parts, is_static, strict=True)
+        ]
+        self.templates = [template for _, template in pieces]
+        self.found = [leaf for leaves, _ in pieces for leaf in leaves]
+        self.objects = [leaf for leaf in self.found if is_stateful(leaf)]
+        self.graph, state = nnx.split(self.objects, graph=True) if self.objects else (None, None)
+        state_leaves, self.state = cut(state, _is_data)
+        # Variables that hold refs are changed in place, and need no help.
+        self.copies_objects = not any(isinstance(leaf, jax.Ref) for leaf in self.state.leaves)
+        self.leaves = [leaf for leaf in self.found if not is_stateful(leaf)] + state_leaves
+        self.traced = [i for i, x in enumerate(self.leaves) if self.is_jitted or isinstance(x, jax.ShapeDtypeStruct)]
+
+    def also_trace(self, indices: Sequence[int]) -> None:
+        self.traced = sorted({*self.traced, *indices})
+
+    @property
+    def arrays(self) -> list[Any]:
+        return [self.leaves[index] for index in self.traced]
+
+    @property
+    def avals(self) -> list[Any]:
+        return list(map(_aval, self.arrays))
+
+    def key(self) -> Hashable | None:
+        """What the trace depends on, if the function is jitted. Any other could read anything."""
+        if not (self.is_jitted and self.copies_objects):
+            return None
+
+        def typed(template: Template) -> Hashable:
+            return template, tuple(map(type, template.leaves))
+
+        arguments = tuple(map(typed, [*self.templates, self.state])), tuple(map(is_stateful, self.found))
+        key = arguments, self.keywords, self.graph, tuple(self.traced), tuple(self.avals), compat.configuration()
+        try:
+            hash(key)
+        except TypeError:
+            return None
+        return key
+
+    def rebuilt(self, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The function and its arguments with other leaves, and the copies of the NNX objects among them."""
+        data, copies = iter(leaves), self.objects
+        if self.objects and self.copies_objects:
+            copies = nnx.merge(self.graph, self.state.fill(leaves[len(leaves) - len(self.state.holes) :]), copy=True)
+        objects = iter(copies)
+        new = iter([next(objects if is_stateful(leaf) else data) for leaf in self.found])
+        old, parts = iter(self.found), []
+        for part, template in zip(self.parts, self.templates, strict=True):
+            values, before = (list(itertools.islice(leaves, len(template.holes))) for leaves in (new, old))
+            is_unchanged = all(a is b for a, b in zip(values, before, strict=True))
+            parts.append(part if is_unchanged else template.fill(values))
+        return parts, copies
+
+    def call(
+        self, arrays: Sequence[Any], check: Callable[[Any], Any] = lambda result: result
+    ) -> tuple[list[Any], nnx_state.Packed]:
+        """Calls the function on traced `arrays`. Returns the arrays of its result and of its changes, and the rest."""
+        traced = dict(zip(self.traced, arrays, strict=True))
+        parts, copies = self.rebuilt([traced.get(index, leaf) for index, leaf in enumerate(self.leaves)])
+        _frontends.adopt(parts)
+        watch = nnx_state.Watch(copies if self.copies_objects else [])
+        fn, *args = parts[: len(parts) - len(self.keywords)]
+        kwargs = dict(zip(self.keywords, parts[len(args) + 1 :], strict=True))
+        try:
+            result = (getattr(fn, self.method) if self.method else fn)(*args, **kwargs)
+        except TraceContextError as error:
+            explain(error, nnx_state.CLOSURE_HINT)
+            raise
+        except _NEEDS_CONCRETE as error:
+            explain(error, _CONCRETE_HINT)
+            raise
+        return nnx_state.pack((check(result), watch.changes()), watch.nodes, _is_device_array)
+
+    def result(self, arrays: Sequence[Any], packed: nnx_state.Packed) -> Any:
+        """What the function returned. Its changes to NNX objects take effect now."""
+        originals = nnx_state.nodes(self.objects if self.copies_objects else [])
+        result, changes = packed.unpack(arrays, originals)
+        nnx_state.apply_changes(originals, changes)
+        return result

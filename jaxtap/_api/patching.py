@@ -1,0 +1,78 @@
+"""`patch`: edits to a function's values and gradients, from outside."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
+
+from jaxtap._api.invocation import Invocation
+from jaxtap._api.pipeline import Program, Runner, survey_call, wraps
+from jaxtap._lowering.backward_rules import Rule
+from jaxtap._lowering.patches import lower_to_edits
+from jaxtap._sites.selection import Matcher
+from jaxtap._sites.session import Needs
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def patch(
+    fn: Callable[P, R],
+    *,
+    intermediates: Mapping[Any, Any] | None = None,
+    inputs: Mapping[Any, Any] | None = None,
+    carries: Mapping[Any, Any] | None = None,
+    adjoints: Mapping[Any, Any] | None = None,
+    backward: Mapping[Any, Rule] | None = None,
+) -> Callable[P, R]:
+    """Edits the values or the gradients inside a function.
+
+    Each keyword maps patterns, or any other entries of `where`, to edits. An edit is a function of the value, or a
+    replacement shaped as `Taps` would hold it. A function with a parameter `step` that has no default also gets
+    the tuple of loop indices. Edits of one site apply in dict order.
+
+    Args:
+        fn: Any JAX function, or an NNX or Equinox module.
+        intermediates: Edits of what modules, scopes, tags and ops return. Gradients flow through them.
+        inputs: Edits of what modules and scopes take.
+        carries: Edits of a loop's carry after each step.
+        adjoints: Edits of the adjoint of an intermediate or a carry. They change only the backward pass.
+        backward: Rules that replace the derivative of a module or scope. `rule(call, adjoint)` returns
+            `(input_adjoints, weight_adjoints)`. `call` has `inputs`, `weights`, `output` and `pullback(adjoint)`,
+            which gives the default pair.
+
+    Returns:
+        A function with the same arguments as `fn`, that returns its result with the edits applied.
+
+    Raises:
+        NoMatchError: At the call, if a pattern matches no site.
+        ValueError: At the call, if an edit changes a shape or dtype, or cannot take effect. It names the site.
+
+    Example:
+        >>> import jaxtap
+        >>> def net(x):
+        ...     return jaxtap.tap(2 * x, "hidden") + 1
+        >>> float(jaxtap.patch(net, intermediates={"hidden": lambda h: -h})(3.0))
+        -5.0
+    """
+    decorate, patches = wraps(fn, "patch"), {}
+    given = {"inputs": inputs, "intermediates": intermediates, "carries": carries, "adjoints": adjoints}
+    for keyword, edits in (given | {"backward": backward}).items():
+        if edits is not None and not isinstance(edits, Mapping):
+            raise TypeError(f"`{keyword}` must map patterns to edits, as in {{'blocks/0': edit}}, and is {edits!r}.")
+        patches[keyword] = [(Matcher(entry), edit) for entry, edit in (edits or {}).items()]
+        for matcher, edit in patches[keyword]:
+            if edit is None or (keyword == "backward" and not callable(edit)):
+                wanted = "rule(call, adjoint)" if keyword == "backward" else "a function or a replacement value"
+                raise TypeError(f"`{keyword}` must map {matcher} to {wanted}, not to {type(edit).__name__}.")
+    ops = tuple(op for entries in patches.values() for matcher, _ in entries for op in matcher.ops)
+    needs = Needs(inputs=bool(inputs or backward), weights=bool(backward), edits=True, ops=ops)
+    run = Runner(caches=False)  # Edits are closures, which may have changed since the last call.
+
+    def build(invocation: Invocation) -> Program:
+        program, survey = survey_call(invocation, needs)
+        return Program(lower_to_edits(program.staged, survey, patches), program.packed)
+
+    @decorate
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return run(Invocation(fn, args, kwargs), build)[0]
+
+    return patched

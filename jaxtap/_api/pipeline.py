@@ -1,0 +1,103 @@
+"""The steps that all wrappers share: trace, mark, and run what they make of it."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+
+from jaxtap import _frontends
+from jaxtap._api.invocation import Invocation
+from jaxtap._frontends.nnx_state import Packed
+from jaxtap._interpreter.core import Staged, stage
+from jaxtap._interpreter.dispatch import dispatch
+from jaxtap._sites import session
+from jaxtap._sites.annotate import annotate
+from jaxtap._sites.session import Needs, Session
+from jaxtap._sites.survey import Survey
+
+_CACHED_PROGRAMS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A traced call. `staged` returns the arrays that `packed` lacks, and whatever the wrapper adds."""
+
+    staged: Staged
+    packed: Packed
+
+
+@contextlib.contextmanager
+def tracing(needs: Needs) -> Iterator[Session]:
+    is_outermost = not session.sessions()
+    session.listening()
+    with session.open_session(needs) as opened, _frontends.intercepting() if is_outermost else contextlib.nullcontext():
+        yield opened
+
+
+def trace(invocation: Invocation, call: Callable[[Any], tuple[Any, Packed]] | None = None) -> Program:
+    """Traces an invocation in the open session. Modules and `tap` leave their marks."""
+    packs = []
+
+    def flat(*arrays: Any) -> Any:
+        session.own_trace()
+        outputs, packed = (call or invocation.call)(arrays)
+        packs.append(packed)
+        return outputs
+
+    return Program(stage(flat, invocation.avals), packs[0])
+
+
+def mark_all(program: Program, opened: Session, *, tracks_lanes: bool = False, wraps_rules: bool = False) -> Program:
+    """Adds the marks of plain scopes, loops and ops. Within another session, anything may yet be applied to them."""
+    is_nested = opened.depth > 0
+    options = {"tracks_lanes": tracks_lanes or is_nested, "wraps_rules": wraps_rules or is_nested}
+    return Program(annotate(program.staged, opened.needs, **options), program.packed)
+
+
+def survey_call(invocation: Invocation, needs: Needs, *, tracks_lanes: bool = False) -> tuple[Program, Survey]:
+    with tracing(needs) as opened:
+        program = mark_all(trace(invocation), opened, tracks_lanes=tracks_lanes)
+    return program, Survey(program.staged.jaxpr, opened)
+
+
+class Runner:
+    """Builds the program for each call and runs it. For a jitted function it keeps them, as `jit` does."""
+
+    def __init__(self, *, caches: bool = True) -> None:
+        self._caches = caches
+        self._programs: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
+        self._lock = threading.Lock()
+
+    def __call__(self, invocation: Invocation, build: Callable[[Invocation], Program]) -> tuple[Any, Any]:
+        """The function's result, and what the wrapper adds to it."""
+        key = invocation.key() if self._caches and not session.sessions() else None
+        with session.room_to_recurse:
+            program = self._programs.get(key) or build(invocation)
+            if key is not None and not any(isinstance(const, jax.core.Tracer) for const in program.staged.consts):
+                self._keep(key, program)
+            outputs, added = dispatch(program.staged, invocation.arrays)
+        return invocation.result(outputs, program.packed), added
+
+    def _keep(self, key: Hashable, program: Program) -> None:
+        with self._lock:
+            self._programs[key] = program
+            self._programs.move_to_end(key)
+            if len(self._programs) > _CACHED_PROGRAMS:
+                self._programs.popitem(last=False)
+
+
+def wraps(fn: Any, caller: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Lends a wrapper the name, docstring and signature of `fn`, but none of a module's or `jit`'s attributes."""
+    if not callable(fn):
+        raise TypeError(
+            f"jaxtap.{caller} takes a function or a module, and got a {type(fn).__name__}. "
+            f"Write jaxtap.{caller}(fn)(*args), not jaxtap.{caller}(fn(*args))."
+        )
+    return functools.wraps(fn, updated=())

@@ -1,0 +1,84 @@
+"""`stream`: taps that go to the host while the program runs."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from jaxtap._api.invocation import Invocation
+from jaxtap._api.pipeline import Program, Runner, survey_call, wraps
+from jaxtap._lowering.callbacks import Delivery, lower_to_callbacks
+from jaxtap._lowering.events import Event, Listener
+from jaxtap._lowering.plan import Request, make_plan, positive_count
+from jaxtap._lowering.values import Reduce
+from jaxtap._sites.selection import Where
+from jaxtap._taps import ADJOINT_OF, ADJOINTS, VALUES, listed
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def stream(
+    fn: Callable[P, R],
+    on_event: Callable[[Event], object] | None = None,
+    *,
+    where: Where = None,
+    capture: str | Sequence[str] | None = None,
+    reduce: Reduce = None,
+    every: int | None = None,
+    when: Callable[[Any], Any] | None = None,
+    buffer: int | None = None,
+) -> Callable[P, R]:
+    """Makes a function send the values inside it to the host as it runs: one `Event` per site, kind, step and shard.
+
+    Adjoints come from whoever differentiates, inside or outside. All events have arrived once
+    `jax.effects_barrier()` returns.
+
+    Args:
+        fn: Any JAX function, or an NNX or Equinox module.
+        on_event: Takes each event. By default it is printed. An exception in it costs one warning, not the run.
+        where: As for `transform`.
+        capture: Which kinds of event to send. By default, all but `inputs` and `input_adjoints`.
+        reduce: As for `transform`.
+        every: Keep only steps 0, `every`, 2 * `every` and so on of the innermost loop.
+        when: Takes the whole reduced value and returns one boolean, on the device. An event is sent if that holds
+            in any `vmap` lane.
+        buffer: How many events of a site to gather on the device before sending them. With 1, each is sent as it
+            happens. By default, 512 or what fits in 1 MiB.
+
+    Returns:
+        A function with the same arguments and result as `fn`.
+
+    Raises:
+        NoMatchError: At the call, if an entry of `where` matches no site.
+        TypeError: Under an outer `jax.jvp`, unless `capture` leaves out the adjoints.
+
+    Example:
+        >>> import jax, jaxtap
+        >>> def count(x):
+        ...     return jax.lax.while_loop(lambda x: x < 100, lambda x: x + 1, x)
+        >>> events = []
+        >>> _ = jaxtap.stream(count, events.append, every=40)(0)
+        >>> jax.effects_barrier()
+        >>> [(event.step, int(event.value)) for event in events]
+        [((0,), 1), ((40,), 41), ((80,), 81)]
+    """
+    decorate = wraps(fn, "stream")
+    request = dataclasses.replace(Request.checked(where, capture, reduce), streams=True)
+    if not any(map(request.wants, ADJOINT_OF)):
+        raise ValueError(f"`capture` names no kind of event. Choose from {listed(VALUES + ADJOINTS)}.")
+    positive_count("every", every)
+    positive_count("buffer", buffer)
+    for name, value in (("on_event", on_event), ("when", when)):
+        if value is not None and not callable(value):
+            raise TypeError(f"`{name}` must be a function of one argument, and is a {type(value).__name__}.")
+    delivery, run = Delivery(Listener(print if on_event is None else on_event), every, when, buffer), Runner()
+
+    def build(invocation: Invocation) -> Program:
+        program, survey = survey_call(invocation, request.needs, tracks_lanes=True)
+        return Program(lower_to_callbacks(program.staged, make_plan(survey, request), delivery), program.packed)
+
+    @decorate
+    def streamed(*args: Any, **kwargs: Any) -> Any:
+        return run(Invocation(fn, args, kwargs), build)[0]
+
+    return streamed

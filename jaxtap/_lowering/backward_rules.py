@@ -1,0 +1,151 @@
+"""Replaces the derivative of a module or scope by the user's rule."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import custom_vjp_primal_tree_values
+from jax.interpreters import ad
+
+from jaxtap._errors import explain
+from jaxtap._interpreter.core import Staged
+from jaxtap._lowering.backward_taps import is_zero, reverse_mode_only
+from jaxtap._lowering.base import hidden
+from jaxtap._lowering.edits import conformed, leaves_like
+from jaxtap._sites.labels import Label
+from jaxtap._sites.trees import Template, is_inexact
+
+
+@dataclasses.dataclass(frozen=True)
+class BackwardCall:
+    """The call whose derivative a `backward` rule of `patch` supplies.
+
+    Attributes:
+        inputs: As `Taps.inputs` would hold them.
+        weights: The module's variables, nested by name. Empty for a plain scope.
+        output: What the call returned.
+        pullback: Takes an adjoint of `output`, and returns the default `(input_adjoints, weight_adjoints)`.
+    """
+
+    inputs: Any
+    weights: Any
+    output: Any
+    pullback: Callable[[Any], tuple[Any, Any]]
+
+
+Rule = Callable[[BackwardCall, Any], tuple[Any, Any]]
+
+
+def _adjoint_or_none(cotangent: Any, primal: Any) -> Any:
+    if not is_inexact(jax.typeof(primal)):
+        return None
+    return ad.zeros_like_aval(cotangent.aval) if is_zero(cotangent) else cotangent
+
+
+def _cotangent(adjoint: Any, primal: Any, what: str) -> Any:
+    """The inverse of `_adjoint_or_none`, for a value from the user. `None` is zero."""
+    aval = jax.typeof(primal)
+    if not is_inexact(aval):
+        return np.zeros(aval.shape, jax.dtypes.float0)
+    return ad.zeros_like_aval(aval) if adjoint is None else conformed(adjoint, aval, what)
+
+
+def _cotangents(template: Template, adjoint: Any, primals: Sequence[Any], what: str) -> list[Any]:
+    leaves = [None] * len(primals) if adjoint is None or not primals else leaves_like(template, adjoint, what)
+    return [_cotangent(leaf, primal, what) for leaf, primal in zip(leaves, primals, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class CustomDerivative:
+    rule: Rule
+    path: str
+    inputs: Template
+    weights: Template
+    output: Template
+
+    def __call__(self, region: Staged, inputs: list[Any], weights: list[Any], rest: list[Any]) -> tuple[Any, Any]:
+        """Runs a site's equations with the rule as their derivative.
+
+        `region` takes the leaves of the inputs, those of the weights, and all else that flows in. It returns the
+        leaves of the output, and all else that flows out. Those two remainders keep their default derivatives.
+        """
+        count = len(region.consts)
+
+        def run(inputs: list[Any], weights: list[Any], rest: list[Any]) -> tuple[list[Any], list[Any]]:
+            return dataclasses.replace(region, consts=rest[:count])(*inputs, *weights, *rest[count:])
+
+        def forward(*primals: Any) -> tuple[Any, Any]:
+            values = custom_vjp_primal_tree_values(primals)
+            results = run(*values)
+            moving = {index: () for index, primal in enumerate(primals[2]) if primal.perturbed}
+            return results, (values, results, moving)
+
+        def backward(residuals: Any, cotangents: Any) -> tuple[Any, Any, Any]:
+            values, (outputs, sides), moving = residuals
+            by_rule = self._apply_rule(run, values, outputs, cotangents[0])
+            return self._add_defaults(run, values, (outputs, sides), cotangents, list(moving), by_rule)
+
+        call = jax.custom_vjp(run)
+        call.defvjp(forward, backward, symbolic_zeros=True)
+        message = (
+            f"Forward-mode differentiation cannot pass {self.path!r}, whose derivative is a `backward` rule. "
+            "Use reverse mode, or patch without the rule."
+        )
+        with hidden():
+            operands = [reverse_mode_only(part, message) for part in (inputs, weights, [*region.consts, *rest])]
+        return call(*operands)
+
+    def _apply_rule(self, run: Any, values: Any, outputs: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
+        inputs, weights, rest = values
+        what = f"The backward rule of {self.path!r}"
+
+        def pullback(adjoint: Any) -> tuple[Any, Any]:
+            # Only now, since a rule may exist because JAX cannot take the default derivative.
+            with jax.named_scope(Label("jaxtap", role="recomputed")):
+                _, pull = jax.vjp(lambda *both: run(*both, rest)[0], inputs, weights)
+                found = pull(
+                    _cotangents(self.output, adjoint, outputs, f"The adjoint for the pullback of {self.path!r}")
+                )
+            return (
+                self.inputs.fill(list(map(_adjoint_or_none, found[0], inputs))),
+                self.weights.fill(list(map(_adjoint_or_none, found[1], weights))),
+            )
+
+        call = BackwardCall(self.inputs.fill(inputs), self.weights.fill(weights), self.output.fill(outputs), pullback)
+        try:
+            result = self.rule(call, self.output.fill(list(map(_adjoint_or_none, cotangents, outputs))))
+        except Exception as error:
+            explain(error, f"jaxtap: this was raised by the backward rule of {self.path!r}.")
+            raise
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(f"{what} must return (input_adjoints, weight_adjoints). Either may be None, for zeros.")
+        return (
+            _cotangents(self.inputs, result[0], inputs, f"{what}, for the inputs,"),
+            _cotangents(self.weights, result[1], weights, f"{what}, for the weights,"),
+        )
+
+    @staticmethod
+    def _add_defaults(run: Any, values: Any, results: Any, cotangents: Any, moving: list[int], by_rule: Any) -> Any:
+        """Adds the derivatives that the rule knows nothing of: of side results, and for values that are closed over."""
+        inputs, weights, rest = values
+
+        def dense(part: int) -> list[Any]:
+            return [
+                _cotangent(None if is_zero(ct) else ct, x, "")
+                for ct, x in zip(cotangents[part], results[part], strict=True)
+            ]
+
+        def with_rest(changed: dict[int, Any]) -> Any:
+            return run(inputs, weights, [changed.get(index, value) for index, value in enumerate(rest)])
+
+        with hidden():
+            if not all(map(is_zero, cotangents[1])):
+                found = jax.vjp(lambda *both: run(*both, rest)[1], inputs, weights)[1](dense(1))
+                by_rule = jax.tree.map(lambda a, b: jnp.add(a, b) if is_inexact(jax.typeof(a)) else a, by_rule, found)
+            [others] = jax.vjp(with_rest, {i: rest[i] for i in moving})[1]((dense(0), dense(1))) if moving else [{}]
+        return *by_rule, [others.get(index) for index in range(len(rest))]

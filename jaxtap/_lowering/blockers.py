@@ -1,0 +1,108 @@
+"""Finds the sites whose adjoints need a derivative that JAX cannot take."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.core import Position, bind, stage
+from jaxtap._sites import marks
+from jaxtap._sites.labels import Call
+from jaxtap._sites.trees import is_inexact
+
+# How the loss depends on a value: not at all, differentiably, or through the operation that a longer string names.
+# The order of the strings is that of their precedence.
+_UNUSED, _USED = "", " "
+
+
+@dataclasses.dataclass
+class Blockers:
+    # The sites, each with an operation that lies between it and the loss.
+    blocked: dict[tuple[Call, str], str] = dataclasses.field(default_factory=dict)
+    # The operations that the loss does not need, each with the operands that must not be differentiated.
+    cuts: dict[Position, list[int]] = dataclasses.field(default_factory=dict)
+    _trials: dict[int, list[int]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, jaxpr: Any) -> Blockers:
+        """Analyses a jaxpr whose first result is the loss."""
+        blockers = cls()
+        blockers._flow(jaxpr, [_USED] + [_UNUSED] * (len(jaxpr.outvars) - 1), ())
+        return blockers
+
+    def _flow(self, jaxpr: Any, results: Sequence[str], position: Position) -> list[str]:
+        """How the loss depends on each argument of a jaxpr, given how it depends on each result."""
+        states: dict[Any, str] = {}
+
+        def join(atoms: Sequence[Any], new: Sequence[str]) -> None:
+            for atom, state in zip(atoms, new, strict=False):
+                if not isinstance(atom, Literal) and is_inexact(atom.aval):
+                    states[atom] = max(states.get(atom, _UNUSED), state)
+
+        join(jaxpr.outvars, results)
+        for index, eqn in reversed(list(enumerate(jaxpr.eqns))):
+            join(eqn.invars, self._through(eqn, [states.get(var, _UNUSED) for var in eqn.outvars], (*position, index)))
+        return [states.get(var, _UNUSED) for var in jaxpr.invars]
+
+    def _through(self, eqn: JaxprEqn, results: list[str], position: Position) -> list[str]:
+        name, bodies = eqn.primitive.name, [compat.opened(body) for body in compat.bodies(eqn)]
+        state = max(results, default=_UNUSED)
+        if marks.is_mark(eqn):
+            if state > _USED:
+                self.blocked[eqn.params["note"].call, eqn.params["note"].slot] = state
+            return results
+        if name == "stop_gradient":
+            return []
+        if name in ("jit", "remat2", "shard_map"):
+            return self._flow(bodies[0], results, (*position, 0))
+        if name == "cond":
+            branches = [self._flow(body, results, (*position, index)) for index, body in enumerate(bodies)]
+            return [_UNUSED, *map(max, zip(*branches, strict=True))]
+        if name == "scan":
+            consts, carried = compat.scan_counts(eqn)
+            while True:
+                operands = self._flow(bodies[0], results, (*position, 0))
+                carry = list(map(max, results[:carried], operands[consts:]))
+                if carry == results[:carried]:
+                    return [*operands[:consts], *carry, *operands[consts + carried :]]
+                results = carry + results[carried:]
+        if id(eqn) not in self._trials:
+            self._trials[id(eqn)] = _undifferentiable_operands(eqn)
+        failing = self._trials[id(eqn)]
+        self.cuts.pop(position, None)
+        if state == _UNUSED:
+            self.cuts.update({position: failing} if failing else {})
+            return []
+        operation = "while_loop" if name == "while" else compat.op_name(eqn)
+        return [operation if index in failing else state for index in range(len(eqn.invars))]
+
+
+def _undifferentiable_operands(eqn: JaxprEqn) -> list[int]:
+    """Asks JAX, by tracing the equation's derivative."""
+
+    def fails(wrt: Sequence[int]) -> bool:
+        def pull_back(*args: Any) -> Any:
+            def inexact_results(*values: Any) -> list[Any]:
+                with eqn.ctx.manager:
+                    results = bind(eqn, marks.replaced(args, wrt, values))
+                return [result for result in results if is_inexact(jax.typeof(result))]
+
+            results, pullback = jax.vjp(inexact_results, *(args[index] for index in wrt))
+            return pullback(results)
+
+        try:
+            stage(pull_back, [atom.aval for atom in eqn.invars])
+        except Exception:
+            return True
+        return False
+
+    candidates = [index for index, atom in enumerate(eqn.invars) if is_inexact(atom.aval)]
+    # An equation that fails even undifferentiated, such as a collective outside its mesh, proves nothing.
+    if not candidates or not fails(candidates) or fails([]):
+        return []
+    return [index for index in candidates if fails([index])]

@@ -1,0 +1,205 @@
+"""Lowers records to host callbacks. In a loop, rows gather in a buffer on the device and leave in blocks."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
+
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.core import Frame, Harvest, Staged, Store, stage
+from jaxtap._interpreter.lanes import lane_max
+from jaxtap._lowering.backward_taps import tap_backward
+from jaxtap._lowering.base import Lowering, hidden
+from jaxtap._lowering.events import Block, Channel, Listener, send
+from jaxtap._lowering.plan import Item, Plan
+from jaxtap._lowering.values import Reading, per_example
+from jaxtap._sites.places import LOOPS
+from jaxtap._sites.trees import is_key
+
+# Unless `buffer` is given, a block holds this many rows, or as many as fit in this many bytes.
+_BLOCK_ROWS, _BLOCK_BYTES = 512, 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Delivery:
+    """The options of `stream` that `transform` lacks."""
+
+    listener: Listener
+    every: int | None
+    when: Callable[[Any], Any] | None
+    buffer: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Route:
+    channel: Channel
+    # How many of the outer loops lie beyond a `shard_map`. Rows are not carried out of one.
+    unbuffered_loops: int
+
+
+def _flush(channel: Channel, block: Block, is_due: Any) -> None:
+    if is_due is True:
+        send(channel, block)
+    else:
+        jax.lax.cond(lane_max(is_due), lambda: send(channel, block), lambda: None)
+
+
+def _capacity(row: Block, buffer: int | None) -> int:
+    size = sum(aval.size * aval.dtype.itemsize for aval in jax.tree.leaves(row.value)) // row.ran.shape[0]
+    return buffer or max(1, min(_BLOCK_ROWS, _BLOCK_BYTES // max(size, 1)))
+
+
+class _Buffers(Store):
+    """Appends each step's blocks to a larger one, and sends that whenever it is full."""
+
+    def __init__(self, avals: Harvest, routes: Sequence[_Route], buffer: int | None, length: int | None, depth: int):
+        self.avals, self.routes, self.depth = avals, routes, depth
+        self.capacity = {key: _capacity(block, buffer) for key, block in avals.items()}
+        # All rows of a short scan fit in one block, which the next loop out can go on filling.
+        totals = {key: length * block.ran.shape[0] for key, block in avals.items()} if length is not None else {}
+        self.whole = {
+            key: max(total, avals[key].ran.shape[0]) for key, total in totals.items() if total <= self.capacity[key]
+        }
+
+    def start(self) -> Any:
+        def empty(key: int, block: Block) -> Block:
+            # A block that is nearly full must have room for another step's.
+            rows = self.whole.get(key, self.capacity[key] + block.ran.shape[0] - 1)
+            blank = jax.tree.map(lambda aval: ad.zeros_like_aval(aval.update(shape=(rows, *aval.shape[1:]))), block[1:])
+            return Block(ad.zeros_like_aval(block.count), *blank)
+
+        with hidden():
+            return {key: empty(key, block) for key, block in self.avals.items()}
+
+    def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
+        with hidden():
+            return {key: self._append(key, state[key], block) for key, block in harvest.items()}, {}
+
+    def _append(self, key: int, kept: Block, new: Block) -> Block:
+        new = new._replace(indices=lane_max(new.indices))
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=lane_max(kept.count), axis=0)
+        kept = Block(kept.count + lane_max(new.count), *jax.tree.map(write, kept[1:], new[1:]))
+        if key in self.whole:
+            return kept
+        is_full = kept.count >= self.capacity[key]
+        _flush(self.routes[key].channel, kept, is_full)
+        return kept._replace(count=jnp.where(is_full, 0, kept.count))
+
+    def finish(self, state: Any, stacked: Harvest) -> Harvest:
+        passed_on = {key for key in self.whole if self.depth > self.routes[key].unbuffered_loops}
+        with hidden():
+            for key in sorted(state.keys() - passed_on):
+                _flush(self.routes[key].channel, state[key], state[key].count > 0)
+        return {key: state[key] for key in passed_on}
+
+
+class _Streamer(Lowering):
+    counts_steps = True
+
+    def __init__(self, plan: Plan, delivery: Delivery) -> None:
+        super().__init__(plan.survey)
+        self.reduce, self.delivery = plan.request.reduce, delivery
+        self.routes: list[_Route] = []
+        for item in plan.items:
+            spot = item.readings[0].spot
+            axes = [axis for axis in spot.place.axes if axis.kind != "vmap"]
+            mesh_axes = tuple(name for axis in axes for name, _ in axis.mesh_axes)
+            last_shard_map = max((i for i, axis in enumerate(axes) if axis.kind not in LOOPS), default=0)
+            channel = Channel(delivery.listener, item.node.path, item.attribute, mesh_axes)
+            if item.deferred:
+                assert spot.gate is not None
+                self.after[spot.gate].append(functools.partial(self._tap, item, channel))
+            else:
+                self.before[spot.position].append(functools.partial(self._record, item, len(self.routes)))
+                self.routes.append(_Route(channel, sum(axis.kind in LOOPS for axis in axes[:last_shard_map])))
+
+    def store(self, loop: JaxprEqn, avals: Harvest, frame: Frame) -> Store:
+        return _Buffers(avals, self.routes, self.delivery.buffer, loop.params.get("length"), len(frame.context.steps))
+
+    def _record(self, item: Item, key: int, operands: list[Any], frame: Frame) -> None:
+        route, steps = self.routes[key], frame.context.steps
+        with hidden():
+            row, is_due = self._row(item, item.readings[0], operands, steps, route.channel)
+            if len(steps) > route.unbuffered_loops and self.delivery.buffer != 1:
+                frame.harvest[key] = row
+            else:
+                _flush(route.channel, row, is_due)
+
+    def _tap(self, item: Item, channel: Channel, operands: list[Any], frame: Frame) -> list[Any]:
+        value = item.readings[0].spot
+        note = value.note.keep(value.note.gated)
+        leaves, guards, _ = note.split(operands)
+
+        def on_adjoint(adjoints: dict[int, Any], context: Any) -> dict[int, Any]:
+            steps, guards = context
+            reached = sorted(adjoints)
+            reading = Reading(dataclasses.replace(value, note=note.keep(reached)), item.readings[0].levels)
+            with hidden():
+                _flush(channel, *self._row(item, reading, [*map(adjoints.get, reached), *guards], steps, channel))
+            return adjoints
+
+        message = (
+            f"Forward-mode differentiation cannot pass {item}, which jaxtap.stream is waiting to send. "
+            "Pass capture=('intermediates', 'carries') to stream, or put the jvp inside the streamed function."
+        )
+        with hidden():
+            return [*tap_backward(leaves, (frame.context.steps, guards), on_adjoint, message), *guards]
+
+    def _row(
+        self, item: Item, reading: Reading, operands: Sequence[Any], steps: Sequence[Any], channel: Channel
+    ) -> tuple[Block, Any]:
+        """A block of one row, and whether that row is an event."""
+        note, levels = reading.spot.note, reading.all_levels
+        # An event has one shape, so here a leaf gets every lane that the others have.
+        reading = dataclasses.replace(
+            reading, levels=tuple(None if each is None else levels for each in reading.levels)
+        )
+        operands = [jax.lax.stop_gradient(operand) for operand in operands]
+        value = note.template.fill(reading.leaves(operands, self.reduce, str(item)))
+        ran = reading.mask(operands, levels)
+        conditions = []
+        if note.guards or self.delivery.when is not None:
+            passes = ran if self.delivery.when is None else ran & self._passes(item, value, sum(levels))
+            conditions.append(lane_max(jnp.any(passes)))
+        if steps and self.delivery.every not in (None, 1):
+            conditions.append(steps[-1] % self.delivery.every == 0)
+        is_due = functools.reduce(jnp.logical_and, conditions) if conditions else True
+
+        def as_row(leaf: Any) -> Any:
+            return jnp.expand_dims(jax.random.key_data(leaf) if is_key(jax.typeof(leaf)) else leaf, 0)
+
+        indices = jnp.array([*steps, *map(jax.lax.axis_index, channel.mesh_axes)], np.int32)
+        row = Block(jnp.asarray(is_due, np.int32), *jax.tree.map(as_row, (indices, ran, value)))
+        return jax.tree.map(lambda leaf: compat.vary(leaf, frozenset(channel.mesh_axes)), row), is_due
+
+    def _passes(self, item: Item, value: Any, lanes: int) -> Any:
+        when = self.delivery.when
+        assert when is not None
+
+        def checked(example: Any) -> Any:
+            verdict = jnp.asarray(when(example))
+            if verdict.shape or verdict.dtype != np.bool_:
+                raise TypeError(f"it returned {verdict.dtype}{list(verdict.shape)}")
+            return verdict
+
+        try:
+            return per_example(checked, lanes)(value)
+        except Exception as error:
+            raise ValueError(
+                f"`when` failed on {item}: {type(error).__name__}: {error}\nIt must be a JAX function that takes the "
+                "whole reduced value and returns one boolean. Change it, or leave this site out with `where`."
+            ) from error
+
+
+def lower_to_callbacks(program: Staged, plan: Plan, delivery: Delivery) -> Staged:
+    """A program that returns the results of `program`, and sends its taps to the host."""
+    streamer = _Streamer(plan, delivery)
+    return stage(lambda *args: (streamer.evaluate(program, args)[0], None), program.in_avals, program.jaxpr)

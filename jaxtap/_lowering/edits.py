@@ -1,0 +1,143 @@
+"""Applies one edit to the operands of a gate."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jaxtap._errors import explain
+from jaxtap._interpreter import compat
+from jaxtap._lowering.values import lanes_back, lanes_first, levels_of
+from jaxtap._sites.labels import Label
+from jaxtap._sites.marks import Note
+from jaxtap._sites.places import Place
+from jaxtap._sites.trees import Template, is_array, is_inexact, is_number
+
+
+def leaves_like(template: Template, value: Any, what: str) -> list[Any]:
+    """The entries of `value` in the holes of `template`."""
+    holes, structure = jax.tree.flatten(template.fill(range(len(template.holes))))
+    try:
+        found = dict(zip(holes, structure.flatten_up_to(value), strict=True))
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"{what} has the structure {jax.tree.structure(value)}, but the site's is {structure}. Keep its structure."
+        ) from error
+    return [found[hole] for hole in sorted(found)]
+
+
+def conformed(new: Any, aval: Any, what: str) -> Any:
+    """`new` as a value of type `aval`. Only a weak type gives way; any other difference is an error."""
+    if not (is_array(new) or is_number(new)):
+        raise TypeError(f"{what} gives {type(new).__name__} where the site has an array, {aval.str_short()}.")
+    found = jax.typeof(new)
+    fits = found.dtype == aval.dtype or (found.weak_type and jnp.result_type(new, aval.dtype) == aval.dtype)
+    if found.shape != aval.shape or not fits:
+        raise ValueError(
+            f"{what} gives {found.dtype}{list(found.shape)} where the site has {aval.dtype}{list(aval.shape)}. "
+            "An edit must keep shape and dtype: broadcast or cast its result."
+        )
+    return compat.vary(compat.cast_weakly(new, aval), compat.varying_axes(aval))
+
+
+def _takes_step(fn: Any) -> bool:
+    try:
+        parameter = inspect.signature(fn).parameters.get("step")
+    except (TypeError, ValueError):
+        return False
+    return parameter is not None and parameter.default is parameter.empty
+
+
+@dataclasses.dataclass(frozen=True)
+class Edit:
+    """A function of a site's value, or the index of a replacement among the program's extra operands."""
+
+    change: Any
+    what: str  # Names the edit and its site, to begin a message.
+    place: Place
+
+    def __call__(self, note: Note, leaves: Sequence[Any], steps: Sequence[Any], replacements: Any) -> list[Any]:
+        """The new operands of a gate whose leaves are `leaves`."""
+        lanes = note.lanes[: len(leaves)]
+        old = list(map(lanes_first, leaves, lanes))
+        # What an edit computes gets a path component of its own, so that it renumbers no site of the model.
+        with jax.named_scope(Label.group("edit")):
+            if callable(self.change):
+                new = self._mapped(note, old, tuple(steps))
+            else:
+                new = self._replaced(note, old, steps, replacements[self.change])
+        return list(map(lanes_back, new, lanes))
+
+    def _mapped(self, note: Note, leaves: list[Any], steps: tuple[Any, ...]) -> list[Any]:
+        def one_example(*examples: Any) -> tuple[Any, ...]:
+            present = dict(zip(note.present, examples, strict=True))
+            # An adjoint that JAX knows to be zero has no operand.
+            zeros = {
+                i: ad.zeros_like_aval(note.avals[i])
+                for i in note.gated
+                if i not in present and is_inexact(note.avals[i])
+            }
+            given = [(zeros | present).get(index) for index in range(len(note.avals))]
+            try:
+                result = self.change(note.template.fill(given), **({"step": steps} if _takes_step(self.change) else {}))
+            except Exception as error:
+                explain(error, f"jaxtap: this was raised by {self.what[0].lower()}{self.what[1:]}.")
+                raise
+            new = leaves_like(note.template, result, self.what)
+            self._check_constants(new, given)
+            return tuple(conformed(new[index], jax.typeof(old), self.what) for index, old in present.items())
+
+        fn = one_example
+        for level in reversed(range(len(note.sizes))):
+            axes = tuple(None if lanes[level] is None else 0 for lanes in note.lanes[: len(leaves)])
+            fn = jax.vmap(fn, axes, axes) if 0 in axes else fn
+        try:
+            return list(fn(*leaves))
+        except ValueError as error:
+            if "out_axes" in str(error):
+                explain(error, f"jaxtap: {self.what} mixes a batched leaf into one that vmap does not batch.")
+            raise
+
+    def _check_constants(self, new: Sequence[Any], given: Sequence[Any]) -> None:
+        if any(old is None and leaf is not None for leaf, old in zip(new, given, strict=True)):
+            raise ValueError(f"{self.what} sets a leaf that is a Python number or has no adjoint. Leave it None.")
+
+    def _replaced(self, note: Note, leaves: list[Any], steps: Sequence[Any], replacement: Any) -> list[Any]:
+        rows = leaves_like(note.template, replacement, self.what)
+        return [
+            old if rows[index] is None else self._row(rows[index], old, levels_of(lanes), steps)
+            for index, old, lanes in zip(note.present, leaves, note.lanes, strict=False)
+        ]
+
+    def _row(self, rows: Any, old: Any, levels: Sequence[bool], steps: Sequence[Any]) -> Any:
+        """This step's and this shard's part of a replacement. Past its last row, a `while` loop goes unedited."""
+        has_lanes, aval = iter(levels), jax.typeof(old)
+        axes = [axis for axis in self.place.axes if axis.kind != "vmap" or next(has_lanes)]
+        if all(axis.kind == "vmap" for axis in axes) or not is_array(rows):
+            if any(axis.kind != "vmap" for axis in axes) and is_number(rows):
+                raise ValueError(f"{self.what} is one number, but needs a row for each step. Or give a function.")
+            return conformed(rows, aval, self.what)
+        lane_sizes = iter(aval.shape)
+        shape = [next(lane_sizes) if axis.kind == "vmap" else axis.size for axis in axes] + list(lane_sizes)
+        if len(shape) != rows.ndim or any(size not in (None, n) for size, n in zip(shape, rows.shape, strict=True)):
+            raise ValueError(
+                f"{self.what} has the shape {list(rows.shape)}, but Taps would hold {shape}, with a row for each step "
+                "or shard. Give it that shape, or give a function."
+            )
+        step, is_covered, position = iter(steps), None, 0
+        for axis in axes:
+            if axis.kind == "vmap":
+                position += 1
+                continue
+            index = jax.lax.axis_index(tuple(name for name, _ in axis.mesh_axes)) if axis.mesh_axes else next(step)
+            if axis.kind == "while":
+                is_covered = (index < rows.shape[position]) & (True if is_covered is None else is_covered)
+            rows = jax.lax.dynamic_index_in_dim(jnp.asarray(rows), index, position, keepdims=False)
+        new = conformed(rows, aval, self.what)
+        return new if is_covered is None else jnp.where(is_covered, new, old)

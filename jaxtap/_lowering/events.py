@@ -1,0 +1,141 @@
+"""The host's side of streaming: the primitive that sends a block of rows, and the events made of them."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import threading
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxtap._errors import warn
+from jaxtap._interpreter import compat
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Event:
+    """One value that `stream` has sent to the host.
+
+    Attributes:
+        path: The site's path.
+        kind: The attribute of `Taps` that would hold it, such as `"intermediates"` or `"adjoints"`.
+        value: The value, reduced if `reduce` was given, with NumPy leaves. Each enclosing `vmap` adds a leading axis.
+        step: The index in each enclosing loop, outermost first.
+        shard: Inside `shard_map`, the index along each mapped mesh axis. Otherwise empty.
+        ran: Which `vmap` lanes really ran the site. The others hold zeros.
+    """
+
+    path: str
+    kind: str
+    value: Any
+    step: tuple[int, ...]
+    shard: Mapping[str, int]
+    ran: Any
+
+    def __str__(self) -> str:
+        def brief(leaf: Any) -> str:
+            if np.size(leaf) <= 6:
+                return np.array2string(np.asarray(leaf), precision=4, separator=", ").replace("\n", "")
+            return f"{leaf.dtype}{list(leaf.shape)} with absmax {float(np.abs(leaf).max()):.4g}"
+
+        leaves = jax.tree.leaves_with_path(self.value)
+        value = ", ".join(f"{jax.tree_util.keystr(keys, simple=True, separator='/')}={brief(x)}" for keys, x in leaves)
+        where = [f"step {','.join(map(str, self.step))}"] * bool(self.step)
+        where += [f"{axis}={index}" for axis, index in self.shard.items()]
+        return " ".join([self.kind, self.path, *where]) + f": {value.removeprefix('=')}"
+
+
+class Listener:
+    """Calls the user's function with one event at a time, whichever thread they arrive on."""
+
+    def __init__(self, on_event: Callable[[Event], object]) -> None:
+        self._on_event, self._has_failed, self._lock = on_event, False, threading.RLock()
+
+    def deliver(self, events: Sequence[Event]) -> None:
+        with self._lock:
+            for event in events:
+                try:
+                    self._on_event(event)
+                except Exception:
+                    self._report(event)
+
+    def _report(self, event: Event) -> None:
+        if self._has_failed:
+            return
+        self._has_failed = True
+        message = f"on_event raised for {event.kind}[{event.path!r}]. The run goes on, and later errors are not shown."
+        try:
+            warn(f"{message}\n{traceback.format_exc()}")
+        except Warning:  # Warnings are set to be errors, and one from a callback would end the run.
+            traceback.print_exc()
+
+
+class Block(NamedTuple):
+    """Rows on their way to the host. The first `count` are events."""
+
+    count: Any
+    indices: Any  # For each row: the loop steps, then the shard.
+    ran: Any
+    value: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Channel:
+    """Where the rows of one site and kind go. Equal channels let a second call use the compiled first."""
+
+    listener: Listener
+    path: str
+    kind: str
+    mesh_axes: tuple[str, ...]
+    structure: Any = None
+
+    def receive(self, count: Any, indices: Any, ran: Any, *leaves: Any) -> None:
+        count = int(count)
+        rows = zip(*(np.array(leaf)[:count] for leaf in leaves), strict=True) if leaves else itertools.repeat(())
+        indices, loops = np.asarray(indices)[:count], np.shape(indices)[1] - len(self.mesh_axes)
+        steps = map(tuple, indices[:, :loops].tolist())
+        shard = dict(zip(self.mesh_axes, indices[0, loops:].tolist(), strict=True)) if count else {}
+        values = map(self.structure.unflatten, rows)
+        masks = np.array(ran)[:count]
+        self.listener.deliver([Event(self.path, self.kind, v, s, shard, m) for s, v, m in zip(steps, values, masks)])  # noqa: B905
+
+
+# Unlike a bare `jax.debug.callback`, to which it lowers, it is not unrolled by `vmap` or repeated by `remat`.
+_send_p = Primitive("jaxtap_send")
+_send_p.multiple_results = True
+
+
+def send(channel: Channel, block: Block) -> None:
+    leaves, structure = jax.tree.flatten(block.value)
+    _send_p.bind(
+        block.count, block.indices, block.ran, *leaves, channel=dataclasses.replace(channel, structure=structure)
+    )
+
+
+def _callback(*operands: Any, channel: Channel) -> list[Any]:
+    jax.debug.callback(channel.receive, *operands)
+    return []
+
+
+def _send_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, channel: Channel) -> tuple[Any, Any]:
+    pairs = list(zip(operands, dims, strict=True))
+    # These are the same in every lane, or zero in the lanes that took another branch.
+    header = [value if dim is None else jnp.max(value, axis=dim) for value, dim in pairs[:2]]
+    body = [value for value, _ in pairs[2:]]
+    if any(dim is not None for _, dim in pairs[2:]):
+        body = [jnp.moveaxis(batching.bdim_at_front(value, dim, axis.size), 0, 1) for value, dim in pairs[2:]]
+    return _send_p.bind(*header, *body, channel=channel), []
+
+
+_send_p.def_impl(_callback)
+_send_p.def_effectful_abstract_eval(lambda *_, channel: ([], {compat.debug_effect}))
+mlir.register_lowering(_send_p, mlir.lower_fun(_callback, multiple_results=True), cacheable=False)
+batching.fancy_primitive_batchers[_send_p] = _send_vmap
+ad.primitive_jvps[_send_p] = lambda primals, _, *, channel: (_send_p.bind(*primals, channel=channel), [])

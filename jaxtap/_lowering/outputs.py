@@ -1,0 +1,225 @@
+"""Lowers records to explicit outputs, and assembles them into `Taps`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
+
+from jaxtap._interpreter.core import Frame, Harvest, Position, Staged, Store, stage
+from jaxtap._lowering.base import Lowering, hidden
+from jaxtap._lowering.plan import Item, Plan, is_while_loop
+from jaxtap._lowering.values import Levels, Reading, guard_levels, masked, reduce_leaf
+from jaxtap._sites.places import Axis
+from jaxtap._sites.survey import Node, Spot
+from jaxtap._taps import ATTRIBUTES, PathMap, Summary, Taps
+
+
+class _Rows(Store):
+    """Keeps the first rows of a `while` loop's harvest, and sums the entries that count its steps."""
+
+    def __init__(self, avals: Harvest, max_steps: int, counters: set[int]) -> None:
+        self.avals, self.max_steps, self.counters = avals, max_steps, counters
+
+    def _each(self, counted: Callable[..., Any], kept: Callable[..., Any], *harvests: Harvest) -> Harvest:
+        return {
+            key: jax.tree.map(counted if key in self.counters else kept, *(harvest[key] for harvest in harvests))
+            for key in self.avals
+        }
+
+    def start(self) -> Any:
+        def rows(aval: Any) -> Any:  # The steps past the last row all land in a spare one.
+            return jax.lax.broadcast(ad.zeros_like_aval(aval), (self.max_steps + 1,))
+
+        with hidden():
+            return self._each(ad.zeros_like_aval, rows, self.avals), np.int32(0)
+
+    def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
+        kept, row = state
+        with hidden():
+            write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=row, axis=0)
+            return (self._each(jnp.add, write, kept, harvest), jnp.minimum(row + 1, self.max_steps)), {}
+
+    def finish(self, state: Any, stacked: Harvest) -> Harvest:
+        with hidden():
+            return self._each(lambda count: count, lambda rows: jax.lax.slice_in_dim(rows, 0, self.max_steps), state[0])
+
+
+def _leading(axes: Sequence[Axis], levels: Levels) -> list[Axis]:
+    """The leading axes of a captured array."""
+    has_lanes = iter(levels)
+    return [axis for axis in axes if axis.kind != "vmap" or next(has_lanes)]
+
+
+def _arranged(tree: Any, axes: Sequence[Axis], levels: Levels) -> Any:
+    """Loops add their axes outside those of all vmaps. This puts each where it belongs."""
+    leading = _leading(axes, levels)
+    order = sorted(range(len(leading)), key=lambda index: leading[index].kind == "vmap")
+    if order == sorted(order):
+        return tree
+    return jax.tree.map(lambda array: jnp.moveaxis(array, range(len(order)), order), tree)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Output:
+    """One entry of `Taps`, and how to make it from the harvest."""
+
+    attribute: str
+    node: Node
+    axes: Sequence[Axis]
+    assemble: Callable[[Harvest], tuple[Any, Any]]  # The value, and for each array in it how many axes lead.
+
+
+class _Capture(Lowering):
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan.survey)
+        self.plan, self.request = plan, plan.request
+        self.keys = itertools.count()
+        self.counters: dict[Position, set[int]] = {}
+        self.outputs = [self._plan_item(item) for item in plan.items]
+        captured = {item.node: item.node.values for item in plan.items}
+        if self.request.by_name and "ran" in self.request.attributes:
+            captured = {node: node.values for node in plan.sites}
+        spots = {
+            node: values.get(node.main_slot) or next(iter(values.values()), None) for node, values in captured.items()
+        }
+        spots = {node: spot for node, spot in spots.items() if spot and not plan.problem_with(spot)}
+        self.outputs += [self._plan_ran(node, spot) for node, spot in spots.items() if self._is_conditional(spot)]
+        # A loop's count shows whether `max_steps` cut off the sites in it, so it comes with them.
+        enclosing = {spot.position[:end] for spot in spots.values() for end in range(1, len(spot.position), 2)}
+        selected = set(plan.sites) if "trip_counts" in self.request.attributes else set()
+        for node in filter(is_while_loop, plan.survey.sites):
+            if (spot := node.values.get("carries")) and (node in selected or spot.position[:-2] in enclosing):
+                self._plan_trip_count(node, spot)
+
+    def _harvest(self, spot: Spot, read: Callable[[list[Any]], Any]) -> int:
+        key = next(self.keys)
+
+        def action(operands: list[Any], frame: Frame) -> None:
+            with hidden():
+                frame.harvest[key] = read(operands)
+
+        self.before[spot.position].append(action)
+        return key
+
+    def _plan_item(self, item: Item) -> _Output:
+        # The parts of a sum can be reduced only once they are added up.
+        early, late = (self.request.reduce, None) if len(item.readings) == 1 else (None, self.request.reduce)
+        keys = [self._harvest(r.spot, functools.partial(r.leaves, reduce=early, site=str(item))) for r in item.readings]
+        first = item.readings[0]
+        axes = first.spot.place.axes
+        is_masked = late is not None and self._is_conditional(first.spot)
+        masks = {
+            levels: self._harvest(first.spot, functools.partial(first.mask, levels=levels))
+            for levels in (first.levels if is_masked else ())
+            if levels is not None
+        }
+
+        def leaf(harvest: Harvest, index: int) -> tuple[Any, Any]:
+            parts = [
+                (_arranged(harvest[key][index], axes, levels), levels)
+                for key, reading in zip(keys, item.readings, strict=True)
+                if (levels := reading.levels[index]) is not None
+            ]
+            if not parts:
+                return None, None
+            value, levels = functools.reduce(jnp.add, [part for part, _ in parts]), parts[0][1]
+            leading = len(_leading(axes, levels))
+            if late is not None:
+                value = reduce_leaf(late, value, leading, str(item))
+                value = masked(_arranged(harvest[masks[levels]], axes, levels), value) if levels in masks else value
+            return value, jax.tree.map(lambda _: leading, value)
+
+        def assemble(harvest: Harvest) -> tuple[Any, Any]:
+            leaves = [leaf(harvest, index) for index in range(len(first.levels))]
+            template = first.spot.note.template
+            return template.fill([value for value, _ in leaves]), template.fill([leading for _, leading in leaves])
+
+        return _Output(item.attribute, item.node, axes, assemble)
+
+    @staticmethod
+    def _is_conditional(spot: Spot) -> bool:
+        return bool(spot.place.branches or spot.place.in_while or spot.note.guards)
+
+    def _plan_ran(self, node: Node, spot: Spot) -> _Output:
+        reading = Reading.of_value(spot)
+        key = self._harvest(spot, lambda operands: reading.mask(operands, reading.all_levels))
+        return self._leading_only("ran", node, key, spot.place.axes, reading.all_levels)
+
+    def _plan_trip_count(self, node: Node, spot: Spot) -> None:
+        outer = dataclasses.replace(spot, place=dataclasses.replace(spot.place, axes=spot.place.axes[:-1]))
+        if problem := self.plan.problem_with(outer):
+            self.plan.skipped[node]["trip_counts"] = problem
+            return
+        reading, levels = Reading.of_value(spot), guard_levels(spot.note)
+        key = self._harvest(spot, lambda operands: reading.mask(operands, levels).astype(np.int32))
+        self.counters[spot.position[:-2]] = {key}
+        self.outputs.append(self._leading_only("trip_counts", node, key, outer.place.axes, levels))
+
+    @staticmethod
+    def _leading_only(attribute: str, node: Node, key: int, axes: Sequence[Axis], levels: Levels) -> _Output:
+        leading = len(_leading(axes, levels))
+        return _Output(attribute, node, axes, lambda harvest: (_arranged(harvest[key], axes, levels), leading))
+
+    def store(self, loop: JaxprEqn, avals: Harvest, frame: Frame) -> Store:
+        if loop.primitive.name == "scan" or not avals:
+            return Store()
+        return _Rows(avals, self.request.max_steps or 0, self.counters.get(frame.position, set()))
+
+    def taps(self, harvest: Harvest) -> Taps:
+        found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
+        ranks, sizes = [], {}
+        for output in sorted(self.outputs, key=lambda output: output.node.order):
+            value, leading = output.assemble(harvest)
+            found[output.attribute][output.node.path] = value
+            arrays = jax.tree.leaves(value)
+            own = tuple(jnp.ndim(array) - count for array, count in zip(arrays, jax.tree.leaves(leading), strict=True))
+            ranks.append((output.attribute, output.node.path, own))
+            sizes[f"{output.attribute}[{output.node.path!r}]"] = sum(_bytes(array, output.axes) for array in arrays)
+        _check_size(sizes, self.request.max_bytes)
+        skipped = [(node.path, *entry) for node, reasons in self.plan.skipped.items() for entry in reasons.items()]
+        paths = tuple(node.path for node in self.plan.sites)
+        summary = Summary(paths, tuple(skipped), self.request.reduce is not None, tuple(ranks))
+        return Taps(**{attribute: PathMap(values) for attribute, values in found.items()}, _summary=summary)
+
+
+def _bytes(array: Any, axes: Sequence[Axis]) -> int:
+    """The size of an array on one device, as far as its type and its `shard_map` tell."""
+    aval = jax.typeof(array)
+    if not isinstance(aval.size, int):  # A symbolic shape.
+        return 0
+    mesh, spec = aval.sharding.mesh, jax.tree.leaves(tuple(aval.sharding.spec))
+    shards = {name: mesh.shape[name] for name in spec} | dict(pair for axis in axes for pair in axis.mesh_axes)
+    return aval.size * aval.dtype.itemsize // math.prod(shards.values())
+
+
+def _check_size(sizes: dict[str, int], max_bytes: float | None) -> None:
+    if max_bytes is None or sum(sizes.values()) <= max_bytes:
+        return
+    largest = sorted(sizes.items(), key=lambda entry: -entry[1])[:5]
+    raise ValueError(
+        f"This capture takes {sum(sizes.values()):,} bytes per device, more than max_bytes={max_bytes:,}. The largest:"
+        + "".join(f"\n  {name}: {size:,} bytes" for name, size in largest)
+        + "\nUse `reduce` to keep statistics, `where` to select fewer sites, or jaxtap.stream; or raise `max_bytes`."
+    )
+
+
+def lower_to_outputs(program: Staged, plan: Plan) -> Staged:
+    """A program that returns the results of `program`, and `Taps`."""
+    capture = _Capture(plan)
+
+    def lowered(*args: Any) -> tuple[Any, Taps]:
+        results, harvest = capture.evaluate(program, args)
+        with hidden():
+            return results, capture.taps(harvest)
+
+    return stage(lowered, program.in_avals, program.jaxpr)

@@ -1,0 +1,212 @@
+"""Lowers gates to the user's edits."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxtap._errors import warn
+from jaxtap._interpreter.core import Environment, Frame, Position, Staged, stage
+from jaxtap._lowering.backward_rules import CustomDerivative
+from jaxtap._lowering.backward_taps import tap_backward
+from jaxtap._lowering.base import Lowering
+from jaxtap._lowering.edits import Edit
+from jaxtap._lowering.plan import layout_warnings
+from jaxtap._sites.annotate import free_variables, last_uses
+from jaxtap._sites.marks import Note
+from jaxtap._sites.selection import Matcher
+from jaxtap._sites.survey import Node, Spot, Survey
+from jaxtap._sites.trees import cut, is_inexact
+from jaxtap._taps import listed
+
+# For each keyword of `patch`: its entries, in order.
+Patches = Mapping[str, Sequence[tuple[Matcher, Any]]]
+
+_KINDS = {
+    "intermediates": ("module", "scope", "tag", "op"),
+    "inputs": ("module", "scope"),
+    "carries": ("loop",),
+    "adjoints": ("module", "scope", "tag", "op", "loop"),
+    "backward": ("module", "scope"),
+}
+_DIFFERENTIATED = "the function has differentiated it already; patch the loss, not the step that takes its gradient"
+_BYPASSED = (
+    "it is inside a function with a custom derivative, which would ignore the edit; patch that function's result"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Region:
+    """The equations between a site's inputs and its output, which a `backward` rule differentiates."""
+
+    derivative: CustomDerivative
+    weights: int | None  # The indices of the three records.
+    inputs: int
+    output: int
+    stop: int
+
+
+def _refuse(keyword: str, node: Node, problem: str | None) -> None:
+    if problem:
+        raise ValueError(f"Cannot apply `{keyword}` at {node.path!r}: {problem}.")
+
+
+class _Patcher(Lowering):
+    counts_steps = True
+
+    def __init__(self, survey: Survey, patches: Patches) -> None:
+        super().__init__(survey)
+        self.replacements: list[Any] = []
+        self.regions: dict[Position, _Region] = {}
+        self.edited: dict[Position, Node] = {}
+        self.adjoint_edits: dict[Position, list[Edit]] = {}
+        nodes: dict[Node, None] = {}
+        for keyword, entries in patches.items():
+            for matcher, change in entries:
+                matches = matcher.select(survey.sites)
+                if not (fitting := [node for node in matches if node.call.kind in _KINDS[keyword]]):
+                    raise ValueError(
+                        f"`{keyword}` edits sites of kind {listed(_KINDS[keyword])}, and {matcher} matches only "
+                        f"{listed(node.path for node in matches)}, a {matches[0].call.kind}. Use another keyword."
+                    )
+                if not callable(change):
+                    self.replacements.append(change)
+                for node in fitting:
+                    self._plan(keyword, node, change if callable(change) else len(self.replacements) - 1)
+                    nodes[node] = None
+        for message in layout_warnings(survey, list(nodes)):
+            warn(message)
+
+    def _plan(self, keyword: str, node: Node, change: Any) -> None:
+        slot = "inputs" if keyword == "inputs" else node.main_slot
+        _refuse(keyword, node, node.problem_with(slot))
+        spot, what = node.values[slot], f"The `{keyword}` edit of {node.path!r}"
+        if keyword == "adjoints" and spot.place.passes:
+            adjoints = node.adjoints[slot]
+            _refuse(keyword, node, None if adjoints else "the function's own backward pass does not reach it")
+            _refuse(keyword, node, "its jaxpr is evaluated several times" if node.ambiguous else None)
+            for adjoint in adjoints:
+                _refuse(keyword, node, adjoint.problem)
+                self._edit_at(adjoint, node, adjoint.note, Edit(change, what, adjoint.place))
+            return
+        _refuse(keyword, node, _DIFFERENTIATED if spot.place.passes else None)
+        _refuse(keyword, node, None if spot.gate else "its value holds no array")
+        note = spot.note.keep(spot.note.gated)
+        if keyword not in ("adjoints", "backward"):
+            self._edit_at(spot, node, note, Edit(change, what, spot.place))
+            return
+        _refuse(keyword, node, _BYPASSED if spot.place.in_custom_call else None)
+        has_adjoint = any(is_inexact(note.avals[index]) for index in note.present)
+        _refuse(keyword, node, None if has_adjoint else "its value is not floating point, so it has no adjoint")
+        if keyword == "backward":
+            self._plan_region(node, change)
+            return
+        assert spot.gate is not None
+        if spot.gate not in self.adjoint_edits:
+            edits = self.adjoint_edits[spot.gate] = []
+            self.after[spot.gate].append(functools.partial(_tap, note, edits))
+        self.adjoint_edits[spot.gate].append(Edit(change, what, spot.place))
+
+    def _edit_at(self, spot: Spot, node: Node, note: Note, edit: Edit) -> None:
+        def action(operands: list[Any], frame: Frame) -> list[Any]:
+            leaves, guards, _ = note.split(operands)
+            return [*edit(note, leaves, frame.context.steps, frame.context.operands), *guards]
+
+        assert spot.gate is not None
+        self.before[spot.gate].append(action)
+        self.edited[spot.gate] = node
+
+    def check_bypass(self, position: Position) -> None:
+        node = self.edited[self.acts_within(position)[0]]
+        raise ValueError(f"Cannot differentiate through the edit of {node.path!r}: {_BYPASSED}.")
+
+    def _plan_region(self, node: Node, rule: Any) -> None:
+        _refuse("backward", node, node.problem_with("inputs"))
+        inputs, weights, output = node.values["inputs"], node.values.get("weights"), node.values["intermediates"]
+        is_batched = any(axis is not None for spot in (inputs, output) for lanes in spot.note.lanes for axis in lanes)
+        _refuse("backward", node, "the function applies vmap to it; patch inside that vmap" if is_batched else None)
+        _refuse("backward", node, "two patterns give it a rule; keep one" if inputs.position in self.regions else None)
+        assert output.gate is not None
+        weights_template = weights.note.template if weights else cut({}, bool)[1]
+        derivative = CustomDerivative(rule, node.path, inputs.note.template, weights_template, output.note.template)
+        indices = weights and weights.position[-1], inputs.position[-1], output.position[-1], output.gate[-1]
+        self.regions[inputs.position] = _Region(derivative, *indices)
+
+    def equations(self, jaxpr: Any, env: Environment, frame: Frame) -> None:
+        last_use = functools.cache(lambda: last_uses(jaxpr))
+        self._run_span(jaxpr.eqns, range(len(jaxpr.eqns)), last_use, env, frame)
+
+    def _run_span(self, eqns: Sequence[JaxprEqn], span: range, last_use: Any, env: Environment, frame: Frame) -> None:
+        index = span.start
+        while index < span.stop:
+            self.execute(eqns[index], env, frame.at(index))
+            region = self.regions.get((*frame.position, index))
+            if region is not None:
+                self._run_region(region, eqns, last_use, env, frame)
+            index = (index if region is None else region.stop) + 1
+
+    def _run_region(
+        self, region: _Region, eqns: Sequence[JaxprEqn], last_use: Any, env: Environment, frame: Frame
+    ) -> None:
+        def leaves_of(record: int | None) -> list[Any]:
+            return [] if record is None else eqns[record].params["note"].split(eqns[record].invars)[0]
+
+        span = range(region.inputs + 1, region.stop)
+        inner, gate = eqns[span.start : span.stop], eqns[region.stop]
+        inputs, weights = leaves_of(region.inputs), leaves_of(region.weights)
+        # The output as the gate takes it, and as the record does for the constants that bypass the gate.
+        gated = dict(zip(gate.params["note"].present, gate.invars, strict=False))
+        outputs = [gated.get(index, atom) for index, atom in enumerate(leaves_of(region.output))]
+        named = {atom for atom in inputs + weights if not isinstance(atom, Literal)}
+        rest = [var for var in free_variables([*inner, gate]) if var not in named]
+        made = (var for eqn in inner for var in eqn.outvars)
+        sides = [var for var in made if last_use().get(var, -1) > region.stop]
+
+        def run(*values: Any) -> tuple[list[Any], list[Any]]:
+            local = Environment.of([*inputs, *weights, *rest], values)
+            self._run_span(eqns, span, last_use, local, frame)
+            return local.read(outputs), local.read(sides)
+
+        operands = [env.read(part) for part in (inputs, weights, rest)]
+        staged = stage(run, [jax.typeof(value) for part in operands for value in part])
+        # The equations have their whole name stacks already, so the call adds only a source line to them.
+        with self.source(gate, 0):
+            results, side_results = region.derivative(staged, *operands)
+        env.write(sides, side_results)
+        # The gate comes next, and must get the results even where the site returns one of its inputs as it is.
+        with self.source(gate), gate.ctx.manager:
+            passed = [results[index] for index in gated] + env.read(gate.invars[len(gated) :])
+            env.write(gate.outvars, self.equation(gate, passed, frame.at(region.stop)))
+
+
+def _tap(note: Note, edits: Sequence[Edit], operands: list[Any], frame: Frame) -> list[Any]:
+    leaves, guards, _ = note.split(operands)
+    used = {edit.change: frame.context.operands[edit.change] for edit in edits if not callable(edit.change)}
+
+    def on_adjoint(adjoints: dict[int, Any], context: Any) -> dict[int, Any]:
+        reached = sorted(adjoints)
+        values = [adjoints[index] for index in reached]
+        for edit in edits:
+            values = edit(note.keep(reached), values, *context)
+        return dict(zip(reached, values, strict=True))
+
+    message = (
+        f"Forward-mode differentiation computes no adjoints, so it cannot apply this: {edits[0].what}. "
+        "Use reverse mode, or patch without `adjoints`."
+    )
+    return [*tap_backward(leaves, (frame.context.steps, used), on_adjoint, message), *guards]
+
+
+def lower_to_edits(program: Staged, survey: Survey, patches: Patches) -> Staged:
+    """A program that returns the results of `program` with the edits applied."""
+    patcher = _Patcher(survey, patches)
+
+    def lowered(*args: Any) -> tuple[Any, None]:
+        return patcher.evaluate(program, args, patcher.replacements)[0], None
+
+    return stage(lowered, program.in_avals, program.jaxpr)

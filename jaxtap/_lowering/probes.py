@@ -1,0 +1,90 @@
+"""Differentiates a marked program so that every selected site is on the backward path.
+
+Each of their gates gets one more operand, a scalar that is differentiated with the user's arguments. So a frozen
+layer has a tangent, and its adjoint is computed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jaxtap._interpreter.core import Context, Frame, Interpreter, Staged, bind, stage
+from jaxtap._lowering.blockers import Blockers
+from jaxtap._lowering.plan import Probing, Request
+from jaxtap._sites import marks
+from jaxtap._sites.labels import Call
+from jaxtap._sites.places import CUSTOM_CALLS
+from jaxtap._sites.session import Session, own_trace
+from jaxtap._sites.survey import Survey
+from jaxtap._taps import ADJOINT_OF
+
+
+class _Prober(Interpreter):
+    def __init__(self, survey: Survey, probed: frozenset[tuple[Call, str]], blockers: Blockers) -> None:
+        self.probed, self.cuts = probed, blockers.cuts
+        holding_cuts = {cut[:end] for cut in self.cuts for end in range(1, len(cut), 2)}
+        self.containers = (survey.containers if probed else set()) | holding_cuts
+
+    def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
+        return frame.position in self.containers and eqn.primitive.name not in ("while", *CUSTOM_CALLS)
+
+    def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+        if eqn.primitive is marks.gate_p:
+            note = eqn.params["note"]
+            if note.phase == "value" and (note.call, note.slot) in self.probed:
+                return bind(eqn, [*args, frame.context.operands])
+        if cut := self.cuts.get(frame.position):
+            args = marks.replaced(args, cut, [jax.lax.stop_gradient(args[index]) for index in cut])
+        return super().equation(eqn, args, frame)
+
+
+def loss_and_gradients(
+    fn: Callable[[Sequence[Any]], list[Any]], args: Sequence[Any], wrt: Sequence[int]
+) -> tuple[list[Any], list[Any]]:
+    """The results of `fn`, and the gradients of the first one for the arguments in `wrt`."""
+
+    def loss(variables: list[Any]) -> tuple[Any, list[Any]]:
+        results = fn(marks.replaced(args, wrt, variables))
+        return results[0], results
+
+    gradients, results = jax.grad(loss, has_aux=True)([args[index] for index in wrt])
+    return results, gradients
+
+
+def differentiate(program: Staged, wrt: Sequence[int], request: Request, session: Session) -> tuple[Staged, Probing]:
+    """A program that returns the results of `program` and their gradients, with a record of each adjoint."""
+    survey = Survey(program.jaxpr, session)
+    spots = {
+        (node.call, slot): spot
+        for node in filter(request.selection.matches, survey.sites)
+        for slot, spot in node.values.items()
+        if ADJOINT_OF.get(slot) in request.attributes and not (spot.problem or spot.place.in_custom_call)
+    }
+
+    def attempt(blockers: Blockers) -> tuple[Staged, Probing]:
+        blocked = blockers.blocked | {key: "while_loop" for key, spot in spots.items() if spot.place.in_while}
+        probed = frozenset(spots.keys() - blocked.keys())
+        prober = _Prober(survey, probed, blockers)
+
+        def results(values: Sequence[Any]) -> list[Any]:
+            *args, probe = values
+            return prober.run(program.jaxpr, [*program.consts, *args], Frame(context=Context(operands=probe)))
+
+        def gradients(*args: Any) -> tuple[list[Any], list[Any]]:
+            own_trace()
+            outputs, found = loss_and_gradients(results, [*args, np.float32(0)], [*wrt, len(args)])
+            return outputs, found[:-1]
+
+        return stage(gradients, program.in_avals, program.jaxpr), Probing(probed, blocked)
+
+    try:
+        return attempt(Blockers())
+    except Exception:
+        # A probe may have led JAX to an operation that it cannot differentiate. Finding those is slow, and rarely
+        # needed, so it is done only now.
+        return attempt(Blockers.of(program.jaxpr))

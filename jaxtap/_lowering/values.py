@@ -1,0 +1,147 @@
+"""Turns the operands of a mark into the value that a user sees: lanes in front, reduced and masked."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jaxtap._interpreter.lanes import select_leading
+from jaxtap._sites.marks import Lanes, Note
+from jaxtap._sites.survey import Spot
+from jaxtap._sites.trees import is_inexact, is_key
+
+Reduce = Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None
+# For each enclosing `vmap`, outermost first: whether an array has a leading axis for it.
+Levels = tuple[bool, ...]
+
+
+def levels_of(lanes: Lanes) -> Levels:
+    return tuple(axis is not None for axis in lanes)
+
+
+def union(count: int, levels: Sequence[Levels]) -> Levels:
+    return tuple(any(each[level] for each in levels) for level in range(count))
+
+
+def lanes_first(array: Any, lanes: Lanes) -> Any:
+    axes = [axis for axis in lanes if axis is not None]
+    return jnp.moveaxis(array, axes, range(len(axes))) if axes != list(range(len(axes))) else array
+
+
+def lanes_back(array: Any, lanes: Lanes) -> Any:
+    axes = [axis for axis in lanes if axis is not None]
+    return jnp.moveaxis(array, range(len(axes)), axes) if axes != list(range(len(axes))) else array
+
+
+def widen(array: Any, has: Levels, wanted: Levels, sizes: Sequence[Any]) -> Any:
+    """Repeats an array over the lanes that it lacks."""
+    if has == wanted:
+        return array
+    kept = [(present, size) for present, want, size in zip(has, wanted, sizes, strict=True) if want]
+    array = jnp.expand_dims(array, [axis for axis, (present, _) in enumerate(kept) if not present])
+    return jnp.broadcast_to(array, (*(size for _, size in kept), *array.shape[len(kept) :]))
+
+
+def per_example(fn: Callable[..., Any], leading_axes: int) -> Callable[..., Any]:
+    for _ in range(leading_axes):
+        fn = jax.vmap(fn)
+    return fn
+
+
+def reduce_leaf(reduce: Reduce, array: Any, leading_axes: int, site: str) -> Any:
+    if reduce is None:
+        return jnp.asarray(array) if not isinstance(array, jax.Array) else array
+    if is_key(jax.typeof(array)):
+        return None
+
+    def reducer(value: Any) -> Any:
+        result = {name: fn(value) for name, fn in reduce.items()} if isinstance(reduce, Mapping) else reduce(value)
+        return jax.tree.map(jnp.asarray, result)
+
+    try:
+        return per_example(reducer, leading_axes)(jnp.asarray(array))
+    except Exception as error:
+        aval = jax.typeof(array)
+        raise ValueError(
+            f"`reduce` failed on {site}, a {aval.dtype} array of shape {aval.shape[leading_axes:]}: "
+            f"{type(error).__name__}: {error}\nA reducer must be a JAX function that takes any one array. "
+            "Change it, or leave this site out with `where`."
+        ) from error
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """How to read the value or the adjoint at one record. All of it is known before the program runs."""
+
+    spot: Spot
+    levels: tuple[Levels | None, ...]  # Of each leaf; `None` for one that has no adjoint.
+    is_zero: bool = False  # Read an adjoint of zeros at the record of the value.
+
+    @classmethod
+    def of_value(cls, spot: Spot) -> Reading:
+        note = spot.note
+        lanes = note.lanes[: len(note.present)]
+        return cls(spot, tuple(union(len(note.sizes), [levels_of(each), guard_levels(note)]) for each in lanes))
+
+    @classmethod
+    def of_zero_adjoint(cls, spot: Spot) -> Reading:
+        levels, note = cls.of_value(spot).levels, spot.note
+        has_adjoint = [index in note.gated and is_inexact(aval) for index, aval in enumerate(note.avals)]
+        return cls(spot, tuple(each if has else None for each, has in zip(levels, has_adjoint, strict=True)), True)
+
+    @classmethod
+    def of_adjoint(cls, spot: Spot, value: Spot) -> Reading:
+        """An adjoint has the lanes of its value, even where JAX found it to be the same in all of them."""
+        note, count = spot.note, len(spot.note.sizes)
+        forward = {axis.key: level for level, axis in enumerate(value.place.vmaps)}
+        shared = [forward.get(axis.key) for axis in spot.place.vmaps]
+        own = dict(zip(note.present, map(levels_of, note.lanes), strict=False))
+        # A zero that JAX never made has the lanes that only the backward pass adds, as under `jacobian`.
+        backward_only = tuple(has and at is None for has, at in zip(union(count, [*own.values()]), shared, strict=True))
+        levels = []
+        for index, value_levels in enumerate(cls.of_value(value).levels):
+            inherited = tuple(at is not None and value_levels is not None and value_levels[at] for at in shared)
+            combined = union(count, [own.get(index, backward_only), inherited, guard_levels(note)])
+            levels.append(combined if index in note.gated else None)
+        return cls(spot, tuple(levels))
+
+    @property
+    def all_levels(self) -> Levels:
+        note = self.spot.note
+        return union(len(note.sizes), [guard_levels(note), *(each for each in self.levels if each is not None)])
+
+    def mask(self, operands: Sequence[Any], levels: Levels) -> Any:
+        """Which lanes really ran."""
+        note = self.spot.note
+        mask = widen(jnp.array(True), (False,) * len(levels), levels, note.sizes)
+        for guard, lanes in zip(note.split(operands)[1], note.lanes[len(note.present) :], strict=True):
+            mask = mask & widen(lanes_first(guard, lanes), levels_of(lanes), levels, note.sizes)
+        return mask
+
+    def leaves(self, operands: Sequence[Any], reduce: Reduce, site: str) -> list[Any]:
+        """Each leaf with its lanes in front, reduced, and zero in the lanes that did not run."""
+        note = self.spot.note
+        present = {} if self.is_zero else dict(zip(note.present, zip(operands, note.lanes, strict=False), strict=False))
+        leaves = []
+        for index, levels in enumerate(self.levels):
+            if levels is None:
+                leaves.append(None)
+                continue
+            array, lanes = present.get(index) or (ad.zeros_like_aval(note.avals[index]), (None,) * len(levels))
+            array = widen(lanes_first(array, lanes), levels_of(lanes), levels, note.sizes)
+            leaf = reduce_leaf(reduce, array, sum(levels), site)
+            leaves.append(masked(self.mask(operands, levels), leaf) if note.guards else leaf)
+        return leaves
+
+
+def guard_levels(note: Note) -> Levels:
+    return union(len(note.sizes), [levels_of(lanes) for lanes in note.lanes[len(note.present) :]])
+
+
+def masked(mask: Any, tree: Any) -> Any:
+    return jax.tree.map(lambda array: select_leading(mask, array, ad.zeros_like_aval(jax.typeof(array))), tree)
