@@ -4,7 +4,10 @@ import inspect
 import os
 import warnings
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+import flax
+import jax
+
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, jax.__file__, flax.__file__))
 
 
 class NoMatchError(ValueError):
@@ -16,9 +19,9 @@ class JaxtapWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Issues a `JaxtapWarning` that points at the first line outside this package."""
+    """Issues a `JaxtapWarning` that points at the user's line."""
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, JaxtapWarning, stacklevel=level)
 

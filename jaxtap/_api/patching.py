@@ -3,12 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
+import jax
+
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import Program, Runner, survey_call, wraps
 from jaxtap._lowering.backward_rules import Rule
 from jaxtap._lowering.patches import lower_to_edits
 from jaxtap._sites.selection import Matcher
 from jaxtap._sites.session import Needs
+from jaxtap._sites.trees import is_array, is_number
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,6 +66,8 @@ def patch(
             if edit is None or (keyword == "backward" and not callable(edit)):
                 wanted = "rule(call, adjoint)" if keyword == "backward" else "a function or a replacement value"
                 raise TypeError(f"`{keyword}` must map {matcher} to {wanted}, not to {type(edit).__name__}.")
+            if not callable(edit) and not all(is_array(leaf) or is_number(leaf) for leaf in jax.tree.leaves(edit)):
+                raise TypeError(f"`{keyword}` maps {matcher} to {edit!r}. A replacement must be made of arrays.")
     ops = tuple(op for entries in patches.values() for matcher, _ in entries for op in matcher.ops)
     needs = Needs(inputs=bool(inputs or backward), weights=bool(backward), edits=True, ops=ops)
     run = Runner(caches=False)  # Edits are closures, which may have changed since the last call.

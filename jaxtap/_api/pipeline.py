@@ -18,7 +18,7 @@ from jaxtap._frontends.nnx_state import Packed
 from jaxtap._interpreter.core import Staged, stage
 from jaxtap._interpreter.dispatch import dispatch
 from jaxtap._sites import session
-from jaxtap._sites.annotate import annotate
+from jaxtap._sites.annotate import Annotator, annotate
 from jaxtap._sites.session import Needs, Session
 from jaxtap._sites.survey import Survey
 
@@ -57,8 +57,8 @@ def trace(invocation: Invocation, call: Callable[[Any], tuple[Any, Packed]] | No
 def mark_all(program: Program, opened: Session, *, tracks_lanes: bool = False, wraps_rules: bool = False) -> Program:
     """Adds the marks of plain scopes, loops and ops. Within another session, anything may yet be applied to them."""
     is_nested = opened.depth > 0
-    options = {"tracks_lanes": tracks_lanes or is_nested, "wraps_rules": wraps_rules or is_nested}
-    return Program(annotate(program.staged, opened.needs, **options), program.packed)
+    annotator = Annotator(opened.needs, tracks_lanes=tracks_lanes or is_nested, wraps_rules=wraps_rules or is_nested)
+    return Program(annotate(program.staged, annotator), program.packed)
 
 
 def survey_call(invocation: Invocation, needs: Needs, *, tracks_lanes: bool = False) -> tuple[Program, Survey]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from jaxtap._sites.session import Needs, Session, listening
 from jaxtap._sites.trees import cut, flatten, is_array, is_inexact, is_number
 
 _PATH_HINT = "jaxtap: this was raised in the module"
+_serials = itertools.count(1)
 
 
 @dataclasses.dataclass
@@ -70,7 +72,7 @@ def is_stateful(value: object) -> bool:
 
 def new_call(kind: str, name: str, **details: Any) -> Call:
     ambient = compat.ambient()
-    return Call(kind, name, loops=ambient.loops, branches=ambient.branches, **details)
+    return Call(kind, name, loops=ambient.loops, branches=ambient.branches, serial=next(_serials), **details)
 
 
 def mark_value(call: Call, slot: str, value: Any, needs: Needs) -> Any:

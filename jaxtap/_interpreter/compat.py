@@ -76,6 +76,24 @@ def replace_subfun(subfun: Any, fn: Callable[..., Any]) -> Any:
     return linear_util.wrap_init(fn, debug_info=subfun.debug_info.with_unknown_names())
 
 
+def append_cotangents(result: Any, more: list[Any]) -> Any:
+    """What a flat `custom_vjp` backward rule returns, with more cotangents."""
+    if isinstance(result, tuple):
+        cotangents, logs = result
+        return [*cotangents, *more], logs
+    return [*result, *more]  # 0.10
+
+
+def is_if_else(eqn: JaxprEqn) -> bool:
+    """Whether an equation is from `lax.cond`, which stores its branches in the opposite order of their tracing."""
+    branches = eqn.params["branches"] if eqn.primitive.name == "cond" else ()
+    return len(branches) == 2 and opened(branches[0]).debug_info.traced_for == "cond"
+
+
+def as_switch_branch(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    return jaxpr.replace(debug_info=jaxpr.debug_info._replace(traced_for="switch"))
+
+
 def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "num_carry" in eqn.params:  # 0.10
@@ -152,9 +170,10 @@ def is_hoisting() -> bool:
     A primitive's rule gets the same arguments in both cases. Only the caller differs.
     """
     frame = sys._getframe()
-    while frame is not None and frame.f_code.co_name not in ("_scan_known_hoisting", "linearize_from_jvp"):
+    hoisting = ("_scan_known_hoisting", "_scan_partial_eval_custom")
+    while frame is not None and frame.f_code.co_name not in (*hoisting, "linearize_from_jvp"):
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "_scan_known_hoisting"
+    return frame is not None and frame.f_code.co_name in hoisting
 
 
 def let_dead_loops_transpose(effect: object) -> None:

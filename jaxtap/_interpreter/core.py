@@ -29,8 +29,8 @@ class Guard:
     """Whether a branch or a loop step really runs, where `vmap` makes it execute regardless."""
 
     mask: Any
-    # If the mask already has axes: the position of the batched loop that it belongs to.
-    loop: Position | None = dataclasses.field(default=None, metadata={"static": True})
+    # If the mask has axes already: how many `vmap`s enclose its loop.
+    vmaps: int | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 class Context(NamedTuple):
@@ -85,6 +85,10 @@ class Staged:
 
     def __call__(self, *args: Any) -> Any:
         return self.tree.unflatten(jax.core.eval_jaxpr(self.jaxpr, (), *self.consts, *args))
+
+    def with_consts(self, consts: Sequence[Any]) -> Staged:
+        """The same function, for use where the values that it closed over have other names."""
+        return Staged(self.jaxpr, list(consts), self.tree)
 
     @property
     def in_avals(self) -> list[Any]:
@@ -188,12 +192,15 @@ class Interpreter:
 
         The rules know nothing of a harvest, so a pass that takes one from `primal` must override this.
         """
-        params = eqn.primitive.get_bind_params(eqn.params)
-        function, *rules = params["subfuns"]
-        function = compat.replace_subfun(function, lambda *values: primal(*values)[0])
-        subfuns = function, *(self.derivative_rule(rule, frame) for rule in rules)
-        return eqn.primitive.bind(*args, **(params | {"subfuns": subfuns}))
+        return eqn.primitive.bind(*args, **with_primal(eqn, primal))
 
-    def derivative_rule(self, rule: Any, frame: Frame) -> Any:
-        """What to use for a custom derivative rule. It is traced later, or never."""
-        return rule
+    def vmaps_around(self, frame: Frame) -> int:
+        """How many `vmap`s enclose the current equation. Only a pass that uses guards has to know."""
+        return 0
+
+
+def with_primal(eqn: JaxprEqn, primal: Staged) -> dict[str, Any]:
+    """The `bind` parameters of a custom call, with a rewritten function that returns results and a harvest."""
+    params = eqn.primitive.get_bind_params(eqn.params)
+    function, *rules = params["subfuns"]
+    return params | {"subfuns": (compat.replace_subfun(function, lambda *values: primal(*values)[0]), *rules)}

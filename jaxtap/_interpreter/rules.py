@@ -68,6 +68,11 @@ def _remat(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Fram
     return _gather(body, bind(eqn, [*body.consts, *args], params), frame)
 
 
+@rule("closed_call", "eval_jaxpr")
+def _call(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+    return interpreter.run(eqn.params["call_jaxpr"], args, frame.at(0))
+
+
 @rule("cond")
 def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
     index, *operands = args
@@ -84,7 +89,7 @@ def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame
 
         def run(*values: Any) -> tuple[list[Any], Harvest]:
             passed = dict(zip(map(id, consts), values, strict=False))
-            own = Staged(branch.jaxpr, [passed[id(const)] for const in branch.consts], branch.tree)
+            own = branch.with_consts([passed[id(const)] for const in branch.consts])
             outputs, harvest = own(*values[len(consts) :])
             others = {key: avals for key, avals in harvested.items() if key not in harvest}
             return outputs, harvest | jax.tree.map(ad.zeros_like_aval, others)
@@ -92,7 +97,11 @@ def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame
         return stage(run, [*map(jax.typeof, consts), *in_avals(original)], original)
 
     branches = list(map(widen, branches, originals))
-    params = dict(eqn.params, branches=tuple(compat.closed(branch.jaxpr) for branch in branches))
+    jaxprs = [branch.jaxpr for branch in branches]
+    if interpreter.tracks_lanes and compat.is_if_else(eqn):
+        # A `vmap` lays the branches out one after another, and sites are numbered in the order of their calls.
+        index, jaxprs = 1 - index, [compat.as_switch_branch(jaxpr) for jaxpr in reversed(jaxprs)]
+    params = dict(eqn.params, branches=tuple(map(compat.closed, jaxprs)))
     return _gather(branches[0], bind(eqn, [index, *consts, *operands], params), frame)
 
 
@@ -139,7 +148,7 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Fram
 
     def rewritten(*values: Any) -> tuple[list[Any], Harvest]:
         step, mask, carry = _split(values, len(first_step), len(first_mask))
-        guard = Guard(mask[0], frame.position if batched else None) if mask else None
+        guard = Guard(mask[0], interpreter.vmaps_around(frame) if batched else None) if mask else None
         inner = frame.inside(step=step[0] if step else None, guard=guard)
         return interpreter.carry(eqn, interpreter.run(body, [*consts, *carry], inner), inner), inner.harvest
 

@@ -13,7 +13,7 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.interpreters import ad
 
 from jaxtap._errors import explain
-from jaxtap._interpreter.core import Staged
+from jaxtap._interpreter.core import Staged, stage
 from jaxtap._lowering.backward_taps import is_zero, reverse_mode_only
 from jaxtap._lowering.base import hidden
 from jaxtap._lowering.edits import conformed, leaves_like
@@ -56,7 +56,7 @@ def _cotangent(adjoint: Any, primal: Any, what: str) -> Any:
 
 
 def _cotangents(template: Template, adjoint: Any, primals: Sequence[Any], what: str) -> list[Any]:
-    leaves = [None] * len(primals) if adjoint is None or not primals else leaves_like(template, adjoint, what)
+    leaves = [None] * len(primals) if not jax.tree.leaves(adjoint) else leaves_like(template, adjoint, what)
     return [_cotangent(leaf, primal, what) for leaf, primal in zip(leaves, primals, strict=True)]
 
 
@@ -75,32 +75,40 @@ class CustomDerivative:
         leaves of the output, and all else that flows out. Those two remainders keep their default derivatives.
         """
         count = len(region.consts)
+        operands = inputs, weights, [*region.consts, *rest]
 
         def run(inputs: list[Any], weights: list[Any], rest: list[Any]) -> tuple[list[Any], list[Any]]:
-            return dataclasses.replace(region, consts=rest[:count])(*inputs, *weights, *rest[count:])
+            return region.with_consts(rest[:count])(*inputs, *weights, *rest[count:])
+
+        # Traced now, while all that the rule closes over is in reach.
+        output_avals = region.avals[0]
+        adjoint_avals = [aval.to_ct_aval() if is_inexact(aval) else None for aval in output_avals]
+        avals, structure = jax.tree.flatten((jax.tree.map(jax.typeof, operands), output_avals, adjoint_avals))
+        rule = stage(lambda *leaves: self._apply_rule(run, *structure.unflatten(leaves)), avals)
 
         def forward(*primals: Any) -> tuple[Any, Any]:
-            values = custom_vjp_primal_tree_values(primals)
+            values, rule_consts = custom_vjp_primal_tree_values(primals)
             results = run(*values)
-            moving = {index: () for index, primal in enumerate(primals[2]) if primal.perturbed}
-            return results, (values, results, moving)
+            moving = {index: () for index, primal in enumerate(primals[0][2]) if primal.perturbed}
+            return results, (values, rule_consts, results, moving)
 
-        def backward(residuals: Any, cotangents: Any) -> tuple[Any, Any, Any]:
-            values, (outputs, sides), moving = residuals
-            by_rule = self._apply_rule(run, values, outputs, cotangents[0])
-            return self._add_defaults(run, values, (outputs, sides), cotangents, list(moving), by_rule)
+        def backward(residuals: Any, cotangents: Any) -> tuple[Any, None]:
+            values, rule_consts, results, moving = residuals
+            adjoints = list(map(_adjoint_or_none, cotangents[0], results[0]))
+            by_rule = rule.with_consts(rule_consts)(*jax.tree.leaves((values, results[0], adjoints)))
+            return self._add_defaults(run, values, results, cotangents, list(moving), by_rule), None
 
-        call = jax.custom_vjp(run)
+        call = jax.custom_vjp(lambda values, rule_consts: run(*values))
         call.defvjp(forward, backward, symbolic_zeros=True)
         message = (
             f"Forward-mode differentiation cannot pass {self.path!r}, whose derivative is a `backward` rule. "
             "Use reverse mode, or patch without the rule."
         )
         with hidden():
-            operands = [reverse_mode_only(part, message) for part in (inputs, weights, [*region.consts, *rest])]
-        return call(*operands)
+            guarded = tuple(reverse_mode_only(part, message) for part in operands)
+        return call(guarded, rule.consts)
 
-    def _apply_rule(self, run: Any, values: Any, outputs: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
+    def _apply_rule(self, run: Any, values: Any, outputs: list[Any], adjoints: list[Any]) -> tuple[Any, Any]:
         inputs, weights, rest = values
         what = f"The backward rule of {self.path!r}"
 
@@ -118,7 +126,7 @@ class CustomDerivative:
 
         call = BackwardCall(self.inputs.fill(inputs), self.weights.fill(weights), self.output.fill(outputs), pullback)
         try:
-            result = self.rule(call, self.output.fill(list(map(_adjoint_or_none, cotangents, outputs))))
+            result = self.rule(call, self.output.fill(adjoints))
         except Exception as error:
             explain(error, f"jaxtap: this was raised by the backward rule of {self.path!r}.")
             raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +14,6 @@ from jaxtap._interpreter.core import Context, Frame, Harvest, Interpreter, Posit
 from jaxtap._sites import marks
 from jaxtap._sites.labels import Label
 from jaxtap._sites.session import listening
-from jaxtap._sites.survey import Survey
 
 # Takes the operands of a mark. At a gate it returns them, perhaps changed.
 Action = Callable[[list[Any], Frame], Any]
@@ -27,8 +25,10 @@ def hidden() -> Any:
 
 
 class Lowering(Interpreter):
-    def __init__(self, survey: Survey) -> None:
-        self.containers = survey.containers
+    """Without actions, it only removes the marks."""
+
+    def __init__(self, containers: set[Position]) -> None:
+        self.containers = containers
         self.keeps_marks = bool(listening())  # An enclosing jaxtap call needs them too.
         self.before: dict[Position, list[Action]] = defaultdict(list)
         self.after: dict[Position, list[Action]] = defaultdict(list)
@@ -63,31 +63,49 @@ class Lowering(Interpreter):
     def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Any], frame: Frame) -> list[Any]:
         if not self.acts_within(frame.position):
             return super().custom_call(eqn, primal, args, frame)
-        count = len(primal.consts)
 
-        @jax.custom_jvp
-        def call(*operands: Any) -> list[Any]:
-            return jax.tree.leaves(dataclasses.replace(primal, consts=list(operands[:count]))(*operands[count:]))
-
-        def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            """Differentiates by the user's rule. That yields no taps, so the function runs once more for them."""
+        def differentiate(primals: Any, tangents: Any, run: Callable[[], list[Any]]) -> tuple[list[Any], list[Any]]:
+            """By the user's rule. That yields no taps, so the function runs once more for them."""
             self.check_bypass(frame.position)
-            outputs, dots = _original_jvp(eqn, primals[count:], tangents[count:])
+            outputs, dots = jvp_of(lambda *values: bind(eqn, values), primals, tangents)
             with hidden():
-                taps = call(*map(jax.lax.stop_gradient, primals))[len(outputs) :]
-            return outputs + taps, dots + [SymbolicZero(jax.typeof(tap).to_tangent_aval()) for tap in taps]
+                return outputs + run()[len(outputs) :], dots
 
-        call.defjvp(jvp, symbolic_zeros=True)
-        return call(*primal.consts, *args)
+        return call_with_derivative(primal, args, differentiate)
 
     def check_bypass(self, position: Position) -> None:
         """Called when a custom derivative rule is about to replace the function at `position`."""
 
 
-def _original_jvp(eqn: JaxprEqn, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def call_with_derivative(staged: Staged, args: Sequence[Any], differentiate: Callable[..., Any]) -> list[Any]:
+    """Calls a function that returns results and a harvest, flat. The harvest carries no gradient.
+
+    `differentiate(primals, tangents, run)` gives all that, and the tangents of the results. `run()` calls the
+    function, undifferentiated.
+    """
+    count = len(staged.consts)
+
+    @jax.custom_jvp
+    def call(*operands: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(staged.jaxpr, (), *operands)
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        outputs, dots = differentiate(
+            primals[count:], tangents[count:], lambda: call(*map(jax.lax.stop_gradient, primals))
+        )
+        return outputs, dots + [SymbolicZero(jax.typeof(tap).to_tangent_aval()) for tap in outputs[len(dots) :]]
+
+    call.defjvp(jvp, symbolic_zeros=True)
+    return call(*staged.consts, *args)
+
+
+def jvp_of(
+    fn: Callable[..., list[Any]], primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """`jax.jvp`, where symbolic zeros stay undifferentiated."""
     moving = [index for index, tangent in enumerate(tangents) if type(tangent) is not SymbolicZero]
 
-    def call(*values: Any) -> list[Any]:
-        return bind(eqn, marks.replaced(primals, moving, values))
+    def of_moving(*values: Any) -> list[Any]:
+        return fn(*marks.replaced(primals, moving, values))
 
-    return jax.jvp(call, [primals[index] for index in moving], [tangents[index] for index in moving])
+    return jax.jvp(of_moving, [primals[index] for index in moving], [tangents[index] for index in moving])

@@ -58,7 +58,7 @@ class Blockers:
             return results
         if name == "stop_gradient":
             return []
-        if name in ("jit", "remat2", "shard_map"):
+        if name in ("jit", "remat2", "shard_map", "closed_call", "eval_jaxpr"):
             return self._flow(bodies[0], results, (*position, 0))
         if name == "cond":
             branches = [self._flow(body, results, (*position, index)) for index, body in enumerate(bodies)]

@@ -17,7 +17,7 @@ from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Frame, Harvest, Staged, Store, stage
 from jaxtap._interpreter.lanes import lane_max
 from jaxtap._lowering.backward_taps import tap_backward
-from jaxtap._lowering.base import Lowering, hidden
+from jaxtap._lowering.base import Lowering, call_with_derivative, hidden, jvp_of
 from jaxtap._lowering.events import Block, Channel, Listener, send
 from jaxtap._lowering.plan import Item, Plan
 from jaxtap._lowering.values import Reading, per_example
@@ -105,13 +105,14 @@ class _Streamer(Lowering):
     counts_steps = True
 
     def __init__(self, plan: Plan, delivery: Delivery) -> None:
-        super().__init__(plan.survey)
+        super().__init__(plan.survey.containers)
         self.reduce, self.delivery = plan.request.reduce, delivery
         self.routes: list[_Route] = []
+        mapped_outside = jax.sharding.get_abstract_mesh().manual_axes
         for item in plan.items:
             spot = item.readings[0].spot
             axes = [axis for axis in spot.place.axes if axis.kind != "vmap"]
-            mesh_axes = tuple(name for axis in axes for name, _ in axis.mesh_axes)
+            mesh_axes = (*mapped_outside, *(name for axis in axes for name, _ in axis.mesh_axes))
             last_shard_map = max((i for i, axis in enumerate(axes) if axis.kind not in LOOPS), default=0)
             channel = Channel(delivery.listener, item.node.path, item.attribute, mesh_axes)
             if item.deferred:
@@ -120,6 +121,23 @@ class _Streamer(Lowering):
             else:
                 self.before[spot.position].append(functools.partial(self._record, item, len(self.routes)))
                 self.routes.append(_Route(channel, sum(axis.kind in LOOPS for axis in axes[:last_shard_map])))
+
+    def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+        rewrite = super().equation
+        if eqn.primitive.name != "while" or not self.acts_within(frame.position):
+            return rewrite(eqn, args, frame)
+        # Differentiation and `remat` run a whole `while` loop again, events and all. They get a silent copy.
+        silent = Lowering(self.containers)
+        silent.keeps_marks = False
+        position = frame.position
+
+        def differentiate(primals: Any, tangents: Any, run: Callable[[], list[Any]]) -> tuple[list[Any], list[Any]]:
+            with hidden():
+                _, dots = jvp_of(lambda *values: silent.equation(eqn, list(values), Frame(position)), primals, tangents)
+            return run(), dots
+
+        loop = stage(lambda *values: rewrite(eqn, list(values), frame), [atom.aval for atom in eqn.invars])
+        return call_with_derivative(loop, args, differentiate)
 
     def store(self, loop: JaxprEqn, avals: Harvest, frame: Frame) -> Store:
         return _Buffers(avals, self.routes, self.delivery.buffer, loop.params.get("length"), len(frame.context.steps))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
+import numpy as np
 
 from jaxtap._errors import explain
 from jaxtap._interpreter import compat
@@ -46,6 +47,11 @@ def conformed(new: Any, aval: Any, what: str) -> Any:
     return compat.vary(compat.cast_weakly(new, aval), compat.varying_axes(aval))
 
 
+def _unreached(note: Note) -> list[int]:
+    """The leaves of an adjoint that JAX knows to be zero. They have no operand."""
+    return [index for index in note.gated if index not in note.present and is_inexact(note.avals[index])]
+
+
 def _takes_step(fn: Any) -> bool:
     try:
         parameter = inspect.signature(fn).parameters.get("step")
@@ -77,20 +83,13 @@ class Edit:
     def _mapped(self, note: Note, leaves: list[Any], steps: tuple[Any, ...]) -> list[Any]:
         def one_example(*examples: Any) -> tuple[Any, ...]:
             present = dict(zip(note.present, examples, strict=True))
-            # An adjoint that JAX knows to be zero has no operand.
-            zeros = {
-                i: ad.zeros_like_aval(note.avals[i])
-                for i in note.gated
-                if i not in present and is_inexact(note.avals[i])
-            }
-            given = [(zeros | present).get(index) for index in range(len(note.avals))]
-            try:
-                result = self.change(note.template.fill(given), **({"step": steps} if _takes_step(self.change) else {}))
-            except Exception as error:
-                explain(error, f"jaxtap: this was raised by {self.what[0].lower()}{self.what[1:]}.")
-                raise
-            new = leaves_like(note.template, result, self.what)
-            self._check_constants(new, given)
+            unreached = _unreached(note)
+            # What an edit makes of these zeros is computed at once, to see that it is still zero.
+            with jax.ensure_compile_time_eval() if unreached else contextlib.nullcontext():
+                zeros = {index: jnp.zeros(note.avals[index].shape, note.avals[index].dtype) for index in unreached}
+                given = [(zeros | present).get(index) for index in range(len(note.avals))]
+                new = leaves_like(note.template, self._call(note.template.fill(given), steps), self.what)
+            self._check_absent(note, new)
             return tuple(conformed(new[index], jax.typeof(old), self.what) for index, old in present.items())
 
         fn = one_example
@@ -104,12 +103,32 @@ class Edit:
                 explain(error, f"jaxtap: {self.what} mixes a batched leaf into one that vmap does not batch.")
             raise
 
-    def _check_constants(self, new: Sequence[Any], given: Sequence[Any]) -> None:
-        if any(old is None and leaf is not None for leaf, old in zip(new, given, strict=True)):
-            raise ValueError(f"{self.what} sets a leaf that is a Python number or has no adjoint. Leave it None.")
+    def _call(self, value: Any, steps: tuple[Any, ...]) -> Any:
+        try:
+            return self.change(value, **({"step": steps} if _takes_step(self.change) else {}))
+        except Exception as error:
+            explain(error, f"jaxtap: this was raised by {self.what[0].lower()}{self.what[1:]}.")
+            raise
+
+    def _check_absent(self, note: Note, new: Sequence[Any]) -> None:
+        """Refuses a change to a leaf that does not pass the gate, since it could not take effect."""
+        unreached = _unreached(note)
+        for index, leaf in enumerate(new):
+            if index in note.present or leaf is None:
+                continue
+            if index in unreached and (isinstance(leaf, jax.core.Tracer) or np.any(leaf)):
+                raise ValueError(
+                    f"{self.what} sets leaf {index}, which the function's own backward pass does not reach. "
+                    "Patch the loss, not the step that takes its gradient."
+                )
+            if index not in unreached and callable(self.change):
+                raise ValueError(
+                    f"{self.what} sets leaf {index}, a Python number or one with no adjoint. Leave it None."
+                )
 
     def _replaced(self, note: Note, leaves: list[Any], steps: Sequence[Any], replacement: Any) -> list[Any]:
         rows = leaves_like(note.template, replacement, self.what)
+        self._check_absent(note, rows)
         return [
             old if rows[index] is None else self._row(rows[index], old, levels_of(lanes), steps)
             for index, old, lanes in zip(note.present, leaves, note.lanes, strict=False)

@@ -81,7 +81,7 @@ class _Output:
 
 class _Capture(Lowering):
     def __init__(self, plan: Plan) -> None:
-        super().__init__(plan.survey)
+        super().__init__(plan.survey.containers)
         self.plan, self.request = plan, plan.request
         self.keys = itertools.count()
         self.counters: dict[Position, set[int]] = {}

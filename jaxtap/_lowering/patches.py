@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Literal
+from jax.interpreters import ad
 
 from jaxtap._errors import warn
 from jaxtap._interpreter.core import Environment, Frame, Position, Staged, stage
@@ -60,7 +61,7 @@ class _Patcher(Lowering):
     counts_steps = True
 
     def __init__(self, survey: Survey, patches: Patches) -> None:
-        super().__init__(survey)
+        super().__init__(survey.containers)
         self.replacements: list[Any] = []
         self.regions: dict[Position, _Region] = {}
         self.edited: dict[Position, Node] = {}
@@ -185,21 +186,32 @@ class _Patcher(Lowering):
 
 
 def _tap(note: Note, edits: Sequence[Edit], operands: list[Any], frame: Frame) -> list[Any]:
+    """Applies edits of an adjoint for a differentiation outside."""
     leaves, guards, _ = note.split(operands)
-    used = {edit.change: frame.context.operands[edit.change] for edit in edits if not callable(edit.change)}
+    inexact = [index for index, leaf in enumerate(leaves) if is_inexact(jax.typeof(leaf))]
+    avals = [jax.typeof(leaves[index]).to_ct_aval() for index in inexact]
 
-    def on_adjoint(adjoints: dict[int, Any], context: Any) -> dict[int, Any]:
-        reached = sorted(adjoints)
-        values = [adjoints[index] for index in reached]
+    def apply_edits(*adjoints: Any) -> list[Any]:
+        values = list(adjoints)
         for edit in edits:
-            values = edit(note.keep(reached), values, *context)
-        return dict(zip(reached, values, strict=True))
+            values = edit(note.keep(inexact), values, frame.context.steps, frame.context.operands)
+        return values
+
+    # Traced now, while all that the edits close over is in reach.
+    edited = stage(apply_edits, avals)
+
+    def on_adjoint(adjoints: dict[int, Any], consts: list[Any]) -> dict[int, Any]:
+        given = [
+            adjoints[i] if i in adjoints else ad.zeros_like_aval(aval) for i, aval in zip(inexact, avals, strict=True)
+        ]
+        results = zip(inexact, given, edited.with_consts(consts)(*given), strict=True)
+        return {index: new for index, old, new in results if new is not old}
 
     message = (
-        f"Forward-mode differentiation computes no adjoints, so it cannot apply this: {edits[0].what}. "
+        f"{edits[0].what} cannot be applied in forward mode, which computes no adjoints. "
         "Use reverse mode, or patch without `adjoints`."
     )
-    return [*tap_backward(leaves, (frame.context.steps, used), on_adjoint, message), *guards]
+    return [*tap_backward(leaves, edited.consts, on_adjoint, message), *guards]
 
 
 def lower_to_edits(program: Staged, survey: Survey, patches: Patches) -> Staged:

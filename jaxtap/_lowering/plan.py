@@ -146,7 +146,7 @@ def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) ->
     if plan.request.streams and not value.place.passes:
         if value.place.in_custom_call:
             plan.skipped[node][attribute] = _BYPASSED
-        elif set(inexact) & set(value.note.gated):
+        elif set(inexact) & set(value.note.gated) and not value.place.in_while:
             plan.items.append(Item(node, attribute, (Reading.of_zero_adjoint(value),), deferred=True))
         return
     is_probed = probing is not None and (node.call, slot) in probing.probed

@@ -14,7 +14,19 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import Environment, Frame, Interpreter, Position, Staged, bind, stage
+from jaxtap._interpreter.core import (
+    Context,
+    Environment,
+    Frame,
+    Guard,
+    Interpreter,
+    Position,
+    Staged,
+    bind,
+    stage,
+    with_primal,
+)
+from jaxtap._interpreter.derivative_rules import wrap_rules
 from jaxtap._interpreter.rules import is_batched_loop
 from jaxtap._sites import marks
 from jaxtap._sites.carries import user_carry
@@ -86,8 +98,16 @@ def bare(count: int) -> Template:
 
 
 class Annotator(Interpreter):
-    def __init__(self, needs: Needs, *, tracks_lanes: bool, wraps_rules: bool, root: Place) -> None:
-        self.needs, self.tracks_lanes, self.wraps_rules, self.root = needs, tracks_lanes, wraps_rules, root
+    def __init__(self, needs: Needs, *, tracks_lanes: bool, wraps_rules: bool, root: Place | None = None) -> None:
+        """Prepares to annotate one program.
+
+        Args:
+            needs: The optional marks to make.
+            tracks_lanes: Whether marks must stay right under a `vmap` that is applied later.
+            wraps_rules: Whether to annotate custom derivative rules too, should they run later.
+            root: The place of the whole program.
+        """
+        self.needs, self.tracks_lanes, self.wraps_rules, self.root = needs, tracks_lanes, wraps_rules, root or Place()
         self.places: dict[Position, Place] = {}
         self.parents: dict[Position, JaxprEqn] = {}
         self.loops: dict[Position, Call] = {}
@@ -151,10 +171,10 @@ class Annotator(Interpreter):
         masks = []
         for guard in frame.context.guards:
             lanes: marks.Lanes | None = (None,) * len(note.sizes)
-            if guard.loop is not None:
+            if guard.vmaps is not None:
                 if None in note.sizes:  # The value's axes are unknown, so no mask can be lined up with them.
                     continue
-                lanes = _lanes_of_mask(guard.mask.shape, note.sizes, len(self.places[guard.loop].vmaps))
+                lanes = _lanes_of_mask(guard.mask.shape, note.sizes, guard.vmaps)
             if lanes is None:
                 problem = "it is unclear which vmap batches its while_loop; vmap jaxtap.instrument(fn) instead of fn"
                 return dataclasses.replace(note, problem=problem), masks
@@ -196,7 +216,7 @@ class Annotator(Interpreter):
 
     def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
         place = self.places[frame.position]
-        if frame.context.guards and marks.record_effect in eqn.effects:
+        if frame.context.guards and (marks.record_effect in eqn.effects or self._holds_rules(eqn)):
             return True
         return frame.position in self.loops or self._holds_work(eqn, place.markable)
 
@@ -204,12 +224,16 @@ class Annotator(Interpreter):
         """Whether there may be a site to mark within an equation, or a mark to guard."""
         name = eqn.primitive.name
         needs_guards = is_batched_loop(eqn) or (self.tracks_lanes and name in ("cond", "while"))
-        if needs_guards and marks.record_effect in eqn.effects:
+        if needs_guards and (marks.record_effect in eqn.effects or self._holds_rules(eqn)):
             return True
-        bodies = compat.bodies(eqn)
-        if markable and self.wraps_rules and name in CUSTOM_CALLS and not compat.is_jax_function(bodies[0]):
+        if markable and self.wraps_rules and _has_user_rules(eqn):
             return True
-        return any(self.finds_work(compat.opened(body), markable) for body in bodies)
+        return any(self.finds_work(compat.opened(body), markable) for body in compat.bodies(eqn))
+
+    def _holds_rules(self, eqn: JaxprEqn) -> bool:
+        """Whether marks may yet appear within an equation, when a custom derivative rule runs."""
+        inner = (each for body in compat.bodies(eqn) for each in body.eqns)
+        return self.wraps_rules and (_has_user_rules(eqn) or any(map(self._holds_rules, inner)))
 
     def finds_work(self, jaxpr: Any, markable: bool) -> bool:
         key = id(jaxpr), markable
@@ -223,12 +247,24 @@ class Annotator(Interpreter):
             )
         return self.has_work[key]
 
-    def derivative_rule(self, rule: Any, frame: Frame) -> Any:
-        place = self.places[frame.position].inside(self.parents[frame.position], 0)
-        if not (self.wraps_rules and place.markable) or place.in_jax_function:
-            return rule
-        root = Place(axes=tuple(place.vmaps), custom_call=place.custom_call)
-        return compat.replace_subfun(rule, _instrumented_rule(rule.call_wrapped, root))
+    def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Any], frame: Frame) -> list[Any]:
+        place = self.places[frame.position].inside(eqn, 0)
+        if not self.wraps_rules or place.in_jax_function or place.hidden:
+            return super().custom_call(eqn, primal, args, frame)
+        masks, guards = jax.tree.flatten(frame.context.guards)
+        root = Place(axes=tuple(place.vmaps), marked=not place.markable, custom_call=place.custom_call)
+
+        def annotated(rule: Callable[[], Any], masks: Sequence[Any]) -> Any:
+            return _run_annotated(rule, root, guards.unflatten(masks))
+
+        return eqn.primitive.bind(*args, *masks, **wrap_rules(with_primal(eqn, primal), len(args), masks, annotated))
+
+    def vmaps_around(self, frame: Frame) -> int:
+        return len(self.places[frame.position].vmaps)
+
+
+def _has_user_rules(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name in CUSTOM_CALLS and not compat.is_jax_function(eqn.params["call_jaxpr"])
 
 
 def _lanes_of_mask(shape: tuple[int, ...], sizes: Sequence[int | None], vmaps: int) -> marks.Lanes | None:
@@ -239,40 +275,28 @@ def _lanes_of_mask(shape: tuple[int, ...], sizes: Sequence[int | None], vmaps: i
     return tuple(choices[0].index(level) if level in choices[0] else None for level in range(len(sizes)))
 
 
-def annotate(
-    program: Staged, needs: Needs, *, tracks_lanes: bool, wraps_rules: bool, root: Place | None = None
-) -> Staged:
-    """`program` with marks at all its sites, under a label that says so.
-
-    Args:
-        program: A traced function, in which modules and `tap` have left their own marks.
-        needs: The optional marks to make.
-        tracks_lanes: Whether marks must stay right under a `vmap` that is applied later.
-        wraps_rules: Whether to annotate custom derivative rules too, should they run later.
-        root: The place of the whole program.
-    """
-    annotator = Annotator(needs, tracks_lanes=tracks_lanes, wraps_rules=wraps_rules, root=root or Place())
+def annotate(program: Staged, annotator: Annotator, guards: tuple[Guard, ...] = ()) -> Staged:
+    """`program` with marks at all its sites, under a label that says so. Modules and `tap` have theirs already."""
 
     def annotated(*args: Any) -> Any:
+        frame = Frame(context=Context(guards=guards))
         with jax.named_scope(Label("jaxtap", role="marked")):
-            return program.tree.unflatten(annotator.run(program.jaxpr, [*program.consts, *args], Frame()))
+            return program.tree.unflatten(annotator.run(program.jaxpr, [*program.consts, *args], frame))
 
     return stage(annotated, program.in_avals, program.jaxpr)
 
 
-def _instrumented_rule(rule: Callable[..., Any], root: Place) -> Callable[..., Any]:
-    def run(*args: Any) -> Any:
-        sessions = listening()
-        if not sessions:
-            return rule(*args)
-        templates = []
+def _run_annotated(rule: Callable[[], Any], root: Place, guards: tuple[Guard, ...]) -> Any:
+    """Runs a custom derivative rule, with marks if anyone still wants them."""
+    sessions, templates = listening(), []
+    if not sessions:
+        return rule()
 
-        def traced() -> list[Any]:
-            leaves, template = cut(rule(*args), lambda leaf: isinstance(leaf, jax.core.Tracer))
-            templates.append(template)
-            return leaves
+    def traced() -> list[Any]:
+        leaves, template = cut(rule(), lambda leaf: isinstance(leaf, jax.core.Tracer))
+        templates.append(template)
+        return leaves
 
-        results = annotate(stage(traced, []), sessions[-1].needs, tracks_lanes=True, wraps_rules=True, root=root)()
-        return templates[0].fill(results)
-
-    return run
+    program = stage(traced, [])
+    annotator = Annotator(sessions[-1].needs, tracks_lanes=True, wraps_rules=True, root=root)
+    return templates[0].fill(annotate(program, annotator, guards)())

@@ -21,6 +21,7 @@ class Call:
     # How many loop bodies and branches were being traced around it, to tell if JAX has moved it out of them.
     loops: int = 0
     branches: int = 0
+    serial: int = 0  # Counts up in the order of tracing, for modules and `tap`.
 
     def address(self, depth: int) -> Address | None:
         return (self.name,) if self.addresses is None else self.addresses.get(depth)

@@ -38,6 +38,7 @@ class Note:
     phase: str = "value"  # or "tangent", "adjoint"
     gated: tuple[int, ...] = ()  # The leaves that pass the gate, or in the later phases that had a tangent.
     problem: str | None = None  # Why the operands cannot be used.
+    splits: int = 0  # How often linearization has put it on the primal side.
 
     @property
     def guards(self) -> int:
@@ -184,7 +185,9 @@ def _record_partial_eval(trace: Any, *operands: Any, note: Note) -> list[Any]:
     tracers = [trace.to_jaxpr_tracer(operand) for operand in operands]
     if compat.is_hoisting():  # A value that is the same at every step is still recorded at every step.
         tracers = [trace.instantiate_const(tracer) for tracer in tracers]
-    elif not all(tracer.is_known() for tracer in tracers):
+    elif all(tracer.is_known() for tracer in tracers):
+        note = dataclasses.replace(note, splits=note.splits + 1)
+    else:
         problem = "it depends on tangents, which reverse mode never computes; tap the primal value alone"
         tracers, note = [True], dataclasses.replace(note, present=(), lanes=(), problem=problem)
     return trace.default_process_primitive(record_p, tracers, {"note": note})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import heapq
 import itertools
 from collections import defaultdict
@@ -13,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Position
 from jaxtap._sites import marks
-from jaxtap._sites.annotate import site_of
+from jaxtap._sites.annotate import last_uses, site_of
 from jaxtap._sites.labels import Address, Call, Label
 from jaxtap._sites.places import Place, locate
 from jaxtap._sites.session import Session
@@ -83,6 +84,17 @@ class Node:
         return "/".join(self.address[shared:])
 
 
+def _repeats(spot: Spot, first: Spot | None) -> bool:
+    """Whether a record is only the backward pass computing a value again, as it does for `remat` and `while`."""
+    if first is None:
+        return False
+    derivatives = [[id(entry) for entry in each.place.passes if entry.name == "jvp"] for each in (spot, first)]
+    is_later = len(spot.place.transposes) > len(first.place.transposes)
+    # Linearization splits off a `while` loop's primal part, and leaves the whole loop on the other side.
+    is_leftover = spot.place.in_while and spot.note.splits < first.note.splits
+    return spot.place.recomputed or is_leftover or (is_later and derivatives[0] == derivatives[1])
+
+
 class Survey:
     """The sites of a jaxpr, in the order of the forward pass, each after those within it."""
 
@@ -93,6 +105,7 @@ class Survey:
         self._plain: dict[tuple[Node | None, int], Node] = {}
         self._backward: dict[Node | None, Node] = {}
         self._gates: dict[tuple[Call, str, str], Position] = {}
+        self._unmarked_loops: set[tuple[str, frozenset[int]]] = set()
         self._clock = itertools.count()
         self.differentiates = False
         self.containers: set[Position] = set()  # The equations that hold marks.
@@ -123,7 +136,7 @@ class Survey:
         return node.path if node else ""
 
     def _walk(self, jaxpr: Any, position: Position, outer: Place) -> None:
-        previous = None
+        previous, used = None, functools.cache(lambda: last_uses(jaxpr))
         for index, (eqn, place) in enumerate(zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)):
             here = (*position, index)
             if marks.is_mark(eqn):
@@ -135,12 +148,19 @@ class Survey:
             if not (place.marked or place.hidden or place.markable):
                 self._visit_unmarked(eqn, place, place is not previous)
             previous = place
-            for body, inner in enumerate(compat.bodies(eqn)):
+            if eqn.primitive.name == "while" and place.passes and not any(map(used().__contains__, eqn.outvars)):
+                place = dataclasses.replace(place, recomputed=True)  # Perhaps what linearization left behind.
+            bodies = list(enumerate(compat.bodies(eqn)))
+            for body, inner in reversed(bodies) if compat.is_if_else(eqn) else bodies:
                 self._walk(compat.opened(inner), (*here, body), place.inside(eqn, body))
 
     def _visit_unmarked(self, eqn: JaxprEqn, place: Place, is_new_place: bool) -> None:
         """Notes the scopes, loops and ops that could not be given marks."""
         call = None if place.transposes else site_of(eqn, place, self._session.needs.ops)
+        if call is not None and call.name == "while":  # Linearization makes two of it.
+            loop = compat.opened(compat.bodies(eqn)[0]).debug_info.func_src_info, place.entries
+            call = None if loop in self._unmarked_loops else call
+            self._unmarked_loops.add(loop)
         has_plain_scope = is_new_place and any(not isinstance(scope.entry.name, Label) for scope in place.scopes)
         if call is not None or (has_plain_scope and not place.recomputed):
             parent = self._resolve(place, eqn, None)
@@ -161,7 +181,7 @@ class Survey:
         spot = Spot(position, note, place, gate, self._problem(note, place))
         if note.phase == "adjoint":
             self._pair(spot)
-        elif not (place.recomputed and any(note.slot in node.values for node in self._instances[call])):
+        elif not any(_repeats(spot, node.values.get(note.slot)) for node in self._instances[call]):
             self._resolve(place, eqn, call)
             node = self._instances[call][-1]
             node.values[note.slot], node.eqn = spot, eqn
@@ -261,6 +281,8 @@ class Survey:
         while queue:
             path = heapq.heappop(queue)[1]
             nodes = sorted(claims[path], key=rank.__getitem__)
+            if all(node.call.serial for node in nodes) and any(map(self.is_laid_out_by_jax, nodes)):
+                nodes.sort(key=lambda node: node.call.serial)  # A batched `cond` has its true branch last.
             free = (numbered for n in itertools.count() if (numbered := f"{path}#{n}") not in claims)
             for node in nodes:
                 node.path = path if len(nodes) == 1 else next(free)
