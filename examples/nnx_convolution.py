@@ -56,8 +56,8 @@ def main(_: Sequence[str]) -> None:
 
     try:
         with_nnx_grad(Net(x.dtype, nnx.Rngs(0), second=CarelessConv3d), x)
-    except ValueError as error:  # The traceback still has the line at fault, and a note names the module.
-        print("With a bare nnx.Param:", error, *error.__notes__, sep="\n")
+    except ValueError as error:  # The traceback still has the line at fault, and the message names the module.
+        print(f"With a bare nnx.Param:\n{error}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,414 @@
+"""Runs each example, and holds its numbers against an answer that jaxtap did not produce."""
+
+import functools
+import importlib.util
+import json
+import pathlib
+import re
+import subprocess
+import sys
+import traceback
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import matplotlib
+import numpy as np
+import pytest
+from absl import app, flags
+from absl.testing import flagsaver
+from flax import nnx
+from PIL import Image
+
+TESTS = pathlib.Path(__file__).parent
+EXAMPLES = TESTS.parent / "examples"
+
+
+@functools.cache  # A second import would define the flags again.
+def load(name):
+    spec = importlib.util.spec_from_file_location(f"examples.{name}", EXAMPLES / f"{name}.py")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@pytest.fixture
+def run(capsys, monkeypatch, tmp_path):
+    """Runs an example's `main` with flags in an empty directory, and returns what it printed on each stream."""
+    monkeypatch.chdir(tmp_path)
+    matplotlib.use("agg")
+
+    def run(example, *arguments):
+        with flagsaver.flagsaver():
+            example.main(flags.FLAGS(["example", *arguments]))
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    """Records the arguments and result of each call of an example's function, so that a test checks what `main` got."""
+
+    def spy(example, name):
+        calls, original = [], getattr(example, name)
+
+        def recording(*args):
+            calls.append((args, original(*args)))
+            return calls[-1][1]
+
+        monkeypatch.setattr(example, name, recording)
+        return calls
+
+    return spy
+
+
+def close(found, expected, rtol=1e-4, atol=1e-6):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=rtol, atol=atol), found, expected)
+    assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, expected)
+
+
+def rms(x, axis=None):
+    return np.sqrt(np.mean(np.asarray(x, np.float64) ** 2, axis))
+
+
+def dense(params, x):
+    return x @ params["kernel"] + params["bias"]
+
+
+def row(tree, i):
+    return jax.tree.map(lambda leaf: leaf[i], tree)
+
+
+def assert_is_a_picture(path):
+    with Image.open(path) as image:
+        assert min(image.size) > 300
+        assert len(np.unique(np.asarray(image.convert("L")))) > 50
+
+
+def test_every_example_has_a_test():
+    assert [path.name for path in EXAMPLES.glob("*.py") if f"test_{path.stem}" not in globals()] == []
+
+
+def test_every_example_can_be_imported_beside_the_others():
+    assert all(callable(load(path.stem).main) for path in EXAMPLES.glob("*.py"))
+
+
+def test_an_example_runs_as_a_script(tmp_path):
+    command = [sys.executable, "-W", "error", EXAMPLES / "solver_monitor.py", "--points=3", "--every=10"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    assert printed.startswith("step      0: hottest 7.071e-01, change 2.929e-01\nstep     10:")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_quickstart(run, spy):
+    example = load("quickstart")
+    calls = spy(example, "capture")
+    printed = run(example, "--depth=3").out
+    [((_, variables, x), taps)] = calls
+    params = variables["params"]
+
+    def unrolled(zeros):
+        outputs = [dense(params["embed"], x)]
+        for i, zero in enumerate(zeros):
+            outputs.append(example.Block().apply({"params": row(params["blocks"], i)}, outputs[-1], None)[0] + zero)
+        return jnp.mean(dense(params["head"], outputs[-1]) ** 2), jnp.stack(outputs[1:])
+
+    adjoints, outputs = jax.jit(jax.grad(unrolled, has_aux=True))(jnp.zeros((3, 32, 16)))
+    close(taps.intermediates["blocks"][0], rms(outputs, (1, 2)))
+    close(taps.adjoints["blocks"][0], rms(adjoints, (1, 2)))
+    assert re.search(r"blocks +f32\[3\]", printed)
+
+
+def test_jacobian_adjoints(run, spy):
+    example = load("jacobian_adjoints")
+    calls = spy(example, "capture")
+    assert "d model / d input of Sequential/layers_0" in run(example).out
+    [((variables, x), taps)] = calls
+
+    jacobians = {}
+    for name, layer in jax.device_get(variables["params"]).items():
+        x = np.tanh(dense(layer["dense"], np.asarray(x)))
+        jacobians[name] = (1 - x**2)[:, None] * layer["dense"]["kernel"].T
+    product = np.eye(2)
+    for name in ("layers_2", "layers_1", "layers_0"):
+        close(taps.adjoints[name], product)
+        product = product @ jacobians[name]
+        close(taps.input_adjoints[name], product)
+
+
+def test_scan_states(run, spy):
+    example = load("scan_states")
+    lstm_calls, stack_calls = spy(example, "lstm_states"), spy(example, "layer_outputs")
+    assert len(run(example).out.splitlines()) == 5 + 3
+
+    [((variables, xs), states)] = lstm_calls
+    state = (jnp.zeros((1, 3)),) * 2
+    for t in range(5):
+        state, _ = nn.LSTMCell(3).apply({"params": variables["params"]["cell"]}, state, xs[:, t])
+        close(row(states, t), state)
+
+    [((variables, x), outputs)] = stack_calls
+    for i in range(3):
+        x = np.tanh(dense(row(variables["params"]["layers"]["dense"], i), x))
+        close(outputs[i], x)
+
+
+def test_custom_vjp_taps(run, spy):
+    example = load("custom_vjp_taps")
+    calls = spy(example, "capture")
+    assert "backward/inner" in run(example).out
+    [((variables, x), (grads, taps))] = calls
+
+    y = dense(jax.device_get(variables["params"]["weights"]["params"]), np.asarray(x))
+    clipped = np.clip(2 * y, -0.5, 0.5)
+    assert not np.allclose(clipped, 2 * y)
+    close(taps.intermediates["Clipped/inner"], y)
+    close(taps.adjoints["Clipped"], 2 * y)
+    close(taps.adjoints["backward/inner"], clipped)
+    close(grads["params"]["weights"]["params"], {"kernel": np.outer(x, clipped), "bias": clipped})
+
+
+def test_nnx_convolution(run, spy):
+    example = load("nnx_convolution")
+    calls = spy(example, "with_nnx_grad"), spy(example, "with_split_and_merge")
+    assert "Net/second" in run(example).out.split("With a bare nnx.Param:")[1]
+
+    def convolve(x, kernel):
+        n = x.shape[-1] - 1
+        return sum(
+            jnp.einsum("bi...,oi->bo...", x[..., d : d + n, h : h + n, w : w + n], kernel[..., d, h, w])
+            for d, h, w in np.ndindex(2, 2, 2)
+        )
+
+    @jax.jit
+    @jax.grad
+    def by_hand(nudged, x):
+        for kernel, zero in nudged.values():
+            x = convolve(x, kernel) + zero
+        return jnp.mean(jnp.abs(x) ** 2)
+
+    for of_one_route in calls:
+        assert [x.dtype for (_, x), _ in of_one_route] == [jnp.float32, jnp.complex64]
+        for (model, x), (grads, taps) in of_one_route:
+            nudged = {
+                "first": (model.first.kernel[...], jnp.zeros((1, 3, 3, 3, 3), x.dtype)),
+                "second": (model.second.kernel[...], jnp.zeros((1, 1, 2, 2, 2), x.dtype)),
+            }
+            close({name: (grads[name]["kernel"][...], taps.adjoints[name]) for name in nudged}, by_hand(nudged, x))
+
+
+def test_a_bare_param_error_keeps_the_users_line_and_names_the_module():
+    example = load("nnx_convolution")
+    model, x = example.Net(jnp.float32, nnx.Rngs(0), second=example.CarelessConv3d), jnp.ones((1, 2, 4, 4, 4))
+    with pytest.raises(ValueError, match="__jax_array__") as untapped:
+        nnx.grad(example.loss)(model, x)
+    with pytest.raises(ValueError, match="Net/second") as tapped:
+        example.with_nnx_grad(model, x)
+    assert str(tapped.value).startswith(str(untapped.value))
+    assert any("jax.lax.conv(x, self.kernel," in frame.line for frame in traceback.extract_tb(tapped.tb))
+
+
+def test_quantization_stats(run):
+    # The outputs are -5, 0 and 6, and the gradient of a square is twice the output.
+    peaks = re.findall(r"activation peak (\S+), gradient peak (\S+)", run(load("quantization_stats")).out)
+    assert peaks == [("3.0", "10.0"), ("4.0", "10.0"), ("4.0", "12.0")]
+
+
+def test_distilgpt2(run, spy):
+    example, reference = load("distilgpt2"), json.loads((TESTS / "data/distilgpt2.json").read_text())
+    calls = spy(example, "capture")
+    assert "Taps of 19 sites" in run(example, f"--sentence={reference['text']}").out
+    [(_, (loss, taps))] = calls
+
+    close(loss, reference["loss"], rtol=1e-3)
+    assert len(taps.intermediates) == len(reference["rms"])
+    for name, expected in reference["rms"].items():
+        path = name.replace(".", "/")
+        found = {"output": taps.intermediates[path], "adjoint": taps.adjoints[path]}
+        close({kind: jax.tree.leaves(value)[0] for kind, value in found.items()}, expected, rtol=1e-3, atol=0)
+
+    with pytest.raises(app.UsageError, match="needs 2 to 1024 tokens, and has 1"):
+        run(example, "--sentence=Hello")
+
+
+def test_backward_rules(run, spy):
+    example = load("backward_rules")
+    plain_calls, feedback_calls = spy(example, "straight_through_grads"), spy(example, "feedback_grads")
+    assert "exact: [0. 0. 0.]" in run(example).out
+    [(_, straight_through)], [(arguments, with_feedback)] = plain_calls, feedback_calls
+    variables, feedback, x = jax.device_get(arguments)
+    params = variables["params"]
+
+    code = np.round(dense(params["encoder"], x))
+    adjoint = 2 * (dense(params["decoder"], code) - 1)
+    for grads, way_back in (
+        (straight_through, params["decoder"]["kernel"].T),
+        (with_feedback, feedback["params"]["kernel"]),
+    ):
+        expected = {
+            "encoder": {"kernel": x.T @ adjoint @ way_back, "bias": (adjoint @ way_back).sum(0)},
+            "decoder": {"kernel": code.T @ adjoint, "bias": adjoint.sum(0)},
+        }
+        close(grads["params"], expected, atol=1e-4)
+
+
+def test_solver_monitor(run):
+    printed = run(load("solver_monitor"), "--points=51", "--every=500").out
+    steps, hottest, change = np.array(re.findall(r"step +(\d+): hottest (\S+), change (\S+)", printed), float).T
+
+    rate = np.cos(np.pi / 52)  # A half sine wave is an eigenvector of the sweep, with this eigenvalue.
+    close(steps, np.arange(0, np.log(1e-8 / (1 - rate)) / np.log(rate), 500))
+    close(hottest, rate ** (steps + 1), rtol=2e-3, atol=0)
+    close(change, rate**steps * (1 - rate), rtol=2e-3, atol=0)
+
+
+def test_activation_patching(run, spy, monkeypatch):
+    from transformers.models.gpt2.modeling_flax_gpt2 import FlaxGPT2Block
+
+    example = load("activation_patching")
+    monkeypatch.setattr(example, "load", functools.cache(example.load))
+    calls = spy(example, "sweep")
+    printed = run(example, "--heatmap=pictures/map.png").out
+    [((model, params, clean, corrupted), (answers, restored))] = calls
+    assert "Restoring ' French' over ' German'" in printed
+    assert re.search(r"block 0: \d+% at position 1, ' France'", printed)
+    assert "block 5: 100% at position 5, ' speak'" in printed
+    assert_is_a_picture("pictures/map.png")
+
+    # The same experiment, with the blocks called one at a time.
+    weights = params["transformer"]
+    block = jax.jit(lambda layer, x: FlaxGPT2Block(model.config).apply({"params": layer}, x[None])[0][0])
+    direction = np.subtract(*np.asarray(weights["wte"]["embedding"])[answers])
+
+    def states_from(x, first):
+        return [x := block(weights["h"][str(i)], x) for i in range(first, 6)]
+
+    def gap(x):
+        return nn.LayerNorm(model.config.layer_norm_epsilon).apply({"params": weights["ln_f"]}, x[-1]) @ direction
+
+    good, bad = (
+        states_from(weights["wte"]["embedding"][ids] + weights["wpe"]["embedding"][:6], 0) for ids in (clean, corrupted)
+    )
+    gaps = np.zeros((6, 6))
+    for layer, position in np.ndindex(6, 6):
+        mixed = bad[layer].at[position].set(good[layer][position])
+        gaps[layer, position] = gap([mixed, *states_from(mixed, layer + 1)][-1])
+    close(restored, (gaps - gap(bad[-1])) / (gap(good[-1]) - gap(bad[-1])), atol=1e-3)
+
+    with pytest.raises(app.UsageError, match="number of tokens"):
+        run(example, "--corrupted=In Germany")
+    with pytest.raises(app.UsageError, match="nothing to restore"):
+        run(example, f"--corrupted={example.CLEAN.default}")
+
+
+def test_training_log(run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    example = load("training_log")
+    assert "41/41" in run(example, "--steps=41", "--log_every=20", "--logdir=logs").err
+    log = EventAccumulator("logs").Reload()
+    assert len(log.Tags()["scalars"]) == 1 + 3 * 2 * 6  # The loss, and six statistics of two kinds for three layers.
+
+    model, (x, y) = example.Mlp(nnx.Rngs(0)), example.batch(0)
+    first = model.layers[0](x)
+
+    def rest(first):
+        return jnp.mean((model.head(nnx.gelu(model.layers[1](nnx.gelu(first)))) - y) ** 2)
+
+    for kind, value in ("intermediates", first), ("adjoints", jax.jit(jax.grad(rest))(first)):
+        for name, expected in {"rms": rms(value), "std": np.std(value), "absmax": np.abs(value).max()}.items():
+            close(log.Scalars(f"{kind}/Mlp/layers/0/{name}")[0].value, expected, atol=0)
+
+    # The head's adjoint is the residual times 2 / 64, so it gives the loss at every step.
+    losses, adjoints = log.Scalars("loss"), log.Scalars("adjoints/Mlp/head/rms")
+    assert [event.step for event in adjoints] == [0, 20, 40]
+    close([(32 * event.value) ** 2 for event in adjoints], [event.value for event in losses])
+    assert losses[-1].value < losses[0].value / 2
+
+
+def test_vanishing_gradients(run, spy):
+    example = load("vanishing_gradients")
+    calls = spy(example, "capture")
+    assert "plain: the first step gets" in run(example, "--length=30", "--figure=flow.png").out
+    assert_is_a_picture("flow.png")
+    [((variables, xs), taps)] = calls
+
+    def nudged(zeros):
+        def step(states, inputs):
+            states, _ = example.Cells().apply({"params": variables["params"]["cells"]}, states, inputs[0])
+            return jax.tree.map(jnp.add, states, inputs[1]), states
+
+        last, states = jax.lax.scan(step, dict.fromkeys(zeros, jnp.zeros((16, 32))), (xs, zeros))
+        return jnp.mean(last["plain"] ** 2) + jnp.mean(last["gru"] ** 2), states
+
+    zeros = dict.fromkeys(("plain", "gru"), jnp.zeros((30, 16, 32)))
+    adjoints, states = jax.jit(jax.grad(nudged, has_aux=True))(zeros)
+    found = taps.carry_adjoints["scan"], taps.carries["scan"]
+    close(found, jax.tree.map(lambda rows: rms(rows, (1, 2)), (adjoints, states)), rtol=1e-3, atol=0)
+    assert found[0]["plain"][0] < found[0]["gru"][0] / 1000
+
+
+def test_grad_cam(run, spy):
+    example = load("grad_cam")
+    calls = spy(example, "grad_cam")
+    assert "Class: military uniform" in run(example).out
+    assert_is_a_picture("build/grad_cam.png")
+    [((model, pixels), (label, evidence))] = calls
+
+    # The head is a mean and a dense layer, so the adjoint is that layer's column over the number of cells.
+    features = jax.jit(lambda params: model(pixels, params=params, output_hidden_states=True).hidden_states[-1])
+    column = model.params["params"]["classifier"]["1"]["kernel"][:, label]
+    close(evidence, np.maximum(np.einsum("chw,c->hw", features(model.params)[0], column / 49), 0), atol=1e-4)
+
+
+def test_grad_cam_reads_any_size_and_mode_of_image(run, tmp_path):
+    example = load("grad_cam")
+    Image.new("L", (50, 20), 51).save(tmp_path / "gray.png")
+    close(example.read_photo(tmp_path / "gray.png"), np.full((224, 224, 3), 0.2))
+    with pytest.raises(FileNotFoundError, match=r"absent\.png"):
+        run(example, "--image=absent.png")
+
+
+def test_per_example_norms(run, spy):
+    example = load("per_example_norms")
+    calls = spy(example, "gradient_norms")
+    assert "The largest is example 5." in run(example).out
+    [(arguments, norms)] = calls
+    grads = jax.jit(jax.vmap(jax.grad(example.loss), (None, 0, 0)))(*arguments)
+    close(norms, np.linalg.norm(np.hstack([leaf.reshape(8, -1) for leaf in jax.tree.leaves(grads)]), axis=1))
+
+
+def test_kfac_factors(run, spy):
+    example = load("kfac_factors")
+    calls = spy(example, "factors")
+    assert "Classifier/hidden: A (4, 4), G (6, 6)" in run(example).out
+    [((model, x, labels), (of_inputs, of_adjoints))] = calls
+
+    x, first, second = map(np.asarray, (x, model.hidden.kernel[...], model.head.kernel[...]))
+    hidden = np.tanh(x @ first)
+    odds = np.exp(hidden @ second)
+    error = odds / odds.sum(1, keepdims=True) - np.eye(3)[labels]
+    for name, (a, g) in {"hidden": (x, error @ second.T * (1 - hidden**2)), "head": (hidden, error)}.items():
+        close((of_inputs[name], of_adjoints[name]), (a.T @ a / 64, g.T @ g / 64))
+
+
+def test_int8_calibration(run, spy):
+    example = load("int8_calibration")
+    calibrations, runs = spy(example, "calibrate"), spy(example, "apply_quantized")
+    assert 0 < float(re.search(r"held-out data: (\S+)%", run(example).out)[1]) < 5
+    [((variables, seen), scales)], [((_, _, x), quantized)] = jax.device_get((calibrations, runs))
+
+    for name, layer in variables["params"].items():
+        close(scales[name], np.abs(seen).max() / 127)
+        y = dense(layer, np.clip(np.round(x / scales[name]), -127, 127) * scales[name])
+        seen, x = np.maximum(dense(layer, seen), 0), np.maximum(y, 0)
+    # A value on a rounding boundary may go either way, so one row is allowed to differ.
+    assert np.sum(np.abs(quantized - y).max(axis=1) > 1e-5) <= 1
+
+
+def test_port_check(run, spy):
+    example = load("port_check")
+    calls = spy(example, "first_mismatch")
+    assert "First mismatch: Port/block0/norm" in run(example).out
+    assert [(port.epsilon, path) for (port, _, _), path in calls] == [(1e-6, "Port/block0/norm"), (1e-5, None)]
