@@ -1,0 +1,160 @@
+"""Small models that know nothing of jaxtap, and answers that come from plain JAX."""
+
+import collections
+import contextlib
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.extend.core import jaxprs_in_params
+
+
+def normal(seed, *shape):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape).astype(np.float32) * 0.7)
+
+
+X = normal(0, 2, 3)
+W = normal(1, 3, 3)
+XS = normal(2, 4, 2, 3)
+
+
+def assert_close(found, expected, tol=1e-5):
+    """Requires the same containers, shapes and numbers."""
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    assert jax.tree.leaves(expected), "there is nothing to compare"
+    for (keys, one), other in zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True):
+        assert np.shape(one) == np.shape(other), jax.tree_util.keystr(keys)
+        np.testing.assert_allclose(one, other, rtol=tol, atol=tol, err_msg=jax.tree_util.keystr(keys))
+
+
+def stack(rows):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
+
+
+def energy(y):
+    """A loss whose gradient differs at every element."""
+    return jnp.sum(jnp.sin(y) + y**2)
+
+
+def scoped(name, fn):
+    return jax.named_scope(name)(lambda *args: fn(*args))
+
+
+def layer(w, x):
+    with jax.named_scope("layer"):
+        return jnp.tanh(x @ w)
+
+
+def zeros_added(loss):
+    """The values and adjoints of `loss(probe)`, from a zero that `probe(name, value)` adds to each value.
+
+    Loops must be unrolled in Python. The values of a name that is probed several times are stacked.
+    """
+
+    def run(zeros):
+        seen = collections.defaultdict(list)
+
+        def probe(name, value):
+            if zeros is not None:
+                value = jax.tree.map(jnp.add, value, zeros[name][len(seen[name])])
+            seen[name].append(value)
+            return value
+
+        return loss(probe), dict(seen)
+
+    def answer():
+        zeros = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(lambda: run(None)[1]))
+        return jax.grad(run, has_aux=True)(zeros)[::-1]
+
+    return tuple(
+        {name: rows[0] if len(rows) == 1 else stack(rows) for name, rows in found.items()}
+        for found in jax.jit(answer)()
+    )
+
+
+def assert_taps(taps, expected, tol=1e-5):
+    """Compares intermediates and adjoints with what `zeros_added` gave."""
+    values, adjoints = expected
+    assert_close({name: taps.intermediates[name] for name in values}, values, tol)
+    assert_close({name: taps.adjoints[name] for name in adjoints}, adjoints, tol)
+
+
+def equations(jaxpr):
+    """Every equation of a jaxpr, at any depth."""
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for body in jaxprs_in_params(eqn.params):
+            yield from equations(body)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Gives a list that gains an entry whenever XLA compiles."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def dense(params, x):
+    return x @ params["kernel"] + params["bias"]
+
+
+class Mlp(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(3, name="out")(jnp.tanh(nn.Dense(5, name="hidden")(x)))
+
+
+MLP = {
+    "params": {
+        "hidden": {"kernel": normal(3, 3, 5), "bias": normal(4, 5)},
+        "out": {"kernel": normal(5, 5, 3), "bias": normal(6, 3)},
+    }
+}
+
+
+def mlp_loss(variables, x):
+    return energy(Mlp().apply(variables, x))
+
+
+def probed_mlp(probe, params, x):
+    return probe("out", dense(params["out"], jnp.tanh(probe("hidden", dense(params["hidden"], x)))))
+
+
+def mlp_answer(x=X):
+    return zeros_added(lambda probe: energy(probed_mlp(probe, MLP["params"], x)))
+
+
+class Affine(nnx.Module):
+    def __init__(self, seed, *stacked):
+        self.w = nnx.Param(normal(seed, *stacked, 3, 3))
+
+    def __call__(self, x):
+        return x @ self.w[...] + 0.25
+
+
+class Pair(nnx.Module):
+    def __init__(self, seed=10, *stacked):
+        self.first, self.second = Affine(seed, *stacked), Affine(seed + 1, *stacked)
+
+    def __call__(self, x):
+        return self.second(jnp.tanh(self.first(x)))
+
+
+def probed_pair(probe, pair, x, row=...):
+    hidden = probe("first", x @ pair.first.w[...][row] + 0.25)
+    return probe("second", jnp.tanh(hidden) @ pair.second.w[...][row] + 0.25)
+
+
+def pair_answer(pair, x=X):
+    return zeros_added(lambda probe: energy(probed_pair(probe, pair, x)))

@@ -1,0 +1,323 @@
+"""A user's `custom_jvp` and `custom_vjp` rules stay in force, and the sites in them are seen."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from models import MLP, XS, Mlp, Pair, W, X, assert_close, assert_taps, dense, energy, layer, mlp_answer, zeros_added
+
+import jaxtap
+from jaxtap import tap
+
+pytestmark = pytest.mark.filterwarnings("ignore::jaxtap.JaxtapWarning")
+
+gradients = pytest.mark.parametrize(
+    "gradient",
+    [jaxtap.grad_with_taps, lambda f, **options: jaxtap.transform(jax.grad(f), **options)],
+    ids=["gradient_call", "inner_grad"],
+)
+wrappers = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["bare", "jit", "remat"])
+
+
+@jax.custom_vjp
+def quantize(x):
+    return tap(jnp.round(x), "rounded")
+
+
+quantize.defvjp(lambda x: (tap(jnp.round(x), "rounded"), None), lambda _, g: (tap(jnp.clip(g, -1, 1), "clipped"),))
+
+
+@jax.custom_jvp
+def straight_through(x):
+    with jax.named_scope("round"):
+        return jnp.round(x)
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), 2 * tangents[0]))
+
+CLIPPED = np.clip(jax.grad(energy)(jnp.round(3 * X)), -1, 1)
+
+
+@gradients
+@wrappers
+def test_sites_in_forward_and_backward_rules_are_captured_once(gradient, wrap):
+    grad, taps = gradient(wrap(lambda x: energy(tap(quantize(tap(3 * x, "before")), "after"))))(X)
+    assert sorted(taps.intermediates) == ["after", "before", "clipped", "rounded"]
+    assert_close((grad, taps.adjoints["before"], taps.intermediates["clipped"]), (3 * CLIPPED, CLIPPED, CLIPPED))
+    assert_close(taps.intermediates["rounded"], jnp.round(3 * X))
+    assert "rounded" not in taps.adjoints
+    assert "adjoints" in taps.skipped["rounded"]
+
+
+def test_without_a_gradient_the_function_runs_and_its_rules_do_not():
+    y, taps = jaxtap.transform(quantize)(3 * X)
+    assert_close(dict(taps.intermediates), {"rounded": y})
+
+
+@gradients
+@pytest.mark.parametrize("over", [jax.lax.map, lambda f, x: jax.vmap(f)(x)], ids=["scan", "vmap"])
+def test_rows_of_a_backward_rule_line_up_with_those_of_the_forward_rule(gradient, over):
+    _, taps = gradient(lambda x: over(lambda row: energy(quantize(row)), x).sum(), where=["rounded", "clipped"])(3 * X)
+    assert_close((taps.intermediates["rounded"], taps.intermediates["clipped"]), (jnp.round(3 * X), CLIPPED))
+
+
+@gradients
+def test_backward_tags_of_two_calls_are_both_kept(gradient):
+    _, taps = gradient(lambda x: 0.25 * quantize(x).sum() + 0.5 * quantize(x).sum(), where="clipped")(1.0)
+    assert sorted(float(value) for value in taps.intermediates.values()) == [0.25, 0.5]
+
+
+@gradients
+def test_a_backward_rule_in_a_branch_is_masked_by_ran(gradient):
+    def loss(xs):
+        return jax.lax.map(lambda x: jax.lax.cond(x > 0, quantize, lambda x: x, x) / 2, xs).sum()
+
+    _, taps = gradient(loss, where="clipped")(jnp.array([1.0, 2.0, -1.0]))
+    assert taps.intermediates["clipped"].tolist() == [0.5, 0.5, 0]
+    assert taps.ran["clipped"].tolist() == [True, True, False]
+
+
+@wrappers
+def test_a_bypassed_scope_has_a_value_and_no_adjoint(wrap):
+    grad, taps = jaxtap.grad_with_taps(wrap(lambda x: straight_through(x).sum()))(3 * X)
+    assert_close((grad, dict(taps.intermediates)), (np.full(X.shape, 2), {"round": jnp.round(3 * X)}))
+    assert not taps.adjoints
+    assert "adjoints" in taps.skipped["round"]
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_an_outer_gradient_uses_the_rule_and_a_bypassed_value_carries_none(kind):
+    body = lambda x: tap(x**2, "square")
+    if kind == "jvp":
+        fn = jax.custom_jvp(body)
+        fn.defjvp(lambda primals, tangents: (primals[0] ** 2, 7 * tangents[0]))
+    else:
+        fn = jax.custom_vjp(body)
+        fn.defvjp(lambda x: (x**2, None), lambda _, g: (7 * g,))
+
+    def both(x):
+        y, taps = jaxtap.transform(fn)(x)
+        return y + taps.intermediates["square"]
+
+    assert jax.value_and_grad(both)(3.0) == jax.jit(jax.value_and_grad(both))(3.0) == (18, 7)
+
+
+def test_relu_keeps_its_derivative_at_zero_when_it_is_a_site():
+    grad, taps = jaxtap.grad_with_taps(lambda x: 3 * jax.nn.relu(x).sum(), where="@relu")(jnp.array([0.0, 1]))
+    assert (grad.tolist(), taps.adjoints["@relu"].tolist()) == ([0, 3], [3, 3])
+
+
+@gradients
+def test_a_site_that_a_jvp_rule_differentiates_has_its_adjoint(gradient):
+    apply = lambda x: Mlp().apply(MLP, x)
+    fn = jax.custom_jvp(apply)
+    fn.defjvp(lambda primals, tangents: jax.jvp(apply, primals, tangents))
+    assert_taps(gradient(lambda x: energy(fn(x)))(X)[1], mlp_answer())
+
+
+@gradients
+def test_an_inner_network_given_as_a_non_differentiable_argument(gradient):
+    @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+    def scaled(apply, scale, variables, x):
+        return apply(variables, x)
+
+    def backward(apply, scale, residuals, g):
+        return jax.vjp(apply, *residuals)[1](scale * g)
+
+    scaled.defvjp(lambda apply, scale, variables, x: (apply(variables, x), (variables, x)), backward)
+
+    class Host(nn.Module):
+        def __call__(self, x):
+            return scaled(Mlp(parent=None).apply, 2.0, MLP, x)
+
+    loss = lambda x: energy(Host().apply({}, x))
+    grad, taps = jax.jit(gradient(loss, where="hidden"))(X)
+    values, adjoints = mlp_answer()
+    assert_close(grad, jax.grad(loss)(X))
+    assert_close(
+        dict(taps.intermediates), dict.fromkeys(["Host/Mlp/hidden", "Host/backward/Mlp/hidden"], values["hidden"])
+    )
+    assert_close(dict(taps.adjoints), {"Host/backward/Mlp/hidden": 2 * adjoints["hidden"]})
+    assert "adjoints" in taps.skipped["Host/Mlp/hidden"]
+
+
+@gradients
+def test_a_forward_rule_that_saves_a_pullback_gives_the_adjoints_of_that(gradient):
+    apply = lambda x: Mlp().apply(MLP, x)
+    fn = jax.custom_vjp(apply)
+    fn.defvjp(lambda x: jax.vjp(apply, x), lambda pullback, g: pullback(g))
+    assert_taps(gradient(lambda x: energy(fn(x)))(X)[1], mlp_answer())
+
+
+def test_a_scope_in_a_backward_rule_renumbers_nothing():
+    fn = jax.custom_vjp(lambda x: x)
+    fn.defvjp(lambda x: (x, None), lambda _, g: (layer(W, g),))
+    _, taps = jaxtap.grad_with_taps(lambda x: fn(layer(W, x)).sum())(X)
+    assert_close(dict(taps.intermediates), {"layer": jnp.tanh(X @ W), "backward/layer": jnp.tanh(jnp.ones_like(X) @ W)})
+
+
+def closing_vjp(x, scale):
+    fn = jax.custom_vjp(lambda x: x)
+    fn.defvjp(lambda x: (x, None), lambda _, g: (g * scale,))
+    return fn(x)
+
+
+def closing_jvp(x, scale):
+    fn = jax.custom_jvp(lambda x: x)
+    fn.defjvp(lambda primals, tangents: (primals[0], tangents[0] * scale))
+    return fn(x)
+
+
+@gradients
+@pytest.mark.parametrize("closing", [closing_vjp, closing_jvp])
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit, jax.vmap], ids=["eager", "jit", "vmap"])
+def test_a_rule_may_close_over_a_traced_value(gradient, closing, outer):
+    loss = lambda x, scale: closing(tap(2 * x, "doubled"), scale + 1).sum()
+    grad, taps = outer(gradient(loss))(X, XS[0])
+    assert_close((grad, taps.adjoints["doubled"]), (2 * (XS[0] + 1), XS[0] + 1))
+
+
+def test_scopes_and_frozen_sites_have_adjoints_beside_a_rule_that_closes_over_a_traced_value():
+    loss = lambda x, scale: energy(closing_vjp(layer(W, x), scale + 1) * tap(scale, "frozen"))
+    _, taps = jax.jit(jaxtap.grad_with_taps(loss))(X, XS[0])
+    probed = lambda p: energy(closing_vjp(p("layer", jnp.tanh(X @ W)), XS[0] + 1) * p("frozen", XS[0]))
+    assert_taps(taps, zeros_added(probed))
+
+
+@pytest.mark.parametrize("closing", [closing_vjp, closing_jvp])
+@pytest.mark.parametrize("wrapper", ["transform", "instrument"])
+def test_a_gradient_outside_the_wrapper_passes_a_rule_that_closes_over_a_traced_value(closing, wrapper):
+    loss = lambda x, scale: closing(tap(2 * x, "doubled"), scale + 1).sum()
+    if wrapper == "transform":
+        grad = jax.jit(jax.grad(lambda *args: jaxtap.transform(loss)(*args)[0]))(X, XS[0])
+    else:
+        grad, _ = jax.jit(jaxtap.transform(jax.grad(jaxtap.instrument(loss))))(X, XS[0])
+    assert_close(grad, 2 * (XS[0] + 1))
+
+
+@pytest.mark.parametrize("closing", [closing_vjp, closing_jvp])
+def test_a_rule_that_closes_over_a_constant_is_never_stale(closing):
+    def run(scale):
+        loss = lambda x: jax.lax.map(lambda row: tap(closing(row, scale), "y"), x).sum()
+        return jax.grad(lambda x: jaxtap.transform(loss)(x)[0])(X), jaxtap.grad_with_taps(loss)(X)[0]
+
+    for scale in (2.0, 5.0):
+        assert_close(run(scale), (np.full(X.shape, scale),) * 2)
+
+
+@gradients
+def test_custom_gradient_closes_over_its_argument(gradient):
+    @jax.custom_gradient
+    def square(x):
+        return x**2, lambda g: tap(g * x, "halved")
+
+    grad, taps = jax.jit(gradient(lambda x: square(tap(x, "x")).sum()))(X)
+    assert_close((grad, taps.adjoints["x"], taps.intermediates["halved"]), (X, X, X))
+
+
+@gradients
+def test_a_rule_still_sees_symbolic_zeros(gradient):
+    fn = jax.custom_vjp(lambda x: (x, x))
+
+    def backward(_, gs):
+        return (gs[0] * (5 if isinstance(gs[1], jax.custom_derivatives.SymbolicZero) else 1),)
+
+    fn.defvjp(lambda x: ((x.value, x.value), None), backward, symbolic_zeros=True)
+    grad, taps = gradient(lambda x: tap(fn(x), "pair")[0])(1.0)
+    assert (grad, taps.adjoints["pair"][0]) == (5, 1)
+
+
+def test_a_frozen_site_before_a_rule_that_returns_no_gradient_has_a_zero_adjoint():
+    fn = jax.custom_vjp(lambda x, scale: x * scale)
+    fn.defvjp(lambda x, scale: (x * scale, scale), lambda scale, g: (g * scale, None))
+    grad, taps = jaxtap.grad_with_taps(lambda x: fn(x, tap(jnp.float32(3), "scale")))(2.0)
+    assert (grad, taps.adjoints["scale"]) == (3, 0)
+
+
+def test_a_frozen_site_does_not_make_a_forward_rule_replace_the_function():
+    fn = jax.custom_vjp(lambda x: x)
+    fn.defvjp(lambda x: (x + 1, None), lambda _, g: (g,))
+    loss = lambda w: w * fn(tap(jnp.float32(3), "frozen"))
+    assert jaxtap.value_and_grad_with_taps(loss)(2.0)[0] == jax.value_and_grad(loss)(2.0)
+
+
+def test_a_frozen_site_before_a_rule_that_refuses_is_skipped():
+    def refuse(_, g):
+        raise NotImplementedError("inference only")
+
+    fn = jax.custom_vjp(lambda x: 2 * x)
+    fn.defvjp(lambda x: (2 * x, None), refuse)
+    grad, taps = jaxtap.grad_with_taps(lambda w: w * tap(fn(tap(jnp.float32(3), "before")), "after"))(2.0)
+    assert (grad, taps.intermediates["before"], taps.adjoints["after"]) == (6, 3, 2)
+    assert "adjoints" in taps.skipped["before"]
+
+
+@gradients
+def test_a_while_loop_in_a_forward_rule_gives_its_rows(gradient):
+    run = lambda x: jax.lax.while_loop(lambda x: x < 5, lambda x: tap(2 * x, "doubled"), x)
+    fn = jax.custom_vjp(run)
+    fn.defvjp(lambda x: (run(x), None), lambda _, g: (8 * g,))
+    grad, taps = gradient(fn, where="doubled", max_steps=4)(1.0)
+    assert (grad, taps.intermediates["doubled"].tolist()) == (8, [2, 4, 8, 0])
+
+
+def test_second_derivatives_pass_through_a_rule():
+    fn = jax.custom_jvp(lambda x: tap(jnp.sin(x), "sine"))
+    fn.defjvp(lambda primals, tangents: (fn(*primals), 2 * jnp.cos(primals[0]) * tangents[0]))
+    inside, taps = jaxtap.transform(jax.grad(jax.grad(fn)))(1.0)
+    outside = jax.grad(lambda x: jaxtap.grad_with_taps(fn)(x)[0])(1.0)
+    assert_close((inside, outside, taps.intermediates["sine"]), (-2 * np.sin(1), -2 * np.sin(1), np.sin(1)))
+
+
+def test_statistics_from_both_rules_can_be_stored_in_an_nnx_variable():
+    class Quantized(nnx.Module):
+        def __init__(self):
+            self.scale, self.seen = nnx.Param(jnp.float32(3)), nnx.Variable(jnp.zeros(2))
+
+        def __call__(self, x):
+            return quantize(self.scale[...] * x)
+
+    @nnx.jit
+    def step(model, optimizer):
+        grads, taps = jaxtap.grad_with_taps(lambda m: m(X).sum() / 4, reduce=jaxtap.absmax)(model)
+        optimizer.update(model, grads)
+        model.seen[...] = jnp.stack([taps.intermediates[f"Quantized/{name}"] for name in ("rounded", "clipped")])
+
+    model = Quantized()
+    step(model, nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param))
+    assert_close(model.seen[...], np.array([np.abs(np.round(3 * X)).max(), 0.25]))
+    assert_close(model.scale[...], 3 - X.sum() / 4)
+
+
+def test_an_nnx_custom_vjp_keeps_its_rule_and_the_modules_paths():
+    fn = nnx.custom_vjp(lambda model, x: model(x))
+
+    def backward(model, gs):
+        return jax.tree.map(jnp.ones_like, gs[0][0]), 2 * gs[1]
+
+    fn.defvjp(lambda model, x: (model(x), model), backward)
+    loss, model = lambda model, x: energy(fn(model, x)), Pair()
+    grads, taps = jaxtap.grad_with_taps(loss, (0, 1))(model, X)
+    assert_close(grads, nnx.grad(loss, argnums=(0, 1))(model, X))
+    assert_close(taps.intermediates["Pair/first"], model.first(X))
+
+
+def test_a_linen_custom_vjp_keeps_its_rule_and_the_modules_paths():
+    class Signed(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            apply = lambda module, x: module(x)
+            backward = lambda pullback, g: jax.tree.map(jnp.sign, pullback(g))
+            fn = nn.custom_vjp(apply, lambda module, x: nn.vjp(apply, module, x), backward)
+            return fn(nn.Dense(5, name="hidden"), x)
+
+    variables = {"params": {"hidden": MLP["params"]["hidden"]}}
+    loss = lambda variables: energy(Signed().apply(variables, X))
+    grads, taps = jaxtap.grad_with_taps(loss)(variables)
+    assert_close(grads, jax.grad(loss)(variables))
+    assert_close(taps.intermediates["Signed/hidden"], dense(MLP["params"]["hidden"], X))

@@ -1,0 +1,184 @@
+"""Equinox modules: attribute paths, also through the filtered transforms."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from models import X, assert_close, assert_taps, energy, normal, zeros_added
+
+import jaxtap
+
+
+class Linear(eqx.Module):
+    w: jax.Array
+
+    def __call__(self, x):
+        return x @ self.w
+
+    def transposed(self, x):
+        return x @ self.w.T
+
+
+class Net(eqx.Module):
+    first: Linear
+    second: Linear
+    activation: object = jnp.tanh
+    how: object = eqx.field(static=True, default=lambda module, x: module(x))
+
+    def __call__(self, x):
+        return self.how(self.second, self.activation(self.how(self.first, x)))
+
+
+def build(seed=0, *stacked, **fields):
+    return Net(Linear(normal(seed, *stacked, 3, 3)), Linear(normal(seed + 1, *stacked, 3, 3)), **fields)
+
+
+def call(model, x):
+    return model(x)
+
+
+def loss(model, x):
+    return energy(model(x))
+
+
+def probed(probe, net, x, row=...):
+    return probe("second", jnp.tanh(probe("first", x @ net.first.w[row])) @ net.second.w[row])
+
+
+def answer(net):
+    return zeros_added(lambda probe: energy(probed(probe, net, X)))
+
+
+PATHS = ["Net/first", "Net/second", "Net"]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda net: jaxtap.transform(net)(X),
+        lambda net: jaxtap.transform(net.__call__)(X),
+        lambda net: jaxtap.transform(lambda x: net(x))(X),
+        lambda net: jaxtap.transform(eqx.filter_jit(net))(X),
+        lambda net: jaxtap.transform(eqx.filter_jit(call))(net, X),
+        lambda net: jaxtap.transform(eqx.filter_vmap(net))(X),
+        lambda net: jaxtap.transform(jax.vmap(net))(X),
+        lambda net: eqx.filter_jit(jaxtap.transform(call))(net, X),
+        lambda net: jax.jit(jaxtap.transform(net))(X),
+    ],
+    ids=["module", "method", "closure", "jitted", "argument", "filter_vmap", "vmap", "in_jit", "module_in_jit"],
+)
+def test_paths_are_attribute_paths(run):
+    y, taps = run(build())
+    assert list(taps.intermediates) == PATHS
+    assert_close((taps.intermediates["first"], y), (X @ build().first.w, build()(X)))
+
+
+@pytest.mark.parametrize(
+    "gradient",
+    [
+        jaxtap.grad_with_taps,
+        lambda f: jaxtap.transform(eqx.filter_grad(f)),
+        lambda f: jaxtap.transform(eqx.filter_jit(eqx.filter_grad(eqx.filter_checkpoint(f)))),
+    ],
+    ids=["gradient_call", "filter_grad", "jit_and_checkpoint"],
+)
+def test_gradients_are_those_of_filter_grad(gradient):
+    grads, taps = gradient(loss)(build(), X)
+    assert_close(grads, eqx.filter_grad(loss)(build(), X))
+    assert list(taps.adjoints) == PATHS
+    assert_taps(taps, answer(build()))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        lambda module, x: jax.vmap(module)(x),
+        lambda module, x: eqx.filter_vmap(module)(x),
+        lambda module, x: eqx.filter_checkpoint(module)(x),
+        lambda module, x: eqx.filter_jit(module)(x),
+        eqx.filter_jit(call),
+        eqx.filter_checkpoint(call),
+        jax.jit(call),
+        lambda module, x: eqx.combine(*eqx.partition(module, eqx.is_array))(x),
+    ],
+    ids=["vmap", "filter_vmap", "checkpoint", "jit", "shared_jit", "shared_checkpoint", "jax_jit", "combine"],
+)
+def test_transformed_siblings_of_one_class_keep_their_own_paths(how):
+    _, taps = jaxtap.grad_with_taps(loss)(build(how=how), X)
+    assert list(taps.adjoints) == PATHS
+    assert_taps(taps, answer(build()))
+
+
+def test_layers_scanned_over_their_partition_keep_their_path():
+    class Tower(eqx.Module):
+        layers: Net
+
+        def __call__(self, x):
+            arrays, rest = eqx.partition(self.layers, eqx.is_array)
+            return jax.lax.scan(lambda x, row: (eqx.combine(row, rest)(x), None), x, arrays)[0]
+
+    tower = Tower(build(0, 2))
+    _, taps = jaxtap.grad_with_taps(loss, where=Linear)(tower, X)
+    assert list(taps.adjoints) == ["Tower/layers/first", "Tower/layers/second"]
+    assert_taps(taps, zeros_added(lambda p: energy(probed(p, tower.layers, probed(p, tower.layers, X, 0), 1))))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, eqx.filter_jit, eqx.filter_grad])
+def test_a_submodule_called_directly_keeps_its_whole_path_and_its_method(wrap):
+    _, taps = jaxtap.transform(wrap(lambda net: net.second.transposed(X).sum()))(build())
+    assert_close(dict(taps.intermediates), {"Net/second.transposed": X @ build().second.w.T})
+
+
+def test_a_shared_module_takes_its_first_path():
+    shared = Linear(normal(0, 3, 3))
+    for wrapper in (jaxtap.transform, jaxtap.grad_with_taps):
+        _, taps = wrapper(loss)(Net(shared, shared), X)
+        assert list(taps.intermediates) == ["Net/first#0", "Net/first#1", "Net"]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, eqx.filter_jit])
+def test_two_models_of_one_class_are_told_apart(wrap):
+    _, taps = jaxtap.transform(wrap(lambda a, b: a(X) + b(X)), where="first")(build(0), build(5))
+    assert_close(dict(taps.intermediates), {"Net#0/first": X @ build(0).first.w, "Net#1/first": X @ build(5).first.w})
+
+
+def test_library_layers_add_no_scope_of_their_own_and_dropout_in_inference_is_a_site():
+    model = eqx.nn.Sequential([eqx.nn.Linear(3, 2, key=jax.random.key(0)), eqx.nn.Dropout(inference=True)])
+    y, taps = jaxtap.transform(model)(X[0])
+    assert_close(
+        dict(taps.intermediates), dict.fromkeys(["Sequential/layers/0", "Sequential/layers/1", "Sequential"], y)
+    )
+    assert_close(y, model(X[0]))
+
+
+def test_a_stateful_layer_returns_its_new_state():
+    norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", mode="batch")
+    fn = jax.vmap(norm, (0, None), (0, None), axis_name="batch")
+    (y, new), taps = jaxtap.transform(fn, capture=("inputs", "intermediates"))(X, state)
+    expected = fn(X, state)
+    assert_close(jax.tree.leaves((y, new)), jax.tree.leaves(expected))
+    assert_close(taps.intermediates["BatchNorm"][0], expected[0])
+
+
+def test_a_module_that_calls_another_of_its_class_is_two_sites():
+    class Chain(eqx.Module):
+        rest: object
+
+        def __call__(self, x):
+            return 2 * (x if self.rest is None else eqx.filter_jit(self.rest)(x))
+
+    _, taps = jaxtap.transform(Chain(Chain(None)))(jnp.float32(1))
+    assert_close(dict(taps.intermediates), {"Chain/rest": 2.0, "Chain": 4.0})
+
+
+def test_a_checkpointed_while_loop_keeps_its_gradient():
+    def run(net, x):
+        step = lambda c: (c[0] + 1, net(c[1]))
+        return energy(eqx.internal.while_loop(lambda c: c[0] < 2, step, (0, x), max_steps=3, kind="checkpointed")[1])
+
+    tapped = jaxtap.grad_with_taps(run, where="first", capture="intermediates", max_steps=3)
+    grads, taps = eqx.filter_jit(tapped)(build(), X)
+    values, _ = zeros_added(lambda p: energy(probed(p, build(), probed(p, build(), X))))
+    assert_close(grads, eqx.filter_grad(lambda net: energy(net(net(X))))(build()), 1e-4)
+    assert_close(taps.intermediates["Net/first"], np.concatenate([values["first"], np.zeros((1, 2, 3))]))

@@ -1,0 +1,450 @@
+"""JAX's transformations, inside and outside the wrappers."""
+
+import concurrent.futures
+import threading
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from models import (
+    MLP,
+    XS,
+    Mlp,
+    Pair,
+    W,
+    X,
+    assert_close,
+    assert_taps,
+    dense,
+    energy,
+    layer,
+    mlp_answer,
+    mlp_loss,
+    pair_answer,
+    probed_mlp,
+    scoped,
+    stack,
+    zeros_added,
+)
+
+import jaxtap
+from jaxtap import tap
+
+
+def loss_of_input(x):
+    return mlp_loss(MLP, x)
+
+
+def hidden(x):
+    return dense(MLP["params"]["hidden"], x)
+
+
+def layer_loss(w, x):
+    return energy(layer(w, x))
+
+
+def layer_answer(x):
+    return zeros_added(lambda probe: energy(probe("layer", jnp.tanh(x @ W))))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    "batch",
+    [
+        lambda f, axis: jaxtap.transform(jax.vmap(jax.grad(f), axis)),
+        lambda f, axis: jax.vmap(jaxtap.transform(jax.grad(f)), axis),
+        lambda f, axis: jax.vmap(jaxtap.grad_with_taps(f), axis),
+        lambda f, axis: jaxtap.grad_with_taps(lambda x: jax.vmap(f, axis)(x).sum()),
+        lambda f, axis: jaxtap.transform(jax.grad(lambda x: jax.vmap(jax.jit(f), axis)(x).sum())),
+    ],
+    ids=["around_vmap", "in_vmap", "gradient_in_vmap", "gradient_around_vmap", "grad_of_vmap_of_jit"],
+)
+def test_the_batch_axis_leads_wherever_the_vmap_is(batch, axis):
+    _, taps = jax.jit(batch(loss_of_input, axis))(jnp.moveaxis(XS, 0, axis))
+    assert_taps(taps, mlp_answer(XS))
+
+
+def test_nested_vmaps_add_axes_outermost_first():
+    fn = jax.vmap(jax.vmap(loss_of_input, 0), 1)
+    _, taps = jax.jit(jaxtap.grad_with_taps(lambda x: fn(x).sum()))(XS)
+    assert_taps(taps, mlp_answer(XS.swapaxes(0, 1)))
+
+
+@pytest.mark.parametrize("vmap_first", [True, False])
+def test_loop_and_batch_axes_come_in_the_order_of_nesting(vmap_first):
+    fn = jax.vmap(lambda x: jax.lax.map(loss_of_input, x)) if vmap_first else None
+    fn = fn or (lambda x: jax.lax.map(jax.vmap(loss_of_input), x))
+    _, taps = jax.jit(jaxtap.grad_with_taps(lambda x: fn(x).sum(), where=nn.Dense))(XS)
+    assert_taps(taps, mlp_answer(XS))
+
+
+def test_reducing_is_per_example_under_an_inner_vmap():
+    fn = jax.vmap(jax.grad(loss_of_input), 1)
+    _, taps = jax.jit(jaxtap.transform(fn, reduce=jnp.max))(XS)
+    assert_taps(taps, jax.tree.map(lambda rows: rows.max(axis=(1, 2)), mlp_answer(XS.swapaxes(0, 1))))
+
+
+def test_a_value_that_an_inner_vmap_does_not_batch_gains_no_axis():
+    fn = lambda w, x: jnp.sum(tap(2 * w, "shared") * x)
+    _, taps = jaxtap.grad_with_taps(lambda w: jax.vmap(fn, (None, 0))(w, XS).sum())(X)
+    assert_taps(taps, ({"shared": 2 * X}, {"shared": XS.sum(0)}))
+    _, taps = jaxtap.transform(jax.vmap(jax.grad(fn), (None, 0)))(X, XS)
+    assert_taps(taps, ({"shared": 2 * X}, {"shared": XS}))
+
+
+def test_an_adjoint_has_its_values_batch_axis_even_if_it_is_the_same_in_all_lanes():
+    _, taps = jaxtap.transform(jax.vmap(jax.grad(lambda x: 3 * tap(x, "x").sum())))(XS)
+    assert_taps(taps, ({"x": XS}, {"x": np.full(XS.shape, 3)}))
+
+
+def test_instrument_puts_the_batch_axis_of_a_scope_first():
+    batched = jax.vmap(jax.grad(jaxtap.instrument(layer_loss)), (None, 1))
+    _, taps = jax.jit(jaxtap.transform(batched))(W, XS)
+    assert_taps(taps, layer_answer(XS.swapaxes(0, 1)))
+
+
+def test_a_scope_under_a_bare_vmap_comes_with_a_warning_that_names_the_remedy():
+    with pytest.warns(jaxtap.JaxtapWarning, match="instrument"):
+        _, taps = jaxtap.transform(jax.vmap(layer, (None, 0)))(W, XS)
+    assert_close(taps.intermediates["layer"], jnp.tanh(XS @ W))
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit, jax.checkpoint], ids=["bare", "jit", "remat"])
+@pytest.mark.parametrize("outer", [jax.grad, lambda f: lambda x: jax.jvp(f, (x,), (x,))], ids=["grad", "jvp"])
+def test_a_scope_under_a_bare_derivative_is_skipped_with_the_remedy(outer, inner):
+    with pytest.warns(jaxtap.JaxtapWarning, match="instrument"):
+        _, taps = jaxtap.transform(outer(inner(lambda x: layer_loss(W, tap(x, "x")))))(X)
+    assert list(taps.intermediates) == ["x"]
+    assert "instrument" in taps.skipped["layer"]["intermediates"]
+
+
+def test_jvp_inside_captures_primals_and_keeps_tangents():
+    fn = lambda x: jax.jvp(jaxtap.instrument(lambda x: layer(W, Mlp().apply(MLP, x))), (x,), (XS[0],))
+    result, taps = jax.jit(jaxtap.transform(fn))(X)
+    assert_close(result, jax.jit(fn)(X))
+    assert_close((taps.intermediates["hidden"], taps.intermediates["layer"]), (hidden(X), result[0]))
+
+
+def test_jvp_outside_gives_the_tangents_of_values_and_adjoints():
+    def captured(x):
+        taps = jaxtap.grad_with_taps(loss_of_input)(x)[1]
+        return taps.intermediates["hidden"], taps.adjoints["hidden"]
+
+    def by_hand(x):
+        return hidden(x), jax.grad(lambda h: energy(dense(MLP["params"]["out"], jnp.tanh(h))))(hidden(x))
+
+    found, expected = (jax.jit(lambda f=f: jax.jvp(f, (X,), (XS[0],)))() for f in (captured, by_hand))
+    assert_close(found, expected, 1e-4)
+
+
+@pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev, jax.hessian])
+def test_derivatives_are_unchanged_and_values_gain_no_axis(derivative):
+    expected = jax.jit(derivative(loss_of_input))(X)
+    inside, taps = jax.jit(jaxtap.transform(derivative(loss_of_input), capture="intermediates"))(X)
+    outside = jax.jit(derivative(lambda x: jaxtap.transform(loss_of_input)(x)[0]))(X)
+    assert_close((inside, outside), (expected, expected), 1e-4)
+    assert_close(taps.intermediates["hidden"], hidden(X))
+
+
+def test_a_hessian_taken_outside_a_gradient_call_is_right():
+    found = jax.jit(jax.jacfwd(lambda x: jaxtap.grad_with_taps(loss_of_input)(x)[0]))(X)
+    assert_close(found, jax.jit(jax.hessian(loss_of_input))(X), 1e-4)
+
+
+def test_linearize_applied_twice_captures_the_value_once():
+    def fn(x):
+        _, linear = jax.linearize(loss_of_input, x)
+        return linear(x) + linear(2 * x)
+
+    y, taps = jax.jit(jaxtap.transform(fn))(X)
+    assert_close((y, taps.intermediates["Mlp/hidden"]), (jax.jit(fn)(X), hidden(X)), 1e-4)
+
+
+def test_a_captured_value_can_be_part_of_a_loss():
+    def penalised(variables):
+        value, taps = jaxtap.transform(mlp_loss, reduce=jaxtap.rms)(variables, X)
+        return value + taps.intermediates["hidden"]
+
+    def by_hand(variables):
+        return mlp_loss(variables, X) + jnp.sqrt(jnp.mean(dense(variables["params"]["hidden"], X) ** 2))
+
+    assert_close(jax.jit(jax.grad(penalised))(MLP), jax.jit(jax.grad(by_hand))(MLP))
+
+
+POLICIES = jax.checkpoint_policies
+
+
+@pytest.mark.parametrize(
+    "remat",
+    [
+        jax.checkpoint,
+        lambda f: jax.checkpoint(jax.checkpoint(f)),
+        lambda f: jax.checkpoint(jax.jit(f), policy=POLICIES.dots_saveable),
+        lambda f: jax.checkpoint(f, policy=POLICIES.everything_saveable),
+        lambda f: jax.checkpoint(f, prevent_cse=(True,)),
+    ],
+    ids=["plain", "nested", "dots", "everything", "tuple"],
+)
+@pytest.mark.parametrize("gradient", [jaxtap.grad_with_taps, lambda f: jaxtap.transform(jax.grad(f))])
+def test_recomputation_is_not_captured_twice(remat, gradient):
+    grad, taps = jax.jit(gradient(remat(lambda x: loss_of_input(x))))(X)
+    assert list(taps.intermediates) == list(taps.adjoints) == ["Mlp/hidden", "Mlp/out", "Mlp"]
+    assert_taps(taps, mlp_answer())
+    assert_close(grad, jax.grad(loss_of_input)(X))
+
+
+def test_remat_and_scan_work_around_a_wrapper():
+    step = jax.checkpoint(lambda _, x: (None, jaxtap.grad_with_taps(loss_of_input)(x)[1]))
+    assert_taps(jax.lax.scan(step, None, XS)[1], mlp_answer(XS))
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+@pytest.mark.parametrize("gradient", [jaxtap.grad_with_taps, lambda f: jaxtap.transform(jax.grad(f))])
+def test_each_call_of_one_traced_function_is_a_site_of_its_own(wrap, gradient):
+    apply = wrap(lambda x: Mlp().apply(MLP, x))
+
+    def probed(probe):
+        x = X
+        for i in range(3):
+            x = probed_mlp(lambda name, value, i=i: probe(f"Mlp#{i}/{name}", value), MLP["params"], x)
+        return energy(x)
+
+    _, taps = jax.jit(gradient(lambda x: energy(apply(apply(apply(x))))))(X)
+    assert_taps(taps, zeros_added(probed), 1e-4)
+
+
+def test_one_jitted_gradient_called_twice_keeps_its_adjoints_apart():
+    grad = jax.jit(jax.grad(loss_of_input))
+    _, taps = jax.jit(jaxtap.transform(lambda xs: grad(xs[0]) + grad(xs[1])))(XS)
+    assert_close([taps.adjoints[f"Mlp#{i}/hidden"] for i in range(2)], list(mlp_answer(XS[:2])[1]["hidden"]))
+
+
+def test_backward_passes_run_out_of_order_reach_their_own_calls():
+    apply = jax.jit(lambda x: tap(x, "x") ** 2)
+
+    def fn(x):
+        first, second = jax.vjp(apply, x)[1], jax.vjp(apply, 10 * x)[1]
+        return first(1.0), second(1.0)
+
+    _, taps = jaxtap.transform(fn)(jnp.float32(1))
+    assert_taps(taps, ({"x#0": 1.0, "x#1": 10.0}, {"x#0": 2.0, "x#1": 20.0}))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["bare", "jit", "remat"])
+def test_a_result_that_the_caller_discards_is_captured_with_a_zero_adjoint(wrap):
+    def loss(x):
+        wrap(lambda x: Mlp().apply(MLP, x))(x)
+        return x.sum()
+
+    _, taps = jax.jit(jaxtap.grad_with_taps(loss))(X)
+    assert_taps(taps, ({"hidden": hidden(X)}, {"hidden": np.zeros((2, 5))}))
+
+
+@pytest.mark.filterwarnings("ignore::jaxtap.JaxtapWarning")
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.map(f, x)])
+def test_an_unused_tag_under_an_inner_grad_is_captured_or_skipped(wrap):
+    def body(x):
+        tap(2 * x, "unused")
+        return tap(x, "used").sum()
+
+    _, taps = jaxtap.transform(jax.grad(lambda x: wrap(body)(x).sum()), where=["*used"])(X)
+    if "unused" in taps.intermediates:
+        assert_close(taps.intermediates["unused"], 2 * X)
+    else:
+        assert "intermediates" in taps.skipped["unused"]
+
+
+@pytest.mark.parametrize("loop", ["scan", "fori", "while"])
+def test_gradient_accumulation_gives_a_row_for_each_microbatch(loop):
+    add = lambda total, x: jax.tree.map(jnp.add, total, jax.grad(mlp_loss)(MLP, x))
+
+    def accumulate(xs):
+        zeros = jax.tree.map(jnp.zeros_like, MLP)
+        if loop == "scan":
+            return jax.lax.scan(lambda total, x: (add(total, x), None), zeros, xs)[0]
+        return jax.lax.fori_loop(0, 4 if loop == "fori" else jnp.int32(4) + 0, lambda i, t: add(t, xs[i]), zeros)
+
+    total, taps = jax.jit(jaxtap.transform(accumulate, where=nn.Dense, max_steps=4))(XS)
+    assert_taps(taps, mlp_answer(XS))
+    assert_close(total, jax.grad(mlp_loss)(MLP, XS), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "name", [lambda x: tap(x * 2, "scale"), scoped("scale", lambda x: x * 2)], ids=["tag", "scope"]
+)
+def test_a_weakly_typed_value_stays_weak(name):
+    def loss(scale, x):
+        y = name(scale) * x
+        return y.sum().astype(jnp.float32), y
+
+    (grad, y), taps = jaxtap.grad_with_taps(loss, has_aux=True)(1.5, jnp.ones(2, jnp.bfloat16))
+    assert y.dtype == jnp.bfloat16
+    assert (grad, taps.adjoints["scale"]) == (4, 2)
+
+
+def test_a_weak_result_and_a_weak_carry_stay_weak():
+    fn = lambda x: (tap(x + 1, "y"), jax.lax.scan(lambda c, _: (c * 2, None), x, length=2)[0])
+    found, _ = jaxtap.transform(fn)(jnp.asarray(1.0))
+    assert [jax.typeof(leaf) for leaf in found] == [jax.typeof(leaf) for leaf in fn(jnp.asarray(1.0))]
+
+
+def test_a_negative_zero_keeps_its_sign():
+    (value, _), taps = jaxtap.value_and_grad_with_taps(lambda x: jnp.arctan2(tap(x, "x"), -1.0))(-0.0)
+    assert np.signbit(taps.intermediates["x"])
+    assert_close(value, -np.pi)
+
+
+def test_one_wrapper_follows_the_x64_setting():
+    tapped = jaxtap.grad_with_taps(jax.jit(lambda x: jax.lax.map(lambda v: tap(v + 1e-12, "y") ** 2, x).sum()))
+    assert tapped(np.ones(2))[1].adjoints["y"].dtype == np.float32
+    with jax.enable_x64():
+        adjoints = np.asarray(tapped(np.ones(2))[1].adjoints["y"])
+    np.testing.assert_array_equal(adjoints, np.full(2, 2 * (1 + 1e-12)))
+
+
+def test_x64_enabled_inside_the_function_survives():
+    def fn(x):
+        with jax.enable_x64():
+            return (tap(x.astype(jnp.float64) + 1e-12, "wide") - 1).astype(jnp.float32)
+
+    y, taps = jaxtap.transform(fn)(jnp.float32(1))
+    assert taps.intermediates["wide"].dtype == np.float64
+    assert y == fn(jnp.float32(1)) > 0
+
+
+@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
+def test_keys_are_captured_and_draw_the_same_numbers(make):
+    def loss(x, key):
+        def body(key, row):
+            key, draw = jax.random.split(key)
+            return key, row * jax.random.normal(tap(draw, "draw"), row.shape)
+
+        return jax.lax.scan(body, key, x)[1].sum()
+
+    grad, taps = jax.jit(jaxtap.grad_with_taps(loss))(X, make(0))
+    assert_close(grad, jax.jit(jax.grad(loss))(X, make(0)))
+    assert jnp.all(taps.intermediates["draw"][0] == jax.random.split(make(0))[1])
+    assert taps.adjoints["draw"] is None
+    assert taps.carry_adjoints["scan"] is None
+
+
+def test_nested_wrappers_each_get_their_own_selection():
+    inner = jaxtap.grad_with_taps(loss_of_input, where="hidden", reduce=jnp.sum)
+    (_, inner_taps), outer_taps = jax.jit(jaxtap.transform(inner, where="out"))(X)
+    values, adjoints = mlp_answer()
+    assert_close(dict(inner_taps.adjoints), {"Mlp/hidden": adjoints["hidden"].sum()})
+    assert_close(dict(outer_taps.intermediates), {"Mlp/out": values["out"]})
+    assert_close(dict(outer_taps.adjoints), {"Mlp/out": adjoints["out"]})
+
+
+def test_an_outer_gradient_call_counts_the_use_of_an_inner_capture():
+    def loss(x):
+        value, taps = jaxtap.transform(layer_loss)(W, x)
+        return value + 3 * taps.intermediates["layer"].sum()
+
+    _, taps = jaxtap.grad_with_taps(loss)(X)
+    values, adjoints = layer_answer(X)
+    assert_taps(taps, (values, {"layer": adjoints["layer"] + 3}))
+
+
+def test_an_inner_wrappers_paths_start_at_its_own_function():
+    class Host(nnx.Module):
+        def __init__(self):
+            self.pair = Pair()
+
+        def __call__(self, x):
+            return dict(jaxtap.transform(self.pair, where="first")(x)[1].intermediates)
+
+    inner, outer = jaxtap.transform(Host(), where="first")(X)
+    assert_close(
+        (inner, dict(outer.intermediates)), ({"Pair/first": Pair().first(X)}, {"Host/pair/first": Pair().first(X)})
+    )
+
+
+def test_a_jitted_wrapper_that_ran_before_is_seen_by_an_outer_one():
+    inner = jax.jit(jaxtap.transform(loss_of_input, where="out"))
+    inner(X)
+    assert_close(jaxtap.transform(inner, where="hidden")(X)[1].intermediates["hidden"], hidden(X))
+
+
+def test_threads_that_trace_at_the_same_moment_see_only_their_own_sites():
+    meeting, call = threading.Barrier(3, timeout=120), Pair.__call__
+
+    def work(seed):
+        model = Pair(seed)
+
+        def fn(x):
+            meeting.wait()
+            y = tap(model(x), f"thread{seed}")
+            meeting.wait()
+            return energy(y)
+
+        return jaxtap.grad_with_taps(fn)(X)[1] if seed else str(jax.make_jaxpr(fn)(X))
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        plain, *tapped = pool.map(work, range(3))
+    assert plain == str(jax.make_jaxpr(lambda x: energy(Pair(0)(x)))(X))
+    for seed, taps in enumerate(tapped, 1):
+        assert list(taps.adjoints) == ["Pair/first", "Pair/second", "Pair", f"thread{seed}"]
+        assert_taps(taps, pair_answer(Pair(seed)))
+    assert Pair.__call__ is call
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["scopes", "jits"])
+def test_nesting_a_hundred_deep(wrap):
+    fn = lambda x: x
+    for _ in range(100):
+        fn = wrap(scoped("s", lambda x, inner=fn: inner(x) * 1.01))
+    _, taps = jax.jit(jaxtap.grad_with_taps(fn))(1.0)
+    assert list(taps.adjoints) == ["/".join(["s"] * depth) for depth in range(100, 0, -1)]
+    assert_close(np.array(list(taps.adjoints.values())), 1.01 ** np.arange(99, -1, -1), 1e-4)
+
+
+def test_modules_nested_a_hundred_deep():
+    class Shell(nnx.Module):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __call__(self, x):
+            return (self.inner(x) if self.inner else x) + 1
+
+    model = None
+    for _ in range(100):
+        model = Shell(model)
+    _, taps = jaxtap.transform(model)(jnp.float32(0))
+    assert [float(value) for value in taps.intermediates.values()] == list(range(1, 101))
+
+
+@pytest.mark.parametrize(
+    "gradient", [jaxtap.grad_with_taps, lambda f: jaxtap.transform(jax.grad(jaxtap.instrument(f)))]
+)
+def test_no_tracer_leaks(gradient):
+    model = Pair()
+
+    def loss(x):
+        body = jax.checkpoint(lambda h, _: (layer(W, jax.nn.relu(model(Mlp().apply(MLP, h)))), None))
+        return energy(jax.lax.scan(body, x, length=2)[0])
+
+    with jax.checking_leaks():
+        grad, _ = jax.jit(gradient(loss))(X)
+    assert_close(grad, jax.jit(jax.grad(loss))(X))
+
+
+def test_capturing_works_with_jit_disabled():
+    def loss(x):
+        return jax.lax.map(jax.jit(loss_of_input), x).sum()
+
+    with jax.disable_jit():
+        grad, taps = jaxtap.grad_with_taps(loss, where="hidden")(XS[:2])
+    assert_close(grad, jax.grad(loss_of_input)(XS[:2]))
+    rows = list(taps.adjoints.values())
+    assert_close(rows[0] if len(rows) == 1 else stack(rows), mlp_answer(XS[:2])[1]["hidden"])
+
+
+def test_a_tapped_function_exports_with_a_symbolic_batch():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3"), jnp.float32)
+    tapped = jax.jit(lambda x: jaxtap.grad_with_taps(loss_of_input)(x)[1].adjoints["hidden"])
+    assert_close(jax.export.export(tapped)(shape).call(X), mlp_answer()[1]["hidden"])
