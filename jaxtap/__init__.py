@@ -1,6 +1,7 @@
 """See inside a JAX model without editing it."""
 
 from jaxtap._analysis.compare import compare
+from jaxtap._analysis.find_nan import find_nan
 from jaxtap._analysis.plot import plot
 from jaxtap._analysis.reducers import absmax, histogram, rms, stats
 from jaxtap._api.capturing import sites, transform
@@ -21,6 +22,7 @@ __all__ = [
     "Taps",
     "absmax",
     "compare",
+    "find_nan",
     "grad_with_taps",
     "histogram",
     "instrument",

@@ -11,7 +11,7 @@ import jax
 
 VALUES = ("intermediates", "inputs", "carries")
 ADJOINTS = ("adjoints", "input_adjoints", "carry_adjoints")
-ADJOINT_OF = dict(zip(VALUES, ADJOINTS, strict=True))
+ADJOINT_OF: dict[str, str] = dict(zip(VALUES, ADJOINTS, strict=True))
 ATTRIBUTES = (*VALUES, *ADJOINTS, "ran", "trip_counts")
 
 T = TypeVar("T")

@@ -66,7 +66,7 @@ def _without_constants(argument: Any, values: Sequence[Any]) -> Any:
 def _checked(result: Any, has_aux: bool) -> Any:
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"With has_aux=True the function must return (loss, aux), and it returned {_kind(result)}.")
-    loss = result[0] if has_aux else result
+    loss: Any = result[0] if has_aux else result
     if (
         not (is_array(loss) or is_number(loss))
         or jnp.shape(loss)

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from flax import nnx
 from flax.errors import TraceContextError
+from jax.core import Tracer
 
 from jaxtap import _frontends
 from jaxtap._errors import explain
@@ -35,7 +36,7 @@ def _is_data(leaf: Any) -> bool:
 
 
 def _is_device_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | jax.core.Tracer) and is_array(leaf)
+    return isinstance(leaf, jax.Array | Tracer) and is_array(leaf)
 
 
 def _aval(leaf: Any) -> Any:
@@ -53,7 +54,7 @@ class Invocation:
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.bound_args = 0
-        while type(fn) is functools.partial:
+        while isinstance(fn, functools.partial) and type(fn) is functools.partial:
             self.bound_args += len(fn.args)
             fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
         self.method = None
@@ -113,7 +114,7 @@ class Invocation:
     def rebuilt(self, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         """The function and its arguments with other leaves, and the copies of the NNX objects among them."""
         data, copies = iter(leaves), self.objects
-        if self.objects and self.copies_objects:
+        if self.graph is not None and self.copies_objects:
             copies = nnx.merge(self.graph, self.state.fill(leaves[len(leaves) - len(self.state.holes) :]), copy=True)
         objects = iter(copies)
         new = iter([next(objects if is_stateful(leaf) else data) for leaf in self.found])

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-import jax
+from jax.core import Tracer
 
 from jaxtap import _frontends
 from jaxtap._api.invocation import Invocation
@@ -80,7 +80,7 @@ class Runner:
         key = invocation.key() if self._caches and not session.sessions() else None
         with session.room_to_recurse:
             program = self._programs.get(key) or build(invocation)
-            if key is not None and not any(isinstance(const, jax.core.Tracer) for const in program.staged.consts):
+            if key is not None and not any(isinstance(const, Tracer) for const in program.staged.consts):
                 self._keep(key, program)
             outputs, added = dispatch(program.staged, invocation.arrays)
         return invocation.result(outputs, program.packed), added

@@ -9,14 +9,17 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import jax
 
-from jaxtap._frontends.observe import FrontEnd, observe, running
+from jaxtap._frontends.observe import FrontEnd, observe, report_unseen, running, with_method
 from jaxtap._sites.labels import Address
-from jaxtap._sites.session import Session, Shared, sessions
+from jaxtap._sites.session import Session, Shared, listening, sessions
 
 _ABSENT = object()
 
@@ -102,7 +105,7 @@ class AttributeFrontEnd(FrontEnd):
     def _wrap_class(self, cls: type, replacements: Replacements) -> None:
         if not self.is_model_class(cls):
             return
-        taken = set(getattr(cls, "__annotations__", ()))  # A field's default may be a function.
+        taken: set[str] = set(getattr(cls, "__annotations__", ()))  # A field's default may be a function.
         for owner in cls.__mro__:
             # Other module classes are wrapped in their own right, but mixins only where they are mixed in.
             is_mixin = not issubclass(owner, self.base) and owner not in self.base.__mro__
@@ -118,10 +121,29 @@ class AttributeFrontEnd(FrontEnd):
             if not isinstance(module, self.base):
                 return method(module, *args, **kwargs)
             bound = method.__get__(module, type(module))
-            return observe(self, module, name, bound, bound, args, kwargs) if sessions() else bound(*args, **kwargs)
+            if not sessions():
+                return bound(*args, **kwargs)
+            self._notice_unseen_caller(sys._getframe(1))
+            return observe(self, module, name, bound, bound, args, kwargs)
 
         wrapper.__dict__["__isabstractmethod__"] = getattr(method, "__isabstractmethod__", False)
         return wrapper
+
+    def _notice_unseen_caller(self, frame: FrameType) -> None:
+        """A method that was bound before tracing began runs unwrapped. It shows only when it calls a submodule."""
+        code = frame.f_code
+        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        method = getattr(type(owner), code.co_name, None) if self.owns_methods(owner) else None
+        if method is None or getattr(inspect.unwrap(method), "__code__", None) is not code:
+            return
+        if not _is_method(code.co_name, method) or any(call.module is owner for call in running(sessions()[0])):
+            return
+        reported = sessions()[0].state.setdefault("unseen", set())
+        if (key := (self.identities(owner)[0], code.co_name)) not in reported:
+            reported.add(key)
+            addresses = {each.depth: with_method(self.address(owner, each), code.co_name) for each in listening()}
+            problem = "its method was bound before jaxtap began to trace; use a lambda that calls the method"
+            report_unseen(owner, code.co_name, addresses, problem)
 
     def modules_in(self, value: Any) -> Iterator[tuple[Address, Any]]:
         """The outermost modules in a pytree."""
@@ -131,7 +153,8 @@ class AttributeFrontEnd(FrontEnd):
 
     def descendants(self, module: Any) -> Iterator[tuple[Address, Any]]:
         """A module and all below it, each once, by its shortest attribute path."""
-        queue, seen = collections.deque([((), module)]), {id(module)}
+        queue: collections.deque[tuple[Address, Any]] = collections.deque([((), module)])
+        seen = {id(module)}
         while queue:
             path, parent = queue.popleft()
             yield path, parent

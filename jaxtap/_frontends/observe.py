@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.core import Tracer
 from jax.extend import source_info_util
 
 from jaxtap._errors import explain
@@ -71,8 +72,8 @@ def is_stateful(value: object) -> bool:
 
 
 def new_call(kind: str, name: str, **details: Any) -> Call:
-    ambient = compat.ambient()
-    return Call(kind, name, loops=ambient.loops, branches=ambient.branches, serial=next(_serials), **details)
+    loops, branches = compat.open_bodies()
+    return Call(kind, name, loops=loops, branches=branches, serial=next(_serials), **details)
 
 
 def mark_value(call: Call, slot: str, value: Any, needs: Needs) -> Any:
@@ -83,11 +84,23 @@ def mark_value(call: Call, slot: str, value: Any, needs: Needs) -> Any:
         # The code that follows may need a constant to stay one: for a shape, an index or an `if`.
         if is_number(leaf):
             return call.kind == "tag" and isinstance(leaf, float | complex)
-        return isinstance(leaf, jax.core.Tracer) or is_inexact(jax.typeof(leaf)) or needs.edits
+        return isinstance(leaf, Tracer) or is_inexact(jax.typeof(leaf)) or needs.edits
 
     gated = () if slot == "weights" else tuple(index for index, leaf in enumerate(leaves) if is_gated(leaf))
     marked = marks.mark(dataclasses.replace(marks.new_note(call, slot, template, leaves), gated=gated), leaves)
     return template.fill(marked) if gated else value
+
+
+def report_unseen(module: Any, name: str, addresses: Mapping[int, Address], problem: str) -> None:
+    """Makes a module call that could not be intercepted show up as skipped."""
+    call = new_call("module", name, module_type=type(module), addresses=addresses)
+    note = marks.new_note(call, "intermediates", cut(None, bool)[1], [])
+    with jax.named_scope(Label(name, call, "silent")):
+        marks.record(dataclasses.replace(note, problem=problem), [])
+
+
+def with_method(address: Address, method: str) -> Address:
+    return address if method == "__call__" else (*address[:-1], f"{address[-1]}.{method}")
 
 
 def holds_arrays(value: Any) -> bool:
@@ -110,19 +123,30 @@ def _marked_inputs(
     else:
         marked = mark_value(call, "inputs", tuple(given[key] for key in keys), needs)
     passed = given | dict(zip(keys, marked, strict=True))
-    # The method gets copies of containers. If it writes to one, as to a cache, the caller must see that.
-    mutable = {key: flatten(passed[key], is_stateful) for key in keys if type(passed[key]) in (dict, list)}
-    yield [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
-    for key, (leaves, structure) in mutable.items():
-        leaves_now, structure_now = flatten(passed[key], is_stateful)
-        if structure_now != structure or any(now is not leaf for now, leaf in zip(leaves_now, leaves, strict=True)):
-            _copy_into(given[key], passed[key])
+    with _writing_through([(given[key], passed[key]) for key in keys]):
+        yield [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
 
 
-def _copy_into(original: Any, copy: Any) -> None:
-    if original is not copy:
-        original.clear()
-        (original.update if type(original) is dict else original.extend)(copy)
+def _entries(container: Any) -> dict[Any, Any]:
+    return dict(container) if type(container) is dict else dict(enumerate(container))
+
+
+@contextlib.contextmanager
+def _writing_through(pairs: list[tuple[Any, Any]]) -> Iterator[None]:
+    """Repeats in each original what is written to its copy, as a module may do with a cache that it is given."""
+    watched, originals = [], {}
+    for original, copy in pairs:
+        originals[id(copy)] = original
+        if original is not copy and type(original) in (dict, list, tuple):
+            watched.append((original, copy, _entries(copy)))
+            pairs.extend(zip(_entries(original).values(), _entries(copy).values(), strict=True))
+    yield
+    for original, copy, before in watched:
+        now = _entries(copy)
+        if list(now) != list(before) or any(now[key] is not before[key] for key in now):
+            now = {key: originals.get(id(value), value) for key, value in now.items()}
+            original.clear()
+            original.update(now) if type(original) is dict else original.extend(now.values())
 
 
 @contextlib.contextmanager
@@ -166,8 +190,7 @@ def observe(
         with replacing_scopes(scopes, Label(name, role="name" if scopes else "silent")):
             return run(*args, **kwargs)
 
-    suffix = "" if name == "__call__" else f".{name}"
-    addresses = {session.depth: (*r.address[:-1], r.address[-1] + suffix) for session, r in entered.items()}
+    addresses = {session.depth: with_method(entry.address, name) for session, entry in entered.items()}
     session = max(entered, key=lambda session: session.depth)
     call = new_call("module", addresses[session.depth][-1], module_type=type(module), addresses=addresses)
     with contextlib.ExitStack() as stack:
@@ -183,18 +206,18 @@ def observe(
             result = run(*args, **kwargs)
         except Exception as error:
             if not any(_PATH_HINT in text for text in (str(error), *getattr(error, "__notes__", ()))):
-                explain(error, f"{_PATH_HINT} {_module_path(running(session))}{suffix}.")
+                explain(error, f"{_PATH_HINT} {'/'.join(with_method(_module_path(running(session)), name))}.")
             raise
         # A method such as `get_config` computes nothing, and is no site.
         is_site = name == "__call__" or holds_arrays(result)
         return mark_value(call, "intermediates", result, session.needs) if is_site else result
 
 
-def _module_path(callers: Sequence[Running]) -> str:
+def _module_path(callers: Sequence[Running]) -> Address:
     path: list[str] = []
     previous: Address = ()
     for caller in callers:
         is_below = len(caller.address) > len(previous) and caller.address[: len(previous)] == previous
         path.extend(caller.address[len(previous) :] if is_below else caller.address)
         previous = caller.address
-    return "/".join(path)
+    return tuple(path)

@@ -7,7 +7,6 @@ Branches detect features. Each one marked "0.10" can go when jaxtap stops suppor
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -20,22 +19,21 @@ from jax._src.interpreters import partial_eval
 from jax.extend import linear_util, source_info_util
 from jax.extend.core import JaxprEqn
 from jax.extend.core.primitives import while_p
-from jax.interpreters import ad
 
 # A jaxpr together with its constants: `ClosedJaxpr` in 0.10, `Jaxpr` later. Open jaxprs are accepted too.
 Jaxpr = Any
 
 UNSPECIFIED = sharding_impls.UNSPECIFIED
 DebugEffect = debugging.DebugEffect
-debug_effect = debugging.debug_effect
 
 _JAX_SOURCE = os.path.join(os.path.dirname(jax.__file__), "_src", "")
+_CONTROL_FLOW = os.path.join(_JAX_SOURCE, "lax", "control_flow")
 _NUMERICS = tuple(_JAX_SOURCE + name for name in ("numpy", "scipy", "random", "third_party", "nn", "prng"))
 
 source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
 
 
-def opened(jaxpr: Jaxpr) -> core.Jaxpr:
+def opened(jaxpr: Jaxpr) -> Any:
     """The equations and variables of a jaxpr, closed or not."""
     return getattr(jaxpr, "jaxpr", jaxpr)
 
@@ -141,27 +139,35 @@ def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]] | None:
     return tuple(info.static_argnums), tuple(info.static_argnames)
 
 
-@dataclasses.dataclass(frozen=True)
-class Ambient:
-    """The transformations under which Python code is running."""
-
-    staging: object | None  # The innermost trace that builds a jaxpr.
-    loops: int
-    branches: int
-    differentiating: bool
-
-
-def ambient() -> Ambient:
-    staging, purposes, differentiating = None, [], False
+def _traces() -> Iterator[Any]:
     trace = core.trace_ctx.trace
     while trace is not None:
-        if isinstance(trace, partial_eval.DynamicJaxprTrace):
-            staging = staging or trace
-            purposes.append(getattr(trace.frame.debug_info, "traced_for", None))
-        differentiating |= type(trace).__name__ in ("JVPTrace", "LinearizeTrace")
+        yield trace
         trace = getattr(trace, "parent_trace", None)
-    loops = sum(purpose in ("scan", "fori_loop", "while_body") for purpose in purposes)
-    return Ambient(staging, loops, sum(purpose in ("cond", "switch") for purpose in purposes), differentiating)
+
+
+def staging_trace() -> object | None:
+    """The innermost running trace that builds a jaxpr."""
+    return next((trace for trace in _traces() if isinstance(trace, partial_eval.DynamicJaxprTrace)), None)
+
+
+def is_differentiating() -> bool:
+    return any(type(trace).__name__ in ("JVPTrace", "LinearizeTrace") for trace in _traces())
+
+
+def open_bodies() -> tuple[int, int]:
+    """How many loop bodies and how many branches JAX is tracing around the caller.
+
+    It reads the call stack, since the chain of traces is cut at each function with a custom derivative.
+    """
+    loops = branches = 0
+    frame = sys._getframe()
+    while frame is not None:
+        code, frame = frame.f_code, frame.f_back
+        if code.co_name in ("_create_jaxpr", "cond", "switch") and code.co_filename.startswith(_CONTROL_FLOW):
+            loops += code.co_name == "_create_jaxpr"
+            branches += code.co_filename.endswith("conditionals.py")
+    return loops, branches
 
 
 def is_hoisting() -> bool:
@@ -169,24 +175,22 @@ def is_hoisting() -> bool:
 
     A primitive's rule gets the same arguments in both cases. Only the caller differs.
     """
-    frame = sys._getframe()
-    hoisting = ("_scan_known_hoisting", "_scan_partial_eval_custom")
+    frame, hoisting = sys._getframe(), ("_scan_known_hoisting", "_scan_partial_eval_custom")
     while frame is not None and frame.f_code.co_name not in (*hoisting, "linearize_from_jvp"):
         frame = frame.f_back
     return frame is not None and frame.f_code.co_name in hoisting
 
 
-def let_dead_loops_transpose(effect: object) -> None:
-    """Lets `grad` pass a `while` loop that no cotangent reaches and that only `effect` keeps in the program."""
-    refuse = ad.primitive_transposes[while_p]
+class _ReadOnce(list[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        items, self[:] = self[:], []
+        return iter(items)
 
-    def transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> Any:
-        kept = effect in params["body_jaxpr"].effects or effect in params["cond_jaxpr"].effects
-        if kept and all(type(cotangent) is ad.Zero for cotangent in cotangents):
-            return [None] * len(operands)
-        return refuse(cotangents, *operands, **params)
 
-    ad.primitive_transposes[while_p] = transpose
+def release_effects_after_use(trace: Any) -> None:
+    """A partial evaluation holds on to the operands of effects, and `jax.checking_leaks` takes that for a leak."""
+    if config.check_tracer_leaks.value and type(trace.effect_handles) is list:
+        trace.effect_handles = _ReadOnce(trace.effect_handles)
 
 
 def callers(eqn: JaxprEqn) -> list[CodeType]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax.core import eval_jaxpr
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
@@ -84,7 +85,7 @@ class Staged:
     tree: Any
 
     def __call__(self, *args: Any) -> Any:
-        return self.tree.unflatten(jax.core.eval_jaxpr(self.jaxpr, (), *self.consts, *args))
+        return self.tree.unflatten(eval_jaxpr(self.jaxpr, (), *self.consts, *args))
 
     def with_consts(self, consts: Sequence[Any]) -> Staged:
         """The same function, for use where the values that it closed over have other names."""
@@ -142,7 +143,6 @@ RULES: dict[str, Rule] = {}
 class Interpreter:
     """Evaluates a jaxpr unchanged. Passes override the hooks."""
 
-    counts_steps = False  # Whether `Context.steps` is filled.
     tracks_lanes = False  # Whether `Context.guards` prepares for a `vmap` that is applied later.
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Any], frame: Frame) -> list[Any]:
@@ -173,6 +173,10 @@ class Interpreter:
 
     def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
         """Whether to rewrite the bodies of an equation."""
+        return False
+
+    def counts_steps(self, loop: JaxprEqn) -> bool:
+        """Whether a loop adds its index to `Context.steps`."""
         return False
 
     def scopes(self, entries: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -96,6 +96,15 @@ def _jaxpr_key(jaxpr: Any, differentiating: bool) -> Hashable:
     return key
 
 
+def _sparing(eqn: JaxprEqn, last_use: dict[Any, JaxprEqn | None]) -> JaxprEqn:
+    """`eqn`, donating nothing that is needed later: a tap may have made its operand a result."""
+    donated = eqn.params.get("donated_invars", ())
+    if not any(donated):
+        return eqn
+    is_dead = [isinstance(atom, Literal) or last_use[atom] is eqn for atom in eqn.invars]
+    return eqn.replace(params=eqn.params | {"donated_invars": tuple(map(min, donated, is_dead))})
+
+
 class _Dispatcher(Interpreter):
     def __init__(self, differentiating: bool) -> None:
         self.differentiating = differentiating
@@ -105,7 +114,7 @@ class _Dispatcher(Interpreter):
         last_use = {atom: eqn for eqn in jaxpr.eqns for atom in eqn.invars if not isinstance(atom, Literal)}
         last_use.update((atom, None) for atom in jaxpr.outvars if not isinstance(atom, Literal))
         for eqn in jaxpr.eqns:
-            self.execute(eqn, env, frame)
+            self.execute(_sparing(eqn, last_use), env, frame)
             for atom in eqn.invars:
                 if not isinstance(atom, Literal) and last_use[atom] is eqn:
                     env.pop(atom, None)
@@ -124,9 +133,8 @@ class _Dispatcher(Interpreter):
 
 def dispatch(program: Staged, args: Sequence[Any]) -> Any:
     """Evaluates `program`, or adds it to the jaxpr that is being traced."""
-    ambient = compat.ambient()
-    if ambient.staging is not None:
+    if compat.staging_trace() is not None:
         return program(*args)
     return program.tree.unflatten(
-        _Dispatcher(ambient.differentiating).run(program.jaxpr, [*program.consts, *args], Frame())
+        _Dispatcher(compat.is_differentiating()).run(program.jaxpr, [*program.consts, *args], Frame())
     )

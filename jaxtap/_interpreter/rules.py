@@ -109,7 +109,7 @@ def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame
 def _scan(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
     body, length = eqn.params["jaxpr"], eqn.params["length"]
     consts, init, xs = _split(args, *compat.scan_counts(eqn))
-    steps = [jnp.arange(length, dtype=np.int32)] if interpreter.counts_steps else []
+    steps = [jnp.arange(length, dtype=np.int32)] if interpreter.counts_steps(eqn) else []
 
     def rewritten(*values: Any) -> tuple[list[Any], list[Any], Harvest]:
         inner = frame.inside(step=values[0] if steps else None)
@@ -143,7 +143,7 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Fram
         return interpreter.run(condition, [*condition_consts, *carry], frame.inside(1))[0]
 
     # Each list is empty or has one entry, so that a loop carries nothing that it has no use for.
-    first_step = [np.int32(0)] if interpreter.counts_steps else []
+    first_step = [np.int32(0)] if interpreter.counts_steps(eqn) else []
     first_mask = [predicate(init)] if masked else []
 
     def rewritten(*values: Any) -> tuple[list[Any], Harvest]:

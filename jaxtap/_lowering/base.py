@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.core import eval_jaxpr
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
@@ -39,6 +40,9 @@ class Lowering(Interpreter):
 
     def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
         return frame.position in self.containers
+
+    def counts_steps(self, loop: JaxprEqn) -> bool:
+        return True
 
     def scopes(self, entries: tuple[Any, ...]) -> tuple[Any, ...]:
         if self.keeps_marks:
@@ -87,7 +91,7 @@ def call_with_derivative(staged: Staged, args: Sequence[Any], differentiate: Cal
 
     @jax.custom_jvp
     def call(*operands: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(staged.jaxpr, (), *operands)
+        return eval_jaxpr(staged.jaxpr, (), *operands)
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         outputs, dots = differentiate(

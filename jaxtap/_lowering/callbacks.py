@@ -102,8 +102,6 @@ class _Buffers(Store):
 
 
 class _Streamer(Lowering):
-    counts_steps = True
-
     def __init__(self, plan: Plan, delivery: Delivery) -> None:
         super().__init__(plan.survey.containers)
         self.reduce, self.delivery = plan.request.reduce, delivery

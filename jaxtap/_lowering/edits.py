@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from jaxtap._errors import explain
 from jaxtap._interpreter import compat
@@ -116,7 +117,7 @@ class Edit:
         for index, leaf in enumerate(new):
             if index in note.present or leaf is None:
                 continue
-            if index in unreached and (isinstance(leaf, jax.core.Tracer) or np.any(leaf)):
+            if index in unreached and (isinstance(leaf, Tracer) or np.any(leaf)):
                 raise ValueError(
                     f"{self.what} sets leaf {index}, which the function's own backward pass does not reach. "
                     "Patch the loss, not the step that takes its gradient."

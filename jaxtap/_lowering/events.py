@@ -14,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
 
 from jaxtap._errors import warn
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.effect import stay_in_loop, tap_effect
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -134,8 +136,15 @@ def _send_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *
     return _send_p.bind(*header, *body, channel=channel), []
 
 
+def _send_partial_eval(trace: Any, *operands: Any, channel: Channel) -> list[Any]:
+    if compat.is_hoisting():
+        return stay_in_loop(trace, _send_p, operands, {"channel": channel})
+    return trace.default_process_primitive(_send_p, operands, {"channel": channel})
+
+
+pe.custom_partial_eval_rules[_send_p] = _send_partial_eval
 _send_p.def_impl(_callback)
-_send_p.def_effectful_abstract_eval(lambda *_, channel: ([], {compat.debug_effect}))
+_send_p.def_effectful_abstract_eval(lambda *_, channel: ([], {tap_effect}))
 mlir.register_lowering(_send_p, mlir.lower_fun(_callback, multiple_results=True), cacheable=False)
 batching.fancy_primitive_batchers[_send_p] = _send_vmap
 ad.primitive_jvps[_send_p] = lambda primals, _, *, channel: (_send_p.bind(*primals, channel=channel), [])

@@ -170,6 +170,9 @@ class _Capture(Lowering):
         leading = len(_leading(axes, levels))
         return _Output(attribute, node, axes, lambda harvest: (_arranged(harvest[key], axes, levels), leading))
 
+    def counts_steps(self, loop: JaxprEqn) -> bool:
+        return False
+
     def store(self, loop: JaxprEqn, avals: Harvest, frame: Frame) -> Store:
         if loop.primitive.name == "scan" or not avals:
             return Store()

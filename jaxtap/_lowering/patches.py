@@ -58,8 +58,6 @@ def _refuse(keyword: str, node: Node, problem: str | None) -> None:
 
 
 class _Patcher(Lowering):
-    counts_steps = True
-
     def __init__(self, survey: Survey, patches: Patches) -> None:
         super().__init__(survey.containers)
         self.replacements: list[Any] = []

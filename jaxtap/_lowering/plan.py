@@ -222,8 +222,9 @@ def layout_warnings(survey: Survey, nodes: Sequence[Node]) -> list[str]:
     """What to say about sites that a `vmap` rearranged before jaxtap could see them."""
     if not (paths := [node.path for node in nodes if survey.is_laid_out_by_jax(node)]):
         return []
-    return [
+    message = (
         f"The function applies vmap to {listed(paths, 4)} before jaxtap can see all of it. Values come as JAX laid "
         "them out: the batch axis of a plain scope, loop or op may be anywhere and is reduced with the rest, and a "
         "batched cond shows both branches and has no `ran`. To fix it, vmap jaxtap.instrument(fn) instead of fn."
-    ]
+    )
+    return [message]

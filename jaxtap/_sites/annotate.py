@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.core import Tracer
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
@@ -27,6 +28,7 @@ from jaxtap._interpreter.core import (
     with_primal,
 )
 from jaxtap._interpreter.derivative_rules import wrap_rules
+from jaxtap._interpreter.effect import tap_effect
 from jaxtap._interpreter.rules import is_batched_loop
 from jaxtap._sites import marks
 from jaxtap._sites.carries import user_carry
@@ -216,7 +218,7 @@ class Annotator(Interpreter):
 
     def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
         place = self.places[frame.position]
-        if frame.context.guards and (marks.record_effect in eqn.effects or self._holds_rules(eqn)):
+        if frame.context.guards and (tap_effect in eqn.effects or self._holds_rules(eqn)):
             return True
         return frame.position in self.loops or self._holds_work(eqn, place.markable)
 
@@ -224,7 +226,7 @@ class Annotator(Interpreter):
         """Whether there may be a site to mark within an equation, or a mark to guard."""
         name = eqn.primitive.name
         needs_guards = is_batched_loop(eqn) or (self.tracks_lanes and name in ("cond", "while"))
-        if needs_guards and (marks.record_effect in eqn.effects or self._holds_rules(eqn)):
+        if needs_guards and (tap_effect in eqn.effects or self._holds_rules(eqn)):
             return True
         if markable and self.wraps_rules and _has_user_rules(eqn):
             return True
@@ -254,10 +256,15 @@ class Annotator(Interpreter):
         masks, guards = jax.tree.flatten(frame.context.guards)
         root = Place(axes=tuple(place.vmaps), marked=not place.markable, custom_call=place.custom_call)
 
-        def annotated(rule: Callable[[], Any], masks: Sequence[Any]) -> Any:
-            return _run_annotated(rule, root, guards.unflatten(masks))
+        def annotated(rule: Callable[[], Any], extras: Sequence[Any]) -> Any:
+            return _run_annotated(rule, root, guards.unflatten(extras[: guards.num_leaves]))
 
-        return eqn.primitive.bind(*args, *masks, **wrap_rules(with_primal(eqn, primal), len(args), masks, annotated))
+        # With the step as an operand, differentiation cannot move the call and its marks out of a scan.
+        extras = [*masks, *(frame.context.steps if tap_effect in primal.jaxpr.effects else ())]
+        return eqn.primitive.bind(*args, *extras, **wrap_rules(with_primal(eqn, primal), len(args), extras, annotated))
+
+    def counts_steps(self, loop: JaxprEqn) -> bool:
+        return loop.primitive.name == "scan" and self._holds_rules(loop)
 
     def vmaps_around(self, frame: Frame) -> int:
         return len(self.places[frame.position].vmaps)
@@ -293,7 +300,7 @@ def _run_annotated(rule: Callable[[], Any], root: Place, guards: tuple[Guard, ..
         return rule()
 
     def traced() -> list[Any]:
-        leaves, template = cut(rule(), lambda leaf: isinstance(leaf, jax.core.Tracer))
+        leaves, template = cut(rule(), lambda leaf: isinstance(leaf, Tracer))
         templates.append(template)
         return leaves
 

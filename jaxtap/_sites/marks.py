@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.effect import stay_in_loop, tap_effect
 from jaxtap._sites.labels import Call
 from jaxtap._sites.trees import Template, is_inexact
 
@@ -57,13 +58,6 @@ class Note:
     def __repr__(self) -> str:
         return f"{self.call.name}:{self.slot}:{self.phase}"
 
-
-class _RecordEffect(compat.DebugEffect):
-    """JAX allows a debug effect wherever a model can run, and never recomputes or drops it."""
-
-
-record_effect = _RecordEffect()
-compat.let_dead_loops_transpose(record_effect)
 
 gate_p = Primitive("jaxtap_gate")
 record_p = Primitive("jaxtap_record")
@@ -109,7 +103,7 @@ gate_p.def_impl(_identity)
 gate_p.def_abstract_eval(_identity)
 mlir.register_lowering(gate_p, lambda _, *operands, note: _identity(*operands, note=note))
 record_p.def_impl(lambda *_, note: [])
-record_p.def_effectful_abstract_eval(lambda *_, note: ([], {record_effect}))
+record_p.def_effectful_abstract_eval(lambda *_, note: ([], {tap_effect}))
 mlir.register_lowering(record_p, lambda *_, note: [])
 
 
@@ -183,9 +177,9 @@ def _gate_partial_eval(trace: Any, *operands: Any, note: Note) -> list[Any]:
 
 def _record_partial_eval(trace: Any, *operands: Any, note: Note) -> list[Any]:
     tracers = [trace.to_jaxpr_tracer(operand) for operand in operands]
-    if compat.is_hoisting():  # A value that is the same at every step is still recorded at every step.
-        tracers = [trace.instantiate_const(tracer) for tracer in tracers]
-    elif all(tracer.is_known() for tracer in tracers):
+    if compat.is_hoisting():
+        return stay_in_loop(trace, record_p, tracers, {"note": note})
+    if all(tracer.is_known() for tracer in tracers):
         note = dataclasses.replace(note, splits=note.splits + 1)
     else:
         problem = "it depends on tangents, which reverse mode never computes; tap the primal value alone"

@@ -69,7 +69,7 @@ def sessions() -> list[Session]:
 def listening() -> list[Session]:
     """The sessions that want marks now. Whoever asks is about to make some."""
     if _thread.sessions:
-        trace = compat.ambient().staging
+        trace = compat.staging_trace()
         if trace is not None and trace not in _thread.marked_traces:
             _thread.marked_traces.add(trace)
             _thread.token = next(_tokens)
@@ -79,7 +79,7 @@ def listening() -> list[Session]:
 
 def own_trace() -> None:
     """Says that jaxtap started the running trace, so that no cache will hold it."""
-    _thread.marked_traces.add(compat.ambient().staging)
+    _thread.marked_traces.add(compat.staging_trace())
 
 
 class Shared:
@@ -116,9 +116,9 @@ def room_to_recurse() -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_session(needs: Needs) -> Iterator[Session]:
-    outer, ambient = _thread.sessions, compat.ambient()
+    outer = _thread.sessions
     needs = needs | outer[-1].needs if outer else needs
-    session = Session(needs, len(outer), ambient.loops, ambient.branches)
+    session = Session(needs, len(outer), *compat.open_bodies())
     with contextlib.ExitStack() as undo:
         if not outer:
             _thread.contexts = undo

@@ -192,7 +192,7 @@ class Survey:
             return place.problem or note.problem
         if len(note.sizes) != len(place.vmaps):
             return "jaxtap cannot tell which of the enclosing vmaps batch it; apply vmap outside jaxtap"
-        could_be_hoisted = (place.in_custom_call or place.in_while) and place.passes and not place.transposes
+        could_be_hoisted = place.in_custom_call and place.passes and not place.transposes
         if could_be_hoisted and len(place.loops) < note.call.loops - self._session.loops:
             return "it is the same at every step of a scan, and differentiation moved it out; capture it without grad"
         return None

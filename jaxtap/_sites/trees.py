@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray, Tracer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,13 +76,13 @@ def cut(
 
 def is_array_type(aval: Any) -> bool:
     """Whether values of a type hold data that can be captured: not refs, tokens or the tangents of integers."""
-    return isinstance(aval, jax.core.ShapedArray) and aval.dtype != jax.dtypes.float0
+    return isinstance(aval, ShapedArray) and aval.dtype != jax.dtypes.float0
 
 
 def is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return jnp.issubdtype(value.dtype, jnp.number) or value.dtype == np.bool_
-    return isinstance(value, jax.Array | jax.core.Tracer) and is_array_type(jax.typeof(value))
+    return isinstance(value, jax.Array | Tracer) and is_array_type(jax.typeof(value))
 
 
 def is_number(value: Any) -> bool:
@@ -93,7 +94,7 @@ def is_number(value: Any) -> bool:
 
 def is_inexact(aval: Any) -> bool:
     """Whether values of a type have adjoints."""
-    return isinstance(aval, jax.core.ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
+    return isinstance(aval, ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
 def is_key(aval: Any) -> bool:
