@@ -392,12 +392,14 @@ def test_adjoint_edits_apply_in_dict_order(side):
     assert patched_gradient(lambda x: 2 * tap(x, "x"), side, adjoints=edits)(1.0) == 30
 
 
-@both_sides
-def test_an_adjoint_edit_may_set_a_leaf_that_the_loss_ignores(side):
+def test_an_adjoint_edit_of_a_leaf_that_the_loss_ignores_takes_effect_or_raises():
     def loss(x):
         return tap((2 * x, 10 * x), "pair")[0]
 
-    assert patched_gradient(loss, side, adjoints={"pair": lambda g: (g[1], g[0])})(jnp.float32(1)) == 10
+    edits = {"pair": lambda g: (g[1], g[0])}
+    assert patched_gradient(loss, "outside", adjoints=edits)(jnp.float32(1)) == 10
+    with pytest.raises(ValueError, match=r"pair.*Patch the loss"):
+        patched_gradient(loss, "inside", adjoints=edits)(jnp.float32(1))
 
 
 @both_sides

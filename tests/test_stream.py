@@ -518,7 +518,7 @@ def test_a_failing_listener_costs_one_warning(log):
 
 
 def test_a_failing_listener_spares_the_run_where_warnings_are_errors(capsys):
-    assert jaxtap.stream(count_to, lambda event: [][0])(jnp.int32(3)) == 3
+    assert jaxtap.stream(count_to, lambda event: event.step[9])(jnp.int32(3)) == 3
     jax.effects_barrier()
     assert "IndexError" in capsys.readouterr().err
 
