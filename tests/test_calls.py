@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from models import MLP, XS, Mlp, W, X, assert_close, assert_taps, energy, layer, mlp_answer, mlp_loss
 
 import jaxtap
@@ -228,3 +229,21 @@ def test_a_reducer_applies_to_adjoints_and_carries_and_turns_keys_into_none():
     assert_close(
         (taps.carries["scan"], taps.carry_adjoints["scan"]), ((np.array([6, 12]), None), (np.array([6, 3]), None))
     )
+
+
+@pytest.mark.parametrize("wrapper", [jaxtap.transform, jaxtap.grad_with_taps])
+def test_a_numpy_table_that_a_module_returns_can_still_be_used_by_numpy(wrapper):
+    class Positions(nnx.Module):
+        def __call__(self):
+            return np.arange(3.0)
+
+    loss = lambda x: tap(x * np.sin(Positions()()), "y").sum()
+    assert_close(wrapper(loss, where="y")(X)[1].intermediates["y"], X * np.sin(np.arange(3)))
+
+
+def test_a_reducers_closure_is_read_afresh_for_a_jitted_function_too():
+    settings = {"scale": 1.0}
+    tapped = jaxtap.transform(jax.jit(lambda x: tap(x, "x")), reduce=lambda x: settings["scale"] * x)
+    tapped(X)
+    settings["scale"] = 5.0
+    assert_close(tapped(X)[1].intermediates["x"], 5 * X)

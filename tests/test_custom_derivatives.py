@@ -321,3 +321,17 @@ def test_a_linen_custom_vjp_keeps_its_rule_and_the_modules_paths():
     grads, taps = jaxtap.grad_with_taps(loss)(variables)
     assert_close(grads, jax.grad(loss)(variables))
     assert_close(taps.intermediates["Signed/hidden"], dense(MLP["params"]["hidden"], X))
+
+
+def test_a_scope_in_a_custom_gradient_function_is_captured():
+    fn = jax.custom_gradient(lambda x: (layer(W, x), lambda g: g))
+    _, taps = jaxtap.grad_with_taps(lambda x: fn(tap(x, "x")).sum())(X)
+    assert_close(taps.intermediates["layer"], jnp.tanh(X @ W))
+
+
+@wrappers
+def test_a_scope_in_a_backward_rule_under_a_bare_grad_is_captured_or_skipped(wrap):
+    fn = jax.custom_vjp(lambda x: x)
+    fn.defvjp(lambda x: (x, None), lambda _, g: (layer(W, g),))
+    _, taps = jaxtap.transform(jax.grad(wrap(lambda x: fn(tap(x, "x")).sum())))(X)
+    assert "backward/layer" in {*taps.intermediates, *taps.skipped}

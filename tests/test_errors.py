@@ -2,6 +2,7 @@
 
 import re
 import traceback
+import types
 
 import equinox as eqx
 import flax.linen as nn
@@ -216,3 +217,8 @@ def test_a_call_leaves_no_trace_on_a_module_or_on_a_class_defined_during_it():
     assert list(jaxtap.transform(fn)(model)[1].intermediates)[-1] == "Late"
     assert (class_contents(), nnx.graphdef(model), vars(model)) == before
     assert made[0].__call__.__code__.co_filename == __file__
+
+
+def test_a_result_that_hides_arrays_in_an_object_that_is_no_pytree_is_refused():
+    with pytest.raises(TypeError, match="SimpleNamespace"):
+        jaxtap.transform(lambda x: types.SimpleNamespace(y=tap(2 * x, "y")))(X)

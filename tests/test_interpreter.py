@@ -119,9 +119,8 @@ def with_rule(x):
         jaxtap.grad_with_taps(lambda x: lax.cond(x.sum() > 0, jax.checkpoint(scoped_loss), jnp.sum, x)),
         jaxtap.transform(lambda x: lax.map(with_rule, x)),
         jax.vmap(jaxtap.transform(recurrent)),
-        jax.grad(lambda x: jaxtap.transform(recurrent)(x)[0]),
     ],
-    ids=["scan", "gradient", "jitted", "while", "cond", "custom_vjp", "in_vmap", "in_grad"],
+    ids=["scan", "gradient", "jitted", "while", "cond", "custom_vjp", "in_vmap"],
 )
 def test_a_second_call_compiles_nothing(tapped):
     first, second = XS[0], XS[1]

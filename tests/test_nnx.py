@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from flax.errors import TraceContextError
-from models import XS, Affine, Pair, X, assert_close, assert_taps, energy, pair_answer, probed_pair, zeros_added
+from models import XS, Affine, Mlp, Pair, X, assert_close, assert_taps, energy, pair_answer, probed_pair, zeros_added
 
 import jaxtap
 
@@ -466,3 +466,37 @@ def test_a_cached_partial_step_is_tapped():
     assert_close(taps.intermediates["Noisy"], twin(X), 1e-4)
     assert_close(y, taps.intermediates["Noisy"])
     assert_close(numbers(model), numbers(twin))
+
+
+def test_a_module_that_returns_its_parameter_is_captured_or_reported(recwarn):
+    class Table(Affine):
+        def __call__(self):
+            return self.w
+
+    model = Table(0)
+    _, taps = jaxtap.transform(lambda model: jaxtap.tap(X @ model()[...], "y"))(model)
+    if "Table" in taps.skipped:
+        assert "Table" in str(recwarn.pop(jaxtap.JaxtapWarning).message)
+    else:
+        assert_close(jax.tree.leaves(taps.intermediates["Table"]), [model.w[...]])
+
+
+@pytest.mark.parametrize("loop", ["scan", "fori", "while"])
+def test_a_module_in_a_carry_keeps_its_state_and_shifts_no_leaf(loop):
+    step = lambda carry: (carry[0], carry[0](carry[1]))
+    run = {
+        "scan": lambda carry: nnx.scan(lambda carry, _: (step(carry), None))(carry, jnp.zeros(3))[0],
+        "fori": lambda carry: nnx.fori_loop(0, 3, lambda _, carry: step(carry), carry),
+        "while": lambda carry: nnx.while_loop(lambda carry: carry[1] < 5, step, carry),
+    }[loop]
+    counter = Counter()
+    _, taps = jaxtap.transform(lambda carry: run(carry)[1], max_steps=3)((counter, jnp.float32(1)))
+    [carry] = taps.carries.values()
+    assert carry[1].tolist() == taps.intermediates["Counter"].tolist() == [1, 2, 6]
+    assert counter.count[...] == 3
+
+
+def test_a_linen_module_bridged_into_nnx_keeps_its_names():
+    model = nnx.bridge.ToNNX(Mlp(), rngs=nnx.Rngs(0)).lazy_init(X)
+    _, taps = jaxtap.transform(model, where="out")(X)
+    assert_close(dict(taps.intermediates), {"ToNNX/Mlp/out": model(X)})

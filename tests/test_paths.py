@@ -2,12 +2,14 @@
 
 import inspect
 import re
+import types
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from models import MLP, Mlp, Pair, W, X, assert_close, dense, layer, scoped
 
@@ -255,3 +257,38 @@ def test_listing_sites_runs_nothing():
     assert paths(lambda x: tap(jax.debug.callback(ran.append, x) or x, "x"), X) == ["x"]
     jax.effects_barrier()
     assert ran == []
+
+
+def test_a_tag_that_is_evaluated_at_compile_time_is_captured_or_reported(recwarn):
+    def fn(x):
+        with jax.ensure_compile_time_eval():
+            table = tap(jnp.arange(3.0), "table")
+        return tap(x * table, "y")
+
+    _, taps = jaxtap.transform(fn)(X)
+    if "table" in taps.intermediates:
+        assert taps.intermediates["table"].tolist() == [0, 1, 2]
+    else:
+        assert "intermediates" in taps.skipped["table"]
+        assert "table" in str(recwarn.pop(jaxtap.JaxtapWarning).message)
+
+
+@pytest.mark.parametrize("base", [nn.Module, nnx.Module], ids=["linen", "nnx"])
+def test_a_module_that_calls_itself_is_a_site_at_each_level(base):
+    class Tree(base):
+        def __call__(self, x, depth=2):
+            return 2 * (self(x, depth - 1) if depth else x)
+
+    fn = Tree() if base is nnx.Module else lambda x: Tree().apply({}, x)
+    assert list(values(fn, jnp.float32(1)).values()) == [2, 4, 8]
+
+
+def test_arrays_in_an_object_that_is_no_pytree_are_reported():
+    class Head(nnx.Module):
+        def __call__(self, x):
+            return types.SimpleNamespace(mean=2 * x)
+
+    with pytest.warns(jaxtap.JaxtapWarning, match="Head"):
+        y, taps = jaxtap.transform(lambda x: tap(Head()(x).mean, "y"))(X)
+    assert_close(y, 2 * X)
+    assert "SimpleNamespace" in taps.skipped["Head"]["intermediates"]

@@ -281,3 +281,24 @@ def test_two_processes_hold_their_own_shards_and_agree_on_reductions():
         assert worker.returncode == 0, err
         local = (6 * np.arange(8).reshape(2, 2, 2))[rank].tolist()
         assert json.loads(out.splitlines()[-1]) == {"grad": 840, "local": local, "absmax": 42}
+
+
+def test_nested_shard_maps_add_an_axis_each():
+    inner = lambda x: jax.shard_map(
+        lambda x: layer(W, x), in_specs=P("columns"), out_specs=P("columns"), axis_names={"columns"}
+    )(x)
+    mapped = jax.shard_map(inner, mesh=GRID, in_specs=P("rows"), out_specs=P("rows"), axis_names={"rows"})
+    expected = jax.jit(mapped)(BATCH)
+    y, taps = jax.jit(jaxtap.transform(mapped))(BATCH)
+    assert_close((y, taps.intermediates["layer"]), (expected, expected.reshape(2, 2, 2, 3)))
+
+
+@pytest.mark.parametrize("spmd_axis_name", [None, "rows"])
+def test_a_vmap_around_shard_map_has_its_whole_axis_first(spmd_axis_name):
+    local = lambda x: tap(jnp.tanh(x @ W), "layer")
+    mapped = jax.shard_map(local, mesh=GRID, in_specs=P("columns"), out_specs=P("columns"))
+    loss = lambda x: energy(jax.vmap(mapped, spmd_axis_name=spmd_axis_name)(x))
+    _, taps = jax.jit(jaxtap.grad_with_taps(loss))(BATCH.reshape(2, 4, 3))
+    assert taps.intermediates["layer"].shape[0] == 2
+    found = taps.intermediates["layer"][:, :2], taps.adjoints["layer"][:, :2]
+    assert_close(found, tuple(rows["layer"].reshape(2, 2, 2, 3) for rows in layers_answer(1)))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.experimental import checkify
 from models import (
     MLP,
     XS,
@@ -448,3 +449,23 @@ def test_a_tapped_function_exports_with_a_symbolic_batch():
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3"), jnp.float32)
     tapped = jax.jit(lambda x: jaxtap.grad_with_taps(loss_of_input)(x)[1].adjoints["hidden"])
     assert_close(jax.export.export(tapped)(shape).call(X), mlp_answer()[1]["hidden"])
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_checkify_still_reports(inside):
+    def loss(x):
+        checkify.check(x > 0, "must be positive")
+        return 3 * tap(2 * x, "y")
+
+    if inside:
+        (error, grad), taps = jaxtap.transform(checkify.checkify(jax.grad(loss)))(-1.0)
+    else:
+        error, (grad, taps) = checkify.checkify(jaxtap.grad_with_taps(loss))(-1.0)
+    assert "must be positive" in error.get()
+    assert (grad, taps.intermediates["y"], taps.adjoints["y"]) == (6, -2, 3)
+
+
+def test_a_value_that_becomes_batched_during_a_scan_has_the_batch_axis_in_every_row():
+    fn = lambda v: jax.lax.scan(lambda c, _: (tap(c, "before") + v, None), 0.0, length=2)[0]
+    _, taps = jaxtap.grad_with_taps(lambda x: jax.vmap(fn)(x).sum(), where="before")(jnp.arange(3.0))
+    assert_taps(taps, ({"before": np.array([[0, 0], [0, 1], [0, 2]])}, {"before": np.ones((3, 2))}))
