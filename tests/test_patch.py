@@ -721,3 +721,9 @@ def test_bad_keywords(edits, error, message):
 def test_an_integer_site_has_no_adjoint_to_edit():
     with pytest.raises(ValueError, match="index"):
         patch(lambda x: x[tap(x.argmax(), "index")], adjoints={"index": jnp.negative})(XS)
+
+
+@pytest.mark.parametrize("edit", [(XS, 8), lambda pair: (pair[0], 8)], ids=["replacement", "function"])
+def test_a_python_integer_in_a_value_cannot_be_edited(edit):
+    with pytest.raises(ValueError, match="pair"):
+        patch(lambda x: jnp.multiply(*tap((x, 2), "pair")), intermediates={"pair": edit})(XS)
