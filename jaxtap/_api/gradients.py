@@ -12,9 +12,10 @@ from flax import nnx
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import Program, Runner, mark_all, trace, tracing, wraps
 from jaxtap._frontends.observe import is_stateful
+from jaxtap._interpreter.core import Staged
 from jaxtap._lowering.outputs import lower_to_outputs
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
-from jaxtap._lowering.probes import differentiate, loss_and_gradients
+from jaxtap._lowering.probes import differentiate
 from jaxtap._lowering.values import Reduce
 from jaxtap._sites.selection import Where
 from jaxtap._sites.survey import Survey
@@ -132,17 +133,9 @@ def value_and_grad_with_taps(
 
         with tracing(request.needs) as session:
             program = mark_all(trace(invocation, call), session, wraps_rules=True)
-            try:
-                staged, probing = differentiate(program.staged, wrt, request, session)
-                program = Program(staged, program.packed)
-            except Exception:
-                # A custom rule that closes over a traced value works only while that trace lasts. So differentiate
-                # as the function runs, like `jax.grad`; if that fails too, the error is JAX's own.
-                program = probing = None
-            if program is None:
-                program = mark_all(trace(invocation, lambda arrays: _differentiated(call, arrays, wrt)), session)
-        plan = make_plan(Survey(program.staged.jaxpr, session), request, probing)
-        return Program(lower_to_outputs(program.staged, plan), program.packed)
+            staged, probing = differentiate(program.staged, wrt, request, session)
+        plan = make_plan(Survey(staged.jaxpr, session), request, probing)
+        return Program(_gradients_apart(lower_to_outputs(staged, plan)), program.packed)
 
     @wraps(fn, "value_and_grad_with_taps")
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
@@ -150,7 +143,7 @@ def value_and_grad_with_taps(
         trees = _gradient_trees(invocation, entries, len(args))
         variables = sorted({leaf.index for leaf in jax.tree.leaves(trees)})
         invocation.also_trace(variables)
-        value, (gradients, taps) = run(invocation, lambda invocation: _gradients_apart(build(invocation, variables)))
+        value, (gradients, taps) = run(invocation, lambda invocation: build(invocation, variables))
         by_index = dict(zip(variables, gradients, strict=True))
         trees = jax.tree.map(lambda leaf: by_index[leaf.index], trees)
         return (value, trees[0] if is_single else tuple(trees)), taps
@@ -158,23 +151,10 @@ def value_and_grad_with_taps(
     return tapped
 
 
-def _differentiated(call: Callable[[Sequence[Any]], Any], arrays: Sequence[Any], wrt: Sequence[int]) -> Any:
-    packs = []
-
-    def outputs(values: Sequence[Any]) -> list[Any]:
-        results, packed = call(values)
-        packs.append(packed)
-        return results
-
-    return loss_and_gradients(outputs, arrays, wrt), packs[0]
-
-
-def _gradients_apart(program: Program) -> Program:
+def _gradients_apart(staged: Staged) -> Staged:
     """Regroups the results from `((outputs, gradients), taps)` to `(outputs, (gradients, taps))`."""
-    staged = program.staged
     (outputs, gradients), taps = staged.tree.unflatten(range(staged.tree.num_leaves))
-    tree = jax.tree.structure((outputs, (gradients, taps)))
-    return Program(type(staged)(staged.jaxpr, staged.consts, tree), program.packed)
+    return Staged(staged.jaxpr, staged.consts, jax.tree.structure((outputs, (gradients, taps))))
 
 
 def grad_with_taps(

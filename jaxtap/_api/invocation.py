@@ -143,6 +143,12 @@ class Invocation:
         except _NEEDS_CONCRETE as error:
             explain(error, _CONCRETE_HINT)
             raise
+        except ValueError as error:
+            if "compiler_options" in str(error):
+                explain(
+                    error, "jaxtap: put that jit outside, as in jax.jit(jaxtap.transform(fn), compiler_options=...)."
+                )
+            raise
         return nnx_state.pack((check(result), watch.changes()), watch.nodes, _is_device_array)
 
     def result(self, arrays: Sequence[Any], packed: nnx_state.Packed) -> Any:

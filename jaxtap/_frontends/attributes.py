@@ -17,9 +17,10 @@ from typing import Any
 
 import jax
 
-from jaxtap._frontends.observe import FrontEnd, observe, report_unseen, running, with_method
+from jaxtap._frontends.observe import FrontEnd, is_stateful, observe, report_unseen, running, with_method
 from jaxtap._sites.labels import Address
 from jaxtap._sites.session import Session, Shared, listening, sessions
+from jaxtap._sites.trees import flatten
 
 _ABSENT = object()
 
@@ -151,6 +152,10 @@ class AttributeFrontEnd(FrontEnd):
             if self.is_node(leaf):
                 yield tuple(map(_key_name, keys)), leaf
 
+    def outermost(self, value: Any) -> list[Any]:
+        """The same without paths, which a dict with keys that cannot be sorted does not have."""
+        return list(filter(self.is_node, flatten(value, lambda node: self.is_node(node) or is_stateful(node))[0]))
+
     def descendants(self, module: Any) -> Iterator[tuple[Address, Any]]:
         """A module and all below it, each once, by its shortest attribute path."""
         queue: collections.deque[tuple[Address, Any]] = collections.deque([((), module)])
@@ -184,7 +189,7 @@ class AttributeFrontEnd(FrontEnd):
 
     def adopt(self, arguments: Any) -> None:
         session = sessions()[-1]
-        for _, module in self.modules_in(arguments):
+        for module in self.outermost(arguments):
             if len(address := self.add_root(module, session)) == 1:
                 session.state.setdefault("arguments", {}).update(dict.fromkeys(self.identities(module), address))
 

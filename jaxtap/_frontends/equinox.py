@@ -83,7 +83,7 @@ class _Equinox(AttributeFrontEnd):
     def adopt(self, arguments: Any) -> None:
         # Arguments are originals: without this, one could pass for a copy of the one before.
         lineage = _lineage()
-        for _, module in self.modules_in(arguments):
+        for module in self.outermost(arguments):
             if lineage.get(module) is None and len(sessions()) == 1:
                 self._meet(module, _Origin(), lineage)
         super().adopt(arguments)

@@ -23,8 +23,9 @@ def _is_probing() -> bool:
     """Whether `nn.scan` made this call to find what is constant in its body, before it traces the real loop."""
     frame = sys._getframe(2)
     while frame is not None and frame.f_code is not _Linen.intercept.__code__:
-        if frame.f_code.co_name == "body_fn" and frame.f_code.co_filename.endswith(_AXES_SCAN):
-            return bool(frame.f_locals.get("init_mode"))
+        is_body = frame.f_code.co_name == "body_fn" and frame.f_code.co_filename.endswith(_AXES_SCAN)
+        if is_body and frame.f_locals.get("init_mode"):
+            return True
         frame = frame.f_back
     return False
 

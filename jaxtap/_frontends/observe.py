@@ -83,7 +83,7 @@ def mark_value(call: Call, slot: str, value: Any, needs: Needs) -> Any:
     def is_gated(leaf: Any) -> bool:
         # The code that follows may need a constant to stay one: for a shape, an index or an `if`.
         if is_number(leaf):
-            return call.kind == "tag" and isinstance(leaf, float | complex)
+            return call.kind == "tag" and is_inexact(jax.typeof(leaf))
         return isinstance(leaf, Tracer) or is_inexact(jax.typeof(leaf)) or needs.edits
 
     gated = () if slot == "weights" else tuple(index for index, leaf in enumerate(leaves) if is_gated(leaf))

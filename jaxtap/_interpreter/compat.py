@@ -151,6 +151,33 @@ def staging_trace() -> object | None:
     return next((trace for trace in _traces() if isinstance(trace, partial_eval.DynamicJaxprTrace)), None)
 
 
+def is_tracing_machinery(value: object) -> bool:
+    return isinstance(value, core.Trace | core.Jaxpr | core.AbstractValue | core.Primitive)
+
+
+def is_staging_tracer(value: object) -> bool:
+    return type(value) is partial_eval.DynamicJaxprTracer
+
+
+# Owns the tracers that `revive` has made usable again. Nothing is ever traced with it.
+_AFTERLIFE = partial_eval.DynamicJaxprTrace(None)
+
+
+def is_stale(tracer: Any) -> bool:
+    """Whether a tracer's trace is over. JAX then drops the trace's weak dictionary of constants for a plain one."""
+    return tracer._trace is _AFTERLIFE or type(tracer._trace.frame.constid_to_tracer) is dict
+
+
+def revive(tracer: Any) -> None:
+    """Lets a stale tracer become a constant of a new jaxpr. Whoever traces that must replace it."""
+    tracer._trace = _AFTERLIFE
+
+
+def atom_of(tracer: Any) -> Any:
+    """The variable or literal that a tracer became in its jaxpr."""
+    return tracer.val
+
+
 def is_differentiating() -> bool:
     return any(type(trace).__name__ in ("JVPTrace", "LinearizeTrace") for trace in _traces())
 

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
@@ -134,7 +135,10 @@ class _Dispatcher(Interpreter):
 def dispatch(program: Staged, args: Sequence[Any]) -> Any:
     """Evaluates `program`, or adds it to the jaxpr that is being traced."""
     if compat.staging_trace() is not None:
-        return program(*args)
+        results = jax.tree.leaves(program(*args))
+    else:
+        results = _Dispatcher(compat.is_differentiating()).run(program.jaxpr, [*program.consts, *args], Frame())
+    # A result that is a constant of the jaxpr comes back as a NumPy or Python value.
     return program.tree.unflatten(
-        _Dispatcher(compat.is_differentiating()).run(program.jaxpr, [*program.consts, *args], Frame())
+        result if isinstance(result, jax.Array) else jnp.asarray(result) for result in results
     )

@@ -11,7 +11,8 @@ from jax.core import eval_jaxpr
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter.core import Context, Frame, Harvest, Interpreter, Position, Staged, bind
+from jaxtap._interpreter.core import RULES, Context, Frame, Harvest, Interpreter, Position, Staged, bind
+from jaxtap._lowering.opaque import without_marks
 from jaxtap._sites import marks
 from jaxtap._sites.labels import Label
 from jaxtap._sites.session import listening
@@ -50,6 +51,8 @@ class Lowering(Interpreter):
         return tuple(entry for entry in entries if getattr(entry.name, "role", "name") == "name")
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+        if eqn.primitive.name not in RULES and frame.position in self.containers and not self.keeps_marks:
+            return bind(eqn, args, without_marks(eqn.params))
         if not marks.is_mark(eqn):
             return super().equation(eqn, args, frame)
         count = len(eqn.outvars)

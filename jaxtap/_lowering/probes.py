@@ -6,7 +6,7 @@ layer has a tangent, and its adjoint is computed.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -43,19 +43,6 @@ class _Prober(Interpreter):
         return super().equation(eqn, args, frame)
 
 
-def loss_and_gradients(
-    fn: Callable[[Sequence[Any]], list[Any]], args: Sequence[Any], wrt: Sequence[int]
-) -> tuple[list[Any], list[Any]]:
-    """The results of `fn`, and the gradients of the first one for the arguments in `wrt`."""
-
-    def loss(variables: list[Any]) -> tuple[Any, list[Any]]:
-        results = fn(marks.replaced(args, wrt, variables))
-        return results[0], results
-
-    gradients, results = jax.grad(loss, has_aux=True)([args[index] for index in wrt])
-    return results, gradients
-
-
 def differentiate(program: Staged, wrt: Sequence[int], request: Request, session: Session) -> tuple[Staged, Probing]:
     """A program that returns the results of `program` and their gradients, with a record of each adjoint."""
     survey = Survey(program.jaxpr, session)
@@ -71,14 +58,15 @@ def differentiate(program: Staged, wrt: Sequence[int], request: Request, session
         probed = frozenset(spots.keys() - blocked.keys())
         prober = _Prober(survey, probed, blockers)
 
-        def results(values: Sequence[Any]) -> list[Any]:
-            *args, probe = values
-            return prober.run(program.jaxpr, [*program.consts, *args], Frame(context=Context(operands=probe)))
-
         def gradients(*args: Any) -> tuple[list[Any], list[Any]]:
+            def loss(variables: list[Any], probe: Any) -> tuple[Any, list[Any]]:
+                values = [*program.consts, *marks.replaced(args, wrt, variables)]
+                results = prober.run(program.jaxpr, values, Frame(context=Context(operands=probe)))
+                return results[0], results
+
             own_trace()
-            outputs, found = loss_and_gradients(results, [*args, np.float32(0)], [*wrt, len(args)])
-            return outputs, found[:-1]
+            (found, _), results = jax.grad(loss, (0, 1), has_aux=True)([args[index] for index in wrt], np.float32(0))
+            return results, found
 
         return stage(gradients, program.in_avals, program.jaxpr), Probing(probed, blocked)
 

@@ -15,6 +15,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.closures import closed_over
 from jaxtap._interpreter.core import (
     Context,
     Environment,
@@ -113,6 +114,9 @@ class Annotator(Interpreter):
         self.places: dict[Position, Place] = {}
         self.parents: dict[Position, JaxprEqn] = {}
         self.loops: dict[Position, Call] = {}
+        self.environments: list[Environment] = []
+        self.closures: dict[int, list[Any]] = {}
+        self.successors: dict[int, Any] = {}  # By the identity of a stale tracer, where an enclosing rule knows.
         self.labels: dict[int, Any] = {}
         self.has_work: dict[tuple[int, bool], bool] = {}
 
@@ -125,6 +129,7 @@ class Annotator(Interpreter):
             starts[span.start].append(span)
             stops[span.stop - 1].insert(0, span)
         last_use = last_uses(jaxpr) if starts else {}
+        self.environments.append(env)
         for index, eqn in enumerate(jaxpr.eqns):
             here = frame.at(index)
             self.places[here.position], self.parents[here.position] = places[index], eqn
@@ -133,6 +138,7 @@ class Annotator(Interpreter):
             self.execute(eqn, env, here)
             for span in stops.get(index, ()):
                 self._close(span, jaxpr.eqns[span.start : span.stop], last_use, env, frame)
+        self.environments.pop()
 
     def scopes(self, entries: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(self.labels.get(id(entry), entry) for entry in entries)
@@ -228,7 +234,7 @@ class Annotator(Interpreter):
         needs_guards = is_batched_loop(eqn) or (self.tracks_lanes and name in ("cond", "while"))
         if needs_guards and (tap_effect in eqn.effects or self._holds_rules(eqn)):
             return True
-        if markable and self.wraps_rules and _has_user_rules(eqn):
+        if (markable and self.wraps_rules and _has_user_rules(eqn)) or self._closure(eqn):
             return True
         return any(self.finds_work(compat.opened(body), markable) for body in compat.bodies(eqn))
 
@@ -251,17 +257,38 @@ class Annotator(Interpreter):
 
     def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Any], frame: Frame) -> list[Any]:
         place = self.places[frame.position].inside(eqn, 0)
-        if not self.wraps_rules or place.in_jax_function or place.hidden:
+        closure = [(tracer, value) for tracer in self._closure(eqn) if (value := self._successor(tracer)) is not None]
+        marks_rules = self.wraps_rules and not (place.in_jax_function or place.hidden)
+        if not (marks_rules or closure):
             return super().custom_call(eqn, primal, args, frame)
-        masks, guards = jax.tree.flatten(frame.context.guards)
+        stale = [tracer for tracer, _ in closure]
+        for tracer in stale:
+            compat.revive(tracer)
+        # With the step as an operand, differentiation cannot move the call and its marks out of a scan.
+        steps = frame.context.steps if tap_effect in primal.jaxpr.effects else ()
+        extras, structure = jax.tree.flatten(([value for _, value in closure], frame.context.guards, steps))
         root = Place(axes=tuple(place.vmaps), marked=not place.markable, custom_call=place.custom_call)
 
-        def annotated(rule: Callable[[], Any], extras: Sequence[Any]) -> Any:
-            return _run_annotated(rule, root, guards.unflatten(extras[: guards.num_leaves]))
+        def run_rule(rule: Callable[[], Any], extras: Sequence[Any]) -> Any:
+            values, guards, _ = structure.unflatten(extras)
+            return _run_rule(
+                rule, root if marks_rules else None, guards, dict(zip(map(id, stale), values, strict=True))
+            )
 
-        # With the step as an operand, differentiation cannot move the call and its marks out of a scan.
-        extras = [*masks, *(frame.context.steps if tap_effect in primal.jaxpr.effects else ())]
-        return eqn.primitive.bind(*args, *extras, **wrap_rules(with_primal(eqn, primal), len(args), extras, annotated))
+        return eqn.primitive.bind(*args, *extras, **wrap_rules(with_primal(eqn, primal), len(args), extras, run_rule))
+
+    def _closure(self, eqn: JaxprEqn) -> list[Any]:
+        if id(eqn) not in self.closures:
+            self.closures[id(eqn)] = closed_over(eqn) if _has_user_rules(eqn) else []
+        return self.closures[id(eqn)]
+
+    def _successor(self, tracer: Any) -> Any:
+        """The value that stands for a stale tracer here, or `None`."""
+        atom = compat.atom_of(tracer)
+        if id(tracer) in self.successors or isinstance(atom, Literal):
+            return self.successors.get(id(tracer), getattr(atom, "val", None))
+        is_data = is_array_type(atom.aval)
+        return next((env[atom] for env in reversed(self.environments) if is_data and atom in env), None)
 
     def counts_steps(self, loop: JaxprEqn) -> bool:
         return loop.primitive.name == "scan" and self._holds_rules(loop)
@@ -293,10 +320,12 @@ def annotate(program: Staged, annotator: Annotator, guards: tuple[Guard, ...] = 
     return stage(annotated, program.in_avals, program.jaxpr)
 
 
-def _run_annotated(rule: Callable[[], Any], root: Place, guards: tuple[Guard, ...]) -> Any:
-    """Runs a custom derivative rule, with marks if anyone still wants them."""
-    sessions, templates = listening(), []
-    if not sessions:
+def _run_rule(
+    rule: Callable[[], Any], root: Place | None, guards: tuple[Guard, ...], successors: dict[int, Any]
+) -> Any:
+    """Runs a custom derivative rule with `successors` for stale tracers. Given a `root`, it gets marks too."""
+    sessions, templates = listening() if root else [], []
+    if not (sessions or successors):
         return rule()
 
     def traced() -> list[Any]:
@@ -305,5 +334,10 @@ def _run_annotated(rule: Callable[[], Any], root: Place, guards: tuple[Guard, ..
         return leaves
 
     program = stage(traced, [])
-    annotator = Annotator(sessions[-1].needs, tracks_lanes=True, wraps_rules=True, root=root)
-    return templates[0].fill(annotate(program, annotator, guards)())
+    program = program.with_consts([successors.get(id(const), const) for const in program.consts])
+    if sessions:
+        annotator = Annotator(sessions[-1].needs, tracks_lanes=True, wraps_rules=True, root=root)
+    else:
+        annotator = Annotator(Needs(), tracks_lanes=False, wraps_rules=False, root=Place(marked=True))
+    annotator.successors = successors
+    return templates[0].fill(annotate(program, annotator, guards if sessions else ())())

@@ -60,8 +60,8 @@ def _nest(leaves: list[tuple[list[Key], int]]) -> Any:
     for (first, *rest), index in leaves:
         groups.setdefault(first, []).append((rest, index))
     children = {key: _nest(group) for key, group in groups.items()}
-    # Integer keys of a dict read like indices; large ones give it away.
-    if all(isinstance(key, int) and key < len(children) + 256 for key in children):
+    # A gap is a constant in a tuple. Integer keys of a dict read the same, but leave many.
+    if all(isinstance(key, int) and key <= 2 * len(children) + 1 for key in children):
         return tuple(children.get(index) for index in range(max(children, default=-1) + 1))
     return children
 
