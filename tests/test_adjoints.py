@@ -6,6 +6,8 @@ import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from models import (
     MLP,
     Mlp,
@@ -142,11 +144,16 @@ def test_a_frozen_value_with_an_infinite_derivative_poisons_no_gradient():
     assert (grad, taps.adjoints["frozen"]) == (1, np.inf)
 
 
+no_derivative_p = Primitive("no_derivative")
+no_derivative_p.def_impl(lambda x: 2 * x)
+no_derivative_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(no_derivative_p, mlir.lower_fun(no_derivative_p.impl, multiple_results=False))
+
 BLOCKERS = {
     "while": lambda x: jax.lax.while_loop(lambda x: x < 5, lambda x: 2 * x, x),
     "pure_callback": lambda x: jax.pure_callback(lambda x: 2 * x, jax.typeof(x), x),
     "io_callback": lambda x: jax.experimental.io_callback(lambda x: 2 * x, jax.typeof(x), x),
-    "nextafter": lambda x: jnp.nextafter(2 * x, 2 * x),
+    "no_derivative": no_derivative_p.bind,
 }
 
 

@@ -200,7 +200,11 @@ def test_a_gradient_outside_the_wrapper_passes_a_rule_that_closes_over_a_traced_
     assert_close(grad, 2 * (XS[0] + 1))
 
 
-@pytest.mark.parametrize("closing", [closing_vjp, closing_jvp])
+def closing_gradient(x, scale):
+    return jax.custom_gradient(lambda x: (x, lambda g: g * scale))(x)
+
+
+@pytest.mark.parametrize("closing", [closing_vjp, closing_jvp, closing_gradient])
 def test_a_rule_that_closes_over_a_constant_is_never_stale(closing):
     def run(scale):
         loss = lambda x: jax.lax.map(lambda row: tap(closing(row, scale), "y"), x).sum()

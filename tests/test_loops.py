@@ -308,3 +308,25 @@ def test_a_branch_for_another_platform_did_not_run():
     fn = lambda x: lax.platform_dependent(x, tpu=lambda x: tap(x + 1, "tpu"), default=lambda x: tap(x + 2, "other"))
     y, taps = jax.jit(jaxtap.transform(fn))(1.0)
     assert (y, listed(taps.ran), taps.intermediates["other"]) == (3, {"tpu": False, "other": True}, 3)
+
+
+def test_one_value_at_two_leaves_of_a_carry_has_two_adjoints():
+    def loss(x):
+        first, second = lax.scan(lambda c, _: ((2 * c[0],) * 2, None), (x, x), length=2)[0]
+        return first + 10 * second
+
+    assert listed(jaxtap.grad_with_taps(loss)(1.0)[1].carry_adjoints) == {"scan": ([22, 1], [0, 10])}
+
+
+def test_two_scans_of_one_body_keep_their_adjoints_apart():
+    body = lambda c, _: (tap(2 * c, "doubled"), None)
+    loss = lambda x: lax.scan(body, lax.scan(body, x, length=2)[0], length=2)[0]
+    _, taps = jaxtap.transform(jax.grad(loss), where="doubled")(1.0)
+    assert listed(taps.adjoints) == {"doubled#0": [8, 4], "doubled#1": [2, 1]}
+
+
+def test_after_a_bare_vmap_a_carry_is_a_flat_tuple():
+    fn = lambda x: lax.fori_loop(0, 2, lambda _, c: {"a": 2 * c["a"], "b": c["b"] + 1}, {"a": x, "b": x})
+    with pytest.warns(jaxtap.JaxtapWarning, match="instrument"):
+        _, taps = jaxtap.transform(jax.vmap(fn))(jnp.array([1.0, 2, 3]))
+    assert listed(taps.carries) == {"scan": ([[2, 4, 6], [4, 8, 12]], [[2, 3, 4], [3, 4, 5]])}

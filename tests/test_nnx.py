@@ -291,11 +291,13 @@ def test_a_decorated_call_method_is_one_site(decorator):
     assert_taps(taps, pair_answer(model))
 
 
-def test_a_bound_method_that_was_stored_before_the_call_is_seen():
+def test_a_bound_method_that_was_stored_before_the_call_is_reported_and_its_submodules_are_seen():
     model = Pair()
     forward = model.__call__
-    _, taps = jaxtap.transform(lambda x: forward(x))(X)
-    assert list(taps.intermediates) == PAIR_PATHS
+    with pytest.warns(jaxtap.JaxtapWarning, match="bound before"):
+        y, taps = jaxtap.transform(lambda x: forward(x))(X)
+    assert_close(dict(taps.intermediates), {"Pair/first": model.first(X), "Pair/second": y})
+    assert list(taps.skipped) == ["Pair"]
 
 
 def test_dropout_in_eval_mode_is_a_site_with_its_own_adjoint():

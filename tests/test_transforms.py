@@ -469,3 +469,16 @@ def test_a_value_that_becomes_batched_during_a_scan_has_the_batch_axis_in_every_
     fn = lambda v: jax.lax.scan(lambda c, _: (tap(c, "before") + v, None), 0.0, length=2)[0]
     _, taps = jaxtap.grad_with_taps(lambda x: jax.vmap(fn)(x).sum(), where="before")(jnp.arange(3.0))
     assert_taps(taps, ({"before": np.array([[0, 0], [0, 1], [0, 2]])}, {"before": np.ones((3, 2))}))
+
+
+def test_no_tracer_leaks_from_branches_while_loops_or_rules():
+    fn = jax.custom_vjp(lambda x: tap(2 * x, "primal"))
+    fn.defvjp(lambda x: (tap(2 * x, "forward"), None), lambda _, g: (tap(g, "backward"),))
+
+    def step(x):
+        x = jax.lax.while_loop(lambda x: x < 3, lambda x: tap(x + 1, "counted"), x)
+        return fn(x) + jax.grad(lambda x: jax.lax.cond(x > 0, jax.jit(fn), lambda x: x, x))(x)
+
+    with jax.checking_leaks():
+        y, taps = jaxtap.transform(step, max_steps=2)(jnp.float32(1))
+    assert (y, taps.intermediates["counted"].tolist(), taps.intermediates["backward"]) == (7, [2, 3], 1)
