@@ -17,7 +17,7 @@ from jaxtap._errors import explain
 from jaxtap._frontends import nnx_state
 from jaxtap._frontends.observe import is_stateful
 from jaxtap._interpreter import compat
-from jaxtap._sites.trees import Template, cut, is_array, is_number
+from jaxtap._sites.trees import Template, cut, hides_tracers, is_array, is_number
 
 _CONCRETE_HINT = (
     "jaxtap: it traces the function as jax.jit does, so Python control flow cannot depend on an array's value. "
@@ -149,7 +149,13 @@ class Invocation:
                     error, "jaxtap: put that jit outside, as in jax.jit(jaxtap.transform(fn), compiler_options=...)."
                 )
             raise
-        return nnx_state.pack((check(result), watch.changes()), watch.nodes, _is_device_array)
+        outputs, packed = nnx_state.pack((check(result), watch.changes()), watch.nodes, _is_device_array)
+        if hiding := [leaf for leaf in packed.template.leaves if hides_tracers(leaf)]:
+            raise TypeError(
+                f"The function returns arrays in a {type(hiding[0]).__name__}, which is no pytree, so they cannot "
+                "leave jaxtap's trace. Return them in a dict, or register the class with jax.tree_util."
+            )
+        return outputs, packed
 
     def result(self, arrays: Sequence[Any], packed: nnx_state.Packed) -> Any:
         """What the function returned. Its changes to NNX objects take effect now."""

@@ -137,7 +137,8 @@ class AttributeFrontEnd(FrontEnd):
         method = getattr(type(owner), code.co_name, None) if self.owns_methods(owner) else None
         if method is None or getattr(inspect.unwrap(method), "__code__", None) is not code:
             return
-        if not _is_method(code.co_name, method) or any(call.module is owner for call in running(sessions()[0])):
+        origins = [self.identities(call.module)[1] for call in running(sessions()[0]) if call.front_end is self]
+        if not _is_method(code.co_name, method) or self.identities(owner)[1] in origins:
             return
         reported = sessions()[0].state.setdefault("unseen", set())
         if (key := (self.identities(owner)[0], code.co_name)) not in reported:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 from jax.core import Tracer
 from jax.extend import source_info_util
@@ -19,7 +20,7 @@ from jaxtap._interpreter import compat
 from jaxtap._sites import marks
 from jaxtap._sites.labels import Address, Call, Label
 from jaxtap._sites.session import Needs, Session, listening
-from jaxtap._sites.trees import cut, flatten, is_array, is_inexact, is_number
+from jaxtap._sites.trees import cut, flatten, hides_tracers, is_array, is_inexact, is_number
 
 _PATH_HINT = "jaxtap: this was raised in the module"
 _serials = itertools.count(1)
@@ -32,6 +33,7 @@ class Running:
     front_end: FrontEnd
     module: Any
     method: str
+    function: Any
     address: Address
     submodules: dict[Any, Address] | None = None
 
@@ -76,19 +78,33 @@ def new_call(kind: str, name: str, **details: Any) -> Call:
     return Call(kind, name, loops=loops, branches=branches, serial=next(_serials), **details)
 
 
-def mark_value(call: Call, slot: str, value: Any, needs: Needs) -> Any:
-    """Marks the arrays in a Python value, and returns it with the marked ones."""
+def mark_value(call: Call, slot: str, value: Any, needs: Needs, *, is_table: bool = False) -> Any:
+    """Marks the arrays in a Python value, and returns it with the marked ones.
+
+    `is_table` says that it was made from no array, so that NumPy arrays in it should stay such.
+    """
     leaves, template = cut(value, lambda leaf: is_array(leaf) or is_number(leaf), is_stateful)
 
     def is_gated(leaf: Any) -> bool:
         # The code that follows may need a constant to stay one: for a shape, an index or an `if`.
+        if isinstance(leaf, Tracer) or compat.is_folding_constants():
+            return isinstance(leaf, Tracer)
         if is_number(leaf):
             return call.kind == "tag" and is_inexact(jax.typeof(leaf))
-        return isinstance(leaf, Tracer) or is_inexact(jax.typeof(leaf)) or needs.edits
+        return needs.edits or (is_inexact(jax.typeof(leaf)) and not (is_table and isinstance(leaf, np.ndarray)))
 
     gated = () if slot == "weights" else tuple(index for index, leaf in enumerate(leaves) if is_gated(leaf))
-    marked = marks.mark(dataclasses.replace(marks.new_note(call, slot, template, leaves), gated=gated), leaves)
+    constants = tuple((index, leaf) for index, leaf in enumerate(leaves) if index not in gated and is_number(leaf))
+    note = dataclasses.replace(marks.new_note(call, slot, template, leaves), gated=gated, constants=constants)
+    if slot == "intermediates" and (hiding := [leaf for leaf in template.leaves if _hides_arrays(leaf)]):
+        reason = f"it has arrays in a {type(hiding[0]).__name__}, which jaxtap cannot take apart; tap the arrays"
+        note = dataclasses.replace(note, **{"caveat" if leaves else "problem": reason})
+    marked = marks.mark(note, leaves)
     return template.fill(marked) if gated else value
+
+
+def _hides_arrays(leaf: Any) -> bool:
+    return isinstance(leaf, nnx.Variable) or (not is_stateful(leaf) and hides_tracers(leaf))
 
 
 def report_unseen(module: Any, name: str, addresses: Mapping[int, Address], problem: str) -> None:
@@ -182,10 +198,13 @@ def observe(
         scopes: The named scopes that the library has opened for this call.
     """
     entered: dict[Session, Running] = {}
+    function = getattr(method, "func", getattr(method, "__func__", method))
     for session in listening():
-        callers = running(session)
-        if not (callers and callers[-1].front_end is front_end and front_end.is_helper(module, name, callers[-1])):
-            entered[session] = Running(front_end, module, name, front_end.address(module, session))
+        caller = running(session)[-1] if running(session) else None
+        # A method that is entered again is recursion, and a call of its own.
+        could_continue = caller is not None and caller.front_end is front_end and caller.function is not function
+        if not (caller and could_continue and front_end.is_helper(module, name, caller)):
+            entered[session] = Running(front_end, module, name, function, front_end.address(module, session))
     if not entered:
         with replacing_scopes(scopes, Label(name, role="name" if scopes else "silent")):
             return run(*args, **kwargs)
@@ -209,8 +228,9 @@ def observe(
                 explain(error, f"{_PATH_HINT} {'/'.join(with_method(_module_path(running(session)), name))}.")
             raise
         # A method such as `get_config` computes nothing, and is no site.
-        is_site = name == "__call__" or holds_arrays(result)
-        return mark_value(call, "intermediates", result, session.needs) if is_site else result
+        is_site = name == "__call__" or holds_arrays(result) or hides_tracers(result)
+        is_table = not isinstance(result, Tracer) and not holds_arrays((args, kwargs))
+        return mark_value(call, "intermediates", result, session.needs, is_table=is_table) if is_site else result
 
 
 def _module_path(callers: Sequence[Running]) -> Address:

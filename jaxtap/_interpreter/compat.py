@@ -7,6 +7,7 @@ Branches detect features. Each one marked "0.10" can go when jaxtap stops suppor
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -29,6 +30,7 @@ DebugEffect = debugging.DebugEffect
 _JAX_SOURCE = os.path.join(os.path.dirname(jax.__file__), "_src", "")
 _CONTROL_FLOW = os.path.join(_JAX_SOURCE, "lax", "control_flow")
 _NUMERICS = tuple(_JAX_SOURCE + name for name in ("numpy", "scipy", "random", "third_party", "nn", "prng"))
+_FUNCTIONS = (*_NUMERICS, *(_JAX_SOURCE + name for name in ("ops", "image", "lax", "cudnn")))
 
 source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
 
@@ -56,6 +58,7 @@ def bodies(eqn: JaxprEqn) -> list[Jaxpr]:
         return [eqn.params["body_jaxpr"], eqn.params["cond_jaxpr"]]
     params = getattr(eqn.params.get("_prim"), "params", eqn.params)  # Hijax primitives keep their own.
     values = (v for value in params.values() for v in (value if isinstance(value, tuple) else (value,)))
+    values = (value.jaxpr if isinstance(value, jax.stages.Traced) else value for value in values)
     return [value for value in values if is_jaxpr(value)]
 
 
@@ -102,7 +105,8 @@ def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
 
 def manual_axes(eqn: JaxprEqn) -> tuple[str, ...]:
     """The mesh axes that a `shard_map` maps, in the mesh's order."""
-    return tuple(name for name in eqn.params["mesh"].axis_names if name in eqn.params["newly_manual_axes"])
+    mesh, named = eqn.params["mesh"], eqn.params["newly_manual_axes"]
+    return tuple(name for name in mesh.axis_names if name in named and name not in mesh.manual_axes)
 
 
 def varying_axes(aval: Any) -> frozenset[str]:
@@ -121,6 +125,16 @@ def cast_weakly(value: Any, aval: Any) -> Any:
         return value
     params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
     return jax.lax.convert_element_type_p.bind(value, **params)
+
+
+def is_folding_constants() -> bool:
+    """Whether `jax.ensure_compile_time_eval` is in force."""
+    return config.eager_constant_folding.value
+
+
+def staging_constants() -> contextlib.AbstractContextManager[None]:
+    """Undoes `jax.ensure_compile_time_eval`."""
+    return config.eager_constant_folding(False)
 
 
 def configuration() -> Hashable:
@@ -226,6 +240,12 @@ def callers(eqn: JaxprEqn) -> list[CodeType]:
     return traceback.raw_frames()[0] if traceback is not None else []
 
 
+def frames(eqn: JaxprEqn) -> list[tuple[CodeType, int]]:
+    """Each of `callers`, with the offset of the instruction that it was running."""
+    traceback = eqn.source_info.traceback
+    return list(zip(*traceback.raw_frames(), strict=True)) if traceback is not None else []
+
+
 def jax_callers(eqn: JaxprEqn) -> Iterator[CodeType]:
     """The callers of an equation inside JAX, up to the first one outside."""
     for code in callers(eqn):
@@ -241,7 +261,9 @@ def is_from_numerics(eqn: JaxprEqn) -> bool:
 
 def is_jax_function(jaxpr: Jaxpr) -> bool:
     """Whether a jaxpr is the body of one of JAX's own functions, such as `jnp.where` or `jax.nn.relu`."""
-    return f" at {_JAX_SOURCE}" in opened(jaxpr).debug_info.func_src_info
+    file = opened(jaxpr).debug_info.func_src_info.partition(" at ")[2]
+    # The rest of JAX, such as `custom_gradient`, wraps the user's code.
+    return file.startswith(_FUNCTIONS) and not file.startswith(_CONTROL_FLOW)
 
 
 def is_jax_scope(name: str, eqn: JaxprEqn, innermost: bool) -> bool:

@@ -88,7 +88,7 @@ class Edit:
             # What an edit makes of these zeros is computed at once, to see that it is still zero.
             with jax.ensure_compile_time_eval() if unreached else contextlib.nullcontext():
                 zeros = {index: jnp.zeros(note.avals[index].shape, note.avals[index].dtype) for index in unreached}
-                given = [(zeros | present).get(index) for index in range(len(note.avals))]
+                given = [(dict(note.constants) | zeros | present).get(index) for index in range(len(note.avals))]
                 new = leaves_like(note.template, self._call(note.template.fill(given), steps), self.what)
             self._check_absent(note, new)
             return tuple(conformed(new[index], jax.typeof(old), self.what) for index, old in present.items())
@@ -122,9 +122,11 @@ class Edit:
                     f"{self.what} sets leaf {index}, which the function's own backward pass does not reach. "
                     "Patch the loss, not the step that takes its gradient."
                 )
-            if index not in unreached and callable(self.change):
+            if index in unreached or (isinstance(leaf, Tracer) and not callable(self.change)):
+                continue
+            if isinstance(leaf, Tracer) or not np.array_equal(leaf, dict(note.constants).get(index)):  # pyright: ignore[reportArgumentType]
                 raise ValueError(
-                    f"{self.what} sets leaf {index}, a Python number or one with no adjoint. Leave it None."
+                    f"{self.what} changes leaf {index}, which is a Python number or has no adjoint. Leave it as it is."
                 )
 
     def _replaced(self, note: Note, leaves: list[Any], steps: Sequence[Any], replacement: Any) -> list[Any]:

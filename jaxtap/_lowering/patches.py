@@ -192,7 +192,7 @@ def _tap(note: Note, edits: Sequence[Edit], operands: list[Any], frame: Frame) -
     def apply_edits(*adjoints: Any) -> list[Any]:
         values = list(adjoints)
         for edit in edits:
-            values = edit(note.keep(inexact), values, frame.context.steps, frame.context.operands)
+            values = edit(note.keep(inexact, constants=()), values, frame.context.steps, frame.context.operands)
         return values
 
     # Traced now, while all that the edits close over is in reach.

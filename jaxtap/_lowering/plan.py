@@ -134,6 +134,8 @@ def make_plan(survey: Survey, request: Request, probing: Probing | None = None) 
                     plan.skipped[node][attribute] = problem
                 elif attribute == slot:
                     plan.items.append(Item(node, slot, (Reading.of_value(node.values[slot]),)))
+                    if caveat := node.values[slot].note.caveat:
+                        plan.skipped[node][slot] = caveat
                 else:
                     _plan_adjoint(plan, node, slot, probing)
     _report(plan, by_entry)

@@ -39,6 +39,9 @@ class Note:
     phase: str = "value"  # or "tangent", "adjoint"
     gated: tuple[int, ...] = ()  # The leaves that pass the gate, or in the later phases that had a tangent.
     problem: str | None = None  # Why the operands cannot be used.
+    caveat: str | None = None  # What they lack.
+    constants: tuple[tuple[int, Any], ...] = ()  # The leaves that are Python numbers.
+    spmd: bool = False  # Whether a `vmap` with `spmd_axis_name` encloses it.
     splits: int = 0  # How often linearization has put it on the primal side.
 
     @property
@@ -70,7 +73,8 @@ def is_mark(eqn: JaxprEqn) -> bool:
 
 def record(note: Note, operands: Sequence[Any]) -> None:
     # Without an operand, partial evaluation could not be made to leave a record in its loop.
-    record_p.bind(*(operands or [True]), note=note)
+    with compat.staging_constants():
+        record_p.bind(*(operands or [True]), note=note)
 
 
 def mark(note: Note, leaves: Sequence[Any], guards: Sequence[Any] = ()) -> list[Any]:
@@ -120,7 +124,7 @@ def _gate_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, note: Note) ->
     ]
     if not active:
         return outputs, dots
-    tangent_note = note.keep(active, phase="tangent", gated=tuple(note.present[i] for i in active))
+    tangent_note = note.keep(active, phase="tangent", constants=(), gated=tuple(note.present[i] for i in active))
     marked = gate_p.bind(*(ad.instantiate_zeros(dots[i]) for i in active), *guards, *probe, note=tangent_note)
     return outputs, replaced(dots, active, marked)
 
@@ -143,19 +147,20 @@ ad.primitive_jvps[record_p] = lambda primals, _, *, note: (record_p.bind(*primal
 ad.primitive_transposes[record_p] = lambda _, *operands, note: [None] * len(operands)
 
 
-def _batched(note: Note, size: int, dims: Sequence[int | None]) -> Note:
+def _batched(note: Note, vmap: Any, dims: Sequence[int | None]) -> Note:
     def shifted(lanes: Lanes, dim: int | None) -> Lanes:
         return dim, *(axis if axis is None or dim is None else axis + (axis >= dim) for axis in lanes)
 
-    return dataclasses.replace(note, lanes=tuple(map(shifted, note.lanes, dims)), sizes=(size, *note.sizes))
+    lanes, spmd = tuple(map(shifted, note.lanes, dims)), note.spmd or vmap.spmd_name is not None
+    return dataclasses.replace(note, lanes=lanes, sizes=(vmap.size, *note.sizes), spmd=spmd)
 
 
 def _gate_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, note: Note) -> tuple[Any, Any]:
-    return gate_p.bind(*operands, note=_batched(note, axis.size, dims)), dims[: len(note.present)]
+    return gate_p.bind(*operands, note=_batched(note, axis, dims)), dims[: len(note.present)]
 
 
 def _record_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, note: Note) -> tuple[Any, Any]:
-    return record_p.bind(*operands, note=_batched(note, axis.size, dims)), []
+    return record_p.bind(*operands, note=_batched(note, axis, dims)), []
 
 
 batching.fancy_primitive_batchers[gate_p] = _gate_vmap

@@ -162,7 +162,7 @@ class Survey:
             call = None if loop in self._unmarked_loops else call
             self._unmarked_loops.add(loop)
         has_plain_scope = is_new_place and any(not isinstance(scope.entry.name, Label) for scope in place.scopes)
-        if call is not None or (has_plain_scope and not place.recomputed):
+        if call is not None or has_plain_scope:
             parent = self._resolve(place, eqn, None)
             if call is not None:
                 node = self._add(call, parent, (call.name,), eqn)
@@ -192,6 +192,9 @@ class Survey:
             return place.problem or note.problem
         if len(note.sizes) != len(place.vmaps):
             return "jaxtap cannot tell which of the enclosing vmaps batch it; apply vmap outside jaxtap"
+        kinds = [axis.kind for axis in place.axes]
+        if note.spmd and "shard_map" in kinds[kinds.index("vmap") :]:
+            return "a vmap with spmd_axis_name splits its examples over a shard_map; apply that vmap outside jaxtap"
         could_be_hoisted = place.in_custom_call and place.passes and not place.transposes
         if could_be_hoisted and len(place.loops) < note.call.loops - self._session.loops:
             return "it is the same at every step of a scan, and differentiation moved it out; capture it without grad"

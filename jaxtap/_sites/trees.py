@@ -85,6 +85,12 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | Tracer) and is_array_type(jax.typeof(value))
 
 
+def hides_tracers(value: Any) -> bool:
+    """Whether an object that is no pytree has traced values among its attributes."""
+    attributes = getattr(value, "__dict__", None) if not isinstance(value, type) else None
+    return type(attributes) is dict and any(isinstance(leaf, Tracer) for leaf in flatten(attributes)[0])
+
+
 def is_number(value: Any) -> bool:
     """Whether a value is a Python or NumPy scalar that JAX can hold."""
     if type(value) is int:
