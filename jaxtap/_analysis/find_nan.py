@@ -1,0 +1,212 @@
+"""`find_nan`: where the NaN in a function's result began."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.core import Tracer
+from jax.extend.core import Literal
+
+from jaxtap._analysis.nan_flow import holds_nan, is_finite, is_ref
+from jaxtap._analysis.nan_search import Origin, Search, Silent, Step, first_nan
+from jaxtap._analysis.nan_terms import Terms
+from jaxtap._api.invocation import Invocation
+from jaxtap._api.pipeline import mark_all, trace, tracing, wraps
+from jaxtap._frontends.observe import is_stateful
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.core import Frame, Position, Staged, stage
+from jaxtap._interpreter.dispatch import dispatch
+from jaxtap._sites import session
+from jaxtap._sites.survey import Survey
+from jaxtap._sites.trees import is_array
+
+P = ParamSpec("P")
+
+_TRANSFORMED = (
+    "jaxtap.find_nan needs real values, so it cannot run under jit, grad, vmap or another transformation. "
+    "Put it outermost: find_nan(jax.jit(fn)), not jax.jit(find_nan(fn))."
+)
+_WHERE_HINT = (
+    "A where or select hides it in the forward pass, but a zero gradient times NaN is still NaN: "
+    "mask that operation's input as well."
+)
+_COMPILED_ONLY = (
+    "The result holds a NaN, but none appears when its operations run one at a time. It depends on the rounding of "
+    "fused operations, or on a callback that answers differently at each call."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class NanReport:
+    """Where a NaN began. It prints as a few sentences.
+
+    Attributes:
+        direction: `"backward"` if it was computed for a gradient, otherwise `"forward"`.
+        path: The innermost module or scope around it. Empty if there is none.
+        step: The index in each enclosing loop, outermost first. In a scan it is the row of `xs`.
+        operation: The function or primitive that made it, or whose derivative did. `"argument"` or `"constant"` if
+            the function was given it, and `"unknown"` if it appears only in the compiled program.
+        source: The file, line and function of that operation. Empty if there is none.
+        argument: The argument and leaf that held it, such as `"params['w']"`, or `None`.
+        infinity: If it was computed from an infinity, the same report on where that began.
+    """
+
+    direction: str
+    path: str
+    step: tuple[int, ...]
+    operation: str
+    source: str
+    argument: str | None = None
+    infinity: NanReport | None = None
+    _text: str = dataclasses.field(default="", repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def find_nan(fn: Callable[P, Any]) -> Callable[P, NanReport | None]:
+    """Finds where the NaN in a function's result began, in the forward or the backward pass.
+
+    A NaN that is masked and never reaches the result is not blamed. Of several that do, the earliest is. New values
+    of NNX variables count as results, but are not applied: all arguments stay as they were, donated ones too.
+
+    Args:
+        fn: Any JAX function, or an NNX or Equinox module. It may be `jax.grad(loss)` or a whole training step.
+
+    Returns:
+        A function with the same arguments as `fn`. It returns `None` if the result holds no NaN, and otherwise a
+        report with `direction`, `path`, `step`, `operation`, `source`, `argument` and `infinity`.
+
+    Raises:
+        TypeError: At the call, under `jax.jit` or another transformation.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, jaxtap
+        >>> def length(x):
+        ...     with jax.named_scope("root"):
+        ...         return jnp.sqrt(jnp.sum(x * x))
+        >>> jaxtap.find_nan(length)(jnp.zeros(3)) is None
+        True
+        >>> report = jaxtap.find_nan(jax.grad(length))(jnp.zeros(3))
+        >>> report.direction, report.path, report.infinity.operation
+        ('backward', 'root', 'sqrt')
+    """
+
+    @wraps(fn, "find_nan")
+    def finder(*args: Any, **kwargs: Any) -> NanReport | None:
+        invocation = Invocation(fn, args, kwargs)
+        if compat.staging_trace() is not None or any(map(_is_tracer, invocation.leaves)):
+            raise TypeError(_TRANSFORMED)
+        with session.room_to_recurse, jax.debug_nans(False), jax.debug_infs(False):
+            return _find(invocation)
+
+    return finder
+
+
+def _is_tracer(value: Any) -> bool:
+    return isinstance(value, Tracer)
+
+
+def _find(invocation: Invocation) -> NanReport | None:
+    # As inputs they can be told from constants. An infinite Python number may be an option that `fn` tests.
+    suspects = [
+        i for i, leaf in enumerate(invocation.leaves) if (not is_finite(leaf) if is_array(leaf) else holds_nan(leaf))
+    ]
+    invocation.also_trace(suspects)
+    with tracing(session.Needs()) as opened:
+        program = mark_all(trace(invocation), opened)
+    staged = program.staged
+    if any(map(_is_tracer, staged.consts)):
+        raise TypeError(_TRANSFORMED)
+    inputs = [*staged.consts, *invocation.arrays]
+    if not any(map(holds_nan, _results(staged, inputs))):
+        untraced = (*program.packed.template.leaves, *program.packed.state.leaves)
+        return _given_report("The NaN", Origin("constant")) if any(map(holds_nan, untraced)) else None
+
+    names = dict(_leaf_names(invocation))
+    given = [Origin("constant")] * len(staged.consts)
+    given += [Origin("argument", argument=names.get(id(array))) for array in invocation.arrays]
+    search, required = Search(), set[Step]()
+    while True:
+        label = first_nan(search.run(staged.jaxpr, _with_own_refs(inputs), given, required))
+        if label is None:
+            return NanReport("forward", "", (), "unknown", "", _text=_COMPILED_ONLY)
+        nan = search.origins[label]
+        infinity = None if nan.infinity is None else search.origins[nan.infinity]
+        if (step := nan.unexamined or (infinity and infinity.unexamined)) is None:
+            return _report(nan, infinity, search.hidden.get(label), Terms(staged.jaxpr), Survey(staged.jaxpr, opened))
+        required.add(step)
+
+
+def _with_own_refs(inputs: Sequence[Any]) -> list[Any]:
+    return [jax.new_ref(value[...]) if is_ref(value) else value for value in inputs]
+
+
+def _results(staged: Staged, inputs: Sequence[Any]) -> list[Any]:
+    """Runs the program as the function itself would run, but on copies of whatever it would donate or write to."""
+    avals = [var.aval for var in staged.jaxpr.invars]
+    plain = stage(lambda *values: Silent().run(staged.jaxpr, values, Frame()), avals, staged.jaxpr)
+    donated = {
+        atom
+        for eqn in plain.jaxpr.eqns
+        for atom, is_donated in zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
+        if is_donated and not isinstance(atom, Literal)
+    }
+    own = _with_own_refs(inputs)
+    pairs = zip(plain.jaxpr.invars[len(plain.consts) :], own, strict=True)
+    values = [jnp.copy(value) if var in donated and isinstance(value, jax.Array) else value for var, value in pairs]
+    results = dispatch(plain, values)
+    return [*results, *(ref[...] for ref in own if is_ref(ref))]
+
+
+def _leaf_names(invocation: Invocation) -> Iterator[tuple[int, str]]:
+    """The identity of each leaf of the arguments, and the expression that reaches it."""
+    fn, *args = invocation.parts[: len(invocation.parts) - len(invocation.keywords)]
+    try:
+        parameters = inspect.signature(getattr(fn, invocation.method) if invocation.method else fn).parameters.values()
+    except (TypeError, ValueError):
+        parameters = ()
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][: len(args)]
+    names = ["self", *named, *(f"args[{index}]" for index in range(len(named), len(args))), *invocation.keywords]
+    for name, part in reversed(list(zip(names, invocation.parts, strict=True))):
+        for keys, leaf in jax.tree.leaves_with_path(part, is_stateful):
+            prefix = name + jax.tree_util.keystr(keys)
+            for path, node in nnx.iter_graph(leaf, graph=True) if is_stateful(leaf) else [((), leaf)]:
+                suffix = "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for key in path)
+                yield id(node.get_raw_value() if isinstance(node, nnx.Variable) else node), prefix + suffix
+
+
+def _given_report(subject: str, origin: Origin) -> NanReport:
+    where = f"the argument {origin.argument}" if origin.argument else "an argument"
+    where = where if origin.kind == "argument" else "a constant that the function closes over or spells out"
+    return NanReport("forward", "", (), origin.kind, "", origin.argument, _text=f"{subject} was already in {where}.")
+
+
+def _origin_report(subject: str, origin: Origin, terms: Terms, survey: Survey) -> NanReport:
+    if not origin.position:
+        return _given_report(subject, origin)
+    position, step = origin.position, origin.step
+    direction = "backward" if terms.is_backward(position) else "forward"
+    path, source = survey.path_at(terms.place(position)), terms.source(position)
+    operation, is_derivative = terms.operation(position)
+    text = f"{subject} began in the {direction} pass" + f", in {path!r}" * bool(path)
+    text += f", at loop step {', '.join(map(str, step))}" * bool(step)
+    maker = f"the derivative of {operation}" if is_derivative else operation
+    text += f". It is a constant in {maker}" if origin.kind == "constant" else f". It was made by {maker}"
+    return NanReport(direction, path, step, operation, source, _text=text + f", at {source}" * bool(source) + ".")
+
+
+def _report(nan: Origin, infinity: Origin | None, mask: Position | None, terms: Terms, survey: Survey) -> NanReport:
+    report = _origin_report("The NaN", nan, terms, survey)
+    cause = infinity and _origin_report("It came from an infinity that", infinity, terms, survey)
+    lines = [str(report), *[str(cause)] * bool(cause)]
+    is_masked = mask is not None and nan.kind == "computed" and not terms.is_backward(mask)
+    if is_masked and terms.differentiates and report.direction == "forward":
+        lines.append(_WHERE_HINT)
+    return dataclasses.replace(report, infinity=cause, _text="\n".join(lines))

@@ -1,0 +1,163 @@
+"""Tells, element by element, which of one primitive's NaNs and infinities came from its operands.
+
+A *label* numbers an origin, earlier ones lower. Where several reach an element, it takes the lowest.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.core import bind
+
+NO_LABEL = np.iinfo(np.int32).max
+# A label for each element of a value, or `None` if no element has one.
+Labels = np.ndarray | None
+
+# The first two sets only save time: probing gives the same answers. The third is for results that probing reorders.
+_ELEMENTWISE = frozenset(
+    "abs add add_any convert_element_type cos div exp integer_pow log log1p logistic max min mul neg pow rsqrt sin "  # noqa: SIM905
+    "sqrt square stop_gradient sub tanh".split()
+)
+_MOVING = frozenset(
+    "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad reshape rev select_n slice split "  # noqa: SIM905
+    "squeeze stack transpose unstack".split()
+)
+_SORTING = frozenset({"sort", "top_k"})
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def is_floating(value: Any) -> bool:
+    """Whether a value could hold a NaN."""
+    if isinstance(value, float | complex):
+        return True
+    return isinstance(value, np.ndarray | np.generic | jax.Array) and not is_ref(value) and _is_inexact(value.dtype)
+
+
+def is_ref(value: Any) -> bool:
+    return type(value) is jax.Ref
+
+
+def is_finite(value: Any) -> bool:
+    if not is_floating(value):
+        return True
+    # A large array is not worth fetching, and a small one is not worth a compilation.
+    return bool(jnp.isfinite(value).all() if np.size(value) > 2**18 else np.isfinite(np.asarray(value)).all())
+
+
+def holds_nan(value: Any) -> bool:
+    return not is_finite(value) and bool(np.isnan(np.asarray(value)).any())
+
+
+def restricted(value: Any, labels: Labels, test: Callable[[Any], Any]) -> Labels:
+    """The labels of the elements that pass `test`."""
+    if labels is None or not (passes := test(np.asarray(value))).any():
+        return None
+    return np.where(passes, labels, NO_LABEL)
+
+
+def flow(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[Labels]) -> list[np.ndarray]:
+    """For each element of each result, the lowest label among the elements of the operands that it depends on."""
+    name, present = eqn.primitive.name, [each for each in labels if each is not None]
+    shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
+    if not present:
+        return [np.full(shape, NO_LABEL, np.int32) for shape in shapes]
+    if name in _ELEMENTWISE:
+        return [functools.reduce(np.minimum, present, np.full(shapes[0], NO_LABEL, np.int32))]
+    if name == "reduce_sum":
+        return [present[0].min(tuple(eqn.params["axes"]), initial=NO_LABEL)]
+    if name in _MOVING:
+        return _moved(eqn, operands, labels)
+    if is_impure(eqn):
+        return [np.full(shape, min(each.min() for each in present), np.int32) for shape in shapes]
+    if name in _SORTING:
+        return _sorted(eqn, labels, shapes)
+    return _probed(eqn, operands, labels, shapes)
+
+
+def is_impure(eqn: JaxprEqn) -> bool:
+    """Whether evaluating an equation once more could change anything, as writing to a ref does."""
+    return any(not isinstance(effect, compat.DebugEffect) for effect in eqn.effects)
+
+
+def _placed_like(array: np.ndarray, operand: Any) -> Any:
+    return jax.device_put(array, operand.sharding) if is_spread(operand) else array
+
+
+def is_spread(value: Any) -> bool:
+    """Whether a value lies on several devices, so that a NumPy copy could not stand in for it."""
+    return isinstance(value, jax.Array) and len(value.sharding.device_set) > 1
+
+
+def _moved(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[Labels]) -> list[np.ndarray]:
+    """Moves the labels as the values were moved. They travel as floats, which a `gather` may fill with NaN."""
+
+    def stand_in(operand: Any, each: Labels) -> Any:
+        if not is_floating(operand):
+            return operand
+        ranks = np.full(np.shape(operand), len(known)) if each is None else np.searchsorted(known, each)
+        return _placed_like(np.asarray(ranks, np.float32), operand)
+
+    known = np.unique(np.concatenate([[NO_LABEL], *(each.ravel() for each in labels if each is not None)]))
+    moved = map(np.asarray, bind(eqn, list(map(stand_in, operands, labels))))
+    return [known[np.where(np.abs(ranks) < len(known), ranks, -1).astype(int)].astype(np.int32) for ranks in moved]
+
+
+def _sorted(eqn: JaxprEqn, labels: Sequence[Labels], shapes: Sequence[Any]) -> list[np.ndarray]:
+    """Each sorted row takes the lowest label that it had."""
+    axis = eqn.params.get("dimension", eqn.params.get("axis", -1))
+    lowest = [NO_LABEL if each is None else each.min(axis, keepdims=True) for each in labels]
+    return [np.broadcast_to(lowest[min(index, len(lowest) - 1)], shape) for index, shape in enumerate(shapes)]
+
+
+def _harmless(like: np.ndarray) -> np.ndarray:
+    """Ones, with a heavy diagonal where they might be factorised."""
+    ones = np.ones(like.shape, np.float32)
+    if like.ndim >= 2 and like.shape[-1] == like.shape[-2]:
+        ones = (ones + np.eye(like.shape[-1], dtype=np.float32)) / 2
+    return ones.astype(like.dtype)
+
+
+def _probed(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[Labels], shapes: Sequence[Any]) -> list[Any]:
+    """Evaluates the equation with the labelled elements up to some label kept, and all the others made harmless."""
+    known = np.unique(np.concatenate([each[each != NO_LABEL] for each in labels if each is not None]))
+    tainted = {i: np.asarray(operand) for i, operand in enumerate(operands) if not is_finite(operand)}
+    harmless = {i: _harmless(operand) for i, operand in tainted.items()}
+    bounds = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in shapes)])
+
+    def spoiled(count: int) -> np.ndarray:
+        """Which elements of all results are not finite, if the lowest `count` labels are kept."""
+        probes = list(operands)
+        for index, operand in tainted.items():
+            each = labels[index]
+            kept = each is not None and count > 0 and each <= known[count - 1]
+            probes[index] = _placed_like(np.where(kept, operand, harmless[index]), operands[index])
+        masks = [
+            ~np.isfinite(np.asarray(result)) if is_floating(result) else np.zeros(shape, bool)
+            for result, shape in zip(bind(eqn, probes), shapes, strict=True)
+        ]
+        return np.concatenate([mask.ravel() for mask in masks])
+
+    found = np.full(bounds[-1], NO_LABEL, np.int32)
+    # Each entry: the elements that are spoiled by the labels below `high`, and not by those below `low`.
+    pending = [(0, len(known), spoiled(len(known)) & ~spoiled(0))]
+    while pending:
+        low, high, elements = pending.pop()
+        if high - low == 1:
+            found[elements] = known[low]
+        elif elements.any():
+            middle = (low + high) // 2
+            early = spoiled(middle)
+            pending += [(low, middle, elements & early), (middle, high, elements & ~early)]
+    return [part.reshape(shape) for part, shape in zip(np.split(found, bounds[1:-1]), shapes, strict=True)]

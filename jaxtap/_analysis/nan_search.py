@@ -1,0 +1,304 @@
+"""Evaluates a jaxpr one primitive at a time, and knows for each NaN and infinity where it began."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+from jax.interpreters import ad
+
+from jaxtap._analysis.nan_flow import NO_LABEL, Labels, flow, is_finite, is_impure, is_ref, is_spread, restricted
+from jaxtap._analysis.nan_terms import is_library_call
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.core import Frame, Interpreter, Position, bind
+from jaxtap._sites import marks
+from jaxtap._sites.annotate import last_uses
+from jaxtap._sites.places import CUSTOM_CALLS, is_loop_site
+from jaxtap._sites.trees import is_key
+
+_CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr", *CUSTOM_CALLS)
+# After this many of a loop's steps have been taken apart, those that leave its carry as spoiled as it was are not.
+_PATIENCE = 200
+
+# One step of a loop: the loop's position, and the index in it and in each loop around it.
+Step = tuple[Position, tuple[int, ...]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where some NaNs or infinities began."""
+
+    kind: str  # "computed", "constant", "argument", or "unexamined" for a loop step that was run as a whole.
+    position: Position = ()  # Empty for what the program was given.
+    step: tuple[int, ...] = ()
+    argument: str | None = None
+    infinity: int | None = None  # The label of the one that a NaN was computed from.
+    unexamined: Step | None = None
+
+
+class Value(NamedTuple):
+    array: Any
+    labels: Labels = None
+
+
+class _At(NamedTuple):
+    position: Position = ()
+    step: tuple[int, ...] = ()  # In the user's loops.
+    path: tuple[int, ...] = ()  # In all loops.
+    excuse: int | None = None  # Within one of JAX's functions, the label of a NaN that it was given.
+
+    def inside(self, index: int) -> _At:
+        return _At((*self.position, index), *self[1:])
+
+
+def _is_inert(eqn: JaxprEqn) -> bool:
+    """Whether an equation only records or prints."""
+    return not eqn.outvars and not is_impure(eqn)
+
+
+class Silent(Interpreter):
+    """Evaluates a jaxpr without its marks and debug callbacks."""
+
+    def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
+        return not is_library_call(eqn) or bool(eqn.effects)
+
+    def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+        if marks.is_mark(eqn) or _is_inert(eqn):
+            return args[: len(eqn.outvars)]
+        return super().equation(eqn, args, frame)
+
+
+def _silently(eqn: JaxprEqn, *args: Any) -> list[Any]:
+    with eqn.ctx.manager:
+        return Silent().equation(eqn, list(args), Frame())
+
+
+def _arrays(values: Sequence[Value]) -> list[Any]:
+    return [value.array for value in values]
+
+
+def _labelled(array: Any, labels: Any) -> Value:
+    return Value(array, labels if labels is not None and (labels != NO_LABEL).any() else None)
+
+
+def _filled(value: Value) -> np.ndarray:
+    return np.full(np.shape(value.array), NO_LABEL, np.int32) if value.labels is None else value.labels
+
+
+def first_nan(values: Sequence[Value]) -> int | None:
+    """The lowest label of any NaN."""
+    found = (restricted(*value, np.isnan) for value in values)
+    return min((int(labels.min()) for labels in found if labels is not None), default=None)
+
+
+def _fits_on_host(array: Any) -> bool:
+    return not (is_spread(array) or is_key(jax.typeof(array))) and isinstance(array, np.ndarray | jax.Array)
+
+
+def _stacked(rows: Sequence[Value]) -> Value:
+    arrays = _arrays(rows)
+    array = np.stack(list(map(np.asarray, arrays))) if _fits_on_host(arrays[0]) else jnp.stack(arrays)
+    return Value(array, np.stack(list(map(_filled, rows))) if any(row.labels is not None for row in rows) else None)
+
+
+def _is_as_spoiled(array: Any, before: Value) -> bool:
+    if before.labels is None:
+        return is_finite(array)
+    new, old = np.asarray(array), np.asarray(before.array)
+    return bool((np.isnan(new) == np.isnan(old)).all() and (np.isinf(new) == np.isinf(old)).all())
+
+
+def _has_same_labels(new: Value, old: Value) -> bool:
+    return np.array_equal(_filled(new), _filled(old))
+
+
+class Search:
+    """Runs a program, perhaps several times.
+
+    Attributes:
+        origins: Those of the last run. A label is an index into them.
+        hidden: For each label that a `select_n` has discarded, the position of the first.
+    """
+
+    def __init__(self) -> None:
+        self.origins: list[Origin] = []
+        self.hidden: dict[int, Position] = {}
+        self._compiled: dict[int, Callable[..., list[Any]]] = {}
+        self._last_uses: dict[int, dict[Any, int]] = {}
+        self._examined: dict[Position, int] = {}
+        self._written: dict[int, tuple[Any, Value]] = {}
+        self._required: Collection[Step] = ()
+
+    def run(
+        self, jaxpr: Any, args: Sequence[Any], origins: Sequence[Origin], required: Collection[Step]
+    ) -> list[Value]:
+        """The results of `jaxpr`. `origins` stand for its arguments, and the `required` steps are taken apart."""
+        self.origins, self.hidden, self._examined, self._written, self._required = [], {}, {}, {}, required
+        with np.errstate(all="ignore"):
+            return self._body(jaxpr, list(map(self._given, args, origins)), _At())
+
+    def _new(self, origin: Origin) -> int:
+        self.origins.append(origin)
+        return len(self.origins) - 1
+
+    def _given(self, array: Any, origin: Origin) -> Value:
+        if is_finite(array):
+            return Value(array)
+        return Value(array, np.where(np.isfinite(np.asarray(array)), NO_LABEL, self._new(origin)).astype(np.int32))
+
+    def _constant(self, array: Any, at: _At) -> Value:
+        if is_finite(array):
+            return Value(array)
+        # `jnp.median` and others pass a NaN on by testing for it and returning one of their own.
+        if at.excuse is not None and np.isnan(np.asarray(array)).all():
+            return Value(array, np.full(np.shape(array), at.excuse, np.int32))
+        return self._given(array, Origin("constant", at.position, at.step))
+
+    def _body(self, jaxpr: Any, args: Sequence[Value], at: _At) -> list[Value]:
+        body, caller = compat.opened(jaxpr), at._replace(position=at.position[:-1])
+        if id(body) not in self._last_uses:
+            self._last_uses[id(body)] = last_uses(body)
+        last_use = self._last_uses[id(body)]
+        consts = [self._constant(const, caller) for const in compat.consts_of(jaxpr)]
+        env = dict(zip([*body.constvars, *body.invars], [*consts, *args], strict=True))
+
+        def read(atoms: Sequence[Any], at: _At) -> list[Value]:
+            return [self._constant(atom.val, at) if isinstance(atom, Literal) else env[atom] for atom in atoms]
+
+        for index, eqn in enumerate(body.eqns):
+            here = at.inside(index)
+            env.update(zip(eqn.outvars, self._equation(eqn, read(eqn.invars, here), here), strict=True))
+            for atom in eqn.invars:
+                if not isinstance(atom, Literal) and last_use[atom] == index:
+                    env.pop(atom, None)
+        return read(body.outvars, caller)
+
+    def _equation(self, eqn: JaxprEqn, args: list[Value], at: _At) -> list[Value]:
+        name = eqn.primitive.name
+        if marks.is_mark(eqn) or _is_inert(eqn):
+            return args[: len(eqn.outvars)]
+        if name in _CALLS:
+            inner = at._replace(excuse=first_nan(args) if is_library_call(eqn) else None)
+            return self._body(compat.bodies(eqn)[0], args, inner.inside(0))
+        if name == "cond":
+            branch = int(args[0].array)
+            return self._body(eqn.params["branches"][branch], args[1:], at.inside(branch))
+        if name in ("scan", "while"):
+            results = self._whole(eqn, functools.partial(_silently, eqn), eqn, args)
+            if results is not None and all(map(is_finite, results)):
+                return list(map(Value, results))
+            return (self._scan if name == "scan" else self._while)(eqn, args, at)
+        with eqn.ctx.manager:
+            return self._primitive(eqn, args, at)
+
+    def _whole(self, key: Any, fn: Callable[..., Any], eqn: JaxprEqn, args: Sequence[Value]) -> list[Any] | None:
+        """Runs `fn`, which is part of `eqn`, compiled. `None` if it cannot be run twice."""
+        if is_impure(eqn):
+            return None
+        if id(key) not in self._compiled:
+            self._compiled[id(key)] = jax.jit(fn)
+        return self._compiled[id(key)](*_arrays(args))
+
+    def _primitive(self, eqn: JaxprEqn, args: list[Value], at: _At) -> list[Value]:
+        operands = _arrays(args)
+        results = bind(eqn, operands)
+        if any(map(is_ref, [*operands, *results])):
+            args = self._through_refs(args, results)
+            operands = _arrays(args)
+        finite = list(map(is_finite, results))
+
+        @functools.cache
+        def reaching(test: Callable[[Any], Any]) -> list[np.ndarray]:
+            return flow(eqn, operands, [restricted(*arg, test) for arg in args])
+
+        values = [
+            Value(result, None if finite[index] else self._labels(np.asarray(result), index, reaching, at))
+            for index, result in enumerate(results)
+        ]
+        if eqn.primitive.name == "select_n" and (label := first_nan(args)) is not None and label != first_nan(values):
+            self.hidden.setdefault(label, at.position)
+        return values
+
+    def _through_refs(self, args: list[Value], results: list[Any]) -> list[Value]:
+        """A ref is followed as a whole. Returns the operands, with the first NaN ever written to a ref in its place."""
+        if (label := first_nan(args)) is not None:
+            for ref in filter(is_ref, [*_arrays(args), *results]):
+                self._written.setdefault(id(ref), (ref, Value(np.array(np.nan), np.array(label))))
+        return [self._written[id(arg.array)][1] if id(arg.array) in self._written else arg for arg in args]
+
+    def _labels(self, result: np.ndarray, index: int, reaching: Callable[..., Any], at: _At) -> np.ndarray:
+        """A NaN inherits the origin of a NaN, and an infinity that of an infinity. The others begin here."""
+        labels, is_nan = np.full(result.shape, NO_LABEL, np.int32), np.isnan(result)
+        if (is_infinite := np.isinf(result) & ~is_nan).any():
+            labels = np.where(is_infinite, reaching(np.isinf)[index], labels)
+            if (is_new := is_infinite & (labels == NO_LABEL)).any():
+                labels[is_new] = self._new(Origin("computed", at.position, at.step))
+        if is_nan.any():
+            labels = np.where(is_nan, reaching(np.isnan)[index], labels)
+            if (is_new := is_nan & (labels == NO_LABEL)).any():
+                causes, which = np.unique(np.asarray(reaching(np.isinf)[index])[is_new], return_inverse=True)
+                infinities = [None if cause == NO_LABEL else int(cause) for cause in causes]
+                new = [self._new(Origin("computed", at.position, at.step, infinity=cause)) for cause in infinities]
+                labels[is_new] = np.array(new)[which]
+        return labels
+
+    def _scan(self, eqn: JaxprEqn, args: list[Value], at: _At) -> list[Value]:
+        (consts, count), length = compat.scan_counts(eqn), eqn.params["length"]
+        carry, is_settled = args[consts : consts + count], False
+        if length == 0:
+            return [*carry, *(Value(ad.zeros_like_aval(var.aval)) for var in eqn.outvars[count:])]
+        xs = [x._replace(array=np.asarray(x.array)) if _fits_on_host(x.array) else x for x in args[consts + count :]]
+        rows: dict[int, list[Value]] = {}
+        for index in reversed(range(length)) if eqn.params["reverse"] else range(length):
+            row = [_labelled(x.array[index, ...], None if x.labels is None else x.labels[index, ...]) for x in xs]
+            results, is_settled = self._step(eqn, [*args[:consts], *carry, *row], carry, is_settled, index, at)
+            carry, rows[index] = results[:count], results[count:]
+        return [*carry, *map(_stacked, zip(*(rows[index] for index in range(length)), strict=True))]
+
+    def _while(self, eqn: JaxprEqn, args: list[Value], at: _At) -> list[Value]:
+        condition, first = eqn.params["cond_jaxpr"], eqn.params["cond_nconsts"]
+        second = first + eqn.params["body_nconsts"]
+        carry, index, is_settled = args[second:], 0, False
+
+        def proceeds() -> np.ndarray:
+            operands = [*args[:first], *carry]
+            results = self._whole(condition, lambda *values: Silent().run(condition, values, Frame()), eqn, operands)
+            return np.asarray((results or _arrays(self._body(condition, operands, at.inside(1))))[0])
+
+        while (running := proceeds()).any():
+            stepped, is_settled = self._step(eqn, [*args[first:second], *carry], carry, is_settled, index, at)
+            carry = stepped if running.all() else list(map(functools.partial(_by_lane, running), stepped, carry))
+            index += 1
+        return carry
+
+    def _step(
+        self, loop: JaxprEqn, args: list[Value], carry: list[Value], is_settled: bool, index: int, at: _At
+    ) -> tuple[list[Value], bool]:
+        """One step's results, and whether it passed on the carry's labels as they were."""
+        body, path = compat.bodies(loop)[0], (*at.path, index)
+        arrays = self._whole(body, lambda *values: Silent().run(body, values, Frame()), loop, args)
+        if arrays is not None:
+            if all(map(is_finite, arrays)):
+                return list(map(Value, arrays)), False
+            may_skip = is_settled and self._examined[at.position] >= _PATIENCE
+            if may_skip and (at.position, path) not in self._required and all(map(_is_as_spoiled, arrays, carry)):
+                origin = Origin("unexamined", unexamined=(at.position, path))
+                kept = [Value(array, old.labels) for array, old in zip(arrays, carry, strict=False)]
+                return kept + [self._given(array, origin) for array in arrays[len(carry) :]], True
+        self._examined[at.position] = self._examined.get(at.position, 0) + 1
+        step = (*at.step, index) if is_loop_site(loop) else at.step
+        results = self._body(body, args, _At((*at.position, 0), step, path, at.excuse))
+        return results, all(map(_has_same_labels, results, carry))
+
+
+def _by_lane(running: np.ndarray, new: Value, old: Value) -> Value:
+    """The carry of a batched `while` loop: the lanes that have finished keep theirs."""
+    shape = np.shape(new.array)
+    mask = np.broadcast_to(running.reshape(running.shape + (1,) * (len(shape) - running.ndim)), shape)
+    return _labelled(jnp.where(mask, new.array, old.array), np.where(mask, _filled(new), _filled(old)))

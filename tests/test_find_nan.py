@@ -1,0 +1,486 @@
+"""`find_nan` on programs whose NaN was planted at a known place."""
+
+import functools
+import inspect
+import linecache
+import pathlib
+import re
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxtap
+from jaxtap import find_nan
+
+X = jnp.array([-1.0, 2.0, 3.0])
+
+
+def scoped(name, fn, *args):
+    with jax.named_scope(name):
+        return fn(*args)
+
+
+def blame(report):
+    return report.direction, report.path, report.step, report.operation
+
+
+def line_of(report):
+    """The text of the line that a report points at."""
+    file, line = re.match(r"(.*):(\d+) \(", report.source).groups()
+    assert file == __file__
+    return linecache.getline(file, int(line)).strip()
+
+
+def test_no_nan_no_report():
+    assert find_nan(lambda x: {"y": 1 / (x + 1), "n": x.argmax(), "key": jax.random.key(0), "s": "text"})(X) is None
+
+
+def test_a_forward_nan():
+    def fn(x):
+        with jax.named_scope("outer"), jax.named_scope("inner"):
+            y = jnp.log(x)
+        return jnp.tanh(y).sum()
+
+    report = find_nan(fn)(X)
+    assert blame(report) == ("forward", "outer/inner", (), "log")
+    assert (line_of(report), report.infinity, report.argument) == ("y = jnp.log(x)", None, None)
+    assert (
+        str(report) == f"The NaN began in the forward pass, in 'outer/inner'. It was made by log, at {report.source}."
+    )
+
+
+@pytest.mark.parametrize(
+    ("fn", "operation"),
+    [
+        (lambda x: jnp.std(x[:1], ddof=1), "std"),
+        (lambda x: jnp.linalg.cholesky(jnp.diag(x)), "cholesky"),
+        (lambda x: jnp.take(x, jnp.array([5])), "take"),
+        (lambda x: jnp.where(x > 0, x, jnp.nan), "where"),
+        (lambda x: jax.nn.log_softmax(x - jnp.inf), "log_softmax"),
+        (lambda x: (0 * x) / (0 * x), "div"),
+    ],
+)
+def test_the_operation_is_the_function_that_the_user_called(fn, operation):
+    fn(X)  # JAX now has the function's trace, with another line in it.
+    report = find_nan(fn)(X)
+    assert (report.operation, f'"{operation}"' in line_of(report)) == (operation, True)
+
+
+MASKS = {
+    "where": lambda y: jnp.where(X > 0, y, 0),
+    "slice": lambda y: y[1:],
+    "gather": lambda y: y[jnp.array([2, 1])],
+    "nan_to_num": jnp.nan_to_num,
+    "nansum": jnp.nansum,
+    "overwrite": lambda y: y.at[0].set(0),
+    "comparison": lambda y: 1.0 * (y > 0),
+    "cond": lambda y: lax.cond(X[0] > 0, lambda: y, lambda: X),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_masked_nan_is_not_blamed(mask):
+    def fn(x, shift):
+        return MASKS[mask](scoped("masked", jnp.log, x)).sum() + scoped("real", jnp.sqrt, shift)
+
+    assert find_nan(fn)(X, jnp.float32(1)) is None
+    assert blame(find_nan(fn)(X, jnp.float32(-1))) == ("forward", "real", (), "sqrt")
+
+
+MIXERS = {
+    "nothing": lambda y: y,
+    "elementwise": lambda y: jnp.arctan(y) * 2,
+    "matmul": lambda y: y @ jnp.ones((2, 3)),
+    "sum": lambda y: y.sum(1),
+    "max": lambda y: y.max(1),
+    "cumsum": lambda y: y.cumsum(1),
+    "sort": lambda y: jnp.sort(y, 1),
+    "median": lambda y: jnp.stack([jnp.median(row) for row in y]),
+    "softmax": jax.nn.softmax,
+    "reshape": lambda y: y.T.reshape(2, 1, 2).transpose(2, 0, 1),
+    "scatter": lambda y: jnp.zeros((2, 2)).at[jnp.arange(2)].add(y),
+    "convolution": lambda y: lax.conv(y[:, None], jnp.ones((1, 1, 2)), (1,), "VALID"),
+    "cholesky": lambda y: jnp.linalg.cholesky(y[:, None] * jnp.eye(2)),
+    "scan": lambda y: lax.map(jnp.sum, y),
+    "half precision": lambda y: y.astype(jnp.bfloat16).prod(1),
+    "complex": lambda y: jnp.fft.fft(y),
+}
+
+
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_an_array_with_nans_of_two_origins(mixer):
+    def fn(x, row):
+        y = scoped("first", jnp.log, x) + scoped("second", jnp.sqrt, x[::-1])
+        return MIXERS[mixer](y)[row]
+
+    x = jnp.array([[-1.0, 2.0], [3.0, 4.0]])
+    assert [find_nan(fn)(x, row).path for row in (0, 1, ...)] == ["first", "second", "first"]
+
+
+@pytest.mark.parametrize("second", [jnp.sqrt, jnp.arccosh, lambda y: jnp.linalg.cholesky(y[:, None, None])])
+def test_an_operation_that_inherits_one_nan_and_makes_another(second):
+    def fn(x, index):
+        return scoped("second", second, scoped("first", jnp.log, x))[index]
+
+    assert [find_nan(fn)(jnp.array([-1.0, 0.5]), index).path for index in (0, 1)] == ["first", "second"]
+
+
+def test_the_infinity_that_led_to_it():
+    def fn(x):
+        harmless = scoped("harmless", jnp.log, x * 0)
+        with jax.named_scope("overflow"):
+            large = jnp.exp(50 * x)
+        with jax.named_scope("ratio"):
+            return jnp.exp(harmless) + large / (2 * large).sum()
+
+    report = find_nan(fn)(X)
+    assert (blame(report), blame(report.infinity)) == (
+        ("forward", "ratio", (), "div"),
+        ("forward", "overflow", (), "exp"),
+    )
+    assert line_of(report.infinity) == "large = jnp.exp(50 * x)"
+    assert "infinity that began in the forward pass, in 'overflow'" in str(report)
+
+
+def test_each_nan_has_its_own_infinity():
+    def fn(x, index):
+        return (0 * (scoped("first", jnp.log, x) + scoped("second", jnp.reciprocal, x - 1)))[index]
+
+    assert [find_nan(fn)(jnp.arange(2.0), index).infinity.path for index in (0, 1)] == ["first", "second"]
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit, jax.grad], ids=["plain", "jit", "grad"])
+def test_a_nan_in_an_argument(wrap):
+    def fn(params, batch, *, scale):
+        return (params["w"] * batch[1][1:] * scale).sum()
+
+    bad, params = X.at[1].set(jnp.nan), {"w": X[1:], "unused": jnp.array(jnp.nan)}
+    report = find_nan(wrap(fn))(params, [bad + 1, np.asarray(bad)], scale=1.0)
+    assert (report.operation, report.argument) == ("argument", "batch[1]")
+    assert str(report) == "The NaN was already in the argument batch[1]."
+    assert find_nan(wrap(fn))(params, [X, X], scale=float("nan")).argument == "scale"
+
+
+def test_an_infinity_in_an_argument():
+    report = find_nan(lambda *values: values[1] - values[1])(X, X / 0)
+    assert (report.operation, report.infinity.argument) == ("sub", "args[1]")
+
+
+def test_options_stay_python_values():
+    def fn(x, limit, mode):
+        return jnp.log(x) if limit == float("inf") and mode == "log" else x
+
+    assert find_nan(functools.partial(fn, mode="log"))(X, float("inf")).operation == "log"
+
+
+@pytest.mark.parametrize("use", [lambda x, c: x * c, lambda x, c: c, lambda x, c: np.asarray(c), lambda x, c: np.nan])
+def test_a_nan_in_a_constant(use):
+    constant = jnp.full(3, jnp.nan)
+    report = find_nan(lambda x: use(x, constant))(X)
+    assert (report.operation, "closes over" in str(report)) == ("constant", True)
+
+
+def distances(x, wrap=lambda step: step, reverse=False):
+    def step(total, target):
+        with jax.named_scope("gap"):
+            gap = jnp.sqrt(jnp.sum((x - target) ** 2)) * 2
+        return total + gap, None
+
+    return lax.scan(wrap(step), 0.0, jnp.arange(5.0), reverse=reverse)[0]
+
+
+WRAPS = {
+    "plain": lambda fn: fn,
+    "remat": jax.checkpoint,
+    "nested": lambda f: jax.checkpoint(jax.jit(jax.checkpoint(f))),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_backward_nan_in_a_scan(wrap, reverse):
+    report = find_nan(jax.grad(lambda x: distances(x, WRAPS[wrap], reverse)))(jnp.ones(2))
+    assert blame(report) == ("backward", "gap", (1,), "integer_pow")
+    assert blame(report.infinity) == ("backward", "gap", (1,), "sqrt")
+    assert line_of(report).startswith("gap = ")
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_a_residual_belongs_to_the_backward_pass(wrap):
+    def loss(x):
+        return jnp.where(x < 1, WRAPS[wrap](jax.named_scope("angle")(lambda x: lax.pow(x - 3, 2.0 + x)))(x), 0)
+
+    # A negative base has a power, but the derivative by the exponent takes its logarithm.
+    assert find_nan(loss)(0.0) is None
+    assert blame(find_nan(jax.grad(loss))(0.0)) == ("backward", "angle", (), "pow")
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize(("fn", "operation"), [(jnp.sqrt, "sqrt"), (lambda x: jnp.std(x * jnp.inf), "std")])
+def test_a_forward_nan_stays_forward_under_grad(wrap, fn, operation):
+    report = find_nan(jax.grad(lambda x: WRAPS[wrap](jax.named_scope("last")(fn))(x)))(-1.0)
+    assert blame(report) == ("forward", "last", (), operation)
+
+
+def test_the_gradient_of_a_masked_nan_gets_a_hint():
+    report = find_nan(jax.grad(lambda x: jnp.where(x > 0, jnp.sqrt(x), 0).sum()))(X)
+    assert (report.direction, report.operation, "input as well" in str(report)) == ("forward", "sqrt", True)
+
+
+def test_a_nan_that_only_the_backward_pass_masks_gets_no_hint():
+    loss = lambda x: (jnp.where(x > 5, x, 0) * jnp.sqrt(x)).sum()
+    assert "input as well" not in str(find_nan(jax.grad(loss))(X))
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_a_derivative_that_repeats_its_primitive(wrap):
+    report = find_nan(jax.grad(WRAPS[wrap](lambda x: jnp.sin((x * x) ** 0.5))))(0 * X[0])
+    assert (report.direction, report.infinity.direction, report.infinity.operation) == ("backward", "backward", "pow")
+
+
+def test_forward_mode_is_forward():
+    assert find_nan(lambda x: jax.jvp(jnp.linalg.norm, (x,), (x,)))(0 * X).direction == "forward"
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["plain", "jit"])
+def test_a_custom_backward_rule(wrap):
+    @jax.custom_vjp
+    def double(x):
+        return 2 * x
+
+    def backward(_, g):
+        return (jnp.log(-g),)
+
+    double.defvjp(lambda x: (2 * x, None), backward)
+    report = find_nan(jax.grad(wrap(lambda x: scoped("double", double, x))))(X[0])
+    assert blame(report) == ("backward", "double", (), "log")
+
+
+def test_calls_of_one_scope_are_numbered():
+    def loss(x):
+        return sum(scoped("length", jnp.linalg.norm, x - shift) for shift in (0, 1, 2))
+
+    assert blame(find_nan(jax.grad(loss))(jnp.ones(2))) == ("backward", "length#1", (), "norm")
+
+
+def test_nested_loops_and_branches():
+    def fn(limits):
+        def body(state):
+            i, total = state
+            return i + 1, total + lax.cond(i > 0, lambda: scoped("branch", jnp.sqrt, 2.0 - i), lambda: 0.0)
+
+        return lax.map(lambda limit: lax.while_loop(lambda s: s[0] < limit, body, (0, 0.0))[1], limits)
+
+    assert find_nan(fn)(jnp.array([1, 3])) is None
+    assert blame(find_nan(fn)(jnp.array([1, 3, 6, 5]))) == ("forward", "branch", (2, 3), "sqrt")
+
+
+def test_a_carry_that_is_reset_forgets_its_nan():
+    def fn(xs, resets):
+        return lax.scan(lambda h, row: (jnp.where(row[1], 0, h) + jnp.log(row[0]), None), 0.0, (xs, resets))[0]
+
+    assert find_nan(fn)(jnp.array([-1.0, 1, -1, -1]), jnp.arange(4) == 2).step == (2,)
+
+
+def test_a_batched_while_loop_discards_the_steps_of_finished_lanes():
+    def fn(x, limit):
+        def body(state):
+            return state[0] + 1, state[1] + jnp.sqrt(x - state[0])
+
+        return lax.while_loop(lambda state: state[0] < limit, body, (0, 0.0))[1]
+
+    assert find_nan(jax.vmap(fn))(jnp.array([0.5, 9.0]), jnp.array([1, 5])) is None
+    assert find_nan(jax.vmap(fn))(jnp.array([0.5, 2.5]), jnp.array([1, 5])).step == (3,)
+
+
+def test_a_batched_cond_discards_the_branch_not_taken():
+    def fn(x):
+        return lax.cond(x > 0, lambda: scoped("up", lambda: jnp.log(x) + jnp.sqrt(2.5 - x)), lambda: x)
+
+    assert blame(find_nan(jax.vmap(fn))(X)) == ("forward", "up", (), "sqrt")
+
+
+def test_loops_with_keys_and_with_no_steps():
+    def fn(key):
+        noise = lax.map(jax.random.uniform, jax.random.split(key, 3))
+        _, nothing = lax.scan(lambda c, x: (c, jnp.log(x)), 0.0, noise[:0])
+        step = lambda key, x: (jax.random.fold_in(key, 1), (key, jnp.log(x + jax.random.uniform(key))))
+        return nothing, lax.scan(step, key, jnp.array([1.0, -5.0]))
+
+    assert find_nan(fn)(jax.random.key(0)).step == (1,)
+
+
+@pytest.mark.parametrize("kept", [slice(None), slice(9_000, None)], ids=["all", "late"])
+def test_a_long_loop(kept):
+    def fn(xs):
+        def step(total, x):
+            y = jnp.sqrt(x)
+            return total + y, y
+
+        return lax.scan(step, 0.0, xs)[1][kept].sum()
+
+    xs = jnp.ones(10_000).at[jnp.array([7, 8_000, 9_500, 9_900])].set(-1)
+    assert find_nan(fn)(xs).step == ((7,) if kept.start is None else (9_500,))
+
+
+def test_the_gradient_of_a_long_loop_and_a_long_while_loop():
+    def loss(w, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(w * h) + jnp.log(x), None), 0.0, xs)[0]
+
+    assert blame(find_nan(jax.grad(loss))(0.5, jnp.ones(1_000).at[30].set(-1))) == ("forward", "", (30,), "log")
+    solve = lambda n: lax.fori_loop(0, n, lambda i, total: total + jnp.sqrt(1_500.0 - i), 0.0)
+    assert find_nan(solve)(jnp.int32(3_000)).step == (1_501,)
+
+
+class Root(nn.Module):
+    @nn.compact
+    def __call__(self, x, floor):
+        return x * jnp.sqrt(jnp.maximum(nn.Dense(3, name="dense")(x) ** 2 * floor, floor)), None
+
+
+class Roots(nn.Module):
+    @nn.compact
+    def __call__(self, x, floors):
+        roots = nn.scan(nn.remat(Root), variable_axes={"params": 0}, split_rngs={"params": True})
+        return roots(name="roots")(x, floors)[0].sum()
+
+
+@pytest.mark.parametrize(("floor", "direction"), [(0.0, "backward"), (-1.0, "forward")])
+def test_a_jitted_training_step_that_donates_its_state(floor, direction):
+    optimizer, params = optax.adam(0.1), Roots().init(jax.random.key(0), X, jnp.ones(3))
+    state = params, optimizer.init(params)
+    before = jax.tree.map(np.array, state)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state, floors):
+        updates, moments = optimizer.update(jax.grad(Roots().apply)(state[0], X, floors), state[1])
+        return optax.apply_updates(state[0], updates), moments
+
+    assert find_nan(lambda floors: step(state, floors))(jnp.ones(3)) is None
+    report = find_nan(step)(state, jnp.array([1.0, 1.0, floor]))
+    assert (report.direction, report.path, report.step) == (direction, "Roots/roots", (2,))
+    assert "jnp.sqrt" in line_of(report)
+    jax.tree.map(np.testing.assert_array_equal, state, before)
+
+
+class Normed(nnx.Module):
+    def __init__(self):
+        self.layers = nnx.List([nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.BatchNorm(3, epsilon=0, rngs=nnx.Rngs(0))])
+
+    def __call__(self, x):
+        x = self.layers[0](x)
+        return self.layers[1](x)
+
+
+def test_an_nnx_module_is_left_as_it_was():
+    model = Normed()
+    before = jax.tree.map(np.array, nnx.state(model))
+    report = find_nan(model)(X[None])
+    assert (report.path, report.infinity.operation) == ("Normed/layers/1", "rsqrt")
+    assert line_of(report) == "return self.layers[1](x)"
+    jax.tree.map(np.testing.assert_array_equal, nnx.state(model), before)
+
+
+def test_a_nan_that_reaches_only_nnx_state():
+    model = Normed()
+    optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: jnp.linalg.norm(model.layers[0](x)))(model))
+
+    assert find_nan(step)(model, optimizer, X) is None
+    assert blame(find_nan(step)(model, optimizer, 0 * X)) == ("backward", "", (), "norm")
+    assert optimizer.step[...] == 0
+
+
+def test_a_nan_in_an_nnx_weight():
+    model, x = Normed(), jnp.stack([X, 2 * X])
+    model.layers[0].bias[...] = jnp.full(3, jnp.nan)
+    assert find_nan(lambda net: net(x))(model).argument == "net.layers[0].bias"
+    assert find_nan(model)(x).argument == "self.layers[0].bias"
+
+
+def test_a_ref_is_left_as_it_was():
+    def fn(ref, xs):
+        def step(_, x):
+            ref[...] += jnp.log(x)
+            return None, None
+
+        lax.scan(step, None, xs)
+        return ref[...]
+
+    ref = jax.new_ref(jnp.float32(0))
+    report = find_nan(fn)(ref, X[::-1])
+    assert (report.operation, report.step, ref[...]) == ("log", (2,), 0)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_sharded_arrays(axis_type):
+    def loss(w, x):
+        h = lax.scan(lambda h, shift: (h + scoped("root", jnp.sqrt, x * w - shift), None), x, jnp.arange(3.0))[0]
+        return (h[:, None] @ jnp.ones((1, 2))).max(1).sum()
+
+    mesh = jax.make_mesh((4,), ("d",), axis_types=(axis_type,))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(np.array([5, 1.5, 4, 3], np.float32), NamedSharding(mesh, P("d")))
+        assert blame(find_nan(jax.jit(jax.grad(loss)))(1.0, x)) == ("forward", "root", (2,), "sqrt")
+
+
+def test_shard_map():
+    mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))
+    root = jax.shard_map(lambda x: lax.psum(jnp.sqrt(x), "d"), mesh=mesh, in_specs=P("d"), out_specs=P())
+    fn = jax.jit(lambda x: scoped("after", root, scoped("before", jnp.log, x)))
+    assert blame(find_nan(fn)(jnp.array([2, 2, 0.5, 2]))) == ("forward", "after", (), "shard_map")
+    assert blame(find_nan(fn)(jnp.array([2.0, 2, -1, 2]))) == ("forward", "before", (), "log")
+
+
+def test_pmap():
+    report = find_nan(jax.pmap(jnp.log))(X)
+    assert (report.operation, report.source) == ("shard_map", "")
+
+
+def test_other_wrappers_inside():
+    events, fn = [], lambda x: scoped("root", jnp.sqrt, jaxtap.tap(x, "x"))
+    patched = jaxtap.stream(jaxtap.patch(fn, intermediates={"x": jnp.negative}), events.append)
+    assert find_nan(jaxtap.transform(patched))(X[1:]).path == "root"
+    jax.effects_barrier()
+    assert events == []
+
+
+def test_it_works_where_jax_stops_at_nans():
+    with jax.debug_nans(True):
+        assert find_nan(jnp.log)(X).operation == "log"
+
+
+def test_a_nan_that_does_not_come_back():
+    answers = iter([np.float32("nan"), np.float32(1)])
+    report = find_nan(lambda x: jax.pure_callback(lambda _: next(answers), jax.ShapeDtypeStruct((), x.dtype), x))(X)
+    assert (report.operation, "one at a time" in str(report)) == ("unknown", True)
+
+
+@pytest.mark.parametrize("transformation", [jax.jit, jax.vmap, jax.jacobian, jaxtap.transform])
+def test_it_refuses_to_run_under_a_transformation(transformation):
+    for fn in (find_nan(jnp.log), lambda x: find_nan(lambda: jnp.log(x))()):
+        with pytest.raises(TypeError, match="outermost"):
+            transformation(fn)(X)
+
+
+def test_it_takes_a_function_and_keeps_its_signature():
+    assert inspect.signature(find_nan(distances)) == inspect.signature(distances)
+    with pytest.raises(TypeError, match=r"find_nan\(fn\)"):
+        find_nan(X)
+
+
+def test_the_manual_runs_and_prints_what_it_shows(capsys):
+    page = (pathlib.Path(__file__).parents[1] / "docs" / "nans.md").read_text()
+    exec(compile("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), "train.py", "exec"), {})
+    assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))
