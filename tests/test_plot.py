@@ -45,6 +45,11 @@ def test_by_step_without_the_rows_that_did_not_run():
     np.testing.assert_allclose(curve(axes), [5, 2, np.nan])
 
 
+def test_a_few_loops_are_drawn_by_step_only():
+    (axes,) = drawn(taps_of(carries={"gru/scan": np.array([1.0, 2]), "plain/scan": np.array([3.0, 4])}))
+    np.testing.assert_allclose([curve(axes), curve(axes, 1)], [[1, 2], [3, 4]])
+
+
 def test_a_scanned_stack_is_drawn_both_ways():
     stats = {name: jnp.stack([value, value]) for name, value in jaxtap.stats(FIVE).items()}
     depth, step = drawn(taps_of(intermediates={"embed": jaxtap.stats(2 * FIVE), "blocks": (stats, None)}))

@@ -87,6 +87,13 @@ def test_skipped_sites_are_shown_with_the_reason():
     assert "it has no max_steps" in taps._repr_html_()
 
 
+def test_a_long_reason_is_wrapped_and_names_the_attributes():
+    reason = "it is " + "very " * 40 + "long"
+    text = str(taps_of(skipped=[("a", "inputs", reason), ("a", "adjoints", reason)]))
+    assert max(map(len, text.splitlines())) <= 100
+    assert f"Skipped inputs, adjoints at 'a': {reason}" in " ".join(text.split())
+
+
 def test_a_thousand_sites_fit_and_keep_the_flagged_one():
     values = {f"M/{i // 10}/layer{i}": np.array(np.nan if i == 555 else 1.0) for i in range(1000)}
     taps = taps_of(intermediates=values)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.lines import Line2D
 
 _MOST_CURVES, _MOST_TICKS, _LONGEST_LABEL = 10, 30, 36
+_FEW_SITES = 3
 
 # For each path and leaf in forward order: the size of each row, under "activation" and "adjoint".
 Series = dict[tuple[str, tuple[str, ...]], dict[str, np.ma.MaskedArray]]
@@ -60,7 +61,10 @@ def plot(taps: Taps) -> Figure:
             "Capture with no reducer or with reduce=jaxtap.rms, and plot outside jit."
         )
     stepped = {key: kinds for key, kinds in series.items() if any(rows.ndim for rows in kinds.values())}
-    columns = [(_by_depth, series)] if not stepped or len({path for path, _ in series}) > 1 else []
+    paths = {path for path, _ in series}
+    # A few sites that all have steps make no curve by depth, and the panels by step show them in full.
+    steps_suffice = bool(stepped) and len(paths) <= (_FEW_SITES if len(stepped) == len(series) else 1)
+    columns = [] if steps_suffice else [(_by_depth, series)]
     columns += [(_by_step, stepped)] if stepped else []
     kinds = [kind for kind in ("activation", "adjoint") if any(kind in found for found in series.values())]
     size = (6.5 * len(columns), 2.6 * len(kinds) + 1.4)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import html
 import itertools
+import textwrap
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _LABELS = {"intermediates": (), "inputs": ("input",), "carries": ("carry",)}
 _VALUE_OF = {adjoint: value for value, adjoint in ADJOINT_OF.items()}
 _MOST_TEXT_LINES, _MOST_HTML_LINES, _MOST_LEAVES, _MOST_REASONS = 200, 2000, 8, 8
+_WIDTH = 100  # Of the notes below the table.
 
 _STYLE = """<style>
 .jaxtap {font: 12px/1.25 ui-monospace, monospace}
@@ -47,7 +49,9 @@ class _Line:
 def text(taps: Taps) -> str:
     """The table for a terminal."""
     title, rows, footnotes = _table(taps, _MOST_TEXT_LINES)
-    return "\n".join([title, *aligned([cells for cells, _ in rows]), *map(printable, footnotes)])
+    wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    notes = [wrapper.fill(printable(note)) for note in footnotes]
+    return "\n".join([title, *aligned([cells for cells, _ in rows]), *notes])
 
 
 def markup(taps: Taps) -> str:
@@ -183,7 +187,9 @@ def _worth_showing(lines: list[tuple[str, _Line, tuple[int, ...]]], most: int) -
 
 def _reasons(taps: Taps) -> list[str]:
     paths: dict[str, dict[str, None]] = {}
-    for path, _, reason in taps._summary.skipped:
+    attributes: dict[str, dict[str, None]] = {}
+    for path, attribute, reason in taps._summary.skipped:
         paths.setdefault(reason, {})[path] = None
-    notes = [f"Skipped at {listed(where, 3)}: {reason}" for reason, where in paths.items()]
+        attributes.setdefault(reason, {})[attribute] = None
+    notes = [f"Skipped {', '.join(attributes[why])} at {listed(where, 3)}: {why}" for why, where in paths.items()]
     return notes[:_MOST_REASONS] + ["`taps.skipped` has more reasons."] * (len(notes) > _MOST_REASONS)
