@@ -38,7 +38,7 @@ def loss_of(block):
 
 def run_once(fn):
     """Compiles without optimizing, which is most of the time that a tiny program takes."""
-    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})(W, X)
+    return jax.device_get(jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})(W, X))
 
 
 def vector(site, value):
