@@ -49,7 +49,7 @@ def tap(value: R, name: str) -> R:
 def instrument(fn: Callable[P, R]) -> Callable[P, R]:
     """Lets jaxtap see the plain scopes, loops and ops of `fn` before your own `jax.grad` or `jax.vmap` does.
 
-    Modules and `tap` need no such help. Outside jaxtap, the wrapper just calls `fn`.
+    Modules and `tap` need it only within a `cond` that the `vmap` batches. Outside jaxtap, it just calls `fn`.
 
     Args:
         fn: The function that is about to be transformed.

@@ -7,7 +7,7 @@ is therefore bound with the parameters of the first one seen that has the same s
 import collections
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -18,12 +18,10 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Environment, Frame, Interpreter, Staged, bind
 
-_CAPACITY = 1024
+_MOST_EQUATIONS, _MOST_BYTES = 1024, 2**30
 # Parameters that only differentiation reads. They are closures, new at each trace.
 _DERIVATIVE_PARAMS = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"})
 
-_lock = threading.Lock()
-_first_seen: collections.OrderedDict[Hashable, dict[str, Any]] = collections.OrderedDict()
 _fingerprints: dict[bool, weakref.WeakKeyDictionary[Any, Hashable]] = {
     differentiating: weakref.WeakKeyDictionary() for differentiating in (False, True)
 }
@@ -97,6 +95,36 @@ def _jaxpr_key(jaxpr: Any, differentiating: bool) -> Hashable:
     return key
 
 
+def _held_bytes(eqn: JaxprEqn) -> int:
+    bodies = compat.bodies(eqn)
+    own = sum(getattr(const, "nbytes", 0) for body in bodies for const in compat.consts_of(body))
+    return own + sum(_held_bytes(inner) for body in bodies for inner in body.eqns)
+
+
+class _FirstSeen:
+    """The equations bound most recently, one for each structure. They hold their constants, so both are bounded."""
+
+    def __init__(self) -> None:
+        self._entries: collections.OrderedDict[Hashable, tuple[Callable[..., Any], int]] = collections.OrderedDict()
+        self._bytes, self._lock = 0, threading.Lock()
+
+    def like(self, eqn: JaxprEqn, differentiating: bool) -> Callable[..., Any]:
+        key = differentiating, _equation_key(eqn, differentiating)
+        with self._lock:
+            if key not in self._entries:
+                run = lambda *args: bind(eqn, args)
+                # Eager `shard_map` goes op by op, and lacks some of them.
+                self._entries[key] = jax.jit(run) if eqn.primitive.name == "shard_map" else run, _held_bytes(eqn)
+                self._bytes += self._entries[key][1]
+            self._entries.move_to_end(key)
+            while len(self._entries) > 1 and (len(self._entries) > _MOST_EQUATIONS or self._bytes > _MOST_BYTES):
+                self._bytes -= self._entries.popitem(last=False)[1][1]
+            return self._entries[key][0]
+
+
+_first_seen = _FirstSeen()
+
+
 def _sparing(eqn: JaxprEqn, last_use: dict[Any, JaxprEqn | None]) -> JaxprEqn:
     """`eqn`, donating nothing that is needed later: a tap may have made its operand a result."""
     donated = eqn.params.get("donated_invars", ())
@@ -123,13 +151,7 @@ class _Dispatcher(Interpreter):
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         if not compat.bodies(eqn):
             return bind(eqn, args)
-        key = self.differentiating, _equation_key(eqn, self.differentiating)
-        with _lock:
-            params = _first_seen.setdefault(key, eqn.params)
-            _first_seen.move_to_end(key)
-            if len(_first_seen) > _CAPACITY:
-                _first_seen.popitem(last=False)
-        return bind(eqn, args, params)
+        return _first_seen.like(eqn, self.differentiating)(*args)
 
 
 def dispatch(program: Staged, args: Sequence[Any]) -> Any:

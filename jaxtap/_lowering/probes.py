@@ -6,6 +6,7 @@ layer has a tangent, and its adjoint is computed.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ from jaxtap._taps import ADJOINT_OF
 class _Prober(Interpreter):
     def __init__(self, survey: Survey, probed: frozenset[tuple[Call, str]], blockers: Blockers) -> None:
         self.probed, self.cuts = probed, blockers.cuts
+        spots = [(node.order, spot) for node in survey.sites for spot in node.values.values()]
+        self.instances = {position: order for order, spot in spots for position in (spot.gate, spot.position)}
         holding_cuts = {cut[:end] for cut in self.cuts for end in range(1, len(cut), 2)}
         self.containers = (survey.containers if probed else set()) | holding_cuts
 
@@ -34,10 +37,11 @@ class _Prober(Interpreter):
         return frame.position in self.containers and eqn.primitive.name not in ("while", *CUSTOM_CALLS)
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
-        if eqn.primitive is marks.gate_p:
-            note = eqn.params["note"]
-            if note.phase == "value" and (note.call, note.slot) in self.probed:
-                return bind(eqn, [*args, frame.context.operands])
+        note = eqn.params["note"] if marks.is_mark(eqn) else None
+        if note is not None and note.phase == "value" and (note.call, note.slot) in self.probed:
+            probe = [frame.context.operands] if eqn.primitive is marks.gate_p else []
+            note = dataclasses.replace(note, instance=self.instances.get(frame.position))
+            return bind(eqn, [*args, *probe], {"note": note})
         if cut := self.cuts.get(frame.position):
             args = marks.replaced(args, cut, [jax.lax.stop_gradient(args[index]) for index in cut])
         return super().equation(eqn, args, frame)

@@ -34,8 +34,9 @@ from jaxtap._interpreter.rules import is_batched_loop
 from jaxtap._sites import marks
 from jaxtap._sites.carries import user_carry
 from jaxtap._sites.labels import Call, Label
-from jaxtap._sites.places import CUSTOM_CALLS, Place, Scope, is_loop_site, locate
+from jaxtap._sites.places import CUSTOM_CALLS, Place, is_loop_site, locate
 from jaxtap._sites.session import Needs, listening
+from jaxtap._sites.spans import Span, find_spans, free_variables, last_uses
 from jaxtap._sites.trees import Template, cut, is_array, is_array_type
 
 
@@ -51,48 +52,6 @@ def site_of(eqn: JaxprEqn, place: Place, ops: Sequence[str]) -> Call | None:
     if name == place.custom_call:  # A rule that calls its own function, or a `jit` of that, is the same op.
         return None
     return Call("op", f"@{name}") if any(fnmatch.fnmatchcase(name, op) for op in ops) else None
-
-
-@dataclasses.dataclass
-class _Span:
-    """The equations of one call of a plain scope."""
-
-    scope: Scope
-    start: int
-    stop: int = 0
-    call: Call = dataclasses.field(init=False)
-    shadowed: dict[Any, Any] = dataclasses.field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.call = Call("scope", self.scope.entry.name)
-
-
-def _spans(places: Sequence[Place], outer: Place) -> list[_Span]:
-    """Outer scopes come before the ones within them."""
-    spans, running = [], []
-    for index, place in enumerate([*places, outer]):
-        scopes = [scope for scope in place.scopes[len(outer.scopes) :] if scope.markable]
-        shared = 0
-        while shared < min(len(scopes), len(running)) and running[shared].scope.entry is scopes[shared].entry:
-            shared += 1
-        for span in running[shared:]:
-            span.stop = index
-        running[shared:] = [_Span(scope, index) for scope in scopes[shared:]]
-        spans.extend(running[shared:])
-    return spans
-
-
-def free_variables(eqns: Sequence[JaxprEqn]) -> list[Any]:
-    """What flows into some equations, in order of first use."""
-    made = {var for eqn in eqns for var in eqn.outvars}
-    atoms = (atom for eqn in eqns for atom in eqn.invars)
-    return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal) and atom not in made))
-
-
-def last_uses(jaxpr: Any) -> dict[Any, int]:
-    """The index of the last equation that reads each variable. Results are read after all of them."""
-    readers = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
-    return {atom: index for index, atoms in enumerate(readers) for atom in atoms if not isinstance(atom, Literal)}
 
 
 def bare(count: int) -> Template:
@@ -117,7 +76,8 @@ class Annotator(Interpreter):
         self.environments: list[Environment] = []
         self.closures: dict[int, list[Any]] = {}
         self.successors: dict[int, Any] = {}  # By the identity of a stale tracer, where an enclosing rule knows.
-        self.labels: dict[int, Any] = {}
+        self.labels: dict[int, Any] = {}  # The name stack entry that replaces each plain one.
+        self.shadowed: dict[Span, dict[Any, Any]] = {}  # Inputs as they are outside their scope.
         self.has_work: dict[tuple[int, bool], bool] = {}
 
     def equations(self, jaxpr: Any, env: Environment, frame: Frame) -> None:
@@ -125,7 +85,7 @@ class Annotator(Interpreter):
         if frame.position:
             outer = self.places[parent].inside(self.parents[parent], frame.position[-1])
         places, starts, stops = locate(jaxpr, outer), defaultdict(list), defaultdict(list)
-        for span in _spans(places, outer):
+        for span in find_spans(jaxpr.eqns, places, outer):
             starts[span.start].append(span)
             stops[span.stop - 1].insert(0, span)
         last_use = last_uses(jaxpr) if starts else {}
@@ -143,27 +103,28 @@ class Annotator(Interpreter):
     def scopes(self, entries: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(self.labels.get(id(entry), entry) for entry in entries)
 
-    def _open(self, span: _Span, eqns: Sequence[JaxprEqn], env: Environment, frame: Frame) -> None:
-        label = Label(span.call.name, span.call)
+    def _open(self, span: Span, eqns: Sequence[JaxprEqn], env: Environment, frame: Frame) -> None:
+        name = span.scope.entry.name
+        label = Label(name, Call("scope", name))
         self.labels[id(span.scope.entry)] = source_info_util.new_name_stack().extend(label).stack[0]
         if self.needs.inputs:
             inputs = [var for var in free_variables(eqns) if is_array_type(var.aval)]
-            span.shadowed = {var: env[var] for var in inputs}
+            self.shadowed[span] = {var: env[var] for var in inputs}
             self._mark_variables(span, "inputs", inputs, eqns[0], env, frame)
 
     def _close(
-        self, span: _Span, eqns: Sequence[JaxprEqn], last_use: dict[Any, int], env: Environment, frame: Frame
+        self, span: Span, eqns: Sequence[JaxprEqn], last_use: dict[Any, int], env: Environment, frame: Frame
     ) -> None:
-        env.update(span.shadowed)
+        env.update(self.shadowed.pop(span, {}))
         made = (var for eqn in eqns for var in eqn.outvars)
         outputs = [var for var in made if last_use.get(var, -1) >= span.stop and is_array_type(var.aval)]
         self._mark_variables(span, "intermediates", outputs, eqns[-1], env, frame)
 
     def _mark_variables(
-        self, span: _Span, slot: str, variables: list[Any], near: JaxprEqn, env: Environment, frame: Frame
+        self, span: Span, slot: str, variables: list[Any], near: JaxprEqn, env: Environment, frame: Frame
     ) -> None:
-        values = env.read(variables)
-        note = marks.new_note(span.call, slot, bare(len(values)), values, span.scope.vmaps)
+        values, call = env.read(variables), self.labels[id(span.scope.entry)].name.call
+        note = marks.new_note(call, slot, bare(len(values)), values, span.scope.vmaps)
         if slot == "intermediates" and not values:
             problem = "no code outside the scope uses what it computes; name the value with jaxtap.tap"
             note = dataclasses.replace(note, problem=problem)

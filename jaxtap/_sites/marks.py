@@ -42,6 +42,7 @@ class Note:
     caveat: str | None = None  # What they lack.
     constants: tuple[tuple[int, Any], ...] = ()  # The leaves that are Python numbers.
     spmd: bool = False  # Whether a `vmap` with `spmd_axis_name` encloses it.
+    instance: int | None = None  # Tells apart the calls of a jaxpr that is evaluated several times.
     splits: int = 0  # How often linearization has put it on the primal side.
 
     @property

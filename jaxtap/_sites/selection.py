@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -47,8 +48,14 @@ def describe(node: Node) -> Site:
             axes = [next(vmaps) if axis.kind == "vmap" else (axis.size, (0,)) for axis in spot.place.axes]
             shapes.append((*(size for size, dims in axes if any(dim is not None for dim in dims)), *aval.shape))
         shape = note.template.fill(shapes)
-    source = compat.source_line(node.eqn) if node.eqn is not None else ""
+    source = (node.eqn and compat.source_line(node.eqn)) or _definition(node.call.module_type)
     return Site(node.path, node.call.kind, node.call.module_type, shape, source)
+
+
+def _definition(module_type: type | None) -> str:
+    """Where a module's `__call__` is, for one that no line of the user's calls."""
+    code = module_type and getattr(inspect.unwrap(module_type.__call__), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno} ({code.co_qualname})" if code else ""
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

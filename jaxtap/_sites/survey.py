@@ -14,10 +14,11 @@ from jax.extend.core import JaxprEqn
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Position
 from jaxtap._sites import marks
-from jaxtap._sites.annotate import last_uses, site_of
+from jaxtap._sites.annotate import site_of
 from jaxtap._sites.labels import Address, Call, Label
 from jaxtap._sites.places import Place, locate
 from jaxtap._sites.session import Session
+from jaxtap._sites.spans import last_uses
 
 _DIFFERENTIATED = (
     "the function differentiates it before jaxtap can see it; differentiate jaxtap.instrument(loss) instead of loss, "
@@ -204,6 +205,8 @@ class Survey:
         """Finds the site of an adjoint. A call has several only if its jaxpr was evaluated several times."""
         slot, nodes = adjoint.note.slot, self._instances[adjoint.note.call]
         nodes = [node for node in nodes if slot in node.values]
+        if adjoint.note.instance is not None:
+            nodes = [node for node in nodes if node.values[slot].note.instance == adjoint.note.instance]
         if len(nodes) > 1:
             overlap = [len(node.values[slot].place.entries & adjoint.place.entries) for node in nodes]
             nodes = [node for node, shared in zip(nodes, overlap, strict=True) if shared == max(overlap)]
