@@ -178,9 +178,13 @@ def test_trace_caches_neither_hide_sites_nor_keep_marks(wrap):
     assert str(jax.make_jaxpr(lambda x: fn(x))(X)) == before
 
 
-def test_a_function_with_compiler_options_can_be_tapped():
-    fn = jax.jit(scoped_loss, compiler_options={"xla_embed_ir_in_executable": True})
-    assert_close(jaxtap.transform(fn)(X)[1].intermediates["layer"], jnp.tanh(X @ W))
+def test_compiler_options_belong_on_a_jit_outside_the_wrapper():
+    options = {"xla_embed_ir_in_executable": True}
+    with pytest.raises(ValueError, match=r"jax\.jit\(jaxtap\.transform"):
+        jaxtap.transform(jax.jit(scoped_loss, compiler_options=options))(X)
+    assert_close(
+        jax.jit(jaxtap.transform(scoped_loss), compiler_options=options)(X)[1].intermediates["layer"], jnp.tanh(X @ W)
+    )
 
 
 unknown_p = core.Primitive("unknown_call")

@@ -462,12 +462,11 @@ def test_attention_with_a_decoding_cache_advances_as_it_does_alone():
     assert_close(numbers(model), numbers(twin))
 
 
-def test_a_cached_partial_step_is_tapped():
-    model, twin = Noisy(), Noisy()
-    y, taps = jaxtap.transform(nnx.cached_partial(nnx.jit(call), model))(X)
-    assert_close(taps.intermediates["Noisy"], twin(X), 1e-4)
-    assert_close(y, taps.intermediates["Noisy"])
-    assert_close(numbers(model), numbers(twin))
+def test_a_module_in_a_cached_partial_counts_as_closed_over():
+    model = Noisy()
+    with pytest.raises(TraceContextError, match="as an argument"):
+        jaxtap.transform(nnx.cached_partial(nnx.jit(call), model))(X)
+    assert_close(numbers(model), numbers(Noisy()))
 
 
 def test_a_module_that_returns_its_parameter_is_captured_or_reported(recwarn):

@@ -280,7 +280,8 @@ def test_a_module_that_calls_itself_is_a_site_at_each_level(base):
             return 2 * (self(x, depth - 1) if depth else x)
 
     fn = Tree() if base is nnx.Module else lambda x: Tree().apply({}, x)
-    assert list(values(fn, jnp.float32(1)).values()) == [2, 4, 8]
+    found = jaxtap.transform(fn)(jnp.float32(1))[1].intermediates
+    assert list(found.items()) == [("Tree/Tree/Tree", 2), ("Tree/Tree", 4), ("Tree", 8)]
 
 
 def test_arrays_in_an_object_that_is_no_pytree_are_reported():

@@ -293,11 +293,12 @@ def test_nested_shard_maps_add_an_axis_each():
     assert_close((y, taps.intermediates["layer"]), (expected, expected.reshape(2, 2, 2, 3)))
 
 
-@pytest.mark.parametrize("spmd_axis_name", [None, "rows"])
-def test_a_vmap_around_shard_map_has_its_whole_axis_first(spmd_axis_name):
+def test_a_vmap_around_shard_map_has_its_axis_first_unless_it_is_split_over_the_mesh():
     local = lambda x: tap(jnp.tanh(x @ W), "layer")
     mapped = jax.shard_map(local, mesh=GRID, in_specs=P("columns"), out_specs=P("columns"))
-    loss = lambda x: energy(jax.vmap(mapped, spmd_axis_name=spmd_axis_name)(x))
+    with pytest.raises(ValueError, match="spmd_axis_name"):
+        jaxtap.transform(jax.vmap(mapped, spmd_axis_name="rows"), where="layer")(BATCH.reshape(2, 4, 3))
+    loss = lambda x: energy(jax.vmap(mapped)(x))
     _, taps = jax.jit(jaxtap.grad_with_taps(loss))(BATCH.reshape(2, 4, 3))
     assert taps.intermediates["layer"].shape[0] == 2
     found = taps.intermediates["layer"][:, :2], taps.adjoints["layer"][:, :2]
