@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 from random_programs import MAX_STEPS, Unrolling, as_jax, blocks
+from stepping import step_through
 
 import jaxtap
 
@@ -24,7 +25,8 @@ def random_programs(count, **strategies):
     settings = hypothesis.settings(
         max_examples=count, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
     )
-    return lambda test: hypothesis.seed(seed)(settings(hypothesis.given(block=blocks(), **strategies)(test)))
+    strategies |= {"block": blocks(), "compiled": st.sampled_from([False] * 9 + [True])}
+    return lambda test: hypothesis.seed(seed)(settings(hypothesis.given(**strategies)(test)))
 
 
 def close(found, expected, message=""):
@@ -36,8 +38,10 @@ def loss_of(block):
     return lambda w, x: (run(w, x) ** 2).sum()
 
 
-def run_once(fn):
-    """Compiles without optimizing, which is most of the time that a tiny program takes."""
+def run_once(fn, compiled):
+    """Compiling is most of the time that a tiny program takes, so only some are."""
+    if not compiled:
+        return step_through(fn, W, X)
     return jax.device_get(jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})(W, X))
 
 
@@ -65,18 +69,18 @@ def may_lack_adjoint(site, gradient):
     return not any(value.adjoint.any() for value in site.rows.values())
 
 
-@random_programs(120, gradient=st.sampled_from([None, "outside", "inside"]))
-def test_captured_values_and_adjoints_are_those_of_the_unrolled_program(block, gradient):
+@random_programs(150, gradient=st.sampled_from([None, "outside", "inside"]))
+def test_captured_values_and_adjoints_are_those_of_the_unrolled_program(block, compiled, gradient):
     expected, loss = Unrolling(block, W, X), loss_of(block)
     if gradient == "outside":  # Only for x, so that what depends on w alone is frozen.
-        (value, grad), taps = run_once(jaxtap.value_and_grad_with_taps(loss, 1, max_steps=MAX_STEPS))
+        (value, grad), taps = run_once(jaxtap.value_and_grad_with_taps(loss, 1, max_steps=MAX_STEPS), compiled)
         close(grad, expected.x.adjoint)
     elif gradient == "inside":
         step = jax.value_and_grad(jaxtap.instrument(loss), (0, 1))
-        (value, grads), taps = run_once(jaxtap.transform(step, max_steps=MAX_STEPS))
+        (value, grads), taps = run_once(jaxtap.transform(step, max_steps=MAX_STEPS), compiled)
         close(grads, (expected.w.adjoint, expected.x.adjoint))
     else:
-        value, taps = run_once(jaxtap.transform(loss, max_steps=MAX_STEPS))
+        value, taps = run_once(jaxtap.transform(loss, max_steps=MAX_STEPS), compiled)
     close(value, expected.loss)
 
     assert {*taps.intermediates, *taps.carries} == {site.path for site in expected.sites.values()}, dict(taps.skipped)
@@ -102,18 +106,20 @@ def rows_of(site, events):
             yield tuple(int(next(indices[kind == "vmap"])) for kind, _ in site.axes), vector(site, event.value)[lanes]
 
 
-@random_programs(40, gradient=st.sampled_from([None, "outside", "inside"]), buffer=st.sampled_from([None, 1, 2]))
-def test_each_row_is_streamed_once(block, gradient, buffer):
+@random_programs(60, gradient=st.sampled_from([None, "outside", "inside"]), buffer=st.sampled_from([None, 1, 2]))
+def test_each_row_is_streamed_once(block, compiled, gradient, buffer):
     expected, loss, events = Unrolling(block, W, X), loss_of(block), []
 
     def watched(fn):
         return jaxtap.stream(fn, events.append, buffer=buffer)
 
     if gradient is None:
-        close(run_once(watched(loss)), expected.loss)
+        close(run_once(watched(loss), compiled), expected.loss)
     else:
         outside, inside = jax.grad(watched(loss), (0, 1)), watched(jax.grad(jaxtap.instrument(loss), (0, 1)))
-        close(run_once(outside if gradient == "outside" else inside), (expected.w.adjoint, expected.x.adjoint))
+        close(
+            run_once(outside if gradient == "outside" else inside, compiled), (expected.w.adjoint, expected.x.adjoint)
+        )
     jax.effects_barrier()
 
     assert {event.path for event in events} == {site.path for site in expected.sites.values() if site.rows}
@@ -127,8 +133,8 @@ def test_each_row_is_streamed_once(block, gradient, buffer):
                 close(value, getattr(site.rows[row], field), site.path)
 
 
-@random_programs(40, choice=st.integers(0, 100))
-def test_a_patch_equals_the_edited_program(block, choice):
+@random_programs(60, choice=st.integers(0, 100))
+def test_a_patch_equals_the_edited_program(block, compiled, choice):
     # A custom derivative would ignore an edit within it, which is an error.
     sites = [site for site in Unrolling(block, W, X).sites.values() if not site.within("custom_vjp")]
     hypothesis.assume(sites)
@@ -141,6 +147,6 @@ def test_a_patch_equals_the_edited_program(block, choice):
     added = (lambda carry: (carry[0], carry[1] + 0.125)) if chosen.kind == "while" else lambda value: value + 0.125
     edits[attributes(chosen)[0]][f"/{chosen.path}"] = added
 
-    value, grads = run_once(jax.value_and_grad(jaxtap.patch(loss_of(block), **edits), (0, 1)))
+    value, grads = run_once(jax.value_and_grad(jaxtap.patch(loss_of(block), **edits), (0, 1)), compiled)
     close(value, expected.loss)
     close(grads, (expected.w.adjoint, expected.x.adjoint))
