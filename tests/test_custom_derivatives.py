@@ -243,11 +243,14 @@ def test_a_frozen_site_before_a_rule_that_returns_no_gradient_has_a_zero_adjoint
     assert (grad, taps.adjoints["scale"]) == (3, 0)
 
 
-def test_a_frozen_site_does_not_make_a_forward_rule_replace_the_function():
+def test_a_frozen_forward_rule_runs_only_where_an_adjoint_needs_it():
     fn = jax.custom_vjp(lambda x: x)
     fn.defvjp(lambda x: (x + 1, None), lambda _, g: (g,))
     loss = lambda w: w * fn(tap(jnp.float32(3), "frozen"))
-    assert jaxtap.value_and_grad_with_taps(loss)(2.0)[0] == jax.value_and_grad(loss)(2.0)
+    assert jaxtap.value_and_grad_with_taps(loss, capture="intermediates")(2.0)[0] == jax.value_and_grad(loss)(2.0)
+    by_hand = jax.value_and_grad(lambda zero: 2 * fn(3 + zero))(0.0)
+    (value, _), taps = jaxtap.value_and_grad_with_taps(loss)(2.0)
+    assert (value, taps.adjoints["frozen"]) == by_hand
 
 
 def test_a_frozen_site_before_a_rule_that_refuses_is_skipped():
