@@ -132,9 +132,15 @@ def test_a_submodule_called_directly_keeps_its_whole_path_and_its_method(wrap):
 
 def test_a_shared_module_takes_its_first_path():
     shared = Linear(normal(0, 3, 3))
-    for wrapper in (jaxtap.transform, jaxtap.grad_with_taps):
-        _, taps = wrapper(loss)(Net(shared, shared), X)
-        assert list(taps.intermediates) == ["Net/first#0", "Net/first#1", "Net"]
+    _, taps = jaxtap.transform(loss)(Net(shared, shared), X)
+    assert list(taps.intermediates) == ["Net/first#0", "Net/first#1", "Net"]
+
+
+def test_a_shared_module_is_two_where_it_is_differentiated_as_it_is_in_the_gradient():
+    shared = Linear(normal(0, 3, 3))
+    grads, taps = jaxtap.grad_with_taps(loss)(Net(shared, shared), X)
+    assert list(taps.intermediates) == ["Net/first", "Net/second", "Net"]
+    assert_close(grads, eqx.filter_grad(loss)(Net(shared, shared), X))
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, eqx.filter_jit])

@@ -27,7 +27,6 @@ from models import (
     pair_answer,
     probed_mlp,
     scoped,
-    stack,
     zeros_added,
 )
 
@@ -441,8 +440,7 @@ def test_capturing_works_with_jit_disabled():
     with jax.disable_jit():
         grad, taps = jaxtap.grad_with_taps(loss, where="hidden")(XS[:2])
     assert_close(grad, jax.grad(loss_of_input)(XS[:2]))
-    rows = list(taps.adjoints.values())
-    assert_close(rows[0] if len(rows) == 1 else stack(rows), mlp_answer(XS[:2])[1]["hidden"])
+    assert_close(taps.adjoints["hidden"], mlp_answer(XS[:2])[1]["hidden"])
 
 
 def test_a_tapped_function_exports_with_a_symbolic_batch():

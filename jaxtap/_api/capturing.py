@@ -85,7 +85,7 @@ def transform(
 
 
 def _transform(fn: Callable[..., Any], request: Request) -> Callable[..., tuple[Any, Taps]]:
-    run = Runner()
+    run = Runner(options=request.reduce)
 
     def build(invocation: Invocation) -> Program:
         program, survey = survey_call(invocation, request.needs)

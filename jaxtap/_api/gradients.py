@@ -121,7 +121,7 @@ def value_and_grad_with_taps(
         >>> float(value), float(grad), float(taps.adjoints["y"])
         (9.0, 18.0, 6.0)
     """
-    request, run = Request.checked(where, capture, reduce, max_steps, max_bytes), Runner()
+    request, run = Request.checked(where, capture, reduce, max_steps, max_bytes), Runner(options=reduce)
     is_single = not isinstance(argnums, Sequence)
     entries = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
 

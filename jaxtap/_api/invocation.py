@@ -95,7 +95,7 @@ class Invocation:
     def avals(self) -> list[Any]:
         return list(map(_aval, self.arrays))
 
-    def key(self) -> Hashable | None:
+    def key(self, extra: Any) -> Hashable | None:
         """What the trace depends on, if the function is jitted. Any other could read anything."""
         if not (self.is_jitted and self.copies_objects):
             return None
@@ -104,7 +104,7 @@ class Invocation:
             return template, tuple(map(type, template.leaves))
 
         arguments = tuple(map(typed, [*self.templates, self.state])), tuple(map(is_stateful, self.found))
-        key = arguments, self.keywords, self.graph, tuple(self.traced), tuple(self.avals), compat.configuration()
+        key = arguments, self.keywords, self.graph, tuple(self.traced), tuple(self.avals), compat.configuration(), extra
         try:
             hash(key)
         except TypeError:

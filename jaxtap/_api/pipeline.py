@@ -10,11 +10,13 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import jax
 from jax.core import Tracer
 
 from jaxtap import _frontends
 from jaxtap._api.invocation import Invocation
 from jaxtap._frontends.nnx_state import Packed
+from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Staged, stage
 from jaxtap._interpreter.dispatch import dispatch
 from jaxtap._sites import session
@@ -47,7 +49,8 @@ def trace(invocation: Invocation, call: Callable[[Any], tuple[Any, Packed]] | No
 
     def flat(*arrays: Any) -> Any:
         session.own_trace()
-        outputs, packed = (call or invocation.call)(arrays)
+        with compat.own_tracebacks():
+            outputs, packed = (call or invocation.call)(arrays)
         packs.append(packed)
         return outputs
 
@@ -70,20 +73,26 @@ def survey_call(invocation: Invocation, needs: Needs, *, tracks_lanes: bool = Fa
 class Runner:
     """Builds the program for each call and runs it. For a jitted function it keeps them, as `jit` does."""
 
-    def __init__(self, *, caches: bool = True) -> None:
-        self._caches = caches
+    def __init__(self, *, caches: bool = True, options: Any = ()) -> None:
+        """`options` is a pytree of the user's functions that become part of the program."""
+        self._caches, self._options = caches, jax.tree.leaves(options)
         self._programs: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
         self._lock = threading.Lock()
 
     def __call__(self, invocation: Invocation, build: Callable[[Invocation], Program]) -> tuple[Any, Any]:
         """The function's result, and what the wrapper adds to it."""
-        key = invocation.key() if self._caches and not session.sessions() else None
+        key = invocation.key(self._closed_over()) if self._caches and not session.sessions() else None
         with session.room_to_recurse:
             program = self._programs.get(key) or build(invocation)
             if key is not None and not any(isinstance(const, Tracer) for const in program.staged.consts):
                 self._keep(key, program)
             outputs, added = dispatch(program.staged, invocation.arrays)
         return invocation.result(outputs, program.packed), added
+
+    def _closed_over(self) -> tuple[Any, ...]:
+        """A change to one of these makes a kept program stale. With a mutable one, none is kept."""
+        cells = (cell for fn in self._options for cell in getattr(fn, "__closure__", None) or ())
+        return tuple(cell.cell_contents for cell in cells)
 
     def _keep(self, key: Hashable, program: Program) -> None:
         with self._lock:

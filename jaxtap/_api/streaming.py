@@ -71,7 +71,10 @@ def stream(
     for name, value in (("on_event", on_event), ("when", when)):
         if value is not None and not callable(value):
             raise TypeError(f"`{name}` must be a function of one argument, and is a {type(value).__name__}.")
-    delivery, run = Delivery(Listener(print if on_event is None else on_event), every, when, buffer), Runner()
+    delivery, run = (
+        Delivery(Listener(print if on_event is None else on_event), every, when, buffer),
+        Runner(options=(reduce, when)),
+    )
 
     def build(invocation: Invocation) -> Program:
         program, survey = survey_call(invocation, request.needs, tracks_lanes=True)

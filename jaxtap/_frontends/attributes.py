@@ -137,6 +137,8 @@ class AttributeFrontEnd(FrontEnd):
         method = getattr(type(owner), code.co_name, None) if self.owns_methods(owner) else None
         if method is None or getattr(inspect.unwrap(method), "__code__", None) is not code:
             return
+        if frame.f_back is not None and frame.f_back.f_globals["__name__"].startswith("jaxtap._api"):
+            return  # It is the very function that is being traced.
         origins = [self.identities(call.module)[1] for call in running(sessions()[0]) if call.front_end is self]
         if not _is_method(code.co_name, method) or self.identities(owner)[1] in origins:
             return

@@ -24,7 +24,7 @@ def nodes(objects: Sequence[Any]) -> list[Any]:
 
 def _contents(node: Any) -> dict[str, Any]:
     if isinstance(node, nnx.Variable):
-        return {"": node.get_raw_value()}
+        return {"value": node.get_raw_value(), "metadata": node.get_metadata()}
     return {name: value for name, value in vars(node).items() if name != "_pytree__state"}
 
 
@@ -68,7 +68,8 @@ def apply_changes(originals: Sequence[Any], changes: dict[int, tuple[dict[str, A
     for index, (changed, deleted) in changes.items():
         node = originals[index]
         if isinstance(node, nnx.Variable):
-            node.set_raw_value(changed[""])
+            node.set_raw_value(changed.get("value", node.get_raw_value()))
+            node.set_metadata(**changed.get("metadata", {}))
             continue
         vars(node).update(changed)
         for name in deleted:
@@ -83,12 +84,23 @@ class Packed:
     holes: tuple[int | str, ...]  # The index of an argument's node, "array" or "new".
     graph: Any
     state: Template
+    shared: dict[int, int]  # From a node of the new objects to the argument's node that it is.
 
     def unpack(self, arrays: Sequence[Any], originals: Sequence[Any]) -> Any:
         count = self.holes.count("array")
         new = [] if self.graph is None else nnx.merge(self.graph, self.state.fill(arrays[count:]), copy=True)
+        merged = nodes(new) if self.shared else []
+        _swap(merged, {id(merged[index]): originals[original] for index, original in self.shared.items()})
         sources = {"array": iter(arrays), "new": iter(new)}
         return self.template.fill([next(sources[h]) if isinstance(h, str) else originals[h] for h in self.holes])
+
+
+def _swap(holders: Sequence[Any], replacements: dict[int, Any]) -> None:
+    for holder in holders:
+        for name, value in () if isinstance(holder, nnx.Variable) else _contents(holder).items():
+            found, template = cut(value, lambda leaf: id(leaf) in replacements, is_stateful)
+            if found:
+                vars(holder)[name] = template.fill([replacements[id(leaf)] for leaf in found])
 
 
 def pack(value: Any, copies: Sequence[Any], is_traced: Callable[[Any], bool]) -> tuple[list[Any], Packed]:
@@ -98,4 +110,5 @@ def pack(value: Any, copies: Sequence[Any], is_traced: Callable[[Any], bool]) ->
     arrays, new = ([leaf for leaf, hole in zip(found, holes, strict=True) if hole == kind] for kind in ("array", "new"))
     graph, state = nnx.split(new, graph=True) if new else (None, None)
     state_arrays, state_template = cut(state, is_traced)
-    return arrays + state_arrays, Packed(template, holes, graph, state_template)
+    shared = {index: indices[id(node)] for index, node in enumerate(nodes(new)) if id(node) in indices}
+    return arrays + state_arrays, Packed(template, holes, graph, state_template, shared)

@@ -221,6 +221,7 @@ def observe(
             mark_value(call, "weights", front_end.weights(module), session.needs)
         if session.needs.inputs:
             args, kwargs = stack.enter_context(_marked_inputs(call, method, args, kwargs, session.needs))
+        is_table = not (args and is_array(args[0])) and not holds_arrays((args, kwargs))
         try:
             result = run(*args, **kwargs)
         except Exception as error:
@@ -229,7 +230,6 @@ def observe(
             raise
         # A method such as `get_config` computes nothing, and is no site.
         is_site = name == "__call__" or holds_arrays(result) or hides_tracers(result)
-        is_table = not isinstance(result, Tracer) and not holds_arrays((args, kwargs))
         return mark_value(call, "intermediates", result, session.needs, is_table=is_table) if is_site else result
 
 

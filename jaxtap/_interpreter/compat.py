@@ -16,10 +16,12 @@ from typing import Any
 
 import jax
 from jax._src import config, core, debugging, sharding_impls
+from jax._src import source_info_util as source_info
 from jax._src.interpreters import partial_eval
 from jax.extend import linear_util, source_info_util
 from jax.extend.core import JaxprEqn
 from jax.extend.core.primitives import while_p
+from jax.interpreters import ad
 
 # A jaxpr together with its constants: `ClosedJaxpr` in 0.10, `Jaxpr` later. Open jaxprs are accepted too.
 Jaxpr = Any
@@ -68,7 +70,8 @@ def trace_flat(
     """Traces `fn`, without any cache. The jaxpr takes the values that `fn` closed over, and then its arguments."""
     info = opened(like).debug_info if like is not None else jax.api_util.debug_info("jaxtap", fn, (), {})
     wrapped = linear_util.wrap_init(fn, debug_info=info.with_unknown_names())
-    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, avals)
+    with jax.disable_jit(False):  # Or a scan would be unrolled, and no site.
+        jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, avals)
     return partial_eval.convert_constvars_jaxpr(jaxpr), list(consts)
 
 
@@ -109,14 +112,24 @@ def manual_axes(eqn: JaxprEqn) -> tuple[str, ...]:
     return tuple(name for name in mesh.axis_names if name in named and name not in mesh.manual_axes)
 
 
-def varying_axes(aval: Any) -> frozenset[str]:
-    return frozenset(aval.manual_axis_type.varying)
-
-
 def vary(value: Any, axes: frozenset[str]) -> Any:
     """`value`, typed as differing between the shards of `axes`."""
-    missing = tuple(sorted(axes - varying_axes(jax.typeof(value))))
+    missing = tuple(sorted(axes - frozenset(jax.typeof(value).manual_axis_type.varying)))
     return jax.lax.pcast(value, missing, to="varying") if missing and config._check_vma.value else value
+
+
+def placed_like(value: Any, aval: Any) -> Any:
+    """`value`, sharded as the explicit axes of `aval` say, and varying over its manual ones."""
+    if aval.sharding.mesh.explicit_axes and jax.typeof(value).sharding != aval.sharding:
+        value = jax.sharding.reshard(value, aval.sharding)
+    return vary(value, frozenset(aval.manual_axis_type.varying))
+
+
+def zeros(aval: Any) -> Any:
+    """Zeros of exactly this type. For keys, JAX's own function gives a tangent."""
+    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+        return placed_like(jax.numpy.zeros(aval.shape, aval.dtype), aval)
+    return ad.zeros_like_aval(aval)
 
 
 def cast_weakly(value: Any, aval: Any) -> Any:
@@ -232,6 +245,17 @@ def release_effects_after_use(trace: Any) -> None:
     """A partial evaluation holds on to the operands of effects, and `jax.checking_leaks` takes that for a leak."""
     if config.check_tracer_leaks.value and type(trace.effect_handles) is list:
         trace.effect_handles = _ReadOnce(trace.effect_handles)
+
+
+@contextlib.contextmanager
+def own_tracebacks() -> Iterator[None]:
+    """Lets new equations have tracebacks of their own. While JAX evaluates an equation, they all get that one's."""
+    state = source_info._source_info_context
+    previous, state.context = state.context, source_info.SourceInfo(None, state.context.name_stack)
+    try:
+        yield
+    finally:
+        state.context = previous
 
 
 def callers(eqn: JaxprEqn) -> list[CodeType]:

@@ -53,6 +53,12 @@ class Frame:
     def at(self, index: int) -> Frame:
         return Frame((*self.position, index), self.context, self.harvest)
 
+    def reap(self) -> Harvest:
+        """Takes the harvest out, so that its tracers do not outlive their trace."""
+        harvest = dict(self.harvest)
+        self.harvest.clear()
+        return harvest
+
     def inside(self, body: int = 0, *, step: Any = None, guard: Guard | None = None) -> Frame:
         """The frame for a body of the current equation, with an empty harvest."""
         steps, guards, operands = self.context
@@ -196,15 +202,18 @@ class Interpreter:
 
         The rules know nothing of a harvest, so a pass that takes one from `primal` must override this.
         """
-        return eqn.primitive.bind(*args, **with_primal(eqn, primal))
+        with primal_replaced(eqn, primal) as params:
+            return eqn.primitive.bind(*args, **params)
 
     def vmaps_around(self, frame: Frame) -> int:
         """How many `vmap`s enclose the current equation. Only a pass that uses guards has to know."""
         return 0
 
 
-def with_primal(eqn: JaxprEqn, primal: Staged) -> dict[str, Any]:
+@contextlib.contextmanager
+def primal_replaced(eqn: JaxprEqn, primal: Staged) -> Iterator[dict[str, Any]]:
     """The `bind` parameters of a custom call, with a rewritten function that returns results and a harvest."""
-    params = eqn.primitive.get_bind_params(eqn.params)
+    params, held = eqn.primitive.get_bind_params(eqn.params), [primal]
     function, *rules = params["subfuns"]
-    return params | {"subfuns": (compat.replace_subfun(function, lambda *values: primal(*values)[0]), *rules)}
+    yield params | {"subfuns": (compat.replace_subfun(function, lambda *values: held[0](*values)[0]), *rules)}
+    held.clear()  # The new equation keeps the function, which must not keep the tracers that it closed over.

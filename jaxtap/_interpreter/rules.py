@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
-from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
 from jaxtap._interpreter import compat
@@ -29,7 +28,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def _rewrite(interpreter: Interpreter, body: Jaxpr, frame: Frame) -> Staged:
-    return stage(lambda *args: (interpreter.run(body, args, frame), frame.harvest), in_avals(body), body)
+    return stage(lambda *args: (interpreter.run(body, args, frame), frame.reap()), in_avals(body), body)
 
 
 def _gather(staged: Staged, results: Sequence[Any], frame: Frame) -> list[Any]:
@@ -92,7 +91,7 @@ def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame
             own = branch.with_consts([passed[id(const)] for const in branch.consts])
             outputs, harvest = own(*values[len(consts) :])
             others = {key: avals for key, avals in harvested.items() if key not in harvest}
-            return outputs, harvest | jax.tree.map(ad.zeros_like_aval, others)
+            return outputs, harvest | jax.tree.map(compat.zeros, others)
 
         return stage(run, [*map(jax.typeof, consts), *in_avals(original)], original)
 

@@ -17,6 +17,8 @@ from jaxtap._interpreter.core import Staged, stage
 from jaxtap._lowering.backward_taps import is_zero, reverse_mode_only
 from jaxtap._lowering.base import hidden
 from jaxtap._lowering.edits import conformed, leaves_like
+from jaxtap._lowering.events import is_send
+from jaxtap._lowering.stripping import without
 from jaxtap._sites.labels import Label
 from jaxtap._sites.trees import Template, is_inexact
 
@@ -76,17 +78,31 @@ class CustomDerivative:
         """
         count = len(region.consts)
         operands = inputs, weights, [*region.consts, *rest]
+        region = region.with_consts([])
 
         def run(inputs: list[Any], weights: list[Any], rest: list[Any]) -> tuple[list[Any], list[Any]]:
             return region.with_consts(rest[:count])(*inputs, *weights, *rest[count:])
+
+        silent = Staged(without(is_send, region.jaxpr), [], region.tree)
+
+        def rerun(inputs: list[Any], weights: list[Any], rest: list[Any]) -> tuple[list[Any], list[Any]]:
+            return silent.with_consts(rest[:count])(*inputs, *weights, *rest[count:])
 
         # Traced now, while all that the rule closes over is in reach.
         output_avals = region.avals[0]
         adjoint_avals = [aval.to_ct_aval() if is_inexact(aval) else None for aval in output_avals]
         avals, structure = jax.tree.flatten((jax.tree.map(jax.typeof, operands), output_avals, adjoint_avals))
-        rule = stage(lambda *leaves: self._apply_rule(run, *structure.unflatten(leaves)), avals)
+        rule = stage(lambda *leaves: self._apply_rule(rerun, *structure.unflatten(leaves)), avals)
+        closure, rule = rule.consts, rule.with_consts([])
+
+        tied = [index for index, weight in enumerate(weights) if sum(weight is other for other in weights) > 1]
 
         def forward(*primals: Any) -> tuple[Any, Any]:
+            if any(primals[0][1][index].perturbed for index in tied):
+                raise ValueError(
+                    f"Cannot apply `backward` at {self.path!r}: one array is several of its weights, so their "
+                    "adjoints cannot be told apart. Give the rule to the submodules that use them."
+                )
             values, rule_consts = custom_vjp_primal_tree_values(primals)
             results = run(*values)
             moving = {index: () for index, primal in enumerate(primals[0][2]) if primal.perturbed}
@@ -96,7 +112,7 @@ class CustomDerivative:
             values, rule_consts, results, moving = residuals
             adjoints = list(map(_adjoint_or_none, cotangents[0], results[0]))
             by_rule = rule.with_consts(rule_consts)(*jax.tree.leaves((values, results[0], adjoints)))
-            return self._add_defaults(run, values, results, cotangents, list(moving), by_rule), None
+            return self._add_defaults(rerun, values, results, cotangents, list(moving), by_rule), None
 
         call = jax.custom_vjp(lambda values, rule_consts: run(*values))
         call.defvjp(forward, backward, symbolic_zeros=True)
@@ -106,7 +122,7 @@ class CustomDerivative:
         )
         with hidden():
             guarded = tuple(reverse_mode_only(part, message) for part in operands)
-        return call(guarded, rule.consts)
+        return call(guarded, closure)
 
     def _apply_rule(self, run: Any, values: Any, outputs: list[Any], adjoints: list[Any]) -> tuple[Any, Any]:
         inputs, weights, rest = values

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter.core import RULES, Context, Frame, Harvest, Interpreter, Position, Staged, bind
-from jaxtap._lowering.opaque import without_marks
+from jaxtap._lowering.stripping import without
 from jaxtap._sites import marks
 from jaxtap._sites.labels import Label
 from jaxtap._sites.session import listening
@@ -37,7 +37,7 @@ class Lowering(Interpreter):
 
     def evaluate(self, program: Staged, args: Sequence[Any], operands: Any = None) -> tuple[Any, Harvest]:
         frame = Frame(context=Context(operands=operands))
-        return program.tree.unflatten(self.run(program.jaxpr, [*program.consts, *args], frame)), frame.harvest
+        return program.tree.unflatten(self.run(program.jaxpr, [*program.consts, *args], frame)), frame.reap()
 
     def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
         return frame.position in self.containers
@@ -52,7 +52,7 @@ class Lowering(Interpreter):
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         if eqn.primitive.name not in RULES and frame.position in self.containers and not self.keeps_marks:
-            return bind(eqn, args, without_marks(eqn.params))
+            return bind(eqn, args, without(marks.is_mark, eqn.params))  # It may not tolerate an effect.
         if not marks.is_mark(eqn):
             return super().equation(eqn, args, frame)
         count = len(eqn.outvars)
@@ -68,12 +68,13 @@ class Lowering(Interpreter):
         return [where for where in (*self.before, *self.after) if where[: len(position)] == position]
 
     def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Any], frame: Frame) -> list[Any]:
-        if not self.acts_within(frame.position):
+        position = frame.position  # The rule outlives this trace, so it must not hold the frame.
+        if not self.acts_within(position):
             return super().custom_call(eqn, primal, args, frame)
 
         def differentiate(primals: Any, tangents: Any, run: Callable[[], list[Any]]) -> tuple[list[Any], list[Any]]:
             """By the user's rule. That yields no taps, so the function runs once more for them."""
-            self.check_bypass(frame.position)
+            self.check_bypass(position)
             outputs, dots = jvp_of(lambda *values: bind(eqn, values), primals, tangents)
             with hidden():
                 return outputs + run()[len(outputs) :], dots
@@ -90,11 +91,11 @@ def call_with_derivative(staged: Staged, args: Sequence[Any], differentiate: Cal
     `differentiate(primals, tangents, run)` gives all that, and the tangents of the results. `run()` calls the
     function, undifferentiated.
     """
-    count = len(staged.consts)
+    jaxpr, count = staged.jaxpr, len(staged.consts)
 
     @jax.custom_jvp
     def call(*operands: Any) -> list[Any]:
-        return eval_jaxpr(staged.jaxpr, (), *operands)
+        return eval_jaxpr(jaxpr, (), *operands)
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         outputs, dots = differentiate(

@@ -15,6 +15,7 @@ from jax.core import Tracer
 
 from jaxtap._errors import explain
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.lanes import select_leading
 from jaxtap._lowering.values import lanes_back, lanes_first, levels_of
 from jaxtap._sites.labels import Label
 from jaxtap._sites.marks import Note
@@ -45,7 +46,7 @@ def conformed(new: Any, aval: Any, what: str) -> Any:
             f"{what} gives {found.dtype}{list(found.shape)} where the site has {aval.dtype}{list(aval.shape)}. "
             "An edit must keep shape and dtype: broadcast or cast its result."
         )
-    return compat.vary(compat.cast_weakly(new, aval), compat.varying_axes(aval))
+    return compat.placed_like(compat.cast_weakly(new, aval), aval)
 
 
 def _unreached(note: Note) -> list[int]:
@@ -74,7 +75,7 @@ class Edit:
         lanes = note.lanes[: len(leaves)]
         old = list(map(lanes_first, leaves, lanes))
         # What an edit computes gets a path component of its own, so that it renumbers no site of the model.
-        with jax.named_scope(Label.group("edit")):
+        with jax.named_scope(Label.group("edit")), compat.own_tracebacks():
             if callable(self.change):
                 new = self._mapped(note, old, tuple(steps))
             else:
@@ -96,7 +97,7 @@ class Edit:
         fn = one_example
         for level in reversed(range(len(note.sizes))):
             axes = tuple(None if lanes[level] is None else 0 for lanes in note.lanes[: len(leaves)])
-            fn = jax.vmap(fn, axes, axes) if 0 in axes else fn
+            fn = jax.vmap(fn, axes, axes, note.names[level]) if 0 in axes else fn
         try:
             return list(fn(*leaves))
         except ValueError as error:
@@ -152,6 +153,8 @@ class Edit:
                 f"{self.what} has the shape {list(rows.shape)}, but Taps would hold {shape}, with a row for each step "
                 "or shard. Give it that shape, or give a function."
             )
+        if rows.size == 0:
+            return old
         step, is_covered, position = iter(steps), None, 0
         for axis in axes:
             if axis.kind == "vmap":
@@ -162,4 +165,4 @@ class Edit:
                 is_covered = (index < rows.shape[position]) & (True if is_covered is None else is_covered)
             rows = jax.lax.dynamic_index_in_dim(jnp.asarray(rows), index, position, keepdims=False)
         new = conformed(rows, aval, self.what)
-        return new if is_covered is None else jnp.where(is_covered, new, old)
+        return new if is_covered is None else select_leading(is_covered, new, old)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
@@ -119,6 +119,10 @@ def send(channel: Channel, block: Block) -> None:
     _send_p.bind(
         block.count, block.indices, block.ran, *leaves, channel=dataclasses.replace(channel, structure=structure)
     )
+
+
+def is_send(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is _send_p
 
 
 def _callback(*operands: Any, channel: Channel) -> list[Any]:

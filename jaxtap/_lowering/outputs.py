@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
-from jax.interpreters import ad
 
+from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Frame, Harvest, Position, Staged, Store, stage
 from jaxtap._lowering.base import Lowering, hidden
 from jaxtap._lowering.plan import Item, Plan, is_while_loop
@@ -38,10 +38,10 @@ class _Rows(Store):
 
     def start(self) -> Any:
         def rows(aval: Any) -> Any:  # The steps past the last row all land in a spare one.
-            return jax.lax.broadcast(ad.zeros_like_aval(aval), (self.max_steps + 1,))
+            return jax.lax.broadcast(compat.zeros(aval), (self.max_steps + 1,))
 
         with hidden():
-            return self._each(ad.zeros_like_aval, rows, self.avals), np.int32(0)
+            return self._each(compat.zeros, rows, self.avals), np.int32(0)
 
     def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
         kept, row = state

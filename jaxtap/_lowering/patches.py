@@ -197,6 +197,7 @@ def _tap(note: Note, edits: Sequence[Edit], operands: list[Any], frame: Frame) -
 
     # Traced now, while all that the edits close over is in reach.
     edited = stage(apply_edits, avals)
+    closure, edited = edited.consts, edited.with_consts([])
 
     def on_adjoint(adjoints: dict[int, Any], consts: list[Any]) -> dict[int, Any]:
         given = [
@@ -209,7 +210,7 @@ def _tap(note: Note, edits: Sequence[Edit], operands: list[Any], frame: Frame) -
         f"{edits[0].what} cannot be applied in forward mode, which computes no adjoints. "
         "Use reverse mode, or patch without `adjoints`."
     )
-    return [*tap_backward(leaves, edited.consts, on_adjoint, message), *guards]
+    return [*tap_backward(leaves, closure, on_adjoint, message), *guards]
 
 
 def lower_to_edits(program: Staged, survey: Survey, patches: Patches) -> Staged:

@@ -145,7 +145,11 @@ def make_plan(survey: Survey, request: Request, probing: Probing | None = None) 
 def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) -> None:
     attribute, value, spots = ADJOINT_OF[slot], node.values[slot], node.adjoints[slot]
     inexact = [index for index, aval in enumerate(value.note.avals) if is_inexact(aval)]
-    if plan.request.streams and not value.place.passes:
+    # Under the function's own `jvp`, the gate still lies on the way of a backward pass from outside.
+    is_forward_only = (
+        not plan.survey.differentiates and value.gate is not None and value.gate[:-1] == value.position[:-1]
+    )
+    if plan.request.streams and (not value.place.passes or is_forward_only):
         if value.place.in_custom_call:
             plan.skipped[node][attribute] = _BYPASSED
         elif set(inexact) & set(value.note.gated) and not value.place.in_while:
@@ -205,7 +209,13 @@ def _report(plan: Plan, by_entry: Mapping[Matcher, Sequence[Node]]) -> None:
             raise ValueError(f"Nothing can be captured for {matcher}.{_reasons(plan, nodes) or other}")
 
     def is_lacking(node: Node) -> bool:
-        return node not in captured or (request.by_name and not captured[node].issuperset(plan.skipped[node]))
+        # A stream has no `skipped` to look in, so it also warns of an adjoint that is computed and not sent.
+        is_withheld = request.streams and not {_SEVERAL, _REPEATED}.isdisjoint(plan.skipped[node].values())
+        return (
+            is_withheld
+            or node not in captured
+            or (request.by_name and not captured[node].issuperset(plan.skipped[node]))
+        )
 
     messages = []
     if lacking := [node for node in plan.skipped if is_lacking(node)]:

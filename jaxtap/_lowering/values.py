@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
 
+from jaxtap._interpreter import compat
 from jaxtap._interpreter.lanes import select_leading
 from jaxtap._sites.marks import Lanes, Note
 from jaxtap._sites.survey import Spot
@@ -132,7 +132,7 @@ class Reading:
             if levels is None:
                 leaves.append(None)
                 continue
-            array, lanes = present.get(index) or (ad.zeros_like_aval(note.avals[index]), (None,) * len(levels))
+            array, lanes = present.get(index) or (compat.zeros(note.avals[index]), (None,) * len(levels))
             array = widen(lanes_first(array, lanes), levels_of(lanes), levels, note.sizes)
             leaf = reduce_leaf(reduce, array, sum(levels), site)
             leaves.append(masked(self.mask(operands, levels), leaf) if note.guards else leaf)
@@ -144,4 +144,4 @@ def guard_levels(note: Note) -> Levels:
 
 
 def masked(mask: Any, tree: Any) -> Any:
-    return jax.tree.map(lambda array: select_leading(mask, array, ad.zeros_like_aval(jax.typeof(array))), tree)
+    return jax.tree.map(lambda array: select_leading(mask, array, compat.zeros(jax.typeof(array))), tree)

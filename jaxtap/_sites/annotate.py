@@ -25,8 +25,8 @@ from jaxtap._interpreter.core import (
     Position,
     Staged,
     bind,
+    primal_replaced,
     stage,
-    with_primal,
 )
 from jaxtap._interpreter.derivative_rules import wrap_rules
 from jaxtap._interpreter.effect import tap_effect
@@ -179,7 +179,13 @@ class Annotator(Interpreter):
         if is_batched_loop(loop) and len(note.sizes) == len(sizes := frame.context.guards[-1].mask.shape):
             # Here the layout is known after all: every carry starts with the axes of the predicate.
             avals = tuple(aval.update(shape=aval.shape[len(sizes) :], sharding=None) for aval in note.avals)
-            note = dataclasses.replace(note, sizes=sizes, avals=avals, lanes=(tuple(range(len(sizes))),) * len(leaves))
+            note = dataclasses.replace(
+                note,
+                sizes=sizes,
+                names=(None,) * len(sizes),
+                avals=avals,
+                lanes=(tuple(range(len(sizes))),) * len(leaves),
+            )
         marked = dict(zip(indices, self._mark(note, leaves, frame), strict=True))
         return [marked.get(index, value) for index, value in enumerate(carry)]
 
@@ -236,7 +242,8 @@ class Annotator(Interpreter):
                 rule, root if marks_rules else None, guards, dict(zip(map(id, stale), values, strict=True))
             )
 
-        return eqn.primitive.bind(*args, *extras, **wrap_rules(with_primal(eqn, primal), len(args), extras, run_rule))
+        with primal_replaced(eqn, primal) as params:
+            return eqn.primitive.bind(*args, *extras, **wrap_rules(params, len(args), extras, run_rule))
 
     def _closure(self, eqn: JaxprEqn) -> list[Any]:
         if id(eqn) not in self.closures:
@@ -290,7 +297,8 @@ def _run_rule(
         return rule()
 
     def traced() -> list[Any]:
-        leaves, template = cut(rule(), lambda leaf: isinstance(leaf, Tracer))
+        with compat.own_tracebacks():
+            leaves, template = cut(rule(), lambda leaf: isinstance(leaf, Tracer))
         templates.append(template)
         return leaves
 

@@ -75,6 +75,8 @@ def user_carry(loop: JaxprEqn, size: int) -> tuple[list[int], Template]:
         tree = tuple(range(int(counters), size))
     else:
         prefix = [0, *wrapper] if loop.primitive.name == "scan" else wrapper
+        if any(f"{os.sep}nnx{os.sep}" in code.co_filename for code in compat.callers(loop)):
+            paths = [path.replace(".states[0]", "") for path in paths]  # How NNX wraps a module's state.
         keyed = [(_keys(path), index) for index, path in enumerate(paths[:size])]
         tree = _nest([(keys[len(prefix) :], index) for keys, index in keyed if keys[: len(prefix)] == prefix])
     return cut(tree, lambda _: True)

@@ -36,6 +36,7 @@ class Note:
     present: tuple[int, ...]
     lanes: tuple[Lanes, ...]  # Of each present leaf, then of each guard.
     sizes: tuple[int | None, ...] = ()  # Of each `vmap`; `None` if it was applied before the mark was made.
+    names: tuple[Any, ...] = ()  # The `axis_name` of each that has a size.
     phase: str = "value"  # or "tangent", "adjoint"
     gated: tuple[int, ...] = ()  # The leaves that pass the gate, or in the later phases that had a tangent.
     problem: str | None = None  # Why the operands cannot be used.
@@ -153,7 +154,9 @@ def _batched(note: Note, vmap: Any, dims: Sequence[int | None]) -> Note:
         return dim, *(axis if axis is None or dim is None else axis + (axis >= dim) for axis in lanes)
 
     lanes, spmd = tuple(map(shifted, note.lanes, dims)), note.spmd or vmap.spmd_name is not None
-    return dataclasses.replace(note, lanes=lanes, sizes=(vmap.size, *note.sizes), spmd=spmd)
+    return dataclasses.replace(
+        note, lanes=lanes, sizes=(vmap.size, *note.sizes), names=(vmap.name, *note.names), spmd=spmd
+    )
 
 
 def _gate_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, note: Note) -> tuple[Any, Any]:

@@ -176,7 +176,8 @@ class Survey:
         if place.hidden or call.address(self._session.depth) is None:
             return
         if eqn.primitive is marks.gate_p:
-            self._gates[call, note.slot, note.phase] = position
+            if note.phase != "value" or note.present == note.gated:  # Differentiation may have split it.
+                self._gates[call, note.slot, note.phase] = position
             return
         gate = self._gates.pop((call, note.slot, note.phase), None)
         spot = Spot(position, note, place, gate, self._problem(note, place))

@@ -1,20 +1,20 @@
-"""Takes the marks out of bodies that no rule can rewrite. Their primitives may not tolerate an effect."""
+"""Takes marks or events out of a jaxpr by editing it, which works also where no rule can rewrite a body."""
 
+from collections.abc import Callable
 from typing import Any
 
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.effect import tap_effect
-from jaxtap._sites import marks
 
 
-def without_marks(value: Any) -> Any:
-    """A parameter of an equation, or all of them, with no mark in any jaxpr."""
+def without(unwanted: Callable[[JaxprEqn], bool], value: Any) -> Any:
+    """A jaxpr, or an equation's parameters, less the unwanted equations, which are identities or sinks."""
     if isinstance(value, dict):
-        return {name: without_marks(param) for name, param in value.items()}
+        return {name: without(unwanted, param) for name, param in value.items()}
     if isinstance(value, tuple) and any(map(compat.is_jaxpr, value)):
-        return getattr(type(value), "_make", tuple)(map(without_marks, value))
+        return getattr(type(value), "_make", tuple)(without(unwanted, item) for item in value)
     if not compat.is_jaxpr(value) or tap_effect not in value.effects:
         return value
     body, eqns, sources = compat.opened(value), [], {}
@@ -23,10 +23,10 @@ def without_marks(value: Any) -> Any:
         return [atom if isinstance(atom, Literal) else sources.get(atom, atom) for atom in atoms]
 
     for eqn in body.eqns:
-        if marks.is_mark(eqn):
+        if unwanted(eqn):
             sources.update(zip(eqn.outvars, renamed(eqn.invars), strict=False))
             continue
-        stripped = eqn.replace(invars=renamed(eqn.invars), params=without_marks(eqn.params))
+        stripped = eqn.replace(invars=renamed(eqn.invars), params=without(unwanted, eqn.params))
         bodies = compat.bodies(stripped)
         is_clean = bodies and not any(tap_effect in inner.effects for inner in bodies)
         eqns.append(stripped.replace(effects=eqn.effects - {tap_effect}) if is_clean else stripped)
