@@ -5,8 +5,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxtap._interpreter import compat
-
-CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
+from jaxtap._interpreter.core import CALLS, CUSTOM_CALLS
 
 
 def step_through(fn, *args):
@@ -28,7 +27,7 @@ def evaluate(jaxpr, args):
 
 def apply(eqn, args):
     name, params, bodies = eqn.primitive.name, eqn.params, compat.bodies(eqn)
-    if name in CALLS:
+    if name in (*CALLS, *CUSTOM_CALLS, "custom_vmap_call"):
         return evaluate(bodies[0], args)
     if name == "cond":
         return evaluate(bodies[int(args[0])], args[1:])

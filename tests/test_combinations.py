@@ -1,5 +1,7 @@
 """Wrappers and kinds of value that each work alone, taken together."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -154,3 +156,55 @@ def test_a_backward_rule_refuses_weights_that_are_one_array():
     patched = jaxtap.patch(lambda w: Tied(w)(X).sum(), backward={"Tied": lambda call, g: call.pullback(g)})
     with pytest.raises(ValueError, match="'Tied': one array is several of its weights"):
         jax.grad(patched)(jnp.array(X))
+
+
+@pytest.mark.parametrize("kind", ["custom_vjp", "defjvps"])
+def test_a_users_rule_for_a_jax_function_is_never_taken_for_another(kind):
+    def loss(x, slope):
+        slope = slope + 1
+        if kind == "custom_vjp":
+            floor = jax.custom_vjp(jnp.floor)
+            floor.defvjp(lambda x: (jnp.floor(x), None), lambda _, g: (slope * g,))
+        else:
+            floor = jax.custom_jvp(jnp.floor)
+            floor.defjvps(lambda dot, *_: slope * dot)
+        return tap(floor(x), "floored")
+
+    for slope in (1.0, 5.0, jnp.float32(7)):
+        assert jax.grad(lambda x, slope=slope: jaxtap.transform(loss)(x, slope)[0])(0.5) == slope + 1
+        assert jaxtap.grad_with_taps(loss)(0.5, slope)[0] == slope + 1
+
+
+def test_a_scope_in_a_users_rule_for_a_jax_function_is_captured():
+    floor = jax.custom_vjp(jnp.floor)
+    floor.defvjp(lambda x: (jnp.floor(x), None), lambda _, g: (jax.named_scope("triple")(lambda: 3 * g)(),))
+    assert jaxtap.grad_with_taps(floor)(0.5)[1].intermediates["backward/triple"] == 3
+
+
+def test_a_carry_with_many_constants_is_still_a_tuple():
+    def loop(x):
+        return jax.lax.scan(lambda c, _: ((*c[:6], c[6] * c[0]), None), (x,) * 7, length=2)[0]
+
+    *constants, changing = jaxtap.transform(loop)(jnp.float32(2))[1].carries["scan"]
+    assert (constants, changing.tolist()) == ([None] * 6, [4, 8])
+
+
+def test_a_replicated_value_in_shard_map_takes_a_replacement_and_must_stay_replicated():
+    def local(w, x):
+        return jax.lax.psum((tap(2 * w, "scale") * x).sum(), "data")
+
+    mesh = jax.sharding.Mesh(jax.devices()[:2], ["data"])
+    loss = jax.shard_map(local, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+    assert jaxtap.patch(loss, intermediates={"scale": jnp.full(2, 10.0)})(jnp.float32(1), X) == 30
+    with pytest.raises(ValueError, match=r"'scale' varies over \['data'\]"):
+        jaxtap.patch(loss, intermediates={"scale": lambda w: w + jax.lax.axis_index("data")})(jnp.float32(1), X)
+
+
+def test_a_partialmethod_is_a_module_call():
+    class Scale(nnx.Module):
+        def times(self, x, factor):
+            return factor * x
+
+        __call__ = functools.partialmethod(times, factor=2)
+
+    assert jaxtap.transform(Scale())(X)[1].intermediates["Scale"].tolist() == [2, 4]

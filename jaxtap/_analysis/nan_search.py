@@ -16,13 +16,13 @@ from jax.interpreters import ad
 from jaxtap._analysis.nan_flow import NO_LABEL, Labels, flow, is_finite, is_impure, is_ref, is_spread, restricted
 from jaxtap._analysis.nan_terms import is_library_call
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import Frame, Interpreter, Position, bind
+from jaxtap._interpreter.core import CALLS, CUSTOM_CALLS, Frame, Interpreter, Position, bind
 from jaxtap._sites import marks
 from jaxtap._sites.annotate import last_uses
-from jaxtap._sites.places import CUSTOM_CALLS, is_loop_site
+from jaxtap._sites.places import is_loop_site
 from jaxtap._sites.trees import is_key
 
-_CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr", *CUSTOM_CALLS)
+_CALLS = (*CALLS, *CUSTOM_CALLS)
 # After this many of a loop's steps have been taken apart, those that leave its carry as spoiled as it was are not.
 _PATIENCE = 200
 

@@ -49,6 +49,8 @@ def _key_name(key: Any) -> str:
 def _is_method(name: str, attribute: Any) -> bool:
     if name.startswith("__") and name != "__call__":
         return False
+    if isinstance(attribute, functools.partialmethod | functools.singledispatchmethod):
+        return True
     return callable(attribute) and hasattr(type(attribute), "__get__") and not isinstance(attribute, staticmethod)
 
 

@@ -68,8 +68,10 @@ def apply_changes(originals: Sequence[Any], changes: dict[int, tuple[dict[str, A
     for index, (changed, deleted) in changes.items():
         node = originals[index]
         if isinstance(node, nnx.Variable):
-            node.set_raw_value(changed.get("value", node.get_raw_value()))
-            node.set_metadata(**changed.get("metadata", {}))
+            if "value" in changed:
+                node.set_raw_value(changed["value"])
+            if "metadata" in changed:
+                node.set_metadata(**changed["metadata"])
             continue
         vars(node).update(changed)
         for name in deleted:

@@ -21,6 +21,8 @@ _MOST_OBJECTS = 50_000  # A rule may close over something huge, such as a data l
 def _referents(value: Any) -> list[Any]:
     if isinstance(value, types.FunctionType):  # Not its globals.
         return [value.__closure__, value.__defaults__, value.__kwdefaults__]
+    if type(value).__name__ == "PjitFunction":  # Not its caches.
+        return [getattr(value, "__wrapped__", None)]
     if isinstance(value, _OPAQUE) or compat.is_tracing_machinery(value):
         return []
     return gc.get_referents(value)

@@ -118,6 +118,11 @@ def vary(value: Any, axes: frozenset[str]) -> Any:
     return jax.lax.pcast(value, missing, to="varying") if missing and config._check_vma.value else value
 
 
+def uniform_axes(aval: Any, axes: Sequence[str]) -> frozenset[str]:
+    """The mapped axes over which a value is known to be the same in all shards."""
+    return frozenset(axes) - frozenset(aval.manual_axis_type.varying) if config._check_vma.value else frozenset()
+
+
 def placed_like(value: Any, aval: Any) -> Any:
     """`value`, sharded as the explicit axes of `aval` say, and varying over its manual ones."""
     if aval.sharding.mesh.explicit_axes and jax.typeof(value).sharding != aval.sharding:
@@ -288,6 +293,12 @@ def is_jax_function(jaxpr: Jaxpr) -> bool:
     file = opened(jaxpr).debug_info.func_src_info.partition(" at ")[2]
     # The rest of JAX, such as `custom_gradient`, wraps the user's code.
     return file.startswith(_FUNCTIONS) and not file.startswith(_CONTROL_FLOW)
+
+
+def has_jax_rules(eqn: JaxprEqn) -> bool:
+    """Whether a custom call is one of JAX's own. A user may also give rules to a JAX function, such as `jnp.round`."""
+    rule = eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]
+    return is_jax_function(eqn.params["call_jaxpr"]) and f" at {_JAX_SOURCE}" in rule.debug_info.func_src_info
 
 
 def is_jax_scope(name: str, eqn: JaxprEqn, innermost: bool) -> bool:

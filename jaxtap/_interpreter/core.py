@@ -144,6 +144,9 @@ class Environment(dict[Any, Any]):
 
 Rule = Callable[["Interpreter", JaxprEqn, list[Any], Frame], list[Any]]
 RULES: dict[str, Rule] = {}
+# The primitives that run one body once, with the equation's own operands and results.
+CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr")
+CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 
 
 class Interpreter:

@@ -71,8 +71,7 @@ def _value_key(value: Any, differentiating: bool) -> Hashable:
 
 
 def _equation_key(eqn: JaxprEqn, differentiating: bool) -> Hashable:
-    own_rules = "call_jaxpr" in eqn.params and compat.is_jax_function(eqn.params["call_jaxpr"])
-    ignored = _DERIVATIVE_PARAMS if own_rules or not differentiating else ()
+    ignored = () if differentiating else _DERIVATIVE_PARAMS
     params = [(name, _value_key(value, differentiating)) for name, value in eqn.params.items() if name not in ignored]
     return eqn.primitive, eqn.ctx, *params
 

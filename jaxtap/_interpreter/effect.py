@@ -14,6 +14,7 @@ from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.core import CALLS
 
 
 class _TapEffect(compat.DebugEffect):
@@ -53,7 +54,7 @@ def _while_transpose(rule: Callable[..., Any], cotangents: Sequence[Any], *opera
 def _extend_rules() -> None:
     ad.primitive_transposes[while_p] = functools.partial(_while_transpose, ad.primitive_transposes[while_p])
     for primitive, rule in list(pe.custom_partial_eval_rules.items()):
-        if primitive.name in ("cond", "while", "remat2", "jit", "scan", "eval_jaxpr"):
+        if primitive.name in ("cond", "while", "scan", *CALLS):
             pe.custom_partial_eval_rules[primitive] = functools.partial(_partial_eval, primitive, rule)
 
 

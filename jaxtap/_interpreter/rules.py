@@ -15,7 +15,19 @@ from jax.sharding import PartitionSpec
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Jaxpr
-from jaxtap._interpreter.core import RULES, Frame, Guard, Harvest, Interpreter, Rule, Staged, bind, in_avals, stage
+from jaxtap._interpreter.core import (
+    CUSTOM_CALLS,
+    RULES,
+    Frame,
+    Guard,
+    Harvest,
+    Interpreter,
+    Rule,
+    Staged,
+    bind,
+    in_avals,
+    stage,
+)
 from jaxtap._interpreter.lanes import lane_is_running, lane_max, select_leading
 
 
@@ -194,7 +206,7 @@ def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: 
     return list(outputs)
 
 
-@rule("custom_jvp_call", "custom_vjp_call")
+@rule(*CUSTOM_CALLS)
 def _custom_call(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
     primal = _rewrite(interpreter, eqn.params["call_jaxpr"], frame.inside())
     return _gather(primal, interpreter.custom_call(eqn, primal, args, frame), frame)

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import Position, bind, stage
+from jaxtap._interpreter.core import CALLS, Position, bind, stage
 from jaxtap._sites import marks
 from jaxtap._sites.labels import Call
 from jaxtap._sites.trees import is_inexact
 
-# How the loss depends on a value: not at all, differentiably, or through the operation that a longer string names.
-# The order of the strings is that of their precedence.
-_UNUSED, _USED = "", " "
+
+class _Use(NamedTuple):
+    """How the loss depends on a value. Of two uses, the greater decides."""
+
+    is_used: bool
+    through: str = ""  # An operation on the way that JAX cannot differentiate.
+
+
+_UNUSED, _USED = _Use(False), _Use(True)
 
 
 @dataclasses.dataclass
@@ -35,11 +41,11 @@ class Blockers:
         blockers._flow(jaxpr, [_USED] + [_UNUSED] * (len(jaxpr.outvars) - 1), ())
         return blockers
 
-    def _flow(self, jaxpr: Any, results: Sequence[str], position: Position) -> list[str]:
+    def _flow(self, jaxpr: Any, results: Sequence[_Use], position: Position) -> list[_Use]:
         """How the loss depends on each argument of a jaxpr, given how it depends on each result."""
-        states: dict[Any, str] = {}
+        states: dict[Any, _Use] = {}
 
-        def join(atoms: Sequence[Any], new: Sequence[str]) -> None:
+        def join(atoms: Sequence[Any], new: Sequence[_Use]) -> None:
             for atom, state in zip(atoms, new, strict=False):
                 if not isinstance(atom, Literal) and is_inexact(atom.aval):
                     states[atom] = max(states.get(atom, _UNUSED), state)
@@ -49,16 +55,16 @@ class Blockers:
             join(eqn.invars, self._through(eqn, [states.get(var, _UNUSED) for var in eqn.outvars], (*position, index)))
         return [states.get(var, _UNUSED) for var in jaxpr.invars]
 
-    def _through(self, eqn: JaxprEqn, results: list[str], position: Position) -> list[str]:
+    def _through(self, eqn: JaxprEqn, results: list[_Use], position: Position) -> list[_Use]:
         name, bodies = eqn.primitive.name, [compat.opened(body) for body in compat.bodies(eqn)]
         state = max(results, default=_UNUSED)
         if marks.is_mark(eqn):
-            if state > _USED:
-                self.blocked[eqn.params["note"].call, eqn.params["note"].slot] = state
+            if state.through:
+                self.blocked[eqn.params["note"].call, eqn.params["note"].slot] = state.through
             return results
         if name == "stop_gradient":
             return []
-        if name in ("jit", "remat2", "shard_map", "closed_call", "eval_jaxpr"):
+        if name in (*CALLS, "shard_map"):
             return self._flow(bodies[0], results, (*position, 0))
         if name == "cond":
             branches = [self._flow(body, results, (*position, index)) for index, body in enumerate(bodies)]
@@ -79,7 +85,7 @@ class Blockers:
             self.cuts.update({position: failing} if failing else {})
             return []
         operation = "while_loop" if name == "while" else compat.op_name(eqn)
-        return [operation if index in failing else state for index in range(len(eqn.invars))]
+        return [_Use(True, operation) if index in failing else state for index in range(len(eqn.invars))]
 
 
 def _undifferentiable_operands(eqn: JaxprEqn) -> list[int]:

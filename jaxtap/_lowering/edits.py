@@ -19,7 +19,7 @@ from jaxtap._interpreter.lanes import select_leading
 from jaxtap._lowering.values import lanes_back, lanes_first, levels_of
 from jaxtap._sites.labels import Label
 from jaxtap._sites.marks import Note
-from jaxtap._sites.places import Place
+from jaxtap._sites.places import Axis, Place
 from jaxtap._sites.trees import Template, is_array, is_inexact, is_number
 
 
@@ -46,7 +46,20 @@ def conformed(new: Any, aval: Any, what: str) -> Any:
             f"{what} gives {found.dtype}{list(found.shape)} where the site has {aval.dtype}{list(aval.shape)}. "
             "An edit must keep shape and dtype: broadcast or cast its result."
         )
+    mapped = aval.sharding.mesh.manual_axes
+    if lost := compat.uniform_axes(aval, mapped) - compat.uniform_axes(found, mapped):
+        raise ValueError(
+            f"{what} varies over {sorted(lost)}, where the site is replicated. Reduce it with jax.lax.pmean."
+        )
     return compat.placed_like(compat.cast_weakly(new, aval), aval)
+
+
+def _shard_index(axis: Axis, aval: Any) -> Any:
+    """This shard's row. A value that is replicated over a mesh axis must stay so, and takes the first shard's."""
+    uniform, index = compat.uniform_axes(aval, [name for name, _ in axis.mesh_axes]), 0
+    for name, size in axis.mesh_axes:
+        index = index * size + (0 if name in uniform else jax.lax.axis_index(name))
+    return index
 
 
 def _unreached(note: Note) -> list[int]:
@@ -160,7 +173,7 @@ class Edit:
             if axis.kind == "vmap":
                 position += 1
                 continue
-            index = jax.lax.axis_index(tuple(name for name, _ in axis.mesh_axes)) if axis.mesh_axes else next(step)
+            index = _shard_index(axis, aval) if axis.kind == "shard_map" else next(step)
             if axis.kind == "while":
                 is_covered = (index < rows.shape[position]) & (True if is_covered is None else is_covered)
             rows = jax.lax.dynamic_index_in_dim(jnp.asarray(rows), index, position, keepdims=False)

@@ -14,12 +14,11 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter.core import Context, Frame, Interpreter, Staged, bind, stage
+from jaxtap._interpreter.core import CUSTOM_CALLS, Context, Frame, Interpreter, Staged, bind, stage
 from jaxtap._lowering.blockers import Blockers
 from jaxtap._lowering.plan import Probing, Request
 from jaxtap._sites import marks
 from jaxtap._sites.labels import Call
-from jaxtap._sites.places import CUSTOM_CALLS
 from jaxtap._sites.session import Session, own_trace
 from jaxtap._sites.survey import Survey
 from jaxtap._taps import ADJOINT_OF

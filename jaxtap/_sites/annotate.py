@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.closures import closed_over
 from jaxtap._interpreter.core import (
+    CUSTOM_CALLS,
     Context,
     Environment,
     Frame,
@@ -34,7 +35,7 @@ from jaxtap._interpreter.rules import is_batched_loop
 from jaxtap._sites import marks
 from jaxtap._sites.carries import user_carry
 from jaxtap._sites.labels import Call, Label
-from jaxtap._sites.places import CUSTOM_CALLS, Place, is_loop_site, locate
+from jaxtap._sites.places import Place, is_loop_site, locate
 from jaxtap._sites.session import Needs, listening
 from jaxtap._sites.spans import Span, find_spans, free_variables, last_uses
 from jaxtap._sites.trees import Template, cut, is_array, is_array_type
@@ -225,7 +226,7 @@ class Annotator(Interpreter):
     def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Any], frame: Frame) -> list[Any]:
         place = self.places[frame.position].inside(eqn, 0)
         closure = [(tracer, value) for tracer in self._closure(eqn) if (value := self._successor(tracer)) is not None]
-        marks_rules = self.wraps_rules and not (place.in_jax_function or place.hidden)
+        marks_rules = self.wraps_rules and _has_user_rules(eqn) and not place.hidden
         if not (marks_rules or closure):
             return super().custom_call(eqn, primal, args, frame)
         stale = [tracer for tracer, _ in closure]
@@ -247,7 +248,7 @@ class Annotator(Interpreter):
 
     def _closure(self, eqn: JaxprEqn) -> list[Any]:
         if id(eqn) not in self.closures:
-            self.closures[id(eqn)] = closed_over(eqn) if _has_user_rules(eqn) else []
+            self.closures[id(eqn)] = closed_over(eqn) if eqn.primitive.name in CUSTOM_CALLS else []
         return self.closures[id(eqn)]
 
     def _successor(self, tracer: Any) -> Any:
@@ -266,7 +267,7 @@ class Annotator(Interpreter):
 
 
 def _has_user_rules(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in CUSTOM_CALLS and not compat.is_jax_function(eqn.params["call_jaxpr"])
+    return eqn.primitive.name in CUSTOM_CALLS and not compat.has_jax_rules(eqn)
 
 
 def _lanes_of_mask(shape: tuple[int, ...], sizes: Sequence[int | None], vmaps: int) -> marks.Lanes | None:

@@ -30,6 +30,7 @@ _WRAPPERS: dict[str, dict[tuple[str, str], Key]] = {
         ("haiku/_src/stateful.py", "fori_loop"): 1,
     },
 }
+_LIKELY_NONES = 3
 _KEY = re.compile(r"""\[(?:<flat index (\d+)>|(\d+)|('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|([^\]]*))\]|\.(\w+)""")
 
 
@@ -53,15 +54,15 @@ def _wrapper_keys(loop: JaxprEqn) -> list[Key]:
     return keys
 
 
-def _nest(leaves: list[tuple[list[Key], int]]) -> Any:
+def _nest(leaves: list[tuple[list[Key], int]], gaps: int) -> Any:
     if len(leaves) == 1 and not leaves[0][0]:
         return leaves[0][1]
     groups: dict[Any, list[tuple[list[Key], int]]] = {}
     for (first, *rest), index in leaves:
         groups.setdefault(first, []).append((rest, index))
-    children = {key: _nest(group) for key, group in groups.items()}
-    # A gap is a constant in a tuple. Integer keys of a dict read the same, but leave many.
-    if all(isinstance(key, int) and key <= 2 * len(children) + 1 for key in children):
+    children = {key: _nest(group, gaps) for key, group in groups.items()}
+    # Integer keys of a dict read like indices, but may leave more gaps than a tuple could have.
+    if all(isinstance(key, int) and key < len(children) + gaps for key in children):
         return tuple(children.get(index) for index in range(max(children, default=-1) + 1))
     return children
 
@@ -78,5 +79,6 @@ def user_carry(loop: JaxprEqn, size: int) -> tuple[list[int], Template]:
         if any(f"{os.sep}nnx{os.sep}" in code.co_filename for code in compat.callers(loop)):
             paths = [path.replace(".states[0]", "") for path in paths]  # How NNX wraps a module's state.
         keyed = [(_keys(path), index) for index, path in enumerate(paths[:size])]
-        tree = _nest([(keys[len(prefix) :], index) for keys, index in keyed if keys[: len(prefix)] == prefix])
+        own = [(keys[len(prefix) :], index) for keys, index in keyed if keys[: len(prefix)] == prefix]
+        tree = _nest(own, gaps=len(loop.invars) - size + _LIKELY_NONES)  # Each constant leaf has become an operand.
     return cut(tree, lambda _: True)

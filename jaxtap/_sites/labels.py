@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Literal
 
 # An attribute path from an outermost module, or just a name.
 Address = tuple[str, ...]
+Role = Literal["name", "silent", "marked", "unmarked", "hidden", "recomputed"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,9 +33,9 @@ class Label(str):
     """A scope name that carries a meaning. JAX keeps the very object through every transformation."""
 
     call: Call | None
-    role: str
+    role: Role
 
-    def __new__(cls, text: str, call: Call | None = None, role: str = "name") -> Label:
+    def __new__(cls, text: str, call: Call | None = None, role: Role = "name") -> Label:
         """`role` is one of:
 
         - "name": a scope that stays in the finished program, for profilers.

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 from jax.extend.core import JaxprEqn, Primitive
@@ -37,7 +37,7 @@ class Note:
     lanes: tuple[Lanes, ...]  # Of each present leaf, then of each guard.
     sizes: tuple[int | None, ...] = ()  # Of each `vmap`; `None` if it was applied before the mark was made.
     names: tuple[Any, ...] = ()  # The `axis_name` of each that has a size.
-    phase: str = "value"  # or "tangent", "adjoint"
+    phase: Literal["value", "tangent", "adjoint"] = "value"
     gated: tuple[int, ...] = ()  # The leaves that pass the gate, or in the later phases that had a tangent.
     problem: str | None = None  # Why the operands cannot be used.
     caveat: str | None = None  # What they lack.

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import RULES
+from jaxtap._interpreter.core import CUSTOM_CALLS, RULES
 from jaxtap._sites.labels import Label
-from jaxtap._sites.marks import is_mark
+from jaxtap._sites.marks import is_mark, record_p
 
 LOOPS = ("scan", "while")
-CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
 
 
 class Axis(NamedTuple):
@@ -159,7 +158,7 @@ def _restore_hoisted(eqns: Sequence[JaxprEqn], index: int, places: list[Place], 
     for before in reversed(range(index)):
         eqn = eqns[before]
         has_own_pass = len(places[before].passes) > len(outer.passes)
-        if has_own_pass or eqn.primitive.name == "jaxtap_record" or compat.callers(eqn)[-1:] == root:
+        if has_own_pass or eqn.primitive is record_p or compat.callers(eqn)[-1:] == root:
             return
         if not is_mark(eqn):
             places[before] = scan.under(eqn.source_info.name_stack.stack, eqn)
