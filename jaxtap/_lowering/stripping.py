@@ -15,9 +15,13 @@ def without(unwanted: Callable[[JaxprEqn], bool], value: Any) -> Any:
         return {name: without(unwanted, param) for name, param in value.items()}
     if isinstance(value, tuple) and any(map(compat.is_jaxpr, value)):
         return getattr(type(value), "_make", tuple)(without(unwanted, item) for item in value)
-    if not compat.is_jaxpr(value) or tap_effect not in value.effects:
-        return value
-    body, eqns, sources = compat.opened(value), [], {}
+    return _stripped(unwanted, value) if compat.is_jaxpr(value) else value
+
+
+def _stripped(unwanted: Callable[[JaxprEqn], bool], jaxpr: compat.Jaxpr) -> compat.Jaxpr:
+    if tap_effect not in jaxpr.effects:
+        return jaxpr
+    body, eqns, sources = compat.opened(jaxpr), [], {}
 
     def renamed(atoms: list[Any]) -> list[Any]:
         return [atom if isinstance(atom, Literal) else sources.get(atom, atom) for atom in atoms]
@@ -32,4 +36,4 @@ def without(unwanted: Callable[[JaxprEqn], bool], value: Any) -> Any:
         eqns.append(stripped.replace(effects=eqn.effects - {tap_effect}) if is_clean else stripped)
     effects = body.effects if any(tap_effect in eqn.effects for eqn in eqns) else body.effects - {tap_effect}
     new = body.replace(eqns=eqns, outvars=renamed(body.outvars), effects=effects)
-    return new if body is value else value.replace(jaxpr=new)
+    return new if body is jaxpr else jaxpr.replace(jaxpr=new)
