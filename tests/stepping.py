@@ -6,6 +6,7 @@ from jax.extend.core import Literal
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import CALLS, CUSTOM_CALLS
+from jaxtap._interpreter.rules import is_batched_loop
 
 
 def step_through(fn, *args):
@@ -31,7 +32,7 @@ def apply(eqn, args):
         return evaluate(bodies[0], args)
     if name == "cond":
         return evaluate(bodies[int(args[0])], args[1:])
-    if name == "while":
+    if name == "while" and not is_batched_loop(eqn):
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carry = args[second:]
         while evaluate(params["cond_jaxpr"], [*args[:first], *carry])[0]:
