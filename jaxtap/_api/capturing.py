@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from jaxtap._analysis.site_table import SiteList
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import Program, Runner, survey_call, wraps
+from jaxtap._api.pipeline import Lowered, Runner, survey_call, wraps
+from jaxtap._frontends.nnx_state import Packed
 from jaxtap._lowering.outputs import lower_to_outputs
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
 from jaxtap._lowering.values import Reduce
@@ -87,9 +88,9 @@ def transform(
 def _transform(fn: Callable[..., Any], request: Request) -> Callable[..., tuple[Any, Taps]]:
     run = Runner(options=request.reduce)
 
-    def build(invocation: Invocation) -> Program:
+    def build(invocation: Invocation) -> tuple[Lowered, Packed]:
         program, survey = survey_call(invocation, request.needs)
-        return Program(lower_to_outputs(program.staged, make_plan(survey, request)), program.packed)
+        return lower_to_outputs(program.staged, make_plan(survey, request)), program.packed
 
     @wraps(fn, "transform")
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:

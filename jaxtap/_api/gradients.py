@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import Program, Runner, mark_all, trace, tracing, wraps
+from jaxtap._api.pipeline import Lowered, Runner, mark_all, trace, tracing, wraps
+from jaxtap._frontends.nnx_state import Packed
 from jaxtap._frontends.observe import is_stateful
-from jaxtap._interpreter.core import Staged
 from jaxtap._lowering.outputs import lower_to_outputs
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
 from jaxtap._lowering.probes import differentiate
@@ -125,7 +125,7 @@ def value_and_grad_with_taps(
     is_single = not isinstance(argnums, Sequence)
     entries = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
 
-    def build(invocation: Invocation, variables: list[int]) -> Program:
+    def build(invocation: Invocation, variables: list[int]) -> tuple[Lowered, Packed]:
         wrt = [invocation.traced.index(index) for index in variables]
 
         def call(arrays: Sequence[Any]) -> Any:
@@ -135,7 +135,13 @@ def value_and_grad_with_taps(
             program = mark_all(trace(invocation, call), session, wraps_rules=True)
             staged, probing = differentiate(program.staged, wrt, request, session)
         plan = make_plan(Survey(staged.jaxpr, session), request, probing)
-        return Program(_gradients_apart(lower_to_outputs(staged, plan)), program.packed)
+        capture = lower_to_outputs(staged, plan)
+
+        def lowered(*arrays: Any) -> tuple[Any, Any]:
+            (outputs, gradients), taps = capture(*arrays)
+            return outputs, (gradients, taps)
+
+        return lowered, program.packed
 
     @wraps(fn, "value_and_grad_with_taps")
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
@@ -149,12 +155,6 @@ def value_and_grad_with_taps(
         return (value, trees[0] if is_single else tuple(trees)), taps
 
     return tapped
-
-
-def _gradients_apart(staged: Staged) -> Staged:
-    """Regroups the results from `((outputs, gradients), taps)` to `(outputs, (gradients, taps))`."""
-    (outputs, gradients), taps = staged.tree.unflatten(range(staged.tree.num_leaves))
-    return Staged(staged.jaxpr, staged.consts, jax.tree.structure((outputs, (gradients, taps))))
 
 
 def grad_with_taps(

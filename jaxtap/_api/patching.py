@@ -6,7 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import Program, Runner, survey_call, wraps
+from jaxtap._api.pipeline import Lowered, Runner, survey_call, wraps
+from jaxtap._frontends.nnx_state import Packed
 from jaxtap._lowering.backward_rules import Rule
 from jaxtap._lowering.patches import lower_to_edits
 from jaxtap._sites.selection import Matcher
@@ -72,9 +73,9 @@ def patch(
     needs = Needs(inputs=bool(inputs or backward), weights=bool(backward), edits=True, ops=ops)
     run = Runner(caches=False)  # Edits are closures, which may have changed since the last call.
 
-    def build(invocation: Invocation) -> Program:
+    def build(invocation: Invocation) -> tuple[Lowered, Packed]:
         program, survey = survey_call(invocation, needs)
-        return Program(lower_to_edits(program.staged, survey, patches), program.packed)
+        return lower_to_edits(program.staged, survey, patches), program.packed
 
     @decorate
     def patched(*args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from jaxtap._api.invocation import Invocation
 from jaxtap._frontends.nnx_state import Packed
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Staged, stage
-from jaxtap._interpreter.dispatch import dispatch
+from jaxtap._interpreter.dispatch import as_arrays, dispatch
 from jaxtap._sites import session
 from jaxtap._sites.annotate import Annotator, annotate
 from jaxtap._sites.session import Needs, Session
@@ -29,10 +29,14 @@ _CACHED_PROGRAMS = 32
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """A traced call. `staged` returns the arrays that `packed` lacks, and whatever the wrapper adds."""
+    """A traced call. `staged` returns the arrays that `packed` lacks."""
 
     staged: Staged
     packed: Packed
+
+
+# Takes the traced arguments. Returns the arrays that a `Packed` lacks, and whatever the wrapper adds.
+Lowered = Callable[..., tuple[Any, Any]]
 
 
 @contextlib.contextmanager
@@ -61,6 +65,9 @@ def mark_all(program: Program, opened: Session, *, tracks_lanes: bool = False, w
     """Adds the marks of plain scopes, loops and ops. Within another session, anything may yet be applied to them."""
     is_nested = opened.depth > 0
     annotator = Annotator(opened.needs, tracks_lanes=tracks_lanes or is_nested, wraps_rules=wraps_rules or is_nested)
+    # A program of modules alone has all its marks, and unless it is transformed later it needs no label to say so.
+    if not annotator.wraps_rules and not annotator.finds_work(program.staged.jaxpr, True):
+        return program
     return Program(annotate(program.staged, annotator), program.packed)
 
 
@@ -79,11 +86,20 @@ class Runner:
         self._programs: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
         self._lock = threading.Lock()
 
-    def __call__(self, invocation: Invocation, build: Callable[[Invocation], Program]) -> tuple[Any, Any]:
+    def __call__(
+        self, invocation: Invocation, build: Callable[[Invocation], tuple[Lowered, Packed]]
+    ) -> tuple[Any, Any]:
         """The function's result, and what the wrapper adds to it."""
-        key = invocation.key(self._closed_over()) if self._caches and not session.sessions() else None
+        is_eager = compat.staging_trace() is None and not session.sessions()
+        key = invocation.key(self._closed_over()) if is_eager and self._caches else None
         with session.room_to_recurse:
-            program = self._programs.get(key) or build(invocation)
+            program = self._programs.get(key)
+            if program is None:
+                lowered, packed = build(invocation)
+                if compat.staging_trace() is not None:  # Straight into the enclosing jaxpr, which saves a pass.
+                    outputs, added = as_arrays(lowered(*invocation.arrays))
+                    return invocation.result(outputs, packed), added
+                program = Program(stage(lowered, invocation.avals), packed)
             if key is not None and not any(isinstance(const, Tracer) for const in program.staged.consts):
                 self._keep(key, program)
             outputs, added = dispatch(program.staged, invocation.arrays)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import Program, Runner, survey_call, wraps
+from jaxtap._api.pipeline import Lowered, Runner, survey_call, wraps
+from jaxtap._frontends.nnx_state import Packed
 from jaxtap._lowering.callbacks import Delivery, lower_to_callbacks
 from jaxtap._lowering.events import Event, Listener
 from jaxtap._lowering.plan import Request, make_plan, positive_count
@@ -76,9 +77,9 @@ def stream(
         Runner(options=(reduce, when)),
     )
 
-    def build(invocation: Invocation) -> Program:
+    def build(invocation: Invocation) -> tuple[Lowered, Packed]:
         program, survey = survey_call(invocation, request.needs, tracks_lanes=True)
-        return Program(lower_to_callbacks(program.staged, make_plan(survey, request), delivery), program.packed)
+        return lower_to_callbacks(program.staged, make_plan(survey, request), delivery), program.packed
 
     @decorate
     def streamed(*args: Any, **kwargs: Any) -> Any:

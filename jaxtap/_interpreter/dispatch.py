@@ -153,13 +153,12 @@ class _Dispatcher(Interpreter):
         return _first_seen.like(eqn, self.differentiating)(*args)
 
 
+def as_arrays(results: Any) -> Any:
+    """A result that is a constant of its jaxpr comes back as a NumPy or Python value."""
+    return jax.tree.map(lambda result: result if isinstance(result, jax.Array) else jnp.asarray(result), results)
+
+
 def dispatch(program: Staged, args: Sequence[Any]) -> Any:
-    """Evaluates `program`, or adds it to the jaxpr that is being traced."""
-    if compat.staging_trace() is not None:
-        results = jax.tree.leaves(program(*args))
-    else:
-        results = _Dispatcher(compat.is_differentiating()).run(program.jaxpr, [*program.consts, *args], Frame())
-    # A result that is a constant of the jaxpr comes back as a NumPy or Python value.
-    return program.tree.unflatten(
-        result if isinstance(result, jax.Array) else jnp.asarray(result) for result in results
-    )
+    """Evaluates `program` outside any `jit`."""
+    results = _Dispatcher(compat.is_differentiating()).run(program.jaxpr, [*program.consts, *args], Frame())
+    return program.tree.unflatten(as_arrays(results))

@@ -215,7 +215,7 @@ class _Streamer(Lowering):
             ) from error
 
 
-def lower_to_callbacks(program: Staged, plan: Plan, delivery: Delivery) -> Staged:
-    """A program that returns the results of `program`, and sends its taps to the host."""
+def lower_to_callbacks(program: Staged, plan: Plan, delivery: Delivery) -> Callable[..., tuple[Any, None]]:
+    """A function that returns the results of `program`, and sends its taps to the host."""
     streamer = _Streamer(plan, delivery)
-    return stage(lambda *args: (streamer.evaluate(program, args)[0], None), program.in_avals, program.jaxpr)
+    return lambda *args: (streamer.evaluate(program, args)[0], None)

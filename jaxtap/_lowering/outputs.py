@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import Frame, Harvest, Position, Staged, Store, stage
+from jaxtap._interpreter.core import Frame, Harvest, Position, Staged, Store
 from jaxtap._lowering.base import Lowering, hidden
 from jaxtap._lowering.plan import Item, Plan, is_while_loop
 from jaxtap._lowering.values import Levels, Reading, guard_levels, masked, reduce_leaf
@@ -216,8 +216,8 @@ def _check_size(sizes: dict[str, int], max_bytes: float | None) -> None:
     )
 
 
-def lower_to_outputs(program: Staged, plan: Plan) -> Staged:
-    """A program that returns the results of `program`, and `Taps`."""
+def lower_to_outputs(program: Staged, plan: Plan) -> Callable[..., tuple[Any, Taps]]:
+    """A function that returns the results of `program`, and `Taps`."""
     capture = _Capture(plan)
 
     def lowered(*args: Any) -> tuple[Any, Taps]:
@@ -225,4 +225,4 @@ def lower_to_outputs(program: Staged, plan: Plan) -> Staged:
         with hidden():
             return results, capture.taps(harvest)
 
-    return stage(lowered, program.in_avals, program.jaxpr)
+    return lowered

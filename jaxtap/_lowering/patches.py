@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -213,11 +213,7 @@ def _tap(note: Note, edits: Sequence[Edit], operands: list[Any], frame: Frame) -
     return [*tap_backward(leaves, closure, on_adjoint, message), *guards]
 
 
-def lower_to_edits(program: Staged, survey: Survey, patches: Patches) -> Staged:
-    """A program that returns the results of `program` with the edits applied."""
+def lower_to_edits(program: Staged, survey: Survey, patches: Patches) -> Callable[..., tuple[Any, None]]:
+    """A function that returns the results of `program` with the edits applied."""
     patcher = _Patcher(survey, patches)
-
-    def lowered(*args: Any) -> tuple[Any, None]:
-        return patcher.evaluate(program, args, patcher.replacements)[0], None
-
-    return stage(lowered, program.in_avals, program.jaxpr)
+    return lambda *args: (patcher.evaluate(program, args, patcher.replacements)[0], None)
