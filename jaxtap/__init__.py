@@ -1,9 +1,5 @@
 """See inside a JAX model without editing it."""
 
-from jaxtap._analysis.compare import compare
-from jaxtap._analysis.find_nan import find_nan
-from jaxtap._analysis.plot import plot
-from jaxtap._analysis.reducers import absmax, histogram, rms, stats
 from jaxtap._api.capturing import sites, transform
 from jaxtap._api.gradients import grad_with_taps, value_and_grad_with_taps
 from jaxtap._api.marking import instrument, tap
@@ -11,8 +7,12 @@ from jaxtap._api.patching import patch
 from jaxtap._api.streaming import stream
 from jaxtap._errors import JaxtapWarning, NoMatchError
 from jaxtap._lowering.events import Event
-from jaxtap._sites.selection import Site
-from jaxtap._taps import Taps
+from jaxtap._nan.report import find_nan
+from jaxtap._reducers import absmax, histogram, rms, stats
+from jaxtap._taps.compare import compare
+from jaxtap._taps.plot import plot
+from jaxtap._taps.site import Site
+from jaxtap._taps.taps import Taps
 
 __all__ = [
     "Event",

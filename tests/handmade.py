@@ -3,7 +3,7 @@
 import jax
 
 from jaxtap import Taps
-from jaxtap._taps import PathMap, Summary
+from jaxtap._taps.contents import PathMap, Summary
 
 
 def taps_of(*, own=0, reduced=True, skipped=(), **attributes):

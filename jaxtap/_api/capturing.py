@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
-from jaxtap._analysis.site_table import SiteList
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import Lowered, Runner, survey_call, wraps
 from jaxtap._frontends.nnx_state import Packed
@@ -14,9 +13,11 @@ from jaxtap._lowering.outputs import lower_to_outputs
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
 from jaxtap._lowering.values import Reduce
 from jaxtap._sites import session
-from jaxtap._sites.selection import Selection, Site, Where, describe
+from jaxtap._sites.selection import Selection, Where, describe
 from jaxtap._sites.session import Needs
-from jaxtap._taps import Taps
+from jaxtap._taps.site import Site
+from jaxtap._taps.site_table import SiteList
+from jaxtap._taps.taps import Taps
 
 P = ParamSpec("P")
 R = TypeVar("R")

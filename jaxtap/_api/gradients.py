@@ -20,7 +20,7 @@ from jaxtap._lowering.values import Reduce
 from jaxtap._sites.selection import Where
 from jaxtap._sites.survey import Survey
 from jaxtap._sites.trees import flatten, is_array, is_inexact, is_number
-from jaxtap._taps import Taps
+from jaxtap._taps.taps import Taps
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 

@@ -11,8 +11,9 @@ from jaxtap._lowering.callbacks import Delivery, lower_to_callbacks
 from jaxtap._lowering.events import Event, Listener
 from jaxtap._lowering.plan import Request, make_plan, positive_count
 from jaxtap._lowering.values import Reduce
+from jaxtap._paths import listed
 from jaxtap._sites.selection import Where
-from jaxtap._taps import ADJOINT_OF, ADJOINTS, VALUES, listed
+from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, VALUES
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -21,7 +21,8 @@ from jaxtap._lowering.plan import Item, Plan, is_while_loop
 from jaxtap._lowering.values import Levels, Reading, guard_levels, masked, reduce_leaf
 from jaxtap._sites.places import Axis
 from jaxtap._sites.survey import Node, Spot
-from jaxtap._taps import ATTRIBUTES, PathMap, Summary, Taps
+from jaxtap._taps.contents import ATTRIBUTES, PathMap, Summary
+from jaxtap._taps.taps import Taps
 
 
 class _Rows(Store):

@@ -18,12 +18,12 @@ from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.edits import Edit
 from jaxtap._lowering.plan import layout_warnings
+from jaxtap._paths import listed
 from jaxtap._sites.marks import Note
 from jaxtap._sites.selection import Matcher
 from jaxtap._sites.spans import free_variables, last_uses
 from jaxtap._sites.survey import Node, Spot, Survey
 from jaxtap._sites.trees import cut, is_inexact
-from jaxtap._taps import listed
 
 # For each keyword of `patch`: its entries, in order.
 Patches = Mapping[str, Sequence[tuple[Matcher, Any]]]

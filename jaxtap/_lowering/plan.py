@@ -9,12 +9,13 @@ from collections.abc import Mapping, Sequence
 
 from jaxtap._errors import warn
 from jaxtap._lowering.values import Reading, Reduce
+from jaxtap._paths import listed
 from jaxtap._sites.labels import Call
 from jaxtap._sites.selection import Matcher, Selection, Where
 from jaxtap._sites.session import Needs
 from jaxtap._sites.survey import Node, Spot, Survey
 from jaxtap._sites.trees import is_inexact
-from jaxtap._taps import ADJOINT_OF, ADJOINTS, ATTRIBUTES, listed
+from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
 
 DEFAULT_MAX_BYTES = 8 * 2**30
 

@@ -21,7 +21,7 @@ from jaxtap._sites import marks
 from jaxtap._sites.labels import Call
 from jaxtap._sites.session import Session, own_trace
 from jaxtap._sites.survey import Survey
-from jaxtap._taps import ADJOINT_OF
+from jaxtap._taps.contents import ADJOINT_OF
 
 
 class _Prober(Interpreter):

@@ -1,38 +1,16 @@
-"""`Site`, and the entries of `where` that select sites."""
+"""The entries of `where` that select sites."""
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from jaxtap._errors import NoMatchError
 from jaxtap._interpreter import compat
+from jaxtap._paths import listed, nearest, unnumbered
 from jaxtap._sites.survey import Node
-from jaxtap._taps import listed, nearest, unnumbered
-
-
-@dataclasses.dataclass(frozen=True)
-class Site:
-    """A place where values can be tapped.
-
-    Attributes:
-        path: The enclosing modules and scopes, outermost first, joined by `/`.
-        kind: `"module"`, `"scope"`, `"loop"`, `"tag"` or `"op"`.
-        module_type: The class of a module, else `None`.
-        shape: The value with a shape in place of each array, as `Taps` would hold it. The axis of a `while` loop
-            has the size `None`. It is `None` as a whole if the site cannot be captured.
-        source: The user's file, line and function.
-    """
-
-    path: str
-    kind: str
-    module_type: type | None
-    shape: Any
-    source: str
-
+from jaxtap._taps.site import Site
 
 Entry = str | re.Pattern[str] | type | Callable[[Site], bool]
 Where = Entry | Sequence[Entry] | None

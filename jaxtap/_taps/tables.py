@@ -7,16 +7,13 @@ import html
 import itertools
 import textwrap
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxtap._analysis.rows import Leaf, headline_leaves, readable, sizes
-from jaxtap._analysis.text import aligned, printable
-from jaxtap._taps import ADJOINT_OF, ADJOINTS, VALUES, listed
-
-if TYPE_CHECKING:
-    from jaxtap._taps import Taps
+from jaxtap._paths import listed
+from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, VALUES, Contents
+from jaxtap._taps.rows import Leaf, headline_leaves, readable, sizes
+from jaxtap._taps.text import aligned, printable
 
 _LABELS = {"intermediates": (), "inputs": ("input",), "carries": ("carry",)}
 _VALUE_OF = {adjoint: value for value, adjoint in ADJOINT_OF.items()}
@@ -46,7 +43,7 @@ class _Line:
     children: dict[str | tuple[str, ...], _Line] = dataclasses.field(default_factory=dict)
 
 
-def text(taps: Taps) -> str:
+def text(taps: Contents) -> str:
     """The table for a terminal."""
     title, rows, footnotes = _table(taps, _MOST_TEXT_LINES)
     wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
@@ -54,7 +51,7 @@ def text(taps: Taps) -> str:
     return "\n".join([title, *aligned([cells for cells, _ in rows]), *notes])
 
 
-def markup(taps: Taps) -> str:
+def markup(taps: Contents) -> str:
     """The table for a notebook."""
     title, rows, footnotes = _table(taps, _MOST_HTML_LINES)
 
@@ -69,7 +66,7 @@ def markup(taps: Taps) -> str:
     return f'{_STYLE}<div class="jaxtap">{tags("p", [title])}{table}{tags("p", footnotes)}</div>'
 
 
-def _table(taps: Taps, most: int) -> tuple[str, list[tuple[list[str], bool]], list[str]]:
+def _table(taps: Contents, most: int) -> tuple[str, list[tuple[list[str], bool]], list[str]]:
     """The title, the cells of each row and whether it is flagged, and the footnotes."""
     root, sites = _tree(taps)
     title = f"Taps of {sites} site{'s' * (sites != 1)}"
@@ -90,7 +87,7 @@ def _table(taps: Taps, most: int) -> tuple[str, list[tuple[list[str], bool]], li
     return title, [([cells[column] for column in used], flag) for cells, flag in rows], footnotes + _reasons(taps)
 
 
-def _tree(taps: Taps) -> tuple[_Line, int]:
+def _tree(taps: Contents) -> tuple[_Line, int]:
     """The root line and the number of sites."""
     root, sites = _Line(), {}
 
@@ -185,7 +182,7 @@ def _worth_showing(lines: list[tuple[str, _Line, tuple[int, ...]]], most: int) -
     return {identity for _, line, above in lines for identity in (id(line), *above)}
 
 
-def _reasons(taps: Taps) -> list[str]:
+def _reasons(taps: Contents) -> list[str]:
     paths: dict[str, dict[str, None]] = {}
     attributes: dict[str, dict[str, None]] = {}
     for path, attribute, reason in taps._summary.skipped:

@@ -13,15 +13,15 @@ from flax import nnx
 from jax.core import Tracer
 from jax.extend.core import Literal
 
-from jaxtap._analysis.nan_flow import holds_nan, is_finite, is_ref
-from jaxtap._analysis.nan_search import Origin, Search, Silent, Step, first_nan
-from jaxtap._analysis.nan_terms import Terms
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import mark_all, trace, tracing, wraps
 from jaxtap._frontends.observe import is_stateful
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Frame, Position, Staged, stage
 from jaxtap._interpreter.dispatch import dispatch
+from jaxtap._nan.flow import holds_nan, is_finite, is_ref
+from jaxtap._nan.search import Origin, Search, Silent, Step, first_nan
+from jaxtap._nan.terms import Terms
 from jaxtap._sites import session
 from jaxtap._sites.survey import Survey
 from jaxtap._sites.trees import is_array

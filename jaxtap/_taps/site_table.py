@@ -2,7 +2,7 @@
 
 import os
 
-from jaxtap._sites.selection import Site
+from jaxtap._taps.site import Site
 
 
 class SiteList(list[Site]):

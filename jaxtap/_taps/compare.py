@@ -11,8 +11,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtap._analysis.text import aligned, printable
-from jaxtap._taps import listed, unnumbered
+from jaxtap._paths import listed, unnumbered
+from jaxtap._taps.text import aligned, printable
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,13 +1,14 @@
-"""The containers that hold captured values."""
+"""What a `Taps` holds, apart from the ways to show it."""
 
 from __future__ import annotations
 
 import dataclasses
-import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
+
+from jaxtap._paths import listed, nearest, unnumbered
 
 VALUES = ("intermediates", "inputs", "carries")
 ADJOINTS = ("adjoints", "input_adjoints", "carry_adjoints")
@@ -15,29 +16,6 @@ ADJOINT_OF: dict[str, str] = dict(zip(VALUES, ADJOINTS, strict=True))
 ATTRIBUTES = (*VALUES, *ADJOINTS, "ran", "trip_counts")
 
 T = TypeVar("T")
-
-
-def listed(names: Iterable[str], most: int = 8) -> str:
-    """Quotes the first few names, for a message."""
-    names = list(names)
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + rest
-
-
-def unnumbered(component: str) -> str:
-    """`cell` for `cell#1`."""
-    name, mark, number = component.rpartition("#")
-    return name if mark and number.isdigit() else component
-
-
-def nearest(wanted: str, paths: Iterable[str]) -> list[str]:
-    """The paths whose ends look most like `wanted`, best first."""
-    depth = wanted.strip("/").count("/") + 1
-
-    def likeness(path: str) -> float:
-        return difflib.SequenceMatcher(None, wanted, "/".join(path.split("/")[-depth:])).ratio()
-
-    return sorted(paths, key=likeness, reverse=True)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -104,24 +82,9 @@ class Summary:
     ranks: tuple[tuple[str, str, tuple[int, ...]], ...] = ()
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Taps:
-    """The values that one call captured. It is a pytree, so it can leave `jit`, `vmap` and `scan`.
-
-    Each attribute is a read-only mapping from path to value, in the order of the forward pass. A key is a whole
-    path, or an end of one that is unique. Each enclosing loop or `vmap` adds a leading axis, outermost first.
-
-    Attributes:
-        intermediates: The result of each module, scope, tag and op.
-        inputs: The array-holding arguments of each module, and what flows into each scope.
-        carries: The carry of each loop after each step.
-        adjoints: The gradient that a zero added to the intermediate would get.
-        input_adjoints: The same for inputs.
-        carry_adjoints: The same for carries.
-        ran: For sites under `cond` or `while`, a mask over the leading axes. Rows that did not run hold zeros.
-        trip_counts: How often each `while` loop ran.
-    """
+class Contents:
+    """The attributes of `Taps`, which documents them."""
 
     intermediates: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
     inputs: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
@@ -140,34 +103,3 @@ class Taps:
         for path, attribute, reason in self._summary.skipped:
             reasons.setdefault(path, {})[attribute] = reason
         return PathMap(reasons)
-
-    def scalars(self) -> dict[str, float]:
-        """Every captured number under its own name, for TensorBoard or Weights & Biases.
-
-        All arrays leave the device together. Rows that did not run are left out, and trip counts are included.
-
-        Returns:
-            Python floats keyed `attribute/path[/leaf][/statistic][/row]`. A complex number gives `real` and `imag`.
-            Keys that would coincide have the parts after the path in brackets: `intermediates/blocks[0]`.
-
-        Raises:
-            ValueError: If a value is neither a scalar nor reduced, or if it is traced.
-
-        Example:
-            >>> _, taps = jaxtap.transform(lambda x: jaxtap.tap(x, "x"), reduce=jaxtap.rms)(jnp.array([1.0, 7.0]))
-            >>> taps.scalars()
-            {'intermediates/x': 5.0}
-        """
-        from jaxtap._analysis.scalars import scalars  # The analysis layer imports this module.
-
-        return scalars(self)
-
-    def __repr__(self) -> str:
-        from jaxtap._analysis.tables import text
-
-        return text(self)
-
-    def _repr_html_(self) -> str:
-        from jaxtap._analysis.tables import markup
-
-        return markup(self)

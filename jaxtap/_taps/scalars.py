@@ -5,19 +5,15 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
-from jaxtap._analysis.rows import Leaf, leaves, readable
-from jaxtap._taps import ADJOINTS, VALUES
-
-if TYPE_CHECKING:
-    from jaxtap._taps import Taps
+from jaxtap._taps.contents import ADJOINTS, VALUES, Contents
+from jaxtap._taps.rows import Leaf, leaves, readable
 
 
-def scalars(taps: Taps) -> dict[str, float]:
+def scalars(taps: Contents) -> dict[str, float]:
     """See `Taps.scalars`."""
     found = [leaf for leaf in leaves(taps, (*VALUES, *ADJOINTS, "trip_counts")) if leaf.numeric]
     for leaf in found:

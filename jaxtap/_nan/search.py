@@ -13,13 +13,13 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import ad
 
-from jaxtap._analysis.nan_flow import NO_LABEL, Labels, flow, is_finite, is_impure, is_ref, is_spread, restricted
-from jaxtap._analysis.nan_terms import is_library_call
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import CALLS, CUSTOM_CALLS, Frame, Interpreter, Position, bind
+from jaxtap._nan.flow import NO_LABEL, Labels, flow, is_finite, is_impure, is_ref, is_spread, restricted
+from jaxtap._nan.terms import is_library_call
 from jaxtap._sites import marks
-from jaxtap._sites.annotate import last_uses
 from jaxtap._sites.places import is_loop_site
+from jaxtap._sites.spans import last_uses
 from jaxtap._sites.trees import is_key
 
 _CALLS = (*CALLS, *CUSTOM_CALLS)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtap._analysis.reducers import STATISTICS
-
-if TYPE_CHECKING:
-    from jaxtap._taps import Taps
+from jaxtap._reducers import STATISTICS
+from jaxtap._taps.contents import Contents
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +65,7 @@ def readable(array: Any) -> bool:
     return isinstance(array, np.ndarray | np.generic)
 
 
-def leaves(taps: Taps, attributes: Iterable[str]) -> Iterator[Leaf]:
+def leaves(taps: Contents, attributes: Iterable[str]) -> Iterator[Leaf]:
     """The arrays under the given attributes, in forward order within each."""
     summary, masks = taps._summary, dict(taps.ran)
     own_ranks = {(attribute, path): ranks for attribute, path, ranks in summary.ranks}
@@ -90,7 +88,7 @@ def _as_array(leaf: Any) -> Any:
     return np.asarray(leaf) if isinstance(leaf, int | float | complex) else None
 
 
-def headline_leaves(taps: Taps, attributes: Iterable[str]) -> Iterator[Leaf]:
+def headline_leaves(taps: Contents, attributes: Iterable[str]) -> Iterator[Leaf]:
     """As `leaves`, but the results of `stats` are represented by their `rms` alone."""
     groups: dict[tuple[str, str, tuple[str, ...]], list[Leaf]] = {}
     for leaf in leaves(taps, attributes):

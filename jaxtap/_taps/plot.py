@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtap._analysis.rows import headline_leaves, sizes
-from jaxtap._analysis.text import printable
-from jaxtap._taps import ADJOINT_OF, Taps
+from jaxtap._taps.contents import ADJOINT_OF
+from jaxtap._taps.rows import headline_leaves, sizes
+from jaxtap._taps.taps import Taps
+from jaxtap._taps.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
