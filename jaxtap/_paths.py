@@ -1,6 +1,7 @@
-"""Paths as text: their numbers, their neighbours, and how messages quote them."""
+"""Paths as text: their numbers, the patterns that match them, and how messages quote them."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -25,3 +26,15 @@ def nearest(wanted: str, paths: Iterable[str]) -> list[str]:
         return difflib.SequenceMatcher(None, wanted, "/".join(path.split("/")[-depth:])).ratio()
 
     return sorted(paths, key=likeness, reverse=True)
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    """A regular expression to search for in a path that starts with a slash."""
+
+    def component(text: str) -> str:
+        if text == "**":
+            return "(?:/[^/]+)*"
+        return "/" + "[^/]*".join(map(re.escape, text.split("*"))) + (r"(?:#\d+)?" if unnumbered(text) == text else "")
+
+    anchor = "^" if pattern.startswith("/") else ""
+    return re.compile(anchor + "".join(map(component, pattern.removeprefix("/").split("/"))) + r"\Z")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from jaxtap._errors import NoMatchError
 from jaxtap._interpreter import compat
-from jaxtap._paths import listed, nearest, unnumbered
+from jaxtap._paths import compile_pattern, listed, nearest, unnumbered
 from jaxtap._sites.survey import Node
 from jaxtap._taps.site import Site
 
@@ -36,18 +36,6 @@ def _definition(module_type: type | None) -> str:
     return f"{code.co_filename}:{code.co_firstlineno} ({code.co_qualname})" if code else ""
 
 
-def _compile(pattern: str) -> re.Pattern[str]:
-    """A regular expression to search for in a path that starts with a slash."""
-
-    def component(text: str) -> str:
-        if text == "**":
-            return "(?:/[^/]+)*"
-        return "/" + "[^/]*".join(map(re.escape, text.split("*"))) + (r"(?:#\d+)?" if unnumbered(text) == text else "")
-
-    anchor = "^" if pattern.startswith("/") else ""
-    return re.compile(anchor + "".join(map(component, pattern.removeprefix("/").split("/"))) + r"\Z")
-
-
 class Matcher:
     """One entry of `where`."""
 
@@ -55,7 +43,7 @@ class Matcher:
         self.entry = entry
         self.ops: tuple[str, ...] = ()
         if isinstance(entry, str):
-            self._regex, last = _compile(entry), entry.rpartition("/")[2]
+            self._regex, last = compile_pattern(entry), entry.rpartition("/")[2]
             self.ops = (unnumbered(last[1:]),) if last.startswith("@") else ()
         elif isinstance(entry, re.Pattern):
             self.ops = ("*",) if "@" in entry.pattern else ()
