@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 
 import flax.linen as nn
 import jax
@@ -103,6 +104,17 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextlib.contextmanager
+def checking_leaks():
+    """JAX searches the whole heap after each trace. Frozen objects, which hold no new tracer, are left out."""
+    gc.freeze()
+    try:
+        with jax.checking_leaks():
+            yield
+    finally:
+        gc.unfreeze()
 
 
 def dense(params, x):

@@ -16,7 +16,7 @@ import jaxtap
 
 MAX_STEPS = 3
 LANE_SCALES = (1.0, -0.7, 0.4)
-SITE_KINDS = ("scope", "linen", "nnx", "equinox", "tap", "scan", "while")
+SITE_KINDS = ("scope", "linen", "nnx", "equinox", "tap", "scan", "while", "call")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +26,15 @@ class Construct:
     size: int = 2
     flag: bool = False  # A reversed scan, a function that is called twice, or a remat that saves everything.
     bodies: tuple = ()
+    unroll: int = 1
 
 
 @st.composite
-def blocks(draw, depth=4, in_vmap=False):
+def blocks(draw, depth=4, in_vmap=False, in_jvp=False):
     """A tuple of constructs, applied in turn to a vector."""
-    kinds = [*SITE_KINDS, "cond", "jit", "remat", "vmap", "custom_vjp", "discard"] if depth else ["tap"]
+    kinds = [*SITE_KINDS, "cond", "jit", "remat", "vmap", "jvp", "discard"] if depth else ["tap"]
+    if depth and not in_jvp:  # Forward mode cannot pass one.
+        kinds.append("custom_vjp")
     if depth and not in_vmap:  # Under vmap, an invariant value would rightly lack the batch axis.
         kinds.append("invariant")
 
@@ -39,8 +42,9 @@ def blocks(draw, depth=4, in_vmap=False):
         kind = draw(st.sampled_from(kinds))
         count = {"tap": 0, "cond": 2}.get(kind, 1)
         depths = [depth - 1, max(depth - 3, 0)][:count]
-        bodies = tuple(draw(blocks(inner, in_vmap or kind == "vmap")) for inner in depths)
-        return Construct(kind, draw(st.sampled_from("AB")), draw(st.integers(2, 3)), draw(st.booleans()), bodies)
+        bodies = tuple(draw(blocks(inner, in_vmap or kind == "vmap", in_jvp or kind == "jvp")) for inner in depths)
+        name, size, flag = draw(st.sampled_from("AB")), draw(st.integers(2, 3)), draw(st.booleans())
+        return Construct(kind, name, size, flag, bodies, unroll=draw(st.integers(1, 3)) if kind == "scan" else 1)
 
     return tuple(construct() for _ in range(draw(st.sampled_from([1, 1, 2] if depth else [0, 1]))))
 
@@ -72,6 +76,14 @@ CLASSES = {
 }
 
 
+def A(body, w, x):
+    return body(w, x)
+
+
+def B(body, w, x):
+    return body(w, x)
+
+
 def as_jax(block):
     """The function `(w, x) -> x` of a block."""
     steps = [construct_as_jax(construct) for construct in block]
@@ -95,7 +107,14 @@ def construct_as_jax(construct):
         return x + jax.lax.stop_gradient(y)
 
     def batched(w, x):
-        return jax.vmap(jaxtap.instrument(body), (None, 0))(w, jnp.array(LANE_SCALES[:size])[:, None] * x).mean(0)
+        return jax.vmap(body, (None, 0))(w, jnp.array(LANE_SCALES[:size])[:, None] * x).mean(0)
+
+    def scanned(w, x):
+        return jax.lax.scan(lambda h, _: (body(w, h), None), x, length=size, reverse=flag, unroll=construct.unroll)[0]
+
+    def with_slope(w, x):
+        y, slope = jax.jvp(lambda x: body(w, x), (x,), (jnp.ones_like(x),))
+        return y + jax.lax.stop_gradient(slope) / 4
 
     def discard(w, x):
         jnp.cos(body(w, x))
@@ -114,7 +133,9 @@ def construct_as_jax(construct):
         "nnx": lambda: lambda w, x: CLASSES[kind, name](body)(w, x),
         "equinox": lambda: lambda w, x: CLASSES[kind, name](body)(w, x),
         "tap": lambda: lambda w, x: jaxtap.tap(x, name),
-        "scan": lambda: lambda w, x: jax.lax.scan(lambda h, _: (body(w, h), None), x, length=size, reverse=flag)[0],
+        "scan": lambda: scanned,
+        "jvp": lambda: with_slope,
+        "call": lambda: lambda w, x: {"A": A, "B": B}[name](body, w, x),
         "while": lambda: bounded_while,
         "cond": lambda: lambda w, x: jax.lax.cond(x[1] > 0.3, body, others[0], w, x),
         "jit": lambda: repeated(jax.jit(body)),
@@ -156,25 +177,36 @@ class Value:
 
 
 class Unrolling:
-    """Runs a block step by step, and then backward. `added` maps a site's path to a number to add there."""
+    """Runs a block step by step, and then backward.
 
-    def __init__(self, block, w, x, added=None):
+    `added` maps a site's path to a number to add there. `seed` is the result's adjoint, by default that of the loss.
+    """
+
+    def __init__(self, block, w, x, added=None, seed=None):
         self.tape, self.sites, self.added = [], {}, added or {}
         self._find_sites(block, (), None, ())
         self._name_sites(None)
         self.w, self.x = Value(self.tape, np.float64(w)), Value(self.tape, np.float64(x))
         result = self._block(block, (), self.x, ())
-        self.loss, result.adjoint = np.sum(result.value**2), 2 * result.value
+        self.loss, result.adjoint = np.sum(result.value**2), 2 * result.value if seed is None else seed
         for value in reversed(self.tape):
             for parent, derivative in value.parents:
                 parent.adjoint = parent.adjoint + derivative * value.adjoint
+
+    @property
+    def where(self):
+        """Selects every site. Calls have to be asked for, and each entry has to match."""
+        calls = {site.name for site in self.sites.values() if site.kind == "call"}
+        others = [lambda _: True] if any(site.kind != "call" for site in self.sites.values()) else []
+        return [*sorted(calls), *others] or None
 
     def _find_sites(self, block, key, parent, around):
         for i, construct in enumerate(block):
             kind, inner, inside = construct.kind, parent, (*around, construct)
             if kind in SITE_KINDS:
-                site = Site(kind if kind in AXES else construct.name, parent, kind, inside)
-                self.sites[(*key, i)], inner = site, parent if kind in AXES else site
+                name = kind if kind in AXES else f"{construct.name}()" if kind == "call" else construct.name
+                site = self.sites[(*key, i)] = Site(name, parent, kind, inside)
+                inner = parent if kind in (*AXES, "call") else site
             for j, body in enumerate(construct.bodies * (2 if kind == "jit" and construct.flag else 1)):
                 self._find_sites(body, (*key, i, j), inner, inside)
 
@@ -227,6 +259,13 @@ class Unrolling:
             scales = enumerate(LANE_SCALES[:size])
             lanes = [body(Value(tape, scale * x.value, (x, scale)), (*row, lane)) for lane, scale in scales]
             return Value(tape, np.mean([y.value for y in lanes], 0), *((y, 1 / size) for y in lanes))
+        if kind == "jvp":
+            start = len(tape)
+            y = body(Value(tape, x.value, (x, 1)))
+            slopes = {tape[start]: 1}
+            for value in tape[start + 1 :]:
+                slopes[value] = sum(derivative * slopes.get(parent, 0) for parent, derivative in value.parents)
+            return Value(tape, y.value + slopes[y] / 4, (y, 1))
         if kind == "invariant":
             y = body(self.w)
             return Value(tape, x.value + y.value, (x, 1), (y, 1))

@@ -29,7 +29,7 @@ from jaxtap import tap
 
 gradients = pytest.mark.parametrize(
     "gradient",
-    [jaxtap.grad_with_taps, lambda f, **options: jaxtap.transform(jax.grad(jaxtap.instrument(f)), **options)],
+    [jaxtap.grad_with_taps, lambda f, **options: jaxtap.transform(jax.grad(f), **options)],
     ids=["gradient_call", "inner_grad"],
 )
 INPUTS = ("inputs", "input_adjoints")

@@ -28,7 +28,7 @@ def folded(key, times):
 
 
 def test_keys_in_a_batched_while_loop_are_captured():
-    keys, batched = jax.random.split(jax.random.key(0)), jax.vmap(jaxtap.instrument(sampling_loop))
+    keys, batched = jax.random.split(jax.random.key(0)), jax.vmap(sampling_loop)
     _, taps = jaxtap.transform(batched, max_steps=2)(jnp.array([1, 2]), keys)
     expected = [[folded(keys[0], 1), [0, 0]], [folded(keys[1], 1), folded(keys[1], 2)]]
     assert jax.random.key_data(taps.intermediates["key"]).tolist() == expected

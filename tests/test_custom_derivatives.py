@@ -190,13 +190,13 @@ def test_scopes_and_frozen_sites_have_adjoints_beside_a_rule_that_closes_over_a_
 
 
 @pytest.mark.parametrize("closing", [closing_vjp, closing_jvp])
-@pytest.mark.parametrize("wrapper", ["transform", "instrument"])
-def test_a_gradient_outside_the_wrapper_passes_a_rule_that_closes_over_a_traced_value(closing, wrapper):
+@pytest.mark.parametrize("side", ["outside", "inside"])
+def test_a_gradient_on_either_side_passes_a_rule_that_closes_over_a_traced_value(closing, side):
     loss = lambda x, scale: closing(tap(2 * x, "doubled"), scale + 1).sum()
-    if wrapper == "transform":
+    if side == "outside":
         grad = jax.jit(jax.grad(lambda *args: jaxtap.transform(loss)(*args)[0]))(X, XS[0])
     else:
-        grad, _ = jax.jit(jaxtap.transform(jax.grad(jaxtap.instrument(loss))))(X, XS[0])
+        grad, _ = jax.jit(jaxtap.transform(jax.grad(loss)))(X, XS[0])
     assert_close(grad, 2 * (XS[0] + 1))
 
 

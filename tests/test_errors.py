@@ -102,8 +102,8 @@ def test_an_entry_that_yields_nothing_gives_the_reason_and_the_way_out():
     loop = lambda x: jax.lax.while_loop(lambda x: x < 5, lambda x: tap(2 * x, "step"), tap(x, "start"))
     with pytest.raises(ValueError, match=r"(?s)step.*max_steps"):
         jaxtap.transform(loop, where=["start", "step"])(1.0)
-    with pytest.raises(ValueError, match=r"(?s)layer.*instrument"):
-        jaxtap.transform(jax.grad(lambda x: layer(W, x).sum()), where="layer")(X)
+    with pytest.raises(ValueError, match=r"(?s)layer.*jaxtap.tap"):
+        jaxtap.transform(lambda x: (layer(W, x), x)[1], where="layer")(X)
     with pytest.raises(ValueError, match="carries"):
         jaxtap.transform(mlp_loss, where="out", capture="carries")(MLP, X)
 
@@ -111,7 +111,7 @@ def test_an_entry_that_yields_nothing_gives_the_reason_and_the_way_out():
 def test_all_gaps_come_in_one_warning_that_points_at_the_caller():
     def fn(x):
         x = jax.lax.while_loop(lambda x: x[0, 0] < 5, lambda x: tap(x + 1, "step"), x)
-        return jax.grad(lambda x: layer(W, tap(x, "x")).sum())(x)
+        return jax.grad(lambda x: (layer(W, x), tap(x, "x"))[1].sum())(x)
 
     with pytest.warns(jaxtap.JaxtapWarning, match=r"(?s)step.*layer") as warned:
         jaxtap.transform(fn)(X)

@@ -232,6 +232,40 @@ def test_distilgpt2(run, spy):
         run(example, "--sentence=Hello")
 
 
+def gpt2_by_hand(zeros, params, ids):
+    """The loss, and for each block the attention logits and the GELU, to which a zero is added."""
+    params, causal, found = params["transformer"], np.tri(len(ids), dtype=bool), []
+    linear = lambda p, x: x @ p["kernel"].T + p["bias"]
+    norm = lambda p, x: (
+        (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5) * p["scale"] + p["bias"]
+    )
+    h = params["wte"]["embedding"][ids] + params["wpe"]["embedding"][: len(ids)]
+    for index, zero in enumerate(zeros):
+        block = params["h"][str(index)]
+        q, k, v = linear(block["attn"]["c_attn"], norm(block["ln_1"], h)).reshape(-1, 3, 12, 64).transpose(1, 2, 0, 3)
+        logits = jnp.where(causal, q @ k.transpose(0, 2, 1) / 8, -jnp.inf)
+        h = h + linear(block["attn"]["c_proj"], (jax.nn.softmax(logits) @ v).transpose(1, 0, 2).reshape(h.shape))
+        u = linear(block["mlp"]["c_fc"], norm(block["ln_2"], h))
+        gelu = 0.5 * u * (1 + jnp.tanh((2 / np.pi) ** 0.5 * (u + 0.044715 * u**3))) + zero
+        h = h + linear(block["mlp"]["c_proj"], gelu)
+        found.append((logits, gelu))
+    scores = jax.nn.log_softmax(norm(params["ln_f"], h) @ params["wte"]["embedding"].T)
+    return -scores[np.arange(len(ids) - 1), ids[1:]].mean(), found
+
+
+def test_training_step(run, spy):
+    example = load("training_step")
+    calls = spy(example, "step_once")
+    printed = run(example).out
+    [((model, ids), (loss, _))] = calls
+
+    by_hand = jax.value_and_grad(gpt2_by_hand, has_aux=True)
+    (expected_loss, blocks), adjoints = by_hand(jnp.zeros((6, len(ids), 3072)), model.params, ids)
+    expected = [(i, logits.max(), rms(gelu), rms(adjoints[i])) for i, (logits, gelu) in enumerate(blocks)]
+    close(loss, expected_loss)
+    close(np.array([line.split() for line in printed.splitlines()[2:]], float), np.array(expected), rtol=2e-3, atol=0)
+
+
 def test_backward_rules(run, spy):
     example = load("backward_rules")
     plain_calls, feedback_calls = spy(example, "straight_through_grads"), spy(example, "feedback_grads")

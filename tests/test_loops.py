@@ -15,14 +15,14 @@ from jaxtap import tap
 
 gradients = pytest.mark.parametrize(
     "gradient",
-    [jaxtap.grad_with_taps, lambda f, **options: jaxtap.transform(jax.grad(jaxtap.instrument(f)), **options)],
+    [jaxtap.grad_with_taps, lambda f, **options: jaxtap.transform(jax.grad(f), **options)],
     ids=["gradient_call", "inner_grad"],
 )
 batchings = pytest.mark.parametrize(
     "batch",
     [
         lambda f, **options: jax.vmap(jaxtap.transform(f, **options)),
-        lambda f, **options: jaxtap.transform(jax.vmap(jaxtap.instrument(f)), **options),
+        lambda f, **options: jaxtap.transform(jax.vmap(f), **options),
     ],
     ids=["outside", "inside"],
 )
@@ -220,8 +220,7 @@ def test_each_lane_of_a_batched_while_loop_has_its_own_rows(batch):
     assert taps.trip_counts["while"].tolist() == [3, 1, 0]
 
 
-@pytest.mark.filterwarnings("ignore::jaxtap.JaxtapWarning")
-def test_a_tag_in_a_batched_while_loop_needs_no_instrument():
+def test_a_tag_in_a_while_loop_under_two_vmaps():
     fn = lambda x: lax.while_loop(lambda x: x < 10, lambda x: tap(3 * x, "triple"), x)
     _, taps = jaxtap.transform(jax.vmap(jax.vmap(fn), 1), where="triple", max_steps=2)(jnp.array([[1.0, 4, 10]]))
     assert taps.intermediates["triple"].tolist() == [[[3, 9]], [[12, 0]], [[0, 0]]]
@@ -283,20 +282,11 @@ def test_sites_of_one_name_in_two_branches_are_numbered():
 def test_each_lane_of_a_batched_cond_has_its_own_mask(inside, name):
     fn = lambda x: 3 * lax.cond(x > 0, name, lambda x: x, x)
     if inside:
-        _, taps = jaxtap.transform(jax.vmap(jax.grad(jaxtap.instrument(fn))))(jnp.array([4.0, -1]))
+        _, taps = jaxtap.transform(jax.vmap(jax.grad(fn)))(jnp.array([4.0, -1]))
     else:
         _, taps = jax.vmap(jaxtap.grad_with_taps(fn))(jnp.array([4.0, -1]))
     found = listed(taps.ran), listed(taps.intermediates), listed(taps.adjoints)
     assert found == ({"root": [True, False]}, {"root": [2, 0]}, {"root": [3, 0]})
-
-
-def test_a_tag_in_a_cond_under_a_bare_vmap_is_masked_or_comes_with_a_warning(recwarn):
-    fn = lambda x: lax.cond(x > 0, lambda x: tap(2 * x, "doubled"), lambda x: x, x)
-    _, taps = jaxtap.transform(jax.vmap(fn))(jnp.array([4.0, -1]))
-    if "doubled" in taps.ran:
-        assert (listed(taps.ran), listed(taps.intermediates)) == ({"doubled": [True, False]}, {"doubled": [8, 0]})
-    else:
-        assert "instrument" in str(recwarn.pop(jaxtap.JaxtapWarning).message)
 
 
 @gradients
@@ -329,10 +319,3 @@ def test_two_scans_of_one_body_keep_their_adjoints_apart():
     loss = lambda x: lax.scan(body, lax.scan(body, x, length=2)[0], length=2)[0]
     _, taps = jaxtap.transform(jax.grad(loss), where="doubled")(1.0)
     assert listed(taps.adjoints) == {"doubled#0": [8, 4], "doubled#1": [2, 1]}
-
-
-def test_after_a_bare_vmap_a_carry_is_a_flat_tuple():
-    fn = lambda x: lax.fori_loop(0, 2, lambda _, c: {"a": 2 * c["a"], "b": c["b"] + 1}, {"a": x, "b": x})
-    with pytest.warns(jaxtap.JaxtapWarning, match="instrument"):
-        _, taps = jaxtap.transform(jax.vmap(fn))(jnp.array([1.0, 2, 3]))
-    assert listed(taps.carries) == {"scan": ([[2, 4, 6], [4, 8, 12]], [[2, 3, 4], [3, 4, 5]])}

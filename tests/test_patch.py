@@ -279,7 +279,7 @@ def test_a_while_loop_goes_on_unedited_past_the_last_row():
 
 
 def over_lanes(fn, side, **edits):
-    return patch(jax.vmap(jaxtap.instrument(fn)), **edits) if side == "inside" else jax.vmap(patch(fn, **edits))
+    return patch(jax.vmap(fn), **edits) if side == "inside" else jax.vmap(patch(fn, **edits))
 
 
 both_sides = pytest.mark.parametrize("side", ["inside", "outside"])
@@ -350,7 +350,7 @@ def test_what_transform_captures_can_be_patched_back_in(tower):
 
 
 def patched_gradient(loss, side, **edits):
-    return patch(jax.grad(jaxtap.instrument(loss)), **edits) if side == "inside" else jax.grad(patch(loss, **edits))
+    return patch(jax.grad(loss), **edits) if side == "inside" else jax.grad(patch(loss, **edits))
 
 
 @both_sides
@@ -651,12 +651,12 @@ def test_a_replacement_in_a_loop_needs_one_row_for_each_step(rows):
 )
 def test_a_site_that_is_already_differentiated_cannot_be_edited(edits):
     with pytest.raises(ValueError, match=r"(product|wave).*patch the loss"):
-        patch(jax.grad(jaxtap.instrument(net)), **edits)(XS)
+        patch(jax.grad(net), **edits)(XS)
 
 
-def test_a_plain_scope_under_the_function_s_own_grad_cannot_be_edited():
-    with pytest.raises(ValueError, match="wave"):
-        patch(jax.grad(net), adjoints={"wave": jnp.negative})(XS)
+def test_the_adjoint_of_a_plain_scope_under_the_function_s_own_grad_can_be_edited():
+    wave = jax.named_scope("wave")(jnp.sin)
+    np.testing.assert_allclose(patch(jax.grad(wave), adjoints={"wave": jnp.negative})(1.0), -np.cos(1), rtol=1e-6)
 
 
 def test_an_edit_that_a_custom_derivative_would_bypass():
@@ -727,3 +727,22 @@ def test_an_integer_site_has_no_adjoint_to_edit():
 def test_a_python_integer_in_a_value_cannot_be_edited(edit):
     with pytest.raises(ValueError, match="pair"):
         patch(lambda x: jnp.multiply(*tap((x, 2), "pair")), intermediates={"pair": edit})(XS)
+
+
+def passing_on(use):
+    kept = []
+    return {"first": lambda value: kept.append(2 * value) or value, "second": lambda value: use(value, kept[-1])}
+
+
+@pytest.mark.parametrize("use", [jnp.add, lambda _, kept: kept], ids=["computed", "returned"])
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("body", [jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.map(f, x[None])[0], jax.vmap])
+def test_a_value_that_one_edit_leaks_to_another_names_the_way_out(body, outer, use):
+    fn = lambda x: tap(body(lambda x: tap(x, "first"))(x), "second")
+    with pytest.raises(ValueError, match=r"edit of 'second' uses a value that was kept.*capture it first"):
+        outer(patch(fn, intermediates=passing_on(use)))(jnp.ones(3))
+
+
+def test_one_edit_may_pass_a_value_to_another_in_the_same_body_or_within_it():
+    fn = jax.jit(lambda x: jax.checkpoint(lambda x: tap(x, "second"))(tap(x, "first")))
+    assert patch(fn, intermediates=passing_on(jnp.add))(1.0) == 3

@@ -69,7 +69,7 @@ def test_what_each_kind_of_entry_selects(where, expected):
     assert paths(network, X, where=where) == expected
 
 
-@pytest.mark.parametrize("pattern", ["idden", "/Mlp", "net/hidden", "layer#2", "relu", "h.dden", "[h]idden"])
+@pytest.mark.parametrize("pattern", ["idden", "/hidden", "net/hidden", "layer#2", "relu", "h.dden", "[h]idden"])
 def test_a_pattern_matches_whole_components_and_nothing_else_is_special(pattern):
     with pytest.raises(jaxtap.NoMatchError):
         paths(network, X, where=pattern)

@@ -3,6 +3,7 @@
 JAXTAP_PROGRAMS sets how many programs each test tries, and JAXTAP_SEED which ones.
 """
 
+import dataclasses
 import os
 
 import hypothesis
@@ -10,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from random_programs import MAX_STEPS, Unrolling, as_jax, blocks
+from random_programs import MAX_STEPS, Construct, Unrolling, as_jax, blocks
 from stepping import step_through
 
 import jaxtap
@@ -72,17 +73,21 @@ def may_lack_adjoint(site, gradient):
 @random_programs(150, gradient=st.sampled_from([None, "outside", "inside"]))
 def test_captured_values_and_adjoints_are_those_of_the_unrolled_program(block, compiled, gradient):
     expected, loss = Unrolling(block, W, X), loss_of(block)
+    options = {"where": expected.where, "max_steps": MAX_STEPS}
     if gradient == "outside":  # Only for x, so that what depends on w alone is frozen.
-        (value, grad), taps = run_once(jaxtap.value_and_grad_with_taps(loss, 1, max_steps=MAX_STEPS), compiled)
+        (value, grad), taps = run_once(jaxtap.value_and_grad_with_taps(loss, 1, **options), compiled)
         close(grad, expected.x.adjoint)
     elif gradient == "inside":
-        step = jax.value_and_grad(jaxtap.instrument(loss), (0, 1))
-        (value, grads), taps = run_once(jaxtap.transform(step, max_steps=MAX_STEPS), compiled)
+        step = jax.value_and_grad(loss, (0, 1))
+        (value, grads), taps = run_once(jaxtap.transform(step, **options), compiled)
         close(grads, (expected.w.adjoint, expected.x.adjoint))
     else:
-        value, taps = run_once(jaxtap.transform(loss, max_steps=MAX_STEPS), compiled)
+        value, taps = run_once(jaxtap.transform(loss, **options), compiled)
     close(value, expected.loss)
+    check_taps(taps, expected, gradient)
 
+
+def check_taps(taps, expected, gradient):
     assert {*taps.intermediates, *taps.carries} == {site.path for site in expected.sites.values()}, dict(taps.skipped)
     for site in expected.sites.values():
         values, adjoints = (dict(getattr(taps, attribute)) for attribute in attributes(site))
@@ -98,6 +103,30 @@ def test_captured_values_and_adjoints_are_those_of_the_unrolled_program(block, c
             assert attributes(site)[1] in taps.skipped[site.path]
 
 
+@random_programs(30)
+def test_per_example_gradients_are_those_of_each_example(block, compiled):
+    block = (Construct("tap"), *block)
+    examples = np.stack([X, -0.5 * X], axis=1)
+    expected = [Unrolling(block, W, x) for x in examples.T]
+    hypothesis.assume(not any(site.within("invariant") for site in expected[0].sites.values()))
+    step = lambda w, _: jax.vmap(jax.grad(loss_of(block), 1), (None, 1))(w, examples)
+    grads, taps = run_once(jaxtap.transform(step, where=expected[0].where, max_steps=MAX_STEPS), compiled)
+    for lane, each in enumerate(expected):
+        close(grads[lane], each.x.adjoint)
+        check_taps(jax.tree.map(lambda leaf, lane=lane: leaf[lane], taps), each, "inside")
+
+
+@random_programs(30)
+def test_each_row_of_a_jacobian_has_its_adjoints(block, compiled):
+    expected = [Unrolling(block, W, X, seed=seed) for seed in np.eye(2)]
+    jacobian = jax.jacobian(as_jax(block), (0, 1))
+    found, taps = run_once(jaxtap.transform(jacobian, where=expected[0].where, max_steps=MAX_STEPS), compiled)
+    for row, each in enumerate(expected):
+        close([part[row] for part in found], [each.w.adjoint, each.x.adjoint])
+        own = jax.tree.map(lambda leaf, row=row: leaf[row], (taps.adjoints, taps.carry_adjoints))
+        check_taps(dataclasses.replace(taps, adjoints=own[0], carry_adjoints=own[1]), each, "inside")
+
+
 def rows_of(site, events):
     """Each lane of each event, under its index on the site's leading axes."""
     for event in events:
@@ -111,12 +140,12 @@ def test_each_row_is_streamed_once(block, compiled, gradient, buffer):
     expected, loss, events = Unrolling(block, W, X), loss_of(block), []
 
     def watched(fn):
-        return jaxtap.stream(fn, events.append, buffer=buffer)
+        return jaxtap.stream(fn, events.append, where=expected.where, buffer=buffer)
 
     if gradient is None:
         close(run_once(watched(loss), compiled), expected.loss)
     else:
-        outside, inside = jax.grad(watched(loss), (0, 1)), watched(jax.grad(jaxtap.instrument(loss), (0, 1)))
+        outside, inside = jax.grad(watched(loss), (0, 1)), watched(jax.grad(loss, (0, 1)))
         close(
             run_once(outside if gradient == "outside" else inside, compiled), (expected.w.adjoint, expected.x.adjoint)
         )
@@ -135,8 +164,8 @@ def test_each_row_is_streamed_once(block, compiled, gradient, buffer):
 
 @random_programs(60, choice=st.integers(0, 100))
 def test_a_patch_equals_the_edited_program(block, compiled, choice):
-    # A custom derivative would ignore an edit within it, which is an error.
-    sites = [site for site in Unrolling(block, W, X).sites.values() if not site.within("custom_vjp")]
+    # A derivative that the function takes or defines would ignore an edit within it, which is an error.
+    sites = [site for site in Unrolling(block, W, X).sites.values() if not site.within("custom_vjp", "jvp")]
     hypothesis.assume(sites)
     chosen = sites[choice % len(sites)]
     expected = Unrolling(block, W, X, added={chosen.path: 0.125})

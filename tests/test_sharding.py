@@ -25,7 +25,7 @@ GRID = jax.make_mesh((2, 2), ("rows", "columns"), (AxisType.Auto,) * 2)
 meshes = pytest.mark.parametrize("mesh", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 gradients = pytest.mark.parametrize(
     "gradient",
-    [jaxtap.grad_with_taps, lambda f, **options: jaxtap.transform(jax.grad(jaxtap.instrument(f)), **options)],
+    [jaxtap.grad_with_taps, lambda f, **options: jaxtap.transform(jax.grad(f), **options)],
     ids=["gradient_call", "inner_grad"],
 )
 

@@ -120,7 +120,7 @@ REMATS = {
 
 def gradient(loss, log, side, **options):
     if side == "inside":
-        return jaxtap.stream(jax.grad(jaxtap.instrument(loss)), log, **options)
+        return jaxtap.stream(jax.grad(loss), log, **options)
     return jax.grad(jaxtap.stream(loss, log, **options))
 
 
@@ -215,7 +215,7 @@ def branching(x):
 
 def over_lanes(fn, log, side, **options):
     if side == "inside":
-        return jaxtap.stream(jax.vmap(jaxtap.instrument(fn)), log, **options)
+        return jaxtap.stream(jax.vmap(fn), log, **options)
     return jax.vmap(jaxtap.stream(fn, log, **options))
 
 
@@ -244,7 +244,7 @@ def test_a_branch_that_no_lane_takes_is_silent(log, side):
 
 @both_sides
 def test_adjoints_in_a_batched_cond(log, side):
-    over_lanes(jax.grad(jaxtap.instrument(branching)), log, side)(XS)
+    over_lanes(jax.grad(branching), log, side)(XS)
     [up] = log.of("adjoints", "up")
     same((up.value, up.ran), (np.maximum(4 * XS, 0), XS > 0))
 
@@ -478,7 +478,7 @@ def test_an_outer_jvp_is_refused_with_the_remedy(log, wrap):
 def test_both_remedies_for_forward_mode(log):
     expected, values = jax.jvp(recurrence, (0.7,), (1.0,)), recurrence_by_hand(0.7)[0]
     same(jax.jvp(jaxtap.stream(recurrence, log, capture="intermediates"), (0.7,), (1.0,)), expected)
-    same(jaxtap.stream(lambda w: jax.jvp(jaxtap.instrument(recurrence), (w,), (1.0,)), log)(0.7), expected)
+    same(jaxtap.stream(lambda w: jax.jvp(recurrence, (w,), (1.0,)), log)(0.7), expected)
     same(log.values(), np.tile(values, 2))
 
 
@@ -569,5 +569,7 @@ def test_bad_options(options, error, message):
 
 
 def test_a_site_that_cannot_be_streamed_is_not_passed_over_silently(log):
-    with pytest.raises(ValueError, match="instrument"):
-        jaxtap.stream(jax.grad(recurrence), log, where="cell")(0.7)
+    with pytest.raises(ValueError, match="condition of a while_loop"):
+        jaxtap.stream(lambda x: jax.lax.while_loop(lambda x: jaxtap.tap(x, "test") < 1, jnp.exp, x), log, where="test")(
+            0.7
+        )

@@ -19,6 +19,7 @@ from models import (
     X,
     assert_close,
     assert_taps,
+    checking_leaks,
     dense,
     energy,
     layer,
@@ -100,29 +101,14 @@ def test_an_adjoint_has_its_values_batch_axis_even_if_it_is_the_same_in_all_lane
     assert_taps(taps, ({"x": XS}, {"x": np.full(XS.shape, 3)}))
 
 
-def test_instrument_puts_the_batch_axis_of_a_scope_first():
-    batched = jax.vmap(jax.grad(jaxtap.instrument(layer_loss)), (None, 1))
+def test_an_inner_vmap_puts_the_batch_axis_of_a_scope_first():
+    batched = jax.vmap(jax.grad(layer_loss), (None, 1))
     _, taps = jax.jit(jaxtap.transform(batched))(W, XS)
     assert_taps(taps, layer_answer(XS.swapaxes(0, 1)))
 
 
-def test_a_scope_under_a_bare_vmap_comes_with_a_warning_that_names_the_remedy():
-    with pytest.warns(jaxtap.JaxtapWarning, match="instrument"):
-        _, taps = jaxtap.transform(jax.vmap(layer, (None, 0)))(W, XS)
-    assert_close(taps.intermediates["layer"], jnp.tanh(XS @ W))
-
-
-@pytest.mark.parametrize("inner", [lambda f: f, jax.jit, jax.checkpoint], ids=["bare", "jit", "remat"])
-@pytest.mark.parametrize("outer", [jax.grad, lambda f: lambda x: jax.jvp(f, (x,), (x,))], ids=["grad", "jvp"])
-def test_a_scope_under_a_bare_derivative_is_skipped_with_the_remedy(outer, inner):
-    with pytest.warns(jaxtap.JaxtapWarning, match="instrument"):
-        _, taps = jaxtap.transform(outer(inner(lambda x: layer_loss(W, tap(x, "x")))))(X)
-    assert list(taps.intermediates) == ["x"]
-    assert "instrument" in taps.skipped["layer"]["intermediates"]
-
-
 def test_jvp_inside_captures_primals_and_keeps_tangents():
-    fn = lambda x: jax.jvp(jaxtap.instrument(lambda x: layer(W, Mlp().apply(MLP, x))), (x,), (XS[0],))
+    fn = lambda x: jax.jvp(lambda x: layer(W, Mlp().apply(MLP, x)), (x,), (XS[0],))
     result, taps = jax.jit(jaxtap.transform(fn))(X)
     assert_close(result, jax.jit(fn)(X))
     assert_close((taps.intermediates["hidden"], taps.intermediates["layer"]), (hidden(X), result[0]))
@@ -418,9 +404,7 @@ def test_modules_nested_a_hundred_deep():
     assert [float(value) for value in taps.intermediates.values()] == list(range(1, 101))
 
 
-@pytest.mark.parametrize(
-    "gradient", [jaxtap.grad_with_taps, lambda f: jaxtap.transform(jax.grad(jaxtap.instrument(f)))]
-)
+@pytest.mark.parametrize("gradient", [jaxtap.grad_with_taps, lambda f: jaxtap.transform(jax.grad(f))])
 def test_no_tracer_leaks(gradient):
     model = Pair()
 
@@ -428,7 +412,7 @@ def test_no_tracer_leaks(gradient):
         body = jax.checkpoint(lambda h, _: (layer(W, jax.nn.relu(model(Mlp().apply(MLP, h)))), None))
         return energy(jax.lax.scan(body, x, length=2)[0])
 
-    with jax.checking_leaks():
+    with checking_leaks():
         grad, _ = jax.jit(gradient(loss))(X)
     assert_close(grad, jax.jit(jax.grad(loss))(X))
 
@@ -477,6 +461,6 @@ def test_no_tracer_leaks_from_branches_while_loops_or_rules():
         x = jax.lax.while_loop(lambda x: x < 3, lambda x: tap(x + 1, "counted"), x)
         return fn(x) + jax.grad(lambda x: jax.lax.cond(x > 0, jax.jit(fn), lambda x: x, x))(x)
 
-    with jax.checking_leaks():
+    with checking_leaks():
         y, taps = jaxtap.transform(step, max_steps=2)(jnp.float32(1))
     assert (y, taps.intermediates["counted"].tolist(), taps.intermediates["backward"]) == (7, [2, 3], 1)

@@ -14,7 +14,6 @@ from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
 from jaxtap._lowering.values import Reduce
 from jaxtap._sites import session
 from jaxtap._sites.selection import Selection, Where, describe
-from jaxtap._sites.session import Needs
 from jaxtap._taps.site import Site
 from jaxtap._taps.site_table import SiteList
 from jaxtap._taps.taps import Taps
@@ -57,8 +56,8 @@ def transform(
 
     Args:
         fn: Any JAX function, or an NNX or Equinox module.
-        where: Which sites: a pattern, a compiled regular expression, a module class, a predicate on `Site`, or a
-            list of these. By default, every site but ops.
+        where: Which sites: a pattern, a compiled regular expression, a module class, a `Site`, a predicate on
+            `Site`, or an iterable of these. By default, every site but ops and calls.
         capture: Which attributes of `Taps` to fill. By default, all but `inputs` and `input_adjoints`.
         reduce: A function of one array, or a dict of such. It runs at the site, for each loop step and `vmap`
             example, so the whole value is never stored.
@@ -105,7 +104,7 @@ def sites(fn: Callable[P, Any], *, where: Where = None) -> Callable[P, list[Site
 
     Args:
         fn: Any JAX function, or an NNX or Equinox module.
-        where: Which sites, as for `transform`. Ops are listed only if a pattern asks for them, such as `"@*"`.
+        where: Which sites, as for `transform`. Ops and calls are listed only if a pattern asks: `"@*"`, `"*()"`.
 
     Returns:
         A function that takes what `fn` takes, and returns a list of `Site` that prints as a table.
@@ -124,7 +123,7 @@ def sites(fn: Callable[P, Any], *, where: Where = None) -> Callable[P, list[Site
     @wraps(fn, "sites")
     def list_sites(*args: Any, **kwargs: Any) -> list[Site]:
         with session.room_to_recurse:
-            _, survey = survey_call(Invocation(fn, args, kwargs), Needs(ops=selection.ops))
-        return SiteList(map(describe, selection.select(survey.sites)[0]))
+            _, survey = survey_call(Invocation(fn, args, kwargs), selection.needs)
+        return SiteList(map(describe, selection.select(survey)[0]))
 
     return list_sites

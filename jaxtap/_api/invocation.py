@@ -35,8 +35,11 @@ def _is_data(leaf: Any) -> bool:
     return is_array(leaf) or is_number(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
-def _is_device_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | Tracer) and is_array(leaf)
+def _is_result(leaf: Any) -> bool:
+    """Whether a leaf of what the function returns is a result of its jaxpr. The others stay Python values."""
+    if isinstance(leaf, Tracer):
+        return not isinstance(jax.typeof(leaf), jax.ref.AbstractRef)
+    return isinstance(leaf, jax.Array) and is_array(leaf)
 
 
 def _aval(leaf: Any) -> Any:
@@ -149,7 +152,7 @@ class Invocation:
                     error, "jaxtap: put that jit outside, as in jax.jit(jaxtap.transform(fn), compiler_options=...)."
                 )
             raise
-        outputs, packed = nnx_state.pack((check(result), watch.changes()), watch.nodes, _is_device_array)
+        outputs, packed = nnx_state.pack((check(result), watch.changes()), watch.nodes, _is_result)
         if hiding := [leaf for leaf in packed.template.leaves if hides_tracers(leaf)]:
             raise TypeError(
                 f"The function returns arrays in a {type(hiding[0]).__name__}, which is no pytree, so they cannot "

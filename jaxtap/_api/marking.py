@@ -1,12 +1,11 @@
-"""`tap` and `instrument`: what a user can add to a function to show jaxtap more. Without jaxtap they do nothing."""
+"""`tap`, which names a value. Without jaxtap it does nothing."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 
-from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import mark_all, trace, wraps
+from jaxtap._api.pipeline import wraps
 from jaxtap._frontends.observe import mark_value, new_call
 from jaxtap._sites.labels import Label
 from jaxtap._sites.session import listening
@@ -47,32 +46,17 @@ def tap(value: R, name: str) -> R:
 
 
 def instrument(fn: Callable[P, R]) -> Callable[P, R]:
-    """Lets jaxtap see the plain scopes, loops and ops of `fn` before your own `jax.grad` or `jax.vmap` does.
-
-    Modules and `tap` need it only within a `cond` that the `vmap` batches. Outside jaxtap, it just calls `fn`.
+    """Returns a function that calls `fn`. No program needs it: it stays for those that call it.
 
     Args:
-        fn: The function that is about to be transformed.
+        fn: Any function.
 
     Returns:
         A function with the same arguments and result.
 
     Example:
-        >>> import jax, jaxtap
-        >>> def loss(x):
-        ...     return jax.named_scope("double")(lambda x: 2 * x)(x) ** 2
-        >>> grad, taps = jaxtap.transform(jax.grad(jaxtap.instrument(loss)))(1.0)
-        >>> float(taps.adjoints["double"])
-        4.0
+        >>> import jaxtap
+        >>> jaxtap.instrument(abs)(-1)
+        1
     """
-
-    @wraps(fn, "instrument")
-    def instrumented(*args: Any, **kwargs: Any) -> Any:
-        sessions = listening()
-        if not sessions:
-            return fn(*args, **kwargs)
-        invocation = Invocation(fn, args, kwargs)
-        program = mark_all(trace(invocation), sessions[-1], tracks_lanes=True, wraps_rules=True)
-        return invocation.result(program.staged(*invocation.arrays), program.packed)
-
-    return instrumented
+    return wraps(fn, "instrument")(lambda *args, **kwargs: fn(*args, **kwargs))

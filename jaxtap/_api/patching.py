@@ -10,7 +10,7 @@ from jaxtap._api.pipeline import Lowered, Runner, survey_call, wraps
 from jaxtap._frontends.nnx_state import Packed
 from jaxtap._lowering.backward_rules import Rule
 from jaxtap._lowering.patches import lower_to_edits
-from jaxtap._sites.selection import Matcher
+from jaxtap._sites.selection import Matcher, needs_of
 from jaxtap._sites.session import Needs
 from jaxtap._sites.trees import is_array, is_number
 
@@ -35,11 +35,11 @@ def patch(
 
     Args:
         fn: Any JAX function, or an NNX or Equinox module.
-        intermediates: Edits of what modules, scopes, tags and ops return. Gradients flow through them.
-        inputs: Edits of what modules and scopes take.
+        intermediates: Edits of what modules, scopes, tags, ops and calls return. Gradients flow through them.
+        inputs: Edits of what modules, scopes, ops and calls take.
         carries: Edits of a loop's carry after each step.
         adjoints: Edits of the adjoint of an intermediate or a carry. They change only the backward pass.
-        backward: Rules that replace the derivative of a module or scope. `rule(call, adjoint)` returns
+        backward: Rules that replace the derivative of a module, scope, op or call. `rule(call, adjoint)` returns
             `(input_adjoints, weight_adjoints)`. `call` has `inputs`, `weights`, `output` and `pullback(adjoint)`,
             which gives the default pair.
 
@@ -69,8 +69,8 @@ def patch(
                 raise TypeError(f"`{keyword}` must map {matcher} to {wanted}, not to {type(edit).__name__}.")
             if not callable(edit) and not all(is_array(leaf) or is_number(leaf) for leaf in jax.tree.leaves(edit)):
                 raise TypeError(f"`{keyword}` maps {matcher} to {edit!r}. A replacement must be made of arrays.")
-    ops = tuple(op for entries in patches.values() for matcher, _ in entries for op in matcher.ops)
-    needs = Needs(inputs=bool(inputs or backward), weights=bool(backward), edits=True, ops=ops)
+    needs = Needs(inputs=bool(inputs or backward), weights=bool(backward), edits=True)
+    needs |= needs_of(matcher for entries in patches.values() for matcher, _ in entries)
     run = Runner(caches=False)  # Edits are closures, which may have changed since the last call.
 
     def build(invocation: Invocation) -> tuple[Lowered, Packed]:

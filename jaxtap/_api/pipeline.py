@@ -15,6 +15,7 @@ from jax.core import Tracer
 
 from jaxtap import _frontends
 from jaxtap._api.invocation import Invocation
+from jaxtap._frontends.calls import watching_calls
 from jaxtap._frontends.nnx_state import Packed
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Staged, stage
@@ -23,6 +24,7 @@ from jaxtap._sites import session
 from jaxtap._sites.annotate import Annotator, annotate
 from jaxtap._sites.session import Needs, Session
 from jaxtap._sites.survey import Survey
+from jaxtap._sites.transforms import marking_before_transforms
 
 _CACHED_PROGRAMS = 32
 
@@ -43,7 +45,11 @@ Lowered = Callable[..., tuple[Any, Any]]
 def tracing(needs: Needs) -> Iterator[Session]:
     is_outermost = not session.sessions()
     session.listening()
-    with session.open_session(needs) as opened, _frontends.intercepting() if is_outermost else contextlib.nullcontext():
+    with session.open_session(needs) as opened, contextlib.ExitStack() as undo:
+        if is_outermost:
+            undo.enter_context(marking_before_transforms)
+            undo.enter_context(_frontends.intercepting())
+        undo.enter_context(watching_calls(opened.needs))
         yield opened
 
 
@@ -53,7 +59,7 @@ def trace(invocation: Invocation, call: Callable[[Any], tuple[Any, Packed]] | No
 
     def flat(*arrays: Any) -> Any:
         session.own_trace()
-        with compat.own_tracebacks():
+        with compat.own_tracebacks(), session.running_user_code():
             outputs, packed = (call or invocation.call)(arrays)
         packs.append(packed)
         return outputs
@@ -92,7 +98,7 @@ class Runner:
         """The function's result, and what the wrapper adds to it."""
         is_eager = compat.staging_trace() is None and not session.sessions()
         key = invocation.key(self._closed_over()) if is_eager and self._caches else None
-        with session.room_to_recurse:
+        with session.room_to_recurse, session.interpreting():
             program = self._programs.get(key)
             if program is None:
                 lowered, packed = build(invocation)

@@ -18,32 +18,11 @@ from typing import Any
 import jax
 
 from jaxtap._frontends.observe import FrontEnd, is_stateful, observe, report_unseen, running, with_method
+from jaxtap._sites.containers import key_name
 from jaxtap._sites.labels import Address
-from jaxtap._sites.session import Session, Shared, listening, sessions
+from jaxtap._sites.replacing import Replacements, Shared
+from jaxtap._sites.session import Session, listening, sessions
 from jaxtap._sites.trees import flatten
-
-_ABSENT = object()
-
-
-class Replacements(contextlib.ExitStack):
-    """Attributes of classes and modules that are replaced until this is closed."""
-
-    def replace(self, owner: Any, name: str, value: Any) -> None:
-        self.callback(self._restore, owner, name, value, vars(owner).get(name, _ABSENT))
-        setattr(owner, name, value)
-
-    @staticmethod
-    def _restore(owner: Any, name: str, value: Any, original: Any) -> None:
-        if vars(owner).get(name) is not value:  # Someone has replaced it since; ours passes calls through.
-            return
-        if original is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
-
-
-def _key_name(key: Any) -> str:
-    return str(next(getattr(key, field) for field in ("key", "idx", "name") if hasattr(key, field)))
 
 
 def _is_method(name: str, attribute: Any) -> bool:
@@ -155,7 +134,7 @@ class AttributeFrontEnd(FrontEnd):
         """The outermost modules in a pytree."""
         for keys, leaf in jax.tree.leaves_with_path(value, self.is_node):
             if self.is_node(leaf):
-                yield tuple(map(_key_name, keys)), leaf
+                yield tuple(str(key_name(key)) for key in keys), leaf
 
     def outermost(self, value: Any) -> list[Any]:
         """The same without paths, which a dict with keys that cannot be sorted does not have."""

@@ -14,9 +14,11 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from jaxtap._frontends.attributes import AttributeFrontEnd, Replacements
+from jaxtap._frontends.attributes import AttributeFrontEnd
 from jaxtap._frontends.observe import Running
+from jaxtap._sites.containers import key_name
 from jaxtap._sites.labels import Address
+from jaxtap._sites.replacing import Replacements
 from jaxtap._sites.session import Session, sessions
 
 
@@ -101,7 +103,7 @@ class _Equinox(AttributeFrontEnd):
         nested: dict[Any, Any] = {}
         for keys, leaf in jax.tree.leaves_with_path(module):
             if eqx.is_array(leaf):
-                *owners, name = (getattr(key, "name", getattr(key, "idx", getattr(key, "key", None))) for key in keys)
+                *owners, name = map(key_name, keys)
                 level = nested
                 for owner in owners:
                     level = level.setdefault(owner, {})

@@ -32,6 +32,9 @@ class _Haiku(FrontEnd):
     def address(self, module: hk.Module, session: Session) -> Address:
         return (_name(module),)
 
+    def is_initializing(self, module: hk.Module) -> bool:
+        return hk.running_init()
+
     def weights(self, module: hk.Module) -> Any:
         nested: dict[str, Any] = {}
         for owner, params in hk.get_params().items():

@@ -53,6 +53,9 @@ class _Linen(FrontEnd):
     def weights(self, module: nn.Module) -> Any:
         return {} if module.scope is None else dict(module.variables)
 
+    def is_initializing(self, module: nn.Module) -> bool:
+        return module.scope is not None and module.is_initializing()
+
     def is_helper(self, module: nn.Module, method: str, caller: Running) -> bool:
         other = caller.module
         if module is other:

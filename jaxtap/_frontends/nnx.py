@@ -11,7 +11,8 @@ from typing import Any
 from flax import nnx
 from flax.nnx import graphlib, pytreelib
 
-from jaxtap._frontends.attributes import AttributeFrontEnd, Replacements
+from jaxtap._frontends.attributes import AttributeFrontEnd
+from jaxtap._sites.replacing import Replacements
 from jaxtap._sites.session import sessions
 
 

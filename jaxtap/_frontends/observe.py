@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from flax import nnx
-from jax.core import Tracer
+from jax.core import ShapedArray, Tracer
 from jax.extend import source_info_util
 
 from jaxtap._errors import explain
@@ -20,10 +19,9 @@ from jaxtap._interpreter import compat
 from jaxtap._sites import marks
 from jaxtap._sites.labels import Address, Call, Label
 from jaxtap._sites.session import Needs, Session, listening
-from jaxtap._sites.trees import cut, flatten, hides_tracers, is_array, is_inexact, is_number
+from jaxtap._sites.trees import Template, cut, flatten, hides_tracers, is_array, is_inexact, is_number
 
 _PATH_HINT = "jaxtap: this was raised in the module"
-_serials = itertools.count(1)
 
 
 @dataclasses.dataclass
@@ -36,6 +34,7 @@ class Running:
     function: Any
     address: Address
     submodules: dict[Any, Address] | None = None
+    has_begun: bool = False  # Whether the method's own code has been seen to start, where calls are watched.
 
 
 def running(session: Session) -> list[Running]:
@@ -60,6 +59,10 @@ class FrontEnd:
         """Whether a call merely continues the innermost one."""
         return module is caller.module
 
+    def is_initializing(self, module: Any) -> bool:
+        """Whether the module is being called to make its variables."""
+        return False
+
     def adopt(self, arguments: Any) -> None:
         """Sees the arguments of the traced function."""
 
@@ -74,8 +77,19 @@ def is_stateful(value: object) -> bool:
 
 
 def new_call(kind: str, name: str, **details: Any) -> Call:
-    loops, branches = compat.open_bodies()
-    return Call(kind, name, loops=loops, branches=branches, serial=next(_serials), **details)
+    return Call(kind, name, loops=compat.open_loops(), **details)
+
+
+def describe_value(call: Call, slot: str, value: Any) -> tuple[list[Any], Template, marks.Note]:
+    """The arrays and numbers in a Python value, the rest of it, and the note for a mark that gates none of them."""
+    leaves, template = cut(value, lambda leaf: is_array(leaf) or is_number(leaf), is_stateful, named=True)
+    constants = tuple((index, leaf) for index, leaf in enumerate(leaves) if is_number(leaf))
+    note = dataclasses.replace(marks.new_note(call, slot, template, leaves), gated=(), constants=constants)
+    if slot == "intermediates" and (hiding := [leaf for leaf in template.leaves if _hides_arrays(leaf)]):
+        kind = type(jax.typeof(hiding[0]) if isinstance(hiding[0], Tracer) else hiding[0]).__name__
+        reason = f"it has arrays in a {kind}, which jaxtap cannot take apart; tap the arrays"
+        note = dataclasses.replace(note, **{"caveat" if leaves else "problem": reason})
+    return leaves, template, note
 
 
 def mark_value(call: Call, slot: str, value: Any, needs: Needs, *, is_table: bool = False) -> Any:
@@ -83,7 +97,7 @@ def mark_value(call: Call, slot: str, value: Any, needs: Needs, *, is_table: boo
 
     `is_table` says that it was made from no array, so that NumPy arrays in it should stay such.
     """
-    leaves, template = cut(value, lambda leaf: is_array(leaf) or is_number(leaf), is_stateful)
+    leaves, template, note = describe_value(call, slot, value)
 
     def is_gated(leaf: Any) -> bool:
         # The code that follows may need a constant to stay one: for a shape, an index or an `if`.
@@ -94,16 +108,14 @@ def mark_value(call: Call, slot: str, value: Any, needs: Needs, *, is_table: boo
         return needs.edits or (is_inexact(jax.typeof(leaf)) and not (is_table and isinstance(leaf, np.ndarray)))
 
     gated = () if slot == "weights" else tuple(index for index, leaf in enumerate(leaves) if is_gated(leaf))
-    constants = tuple((index, leaf) for index, leaf in enumerate(leaves) if index not in gated and is_number(leaf))
-    note = dataclasses.replace(marks.new_note(call, slot, template, leaves), gated=gated, constants=constants)
-    if slot == "intermediates" and (hiding := [leaf for leaf in template.leaves if _hides_arrays(leaf)]):
-        reason = f"it has arrays in a {type(hiding[0]).__name__}, which jaxtap cannot take apart; tap the arrays"
-        note = dataclasses.replace(note, **{"caveat" if leaves else "problem": reason})
-    marked = marks.mark(note, leaves)
+    constants = tuple((index, number) for index, number in note.constants if index not in gated)
+    marked = marks.mark(dataclasses.replace(note, gated=gated, constants=constants), leaves)
     return template.fill(marked) if gated else value
 
 
 def _hides_arrays(leaf: Any) -> bool:
+    if isinstance(leaf, Tracer):  # A ref, a token or a hijax value. The tangent of an integer holds nothing.
+        return not isinstance(jax.typeof(leaf), ShapedArray)
     return isinstance(leaf, nnx.Variable) or (not is_stateful(leaf) and hides_tracers(leaf))
 
 
@@ -124,23 +136,25 @@ def holds_arrays(value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _marked_inputs(
-    call: Call, method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], needs: Needs
-) -> Iterator[tuple[list[Any], dict[str, Any]]]:
-    try:
-        order = list(inspect.signature(method).parameters)
-    except (TypeError, ValueError):
-        order = []
-    names = sorted(kwargs, key=lambda name: order.index(name) if name in order else len(order))
-    given: dict[Any, Any] = dict(enumerate(args)) | {name: kwargs[name] for name in names}
+def marked_inputs(call: Call, given: Mapping[Any, Any], needs: Needs) -> Iterator[dict[Any, Any]]:
+    """Marks the arguments that hold arrays, which come in signature order. Gives those to pass in their place."""
     keys = [key for key, value in given.items() if holds_arrays(value)]
     if len(keys) == 1:
         marked = [mark_value(call, "inputs", given[keys[0]], needs)]
     else:
         marked = mark_value(call, "inputs", tuple(given[key] for key in keys), needs)
-    passed = given | dict(zip(keys, marked, strict=True))
+    passed = dict(given) | dict(zip(keys, marked, strict=True))
     with _writing_through([(given[key], passed[key]) for key in keys]):
-        yield [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
+        yield passed
+
+
+def _in_signature_order(method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Any, Any]:
+    try:
+        order = list(inspect.signature(method).parameters)
+    except (TypeError, ValueError):
+        order = []
+    names = sorted(kwargs, key=lambda name: order.index(name) if name in order else len(order))
+    return dict(enumerate(args)) | {name: kwargs[name] for name in names}
 
 
 def _entries(container: Any) -> dict[Any, Any]:
@@ -211,7 +225,13 @@ def observe(
 
     addresses = {session.depth: with_method(entry.address, name) for session, entry in entered.items()}
     session = max(entered, key=lambda session: session.depth)
-    call = new_call("module", addresses[session.depth][-1], module_type=type(module), addresses=addresses)
+    call = new_call(
+        "module",
+        addresses[session.depth][-1],
+        module_type=type(module),
+        addresses=addresses,
+        is_init=front_end.is_initializing(module),
+    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(replacing_scopes(scopes, Label(call.name, call)))
         for each, entry in entered.items():
@@ -220,7 +240,8 @@ def observe(
         if session.needs.weights:
             mark_value(call, "weights", front_end.weights(module), session.needs)
         if session.needs.inputs:
-            args, kwargs = stack.enter_context(_marked_inputs(call, method, args, kwargs, session.needs))
+            passed = stack.enter_context(marked_inputs(call, _in_signature_order(method, args, kwargs), session.needs))
+            args, kwargs = [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
         is_table = not (args and is_array(args[0])) and not holds_arrays((args, kwargs))
         try:
             result = run(*args, **kwargs)

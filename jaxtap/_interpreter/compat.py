@@ -11,12 +11,14 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import jax
-from jax._src import config, core, debugging, sharding_impls
+from jax._src import config, core, debugging, sharding_impls, traceback_util
 from jax._src import source_info_util as source_info
+from jax._src.interpreters import ad as private_ad
+from jax._src.interpreters import batching as private_batching
 from jax._src.interpreters import partial_eval
 from jax.extend import linear_util, source_info_util
 from jax.extend.core import JaxprEqn
@@ -25,14 +27,23 @@ from jax.interpreters import ad
 
 # A jaxpr together with its constants: `ClosedJaxpr` in 0.10, `Jaxpr` later. Open jaxprs are accepted too.
 Jaxpr = Any
+TreeDef = Any  # `jax.tree_util.PyTreeDef`, which is no type to a checker.
 
 UNSPECIFIED = sharding_impls.UNSPECIFIED
 DebugEffect = debugging.DebugEffect
 
+# Every public transformation looks one of these up at each call, and gives it the function first.
+DIFFERENTIATIONS = ((private_ad, "linearize"), (private_ad, "jvp"))
+BATCHING = (private_batching, "batch")
+# A trace calls this for each value that it did not make.
+CONSTANTS = (partial_eval.DynamicJaxprTrace, "new_const")
+
 _JAX_SOURCE = os.path.join(os.path.dirname(jax.__file__), "_src", "")
 _CONTROL_FLOW = os.path.join(_JAX_SOURCE, "lax", "control_flow")
 _NUMERICS = tuple(_JAX_SOURCE + name for name in ("numpy", "scipy", "random", "third_party", "nn", "prng"))
-_FUNCTIONS = (*_NUMERICS, *(_JAX_SOURCE + name for name in ("ops", "image", "lax", "cudnn")))
+_CALLED_BY_NAME = (*_NUMERICS, *(_JAX_SOURCE + name for name in ("ops", "image", "cudnn")))
+_FUNCTIONS = (*_CALLED_BY_NAME, _JAX_SOURCE + "lax")
+_API_BOUNDARY = traceback_util.api_boundary(lambda: None).__code__
 
 source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
 
@@ -210,23 +221,52 @@ def atom_of(tracer: Any) -> Any:
     return tracer.val
 
 
+def trace_of(tracer: Any) -> Any:
+    return tracer._trace
+
+
+def is_made_by_running_trace(value: object) -> bool:
+    return isinstance(value, core.Tracer) and value._trace is core.trace_ctx.trace
+
+
+def lowered(value: Any) -> Any:
+    """A value without the tracers that only pass it on, such as that of a `vmap` which does not batch it."""
+    return core.full_lower(value)
+
+
+def tracer_for(trace: Any, variable: Any) -> Any:
+    """Another tracer for one of a running trace's variables."""
+    return trace.var_to_tracer(variable, source_info.current())
+
+
+def stale_constants() -> list[Any]:
+    """The tracers of finished traces that the running one has used. JAX itself notices them only much later."""
+    trace: Any = staging_trace()
+    constants = list(trace.frame.constvar_to_val.values()) if trace is not None else []
+    return list(filter(has_escaped, constants))
+
+
+def has_escaped(value: object) -> bool:
+    """Whether a value is a tracer of a trace that is over."""
+    return isinstance(value, core.Tracer) and (
+        is_stale(value) if is_staging_tracer(value) else not value._trace.is_valid()
+    )
+
+
 def is_differentiating() -> bool:
     return any(type(trace).__name__ in ("JVPTrace", "LinearizeTrace") for trace in _traces())
 
 
-def open_bodies() -> tuple[int, int]:
-    """How many loop bodies and how many branches JAX is tracing around the caller.
+def open_loops() -> int:
+    """How many loop bodies JAX is tracing around the caller.
 
     It reads the call stack, since the chain of traces is cut at each function with a custom derivative.
     """
-    loops = branches = 0
-    frame = sys._getframe()
+    loops, frame = 0, sys._getframe()
     while frame is not None:
         code, frame = frame.f_code, frame.f_back
-        if code.co_name in ("_create_jaxpr", "cond", "switch") and code.co_filename.startswith(_CONTROL_FLOW):
-            loops += code.co_name == "_create_jaxpr"
-            branches += code.co_filename.endswith("conditionals.py")
-    return loops, branches
+        loops += code.co_name == "_create_jaxpr" and code.co_filename.startswith(_CONTROL_FLOW)
+    return loops
 
 
 def is_hoisting() -> bool:
@@ -263,6 +303,10 @@ def own_tracebacks() -> Iterator[None]:
         state.context = previous
 
 
+def current_traceback() -> Any:
+    return source_info.current().traceback
+
+
 def callers(eqn: JaxprEqn) -> list[CodeType]:
     """The functions that were running when an equation was traced, innermost first, up to its jaxpr's own."""
     traceback = eqn.source_info.traceback
@@ -286,6 +330,20 @@ def jax_callers(eqn: JaxprEqn) -> Iterator[CodeType]:
 def is_from_numerics(eqn: JaxprEqn) -> bool:
     """Whether `jax.numpy`, `jax.scipy` or `jax.random` made an equation."""
     return any(code.co_filename.startswith(_NUMERICS) for code in jax_callers(eqn))
+
+
+def is_internal_call(code: CodeType, caller: FrameType | None) -> bool:
+    """Whether a call is one of JAX's machinery by JAX itself. Those of its numerical functions never are."""
+    if not code.co_filename.startswith(_JAX_SOURCE) or code.co_filename.startswith(_CALLED_BY_NAME):
+        return False
+    while caller is not None and caller.f_code is _API_BOUNDARY:
+        caller = caller.f_back
+    return caller is not None and caller.f_code.co_filename.startswith(_JAX_SOURCE)
+
+
+def softmax_has_no_equation() -> bool:
+    """Whether `jax.nn.softmax` leaves only the equations of its parts, as it does by default in 0.10."""
+    return not config.softmax_custom_jvp.value
 
 
 def is_jax_function(jaxpr: Jaxpr) -> bool:

@@ -30,8 +30,10 @@ class Guard:
     """Whether a branch or a loop step really runs, where `vmap` makes it execute regardless."""
 
     mask: Any
-    # If the mask has axes already: how many `vmap`s enclose its loop.
-    vmaps: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def is_batched(self) -> bool:
+        return self.mask.ndim > 0
 
 
 class Context(NamedTuple):
@@ -173,7 +175,7 @@ class Interpreter:
         """Gives new equations the source line of `eqn` and its name stack, or the first `depth` entries of that."""
         entries = self.scopes(eqn.source_info.name_stack.stack[:depth])
         stack = source_info_util.current_name_stack() + source_info_util.NameStack(entries)
-        with source_info_util.user_context(eqn.source_info.traceback, name_stack=stack):
+        with source_info_util.user_context(self.traceback(eqn), name_stack=stack):
             yield
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
@@ -192,6 +194,10 @@ class Interpreter:
         """The name stack entries that an equation is bound under."""
         return entries
 
+    def traceback(self, eqn: JaxprEqn) -> Any:
+        """The traceback that an equation is bound with."""
+        return eqn.source_info.traceback
+
     def carry(self, loop: JaxprEqn, carry: list[Any], frame: Frame) -> list[Any]:
         """Sees the carry at the end of a loop's body."""
         return carry
@@ -207,10 +213,6 @@ class Interpreter:
         """
         with primal_replaced(eqn, primal) as params:
             return eqn.primitive.bind(*args, **params)
-
-    def vmaps_around(self, frame: Frame) -> int:
-        """How many `vmap`s enclose the current equation. Only a pass that uses guards has to know."""
-        return 0
 
 
 @contextlib.contextmanager

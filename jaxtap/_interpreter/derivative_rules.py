@@ -9,12 +9,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jaxtap._interpreter import compat
 
 # Takes a rule that has its arguments bound, and the extra operands. Returns what the rule does.
 Wrapper = Callable[[Callable[[], Any], Sequence[Any]], Any]
+
+
+def following(extras: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    """`extras`, with tangents only if one of `operands` has. So they never make a rule run that would not have."""
+
+    @jax.custom_jvp
+    def follow(extras: list[Any], operands: list[Any]) -> list[Any]:
+        return extras
+
+    def jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+        if any(type(tangent) is not SymbolicZero for tangent in tangents[1]):
+            return primals[0], tangents[0]
+        return follow(*primals), [SymbolicZero(jax.typeof(extra).to_tangent_aval()) for extra in primals[0]]
+
+    follow.defjvp(jvp, symbolic_zeros=True)
+    return follow(list(extras), list(operands)) if extras else []
 
 
 def wrap_rules(params: dict[str, Any], count: int, extras: Sequence[Any], wrapper: Wrapper) -> dict[str, Any]:

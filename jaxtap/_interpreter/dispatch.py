@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxtap._interpreter import compat
@@ -155,7 +156,14 @@ class _Dispatcher(Interpreter):
 
 def as_arrays(results: Any) -> Any:
     """A result that is a constant of its jaxpr comes back as a NumPy or Python value."""
-    return jax.tree.map(lambda result: result if isinstance(result, jax.Array) else jnp.asarray(result), results)
+
+    def as_array(result: Any) -> Any:
+        aval = jax.typeof(result)
+        if isinstance(result, jax.Array) or not isinstance(aval, ShapedArray):
+            return result
+        return np.asarray(result) if aval.dtype == jax.dtypes.float0 else jnp.asarray(result)
+
+    return jax.tree.map(as_array, results)
 
 
 def dispatch(program: Staged, args: Sequence[Any]) -> Any:

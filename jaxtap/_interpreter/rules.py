@@ -159,7 +159,7 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Fram
 
     def rewritten(*values: Any) -> tuple[list[Any], Harvest]:
         step, mask, carry = _split(values, len(first_step), len(first_mask))
-        guard = Guard(mask[0], interpreter.vmaps_around(frame) if batched else None) if mask else None
+        guard = Guard(mask[0]) if mask else None
         inner = frame.inside(step=step[0] if step else None, guard=guard)
         return interpreter.carry(eqn, interpreter.run(body, [*consts, *carry], inner), inner), inner.harvest
 

@@ -1,4 +1,4 @@
-"""Replaces the derivative of a module or scope by the user's rule."""
+"""Replaces the derivative of a site by the user's rule."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from jax.interpreters import ad
 from jaxtap._errors import explain
 from jaxtap._interpreter.core import Staged, stage
 from jaxtap._lowering.backward_taps import is_zero, reverse_mode_only
-from jaxtap._lowering.base import hidden
 from jaxtap._lowering.edits import conformed, leaves_like
 from jaxtap._lowering.events import is_send
 from jaxtap._lowering.stripping import without
-from jaxtap._sites.labels import Label
+from jaxtap._sites.labels import Label, hidden
+from jaxtap._sites.session import interpreting, running_user_code
 from jaxtap._sites.trees import Template, is_inexact
 
 
@@ -29,7 +29,7 @@ class BackwardCall:
 
     Attributes:
         inputs: As `Taps.inputs` would hold them.
-        weights: The module's variables, nested by name. Empty for a plain scope.
+        weights: The module's variables, nested by name. Empty for any other site.
         output: What the call returned.
         pullback: Takes an adjoint of `output`, and returns the default `(input_adjoints, weight_adjoints)`.
     """
@@ -130,19 +130,22 @@ class CustomDerivative:
 
         def pullback(adjoint: Any) -> tuple[Any, Any]:
             # Only now, since a rule may exist because JAX cannot take the default derivative.
-            with jax.named_scope(Label("jaxtap", role="recomputed")):
+            with jax.named_scope(Label("jaxtap", role="recomputed")), interpreting():
                 _, pull = jax.vjp(lambda *both: run(*both, rest)[0], inputs, weights)
                 found = pull(
                     _cotangents(self.output, adjoint, outputs, f"The adjoint for the pullback of {self.path!r}")
                 )
             return (
-                self.inputs.fill(list(map(_adjoint_or_none, found[0], inputs))),
-                self.weights.fill(list(map(_adjoint_or_none, found[1], weights))),
+                self.inputs.present(list(map(_adjoint_or_none, found[0], inputs))),
+                self.weights.present(list(map(_adjoint_or_none, found[1], weights))),
             )
 
-        call = BackwardCall(self.inputs.fill(inputs), self.weights.fill(weights), self.output.fill(outputs), pullback)
+        call = BackwardCall(
+            self.inputs.present(inputs), self.weights.present(weights), self.output.present(outputs), pullback
+        )
         try:
-            result = self.rule(call, self.output.fill(adjoints))
+            with running_user_code():
+                result = self.rule(call, self.output.present(adjoints))
         except Exception as error:
             explain(error, f"jaxtap: this was raised by the backward rule of {self.path!r}.")
             raise

@@ -14,16 +14,11 @@ from jax.extend.core import JaxprEqn
 from jaxtap._interpreter.core import RULES, Context, Frame, Harvest, Interpreter, Position, Staged, bind
 from jaxtap._lowering.stripping import without
 from jaxtap._sites import marks
-from jaxtap._sites.labels import Label
+from jaxtap._sites.labels import hidden
 from jaxtap._sites.session import listening
 
 # Takes the operands of a mark. At a gate it returns them, perhaps changed.
 Action = Callable[[list[Any], Frame], Any]
-
-
-def hidden() -> Any:
-    """A scope for jaxtap's own operations, in which an enclosing jaxtap call finds no sites."""
-    return jax.named_scope(Label("jaxtap", role="hidden"))
 
 
 class Lowering(Interpreter):

@@ -17,10 +17,11 @@ from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Frame, Harvest, Staged, Store, stage
 from jaxtap._interpreter.lanes import lane_max
 from jaxtap._lowering.backward_taps import tap_backward
-from jaxtap._lowering.base import Lowering, call_with_derivative, hidden, jvp_of
+from jaxtap._lowering.base import Lowering, call_with_derivative, jvp_of
 from jaxtap._lowering.events import Block, Channel, Listener, send
 from jaxtap._lowering.plan import Item, Plan
 from jaxtap._lowering.values import Reading, per_example
+from jaxtap._sites.labels import hidden
 from jaxtap._sites.places import LOOPS
 from jaxtap._sites.trees import is_key
 
@@ -112,7 +113,7 @@ class _Streamer(Lowering):
             axes = [axis for axis in spot.place.axes if axis.kind != "vmap"]
             mesh_axes = (*mapped_outside, *(name for axis in axes for name, _ in axis.mesh_axes))
             last_shard_map = max((i for i, axis in enumerate(axes) if axis.kind not in LOOPS), default=0)
-            channel = Channel(delivery.listener, item.node.path, item.attribute, mesh_axes)
+            channel = Channel(delivery.listener, item.node.path, item.attribute, mesh_axes, spot.note.template)
             if item.deferred:
                 assert spot.gate is not None
                 self.after[spot.gate].append(functools.partial(self._tap, item, channel))
@@ -179,7 +180,7 @@ class _Streamer(Lowering):
             reading, levels=tuple(None if each is None else levels for each in reading.levels)
         )
         operands = [jax.lax.stop_gradient(operand) for operand in operands]
-        value = note.template.fill(reading.leaves(operands, self.reduce, str(item)))
+        value = reading.leaves(operands, self.reduce, str(item))
         ran = reading.mask(operands, levels)
         conditions = []
         if note.guards or self.delivery.when is not None:
@@ -201,7 +202,7 @@ class _Streamer(Lowering):
         assert when is not None
 
         def checked(example: Any) -> Any:
-            verdict = jnp.asarray(when(example))
+            verdict = jnp.asarray(when(item.readings[0].spot.note.template.present(example)))
             if verdict.shape or verdict.dtype != np.bool_:
                 raise TypeError(f"it returned {verdict.dtype}{list(verdict.shape)}")
             return verdict

@@ -20,19 +20,24 @@ from jaxtap._lowering.values import lanes_back, lanes_first, levels_of
 from jaxtap._sites.labels import Label
 from jaxtap._sites.marks import Note
 from jaxtap._sites.places import Axis, Place
+from jaxtap._sites.session import running_user_code
 from jaxtap._sites.trees import Template, is_array, is_inexact, is_number
+
+_LEAKED = (
+    "uses a value that was kept from inside a jit, remat, loop, branch or vmap, and exists only there. If another "
+    "edit kept it, capture it first with jaxtap.transform, and then give it to jaxtap.patch."
+)
 
 
 def leaves_like(template: Template, value: Any, what: str) -> list[Any]:
     """The entries of `value` in the holes of `template`."""
-    holes, structure = jax.tree.flatten(template.fill(range(len(template.holes))))
     try:
-        found = dict(zip(holes, structure.flatten_up_to(value), strict=True))
+        return template.values_of(value)
     except (ValueError, TypeError) as error:
+        structure = jax.tree.structure(template.present(range(len(template.holes))))
         raise ValueError(
             f"{what} has the structure {jax.tree.structure(value)}, but the site's is {structure}. Keep its structure."
         ) from error
-    return [found[hole] for hole in sorted(found)]
 
 
 def conformed(new: Any, aval: Any, what: str) -> Any:
@@ -103,7 +108,7 @@ class Edit:
             with jax.ensure_compile_time_eval() if unreached else contextlib.nullcontext():
                 zeros = {index: jnp.zeros(note.avals[index].shape, note.avals[index].dtype) for index in unreached}
                 given = [(dict(note.constants) | zeros | present).get(index) for index in range(len(note.avals))]
-                new = leaves_like(note.template, self._call(note.template.fill(given), steps), self.what)
+                new = leaves_like(note.template, self._call(note.template.present(given), steps), self.what)
             self._check_absent(note, new)
             return tuple(conformed(new[index], jax.typeof(old), self.what) for index, old in present.items())
 
@@ -119,11 +124,19 @@ class Edit:
             raise
 
     def _call(self, value: Any, steps: tuple[Any, ...]) -> Any:
+        known = set(map(id, compat.stale_constants()))
         try:
-            return self.change(value, **({"step": steps} if _takes_step(self.change) else {}))
+            with running_user_code():
+                result = self.change(value, **({"step": steps} if _takes_step(self.change) else {}))
+        except jax.errors.UnexpectedTracerError as error:
+            raise ValueError(f"{self.what} {_LEAKED}") from error
         except Exception as error:
             explain(error, f"jaxtap: this was raised by {self.what[0].lower()}{self.what[1:]}.")
             raise
+        used = [stale for stale in compat.stale_constants() if id(stale) not in known]
+        if used or any(map(compat.has_escaped, jax.tree.leaves(result))):
+            raise ValueError(f"{self.what} {_LEAKED}")
+        return result
 
     def _check_absent(self, note: Note, new: Sequence[Any]) -> None:
         """Refuses a change to a leaf that does not pass the gate, since it could not take effect."""

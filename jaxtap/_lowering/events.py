@@ -19,6 +19,7 @@ from jax.interpreters import partial_eval as pe
 from jaxtap._errors import warn
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.effect import stay_in_loop, tap_effect
+from jaxtap._sites.trees import Template
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -96,7 +97,8 @@ class Channel:
     path: str
     kind: str
     mesh_axes: tuple[str, ...]
-    structure: Any = None
+    template: Template
+    structure: Any = None  # Of a block's `value`, a list that fills the template.
 
     def receive(self, count: Any, indices: Any, ran: Any, *leaves: Any) -> None:
         count = int(count)
@@ -104,7 +106,7 @@ class Channel:
         indices, loops = np.asarray(indices)[:count], np.shape(indices)[1] - len(self.mesh_axes)
         steps = map(tuple, indices[:, :loops].tolist())
         shard = dict(zip(self.mesh_axes, indices[0, loops:].tolist(), strict=True)) if count else {}
-        values = map(self.structure.unflatten, rows)
+        values = (self.template.present(self.structure.unflatten(row)) for row in rows)
         masks = np.array(ran)[:count]
         self.listener.deliver([Event(self.path, self.kind, v, s, shard, m) for s, v, m in zip(steps, values, masks)])  # noqa: B905
 

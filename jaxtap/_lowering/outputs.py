@@ -16,11 +16,13 @@ from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Frame, Harvest, Position, Staged, Store
-from jaxtap._lowering.base import Lowering, hidden
+from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.plan import Item, Plan, is_while_loop
 from jaxtap._lowering.values import Levels, Reading, guard_levels, masked, reduce_leaf
+from jaxtap._sites.labels import hidden
 from jaxtap._sites.places import Axis
 from jaxtap._sites.survey import Node, Spot
+from jaxtap._sites.trees import Template, bare
 from jaxtap._taps.contents import ATTRIBUTES, PathMap, Summary
 from jaxtap._taps.taps import Taps
 
@@ -77,7 +79,9 @@ class _Output:
     attribute: str
     node: Node
     axes: Sequence[Axis]
-    assemble: Callable[[Harvest], tuple[Any, Any]]  # The value, and for each array in it how many axes lead.
+    template: Template
+    # For each hole of the template: its value, and how many axes lead in the arrays of that.
+    assemble: Callable[[Harvest], list[tuple[Any, int]]]
 
 
 class _Capture(Lowering):
@@ -125,27 +129,25 @@ class _Capture(Lowering):
             if levels is not None
         }
 
-        def leaf(harvest: Harvest, index: int) -> tuple[Any, Any]:
+        def leaf(harvest: Harvest, index: int) -> tuple[Any, int]:
             parts = [
                 (_arranged(harvest[key][index], axes, levels), levels)
                 for key, reading in zip(keys, item.readings, strict=True)
                 if (levels := reading.levels[index]) is not None
             ]
             if not parts:
-                return None, None
+                return None, 0
             value, levels = functools.reduce(jnp.add, [part for part, _ in parts]), parts[0][1]
             leading = len(_leading(axes, levels))
             if late is not None:
                 value = reduce_leaf(late, value, leading, str(item))
                 value = masked(_arranged(harvest[masks[levels]], axes, levels), value) if levels in masks else value
-            return value, jax.tree.map(lambda _: leading, value)
+            return value, leading
 
-        def assemble(harvest: Harvest) -> tuple[Any, Any]:
-            leaves = [leaf(harvest, index) for index in range(len(first.levels))]
-            template = first.spot.note.template
-            return template.fill([value for value, _ in leaves]), template.fill([leading for _, leading in leaves])
+        def assemble(harvest: Harvest) -> list[tuple[Any, int]]:
+            return [leaf(harvest, index) for index in range(len(first.levels))]
 
-        return _Output(item.attribute, item.node, axes, assemble)
+        return _Output(item.attribute, item.node, axes, first.spot.note.template, assemble)
 
     @staticmethod
     def _is_conditional(spot: Spot) -> bool:
@@ -169,7 +171,9 @@ class _Capture(Lowering):
     @staticmethod
     def _leading_only(attribute: str, node: Node, key: int, axes: Sequence[Axis], levels: Levels) -> _Output:
         leading = len(_leading(axes, levels))
-        return _Output(attribute, node, axes, lambda harvest: (_arranged(harvest[key], axes, levels), leading))
+        return _Output(
+            attribute, node, axes, bare(1), lambda harvest: [(_arranged(harvest[key], axes, levels), leading)]
+        )
 
     def counts_steps(self, loop: JaxprEqn) -> bool:
         return False
@@ -183,17 +187,20 @@ class _Capture(Lowering):
         found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
         ranks, sizes = [], {}
         for output in sorted(self.outputs, key=lambda output: output.node.order):
-            value, leading = output.assemble(harvest)
+            holes = output.assemble(harvest)
+            value = output.template.present([part for part, _ in holes])
+            leading = {id(array): count for part, count in holes for array in jax.tree.leaves(part)}
             found[output.attribute][output.node.path] = value
             arrays = jax.tree.leaves(value)
-            own = tuple(jnp.ndim(array) - count for array, count in zip(arrays, jax.tree.leaves(leading), strict=True))
+            own = tuple(jnp.ndim(array) - leading.get(id(array), 0) for array in arrays)
             ranks.append((output.attribute, output.node.path, own))
             sizes[f"{output.attribute}[{output.node.path!r}]"] = sum(_bytes(array, output.axes) for array in arrays)
         _check_size(sizes, self.request.max_bytes)
         skipped = [(node.path, *entry) for node, reasons in self.plan.skipped.items() for entry in reasons.items()]
         paths = tuple(node.path for node in self.plan.sites)
+        aliases = {node.path: node.alias for node in self.plan.sites if node.alias}
         summary = Summary(paths, tuple(skipped), self.request.reduce is not None, tuple(ranks))
-        return Taps(**{attribute: PathMap(values) for attribute, values in found.items()}, _summary=summary)
+        return Taps(**{attribute: PathMap(values, aliases) for attribute, values in found.items()}, _summary=summary)
 
 
 def _bytes(array: Any, axes: Sequence[Axis]) -> int:

@@ -17,7 +17,7 @@ from jaxtap._lowering.backward_rules import CustomDerivative
 from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.edits import Edit
-from jaxtap._lowering.plan import layout_warnings
+from jaxtap._lowering.plan import borrowed_reason, layout_warnings
 from jaxtap._paths import listed
 from jaxtap._sites.marks import Note
 from jaxtap._sites.selection import Matcher
@@ -29,11 +29,11 @@ from jaxtap._sites.trees import cut, is_inexact
 Patches = Mapping[str, Sequence[tuple[Matcher, Any]]]
 
 _KINDS = {
-    "intermediates": ("module", "scope", "tag", "op"),
-    "inputs": ("module", "scope"),
+    "intermediates": ("module", "scope", "tag", "op", "call"),
+    "inputs": ("module", "scope", "op", "call"),
     "carries": ("loop",),
-    "adjoints": ("module", "scope", "tag", "op", "loop"),
-    "backward": ("module", "scope"),
+    "adjoints": ("module", "scope", "tag", "op", "call", "loop"),
+    "backward": ("module", "scope", "op", "call"),
 }
 _DIFFERENTIATED = "the function has differentiated it already; patch the loss, not the step that takes its gradient"
 _BYPASSED = (
@@ -67,7 +67,7 @@ class _Patcher(Lowering):
         nodes: dict[Node, None] = {}
         for keyword, entries in patches.items():
             for matcher, change in entries:
-                matches = matcher.select(survey.sites)
+                matches = matcher.select(survey)
                 if not (fitting := [node for node in matches if node.call.kind in _KINDS[keyword]]):
                     raise ValueError(
                         f"`{keyword}` edits sites of kind {listed(_KINDS[keyword])}, and {matcher} matches only "
@@ -78,13 +78,14 @@ class _Patcher(Lowering):
                 for node in fitting:
                     self._plan(keyword, node, change if callable(change) else len(self.replacements) - 1)
                     nodes[node] = None
-        for message in layout_warnings(survey, list(nodes)):
+        for message in layout_warnings(list(nodes)):
             warn(message)
 
     def _plan(self, keyword: str, node: Node, change: Any) -> None:
         slot = "inputs" if keyword == "inputs" else node.main_slot
         _refuse(keyword, node, node.problem_with(slot))
         spot, what = node.values[slot], f"The `{keyword}` edit of {node.path!r}"
+        _refuse(keyword, node, borrowed_reason(spot.note.borrowed) if spot.note.borrowed else None)
         if keyword == "adjoints" and spot.place.passes:
             adjoints = node.adjoints[slot]
             _refuse(keyword, node, None if adjoints else "the function's own backward pass does not reach it")

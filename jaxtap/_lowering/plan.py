@@ -74,7 +74,7 @@ class Request:
 
     @property
     def needs(self) -> Needs:
-        return Needs(inputs=self.wants("inputs"), ops=self.selection.ops)
+        return Needs(inputs=self.wants("inputs")) | self.selection.needs
 
     def wants(self, slot: str) -> bool:
         """Whether the value in a slot, or its adjoint, is asked for."""
@@ -117,7 +117,7 @@ class Plan:
 
 def make_plan(survey: Survey, request: Request, probing: Probing | None = None) -> Plan:
     """Plans a capture, and raises or warns about what it will lack. `probing` is given by the gradient calls."""
-    sites, by_entry = request.selection.select(survey.sites)
+    sites, by_entry = request.selection.select(survey)
     plan = Plan(survey, request, sites)
     has_adjoints = probing is not None or survey.differentiates or request.streams
     if request.by_name and not has_adjoints and (named := [a for a in request.attributes if a in ADJOINTS]):
@@ -179,6 +179,15 @@ def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) ->
         plan.items.append(Item(node, attribute, readings))
     if lacking := [index for index in inexact if all(reading.levels[index] is None for reading in readings)]:
         plan.skipped[node][attribute] = f"its leaves {lacking} are constants to the differentiation, and hold None"
+    if borrowed := [index for index in inexact if index in value.note.borrowed]:
+        plan.skipped[node][attribute] = borrowed_reason(borrowed)
+
+
+def borrowed_reason(leaves: Sequence[int]) -> str:
+    return (
+        f"the function returns its leaves {list(leaves)} twice or without computing them, so their uses cannot be "
+        "told from others; name the result with jaxtap.tap"
+    )
 
 
 def _can_be_summed(plan: Plan, readings: Sequence[Reading], is_probed: bool) -> bool:
@@ -222,7 +231,7 @@ def _report(plan: Plan, by_entry: Mapping[Matcher, Sequence[Node]]) -> None:
     if lacking := [node for node in plan.skipped if is_lacking(node)]:
         where = "No events will come" if request.streams else "`taps.skipped` lists what could not be captured"
         messages.append(f"{where} for {len(lacking)} selected site(s):{_reasons(plan, lacking)}")
-    messages.extend(layout_warnings(plan.survey, list(captured)))
+    messages.extend(layout_warnings(list(captured)))
     if messages:
         warn("\n".join(messages))
 
@@ -231,13 +240,13 @@ def is_while_loop(node: Node) -> bool:
     return node.call.kind == "loop" and node.call.name == "while"
 
 
-def layout_warnings(survey: Survey, nodes: Sequence[Node]) -> list[str]:
+def layout_warnings(nodes: Sequence[Node]) -> list[str]:
     """What to say about sites that a `vmap` rearranged before jaxtap could see them."""
-    if not (paths := [node.path for node in nodes if survey.is_laid_out_by_jax(node)]):
+    if not (paths := [node.path for node in nodes if node.was_batched_before]):
         return []
     message = (
-        f"The function applies vmap to {listed(paths, 4)} before jaxtap can see all of it. Values come as JAX laid "
-        "them out: the batch axis of a plain scope, loop or op may be anywhere and is reduced with the rest, and a "
-        "batched cond shows both branches and has no `ran`. To fix it, vmap jaxtap.instrument(fn) instead of fn."
+        f"The jaxpr that holds {listed(paths, 4)} was batched by vmap before jaxtap was called. The batch axis may be "
+        "anywhere and is reduced with the rest, and a batched cond shows both branches and has no `ran`. To fix it, "
+        "give jaxtap the function that was traced."
     )
     return [message]

@@ -51,7 +51,7 @@ def differentiate(program: Staged, wrt: Sequence[int], request: Request, session
     survey = Survey(program.jaxpr, session)
     spots = {
         (node.call, slot): spot
-        for node in filter(request.selection.matches, survey.sites)
+        for node in request.selection.matching(survey.sites)
         for slot, spot in node.values.items()
         if ADJOINT_OF.get(slot) in request.attributes and not (spot.problem or spot.place.in_custom_call)
     }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
-import itertools
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,16 +29,16 @@ from jaxtap._interpreter.core import (
     primal_replaced,
     stage,
 )
-from jaxtap._interpreter.derivative_rules import wrap_rules
+from jaxtap._interpreter.derivative_rules import following, wrap_rules
 from jaxtap._interpreter.effect import tap_effect
 from jaxtap._interpreter.rules import is_batched_loop
 from jaxtap._sites import marks
 from jaxtap._sites.carries import user_carry
-from jaxtap._sites.labels import Call, Label
+from jaxtap._sites.labels import Call, Label, hidden
 from jaxtap._sites.places import Place, is_loop_site, locate
-from jaxtap._sites.session import Needs, listening
+from jaxtap._sites.session import Needs, interpreting, listening, running_user_code
 from jaxtap._sites.spans import Span, find_spans, free_variables, last_uses
-from jaxtap._sites.trees import Template, cut, is_array, is_array_type
+from jaxtap._sites.trees import bare, cut, is_array_type
 
 
 def site_of(eqn: JaxprEqn, place: Place, ops: Sequence[str]) -> Call | None:
@@ -50,14 +50,10 @@ def site_of(eqn: JaxprEqn, place: Place, ops: Sequence[str]) -> Call | None:
     if not ops or place.in_jax_function or marks.is_mark(eqn) or not eqn.outvars or compat.is_inline(eqn):
         return None
     name = compat.op_name(eqn)
-    if name == place.custom_call:  # A rule that calls its own function, or a `jit` of that, is the same op.
+    # A rule that calls its own function, or a `jit` of that, is the same op.
+    if name == place.custom_call or any(scope.entry.name == f"@{name}" for scope in place.scopes):
         return None
     return Call("op", f"@{name}") if any(fnmatch.fnmatchcase(name, op) for op in ops) else None
-
-
-def bare(count: int) -> Template:
-    """One value bare, any other number as a tuple."""
-    return cut(0 if count == 1 else (0,) * count, lambda _: True)[1]
 
 
 class Annotator(Interpreter):
@@ -90,13 +86,17 @@ class Annotator(Interpreter):
             starts[span.start].append(span)
             stops[span.stop - 1].insert(0, span)
         last_use = last_uses(jaxpr) if starts else {}
+        definitions = functools.cache(lambda: {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars})
         self.environments.append(env)
         for index, eqn in enumerate(jaxpr.eqns):
             here = frame.at(index)
             self.places[here.position], self.parents[here.position] = places[index], eqn
             for span in starts.get(index, ()):
                 self._open(span, jaxpr.eqns[span.start : span.stop], env, frame)
-            self.execute(eqn, env, here)
+            if _is_request(eqn):
+                self._grant(eqn, definitions(), env, here)
+            else:
+                self.execute(eqn, env, here)
             for span in stops.get(index, ()):
                 self._close(span, jaxpr.eqns[span.start : span.stop], last_use, env, frame)
         self.environments.pop()
@@ -132,28 +132,39 @@ class Annotator(Interpreter):
         with self.source(near, span.scope.depth + 1):
             env.write(variables, self._mark(note, values, frame))
 
+    def _grant(self, request: JaxprEqn, definitions: dict[Any, JaxprEqn], env: Environment, frame: Frame) -> None:
+        """Marks what a Python function returned. The equations after it read the marked values."""
+        note = request.params["note"]
+
+        def is_own(atom: Any) -> bool:
+            if isinstance(atom, Literal) or atom not in definitions or request.invars.count(atom) > 1:
+                return False
+            entries = definitions[atom].source_info.name_stack.stack
+            return any(getattr(entry.name, "call", None) is note.call for entry in entries)
+
+        atoms = note.split(request.invars)[0]
+        gated = tuple(index for index, atom in enumerate(atoms) if is_own(atom))
+        borrowed = tuple(index for index in note.present if index not in gated and index not in dict(note.constants))
+        note = dataclasses.replace(note, phase="value", gated=gated, borrowed=borrowed)
+        with self.source(request):
+            marked = self._mark(note, env.read(atoms), frame)
+        env.write([atoms[index] for index in gated], [marked[index] for index in gated])
+
     def _mark(self, note: marks.Note, leaves: list[Any], frame: Frame) -> list[Any]:
         note, guards = self._guarded(note, frame)
         return marks.mark(note, leaves, guards)
 
     def _guarded(self, note: marks.Note, frame: Frame) -> tuple[marks.Note, list[Any]]:
         """Adds the guards of the enclosing branches and loops to a mark."""
-        masks = []
-        for guard in frame.context.guards:
-            lanes: marks.Lanes | None = (None,) * len(note.sizes)
-            if guard.vmaps is not None:
-                if None in note.sizes:  # The value's axes are unknown, so no mask can be lined up with them.
-                    continue
-                lanes = _lanes_of_mask(guard.mask.shape, note.sizes, guard.vmaps)
-            if lanes is None:
-                problem = "it is unclear which vmap batches its while_loop; vmap jaxtap.instrument(fn) instead of fn"
-                return dataclasses.replace(note, problem=problem), masks
-            note = dataclasses.replace(note, lanes=(*note.lanes, lanes))
-            masks.append(guard.mask)
-        return note, masks
+        # A mask that a `vmap` had batched before jaxtap was called cannot be lined up with the value's axes.
+        masks = [guard.mask for guard in frame.context.guards if not guard.is_batched]
+        unbatched = (None,) * len(note.sizes)
+        return dataclasses.replace(note, lanes=(*note.lanes, *[unbatched] * len(masks))), masks
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         if marks.is_mark(eqn):
+            if eqn.params["note"].phase == "alias":
+                return args
             leaves, guards, spares = eqn.params["note"].split(args)
             note, more = self._guarded(eqn.params["note"], frame)
             return bind(eqn, [*leaves, *guards, *more, *spares], {"note": note})
@@ -165,10 +176,21 @@ class Annotator(Interpreter):
             self.loops[frame.position] = call
             with jax.named_scope(Label(call.name, call, "silent")):
                 return super().equation(eqn, args, frame)
-        leaves, template = cut(super().equation(eqn, args, frame), is_array)
+        if call.kind == "op" and self.needs.inputs:
+            closed_over = eqn.params.get("num_consts", 0)
+            args = [
+                *args[:closed_over],
+                *self._mark_list(call, "inputs", args[closed_over:], eqn.invars[closed_over:], frame),
+            ]
+        return self._mark_list(call, "intermediates", super().equation(eqn, args, frame), eqn.outvars, frame)
+
+    def _mark_list(self, call: Call, slot: str, values: list[Any], atoms: Sequence[Any], frame: Frame) -> list[Any]:
+        """Marks the arrays among an equation's operands or results."""
+        indices = [index for index, atom in enumerate(atoms) if is_array_type(atom.aval)]
+        leaves = [values[index] for index in indices]
+        note = marks.new_note(call, slot, bare(len(leaves)), leaves, len(self.places[frame.position].vmaps))
         with jax.named_scope(Label(call.name, call, "silent")):
-            note = marks.new_note(call, "intermediates", bare(len(leaves)), leaves, len(place.vmaps))
-            return template.fill(self._mark(note, leaves, frame))
+            return marks.replaced(values, indices, self._mark(note, leaves, frame))
 
     def carry(self, loop: JaxprEqn, carry: list[Any], frame: Frame) -> list[Any]:
         position = frame.position[:-1]
@@ -177,7 +199,8 @@ class Annotator(Interpreter):
         indices, template = user_carry(loop, len(carry))
         leaves = [carry[index] for index in indices]
         note = marks.new_note(self.loops[position], "carries", template, leaves, len(self.places[position].vmaps))
-        if is_batched_loop(loop) and len(note.sizes) == len(sizes := frame.context.guards[-1].mask.shape):
+        guards, masks = frame.context.guards, []
+        if is_batched_loop(loop) and len(note.sizes) == len(sizes := guards[-1].mask.shape):
             # Here the layout is known after all: every carry starts with the axes of the predicate.
             avals = tuple(aval.update(shape=aval.shape[len(sizes) :], sharding=None) for aval in note.avals)
             note = dataclasses.replace(
@@ -185,9 +208,11 @@ class Annotator(Interpreter):
                 sizes=sizes,
                 names=(None,) * len(sizes),
                 avals=avals,
-                lanes=(tuple(range(len(sizes))),) * len(leaves),
+                lanes=(tuple(range(len(sizes))),) * (len(leaves) + 1),
             )
-        marked = dict(zip(indices, self._mark(note, leaves, frame), strict=True))
+            masks = [guards[-1].mask]
+        note, more = self._guarded(note, frame)
+        marked = dict(zip(indices, marks.mark(note, leaves, [*masks, *more]), strict=True))
         return [marked.get(index, value) for index, value in enumerate(carry)]
 
     def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
@@ -217,6 +242,7 @@ class Annotator(Interpreter):
             outer = Place(marked=not markable, in_jax_function=compat.is_jax_function(jaxpr) and not self.needs.ops)
             self.has_work[key] = any(
                 any(scope.markable for scope in place.scopes)
+                or _is_request(eqn)
                 or (place.markable and site_of(eqn, place, self.needs.ops) is not None)
                 or self._holds_work(eqn, place.markable)
                 for eqn, place in zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)
@@ -234,7 +260,9 @@ class Annotator(Interpreter):
             compat.revive(tracer)
         # With the step as an operand, differentiation cannot move the call and its marks out of a scan.
         steps = frame.context.steps if tap_effect in primal.jaxpr.effects else ()
-        extras, structure = jax.tree.flatten(([value for _, value in closure], frame.context.guards, steps))
+        with hidden():
+            values = following([value for _, value in closure], args)
+        extras, structure = jax.tree.flatten((values, frame.context.guards, steps))
         root = Place(axes=tuple(place.vmaps), marked=not place.markable, custom_call=place.custom_call)
 
         def run_rule(rule: Callable[[], Any], extras: Sequence[Any]) -> Any:
@@ -262,20 +290,13 @@ class Annotator(Interpreter):
     def counts_steps(self, loop: JaxprEqn) -> bool:
         return loop.primitive.name == "scan" and self._holds_rules(loop)
 
-    def vmaps_around(self, frame: Frame) -> int:
-        return len(self.places[frame.position].vmaps)
+
+def _is_request(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is marks.record_p and eqn.params["note"].phase == "request"
 
 
 def _has_user_rules(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name in CUSTOM_CALLS and not compat.has_jax_rules(eqn)
-
-
-def _lanes_of_mask(shape: tuple[int, ...], sizes: Sequence[int | None], vmaps: int) -> marks.Lanes | None:
-    """Which of the outer `vmaps` made the axes of a batched predicate. `None` if their sizes do not tell."""
-    choices = [c for c in itertools.combinations(range(vmaps), len(shape)) if tuple(sizes[i] for i in c) == shape]
-    if len(choices) != 1:
-        return None
-    return tuple(choices[0].index(level) if level in choices[0] else None for level in range(len(sizes)))
 
 
 def annotate(program: Staged, annotator: Annotator, guards: tuple[Guard, ...] = ()) -> Staged:
@@ -298,7 +319,7 @@ def _run_rule(
         return rule()
 
     def traced() -> list[Any]:
-        with compat.own_tracebacks():
+        with compat.own_tracebacks(), running_user_code(root and root.custom_call):
             leaves, template = cut(rule(), lambda leaf: isinstance(leaf, Tracer))
         templates.append(template)
         return leaves
@@ -310,4 +331,5 @@ def _run_rule(
     else:
         annotator = Annotator(Needs(), tracks_lanes=False, wraps_rules=False, root=Place(marked=True))
     annotator.successors = successors
-    return templates[0].fill(annotate(program, annotator, guards if sessions else ())())
+    with interpreting():
+        return templates[0].fill(annotate(program, annotator, guards if sessions else ())())

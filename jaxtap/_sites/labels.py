@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Literal
+
+import jax
 
 # An attribute path from an outermost module, or just a name.
 Address = tuple[str, ...]
@@ -13,17 +16,22 @@ Role = Literal["name", "silent", "marked", "unmarked", "hidden", "recomputed"]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
-    """One traced run of a module, scope, loop, tag or op. It gets its path later, from where it lies in the jaxpr."""
+    """One traced run of a site. It gets its path later, from where it lies in the jaxpr."""
 
     kind: str  # A `Site.kind`, or "group" for a path component that is no site.
     name: str
     module_type: type | None = None
     # For modules, by the depth of each session that was tracing. Where one is missing, it was a helper method.
     addresses: Mapping[int, Address] | None = None
-    # How many loop bodies and branches were being traced around it, to tell if JAX has moved it out of them.
-    loops: int = 0
-    branches: int = 0
-    serial: int = 0  # Counts up in the order of tracing, for modules and `tap`.
+    loops: int = 0  # How many loop bodies were being traced around it, to tell if JAX has moved it out of them.
+
+    is_init: bool = False  # A module's call that makes its variables.
+    is_unlisted: bool = False  # A call that no wildcard selects, such as that of a library's function.
+
+    @property
+    def is_in_paths(self) -> bool:
+        """Whether it is a component of the paths of the sites within it."""
+        return self.kind not in ("loop", "op", "call")
 
     def address(self, depth: int) -> Address | None:
         return (self.name,) if self.addresses is None else self.addresses.get(depth)
@@ -53,3 +61,8 @@ class Label(str):
     def group(cls, name: str) -> Label:
         """A path component that is no site, for user code that jaxtap adds to a marked program."""
         return cls(name, Call("group", name), "unmarked")
+
+
+def hidden() -> contextlib.AbstractContextManager[object]:
+    """A scope for jaxtap's own operations, in which an enclosing jaxtap call finds no sites."""
+    return jax.named_scope(Label("jaxtap", role="hidden"))

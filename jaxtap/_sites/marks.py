@@ -37,10 +37,13 @@ class Note:
     lanes: tuple[Lanes, ...]  # Of each present leaf, then of each guard.
     sizes: tuple[int | None, ...] = ()  # Of each `vmap`; `None` if it was applied before the mark was made.
     names: tuple[Any, ...] = ()  # The `axis_name` of each that has a size.
-    phase: Literal["value", "tangent", "adjoint"] = "value"
+    # An "alias" gate only gives a function's arguments variables of their own. A "request" record asks the
+    # annotator for a gate, since a function's result cannot be replaced as it returns.
+    phase: Literal["value", "tangent", "adjoint", "alias", "request"] = "value"
     gated: tuple[int, ...] = ()  # The leaves that pass the gate, or in the later phases that had a tangent.
     problem: str | None = None  # Why the operands cannot be used.
     caveat: str | None = None  # What they lack.
+    borrowed: tuple[int, ...] = ()  # The leaves of a function's result that others hold too, so no gate can have them.
     constants: tuple[tuple[int, Any], ...] = ()  # The leaves that are Python numbers.
     spmd: bool = False  # Whether a `vmap` with `spmd_axis_name` encloses it.
     instance: int | None = None  # Tells apart the calls of a jaxpr that is evaluated several times.

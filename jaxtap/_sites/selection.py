@@ -1,19 +1,22 @@
-"""The entries of `where` that select sites."""
+"""The entries of `where`, which select sites."""
 
 from __future__ import annotations
 
+import fnmatch
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from jaxtap._errors import NoMatchError
 from jaxtap._interpreter import compat
 from jaxtap._paths import compile_pattern, listed, nearest, unnumbered
-from jaxtap._sites.survey import Node
+from jaxtap._sites.session import Needs
+from jaxtap._sites.suggestions import suggest
+from jaxtap._sites.survey import Node, Survey
 from jaxtap._taps.site import Site
 
-Entry = str | re.Pattern[str] | type | Callable[[Site], bool]
-Where = Entry | Sequence[Entry] | None
+Entry = str | re.Pattern[str] | type | Site | Callable[[Site], bool]
+Where = Entry | Iterable[Entry] | None
 
 
 def describe(node: Node) -> Site:
@@ -25,7 +28,7 @@ def describe(node: Node) -> Site:
             vmaps = iter(zip(note.sizes, zip(lanes, *guards, strict=True), strict=True))
             axes = [next(vmaps) if axis.kind == "vmap" else (axis.size, (0,)) for axis in spot.place.axes]
             shapes.append((*(size for size, dims in axes if any(dim is not None for dim in dims)), *aval.shape))
-        shape = note.template.fill(shapes)
+        shape = note.template.present(shapes)
     source = (node.eqn and compat.source_line(node.eqn)) or _definition(node.call.module_type)
     return Site(node.path, node.call.kind, node.call.module_type, shape, source)
 
@@ -36,74 +39,123 @@ def _definition(module_type: type | None) -> str:
     return f"{code.co_filename}:{code.co_firstlineno} ({code.co_qualname})" if code else ""
 
 
+def _needs_of(last: str) -> Needs:
+    """The op or call that the last component of a pattern asks for."""
+    name = unnumbered(last).removesuffix("#*")
+    if name.startswith("@"):
+        return Needs(ops=(name[1:],))
+    return Needs(calls=(name.removesuffix("()"),)) if name.endswith("()") else Needs()
+
+
 class Matcher:
     """One entry of `where`."""
 
     def __init__(self, entry: Entry) -> None:
-        self.entry = entry
-        self.ops: tuple[str, ...] = ()
-        if isinstance(entry, str):
-            self._regex, last = compile_pattern(entry), entry.rpartition("/")[2]
-            self.ops = (unnumbered(last[1:]),) if last.startswith("@") else ()
+        self.entry, self.needs = entry, Needs()
+        self.text = ""  # What it spells out of a path.
+        if isinstance(entry, str | Site):
+            self.text = entry if isinstance(entry, str) else entry.path
+            self.needs = _needs_of(self.text.rpartition("/")[2])
+            self._regex = compile_pattern(self.text)
         elif isinstance(entry, re.Pattern):
-            self.ops = ("*",) if "@" in entry.pattern else ()
+            self.text = entry.pattern
+            names = re.findall(r"(\w+)\\\(\\\)", self.text)
+            calls = ("*", *names) if r"\(\)" in self.text else ()
+            self.needs = Needs(ops=("*",) if "@" in self.text else (), calls=calls)
         elif not isinstance(entry, type) and (not callable(entry) or _is_module(entry)):
             raise TypeError(
-                "A site is selected by a pattern, a compiled regular expression, a module class or a predicate on "
-                f"jaxtap.Site, not by an instance of {type(entry).__name__}. For one module, give its path."
+                "A site is selected by a pattern, a compiled regular expression, a module class, a jaxtap.Site or a "
+                f"predicate on one, not by an instance of {type(entry).__name__}. For one module, give its path."
             )
 
-    def __call__(self, node: Node) -> bool:
+    def matching(self, sites: Sequence[Node]) -> list[Node]:
+        candidates = list(filter(self._may_select, sites))
         entry = self.entry
-        if node.call.kind == "op" and not self.ops:
-            return False
         if isinstance(entry, str):
-            return self._regex.search(f"/{node.path}") is not None
+            found = [node for node in candidates if self._regex.search(f"/{node.path}")]
+            return found or [node for node in candidates if node.alias and self._regex.search(f"/{node.alias}")]
+        if isinstance(entry, Site):
+            return [node for node in candidates if node.path == entry.path]
         if isinstance(entry, re.Pattern):
-            return entry.search(node.path) is not None
+            return [node for node in candidates if entry.search(node.path)]
         if isinstance(entry, type):
-            return node.call.module_type is not None and issubclass(node.call.module_type, entry)
-        return bool(entry(describe(node)))
+            return [node for node in candidates if node.call.module_type and issubclass(node.call.module_type, entry)]
+        return [node for node in candidates if entry(describe(node))]
+
+    def _may_select(self, node: Node) -> bool:
+        """Ops, calls and a spare `init` are selected only by an entry that asks for them."""
+        if node.spare_init is not None and not self._names(node.spare_init):
+            return False
+        if node.call.kind == "call" and node.call.is_unlisted:
+            return node.call.name.removesuffix("()") in self.needs.calls
+        return {"op": bool(self.needs.ops), "call": bool(self.needs.calls)}.get(node.call.kind, True)
+
+    def _names(self, node: Node) -> bool:
+        """Whether the entry gives a node's number. If the node has none, it must give the whole path."""
+        name = node.path.rpartition("/")[2]
+        if unnumbered(name) == name:
+            return f"/{node.path}/" in f"/{self.text}/"
+        if isinstance(self.entry, re.Pattern):
+            return "#" in self.text
+        return any(unnumbered(part) != part and fnmatch.fnmatchcase(name, part) for part in self.text.split("/"))
 
     def __str__(self) -> str:
+        if isinstance(self.entry, Site):
+            return repr(self.entry.path)
         return getattr(self.entry, "__name__", None) or repr(self.entry)
 
-    def select(self, sites: Sequence[Node]) -> list[Node]:
+    def select(self, survey: Survey) -> list[Node]:
         """The sites that match. There must be one."""
-        if matches := [node for node in sites if self(node)]:
+        if matches := self.matching(survey.sites):
             return matches
-        if not sites:
-            advice = "The function has no sites: it calls no module, jax.named_scope, loop or jaxtap.tap."
+        advice = [f"No site matches {self}."]
+        if self.text and (meant := suggest(self.text, survey)):
+            advice.append(f"Did you mean {' or '.join(map(repr, meant))}?")
+        if survey.sites:
+            paths = listed(nearest(self.text or str(self), [node.path for node in survey.sites]))
+            advice.append(f"The nearest paths are {paths}. jaxtap.sites(fn)(*args) lists them all.")
         else:
-            text = self.entry.pattern if isinstance(self.entry, re.Pattern) else str(self).strip("'")
-            paths = listed(nearest(text, [node.path for node in sites]))
-            advice = f"The nearest paths are {paths}. jaxtap.sites(fn)(*args) lists them all."
-        if self.ops:
-            advice += " With where='@*' it lists the ops."
-        raise NoMatchError(f"No site matches {self}. {advice}")
+            advice.append("The function has no sites: it calls no module, jax.named_scope, loop or jaxtap.tap.")
+        if self.needs.ops:
+            advice.append("With where='@*' it lists the ops.")
+        if self.needs.calls or not survey.sites:
+            advice.append("With where='*()' it lists the calls of plain functions.")
+        raise NoMatchError(" ".join(advice))
 
 
 def _is_module(value: object) -> bool:
     return any(base.__name__ == "Module" for base in type(value).__mro__)
 
 
+def needs_of(matchers: Iterable[Matcher]) -> Needs:
+    needs = Needs()
+    for matcher in matchers:
+        needs |= matcher.needs
+    return needs
+
+
 class Selection:
-    """All of `where`. Without entries it selects every site but ops."""
+    """All of `where`. Without entries it selects every site but ops, calls and those of a spare `init`."""
 
     def __init__(self, where: Where) -> None:
-        entries = () if where is None else where if isinstance(where, list | tuple | set | frozenset) else (where,)
+        is_several = isinstance(where, Iterable) and not isinstance(where, str | bytes) and not callable(where)
+        entries = [] if where is None else list(where) if is_several else [where]  # pyright: ignore[reportArgumentType]
         if where is not None and not entries:
             raise ValueError("`where` is empty, so it would select nothing. Leave it out to select every site.")
         self.matchers = [Matcher(entry) for entry in entries]  # pyright: ignore[reportArgumentType]
-        self.ops = tuple(op for matcher in self.matchers for op in matcher.ops)
+        self.needs = needs_of(self.matchers)
 
-    def matches(self, node: Node) -> bool:
-        return any(matcher(node) for matcher in self.matchers) if self.matchers else node.call.kind != "op"
-
-    def select(self, sites: Sequence[Node]) -> tuple[list[Node], dict[Matcher, list[Node]]]:
-        """The selected sites in order, and those of each entry."""
+    def matching(self, sites: Sequence[Node]) -> list[Node]:
+        """The selected sites in order."""
         if not self.matchers:
-            return [node for node in sites if self.matches(node)], {}
-        by_entry = {matcher: matcher.select(sites) for matcher in self.matchers}
+            return [node for node in sites if node.call.kind not in ("op", "call") and node.spare_init is None]
+        chosen = {node for matcher in self.matchers for node in matcher.matching(sites)}
+        return [node for node in sites if node in chosen]
+
+    def select(self, survey: Survey) -> tuple[list[Node], dict[Matcher, list[Node]]]:
+        """The selected sites in order, and those of each entry, which must have some."""
+        if not self.matchers:
+            return self.matching(survey.sites), {}
+        by_entry = {matcher: matcher.select(survey) for matcher in self.matchers}
         chosen = {node for nodes in by_entry.values() for node in nodes}
-        return [node for node in sites if node in chosen], by_entry
+        return [node for node in survey.sites if node in chosen], by_entry

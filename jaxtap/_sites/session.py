@@ -8,12 +8,13 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxtap._interpreter import compat
+from jaxtap._sites.replacing import Shared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +25,16 @@ class Needs:
     weights: bool = False
     edits: bool = False
     ops: tuple[str, ...] = ()  # Patterns for their names.
+    calls: tuple[str, ...] = ()  # The same, for Python functions.
 
     def __or__(self, other: Needs) -> Needs:
-        inputs, weights = self.inputs or other.inputs, self.weights or other.weights
-        return Needs(inputs, weights, self.edits or other.edits, self.ops + other.ops)
+        return Needs(
+            inputs=self.inputs or other.inputs,
+            weights=self.weights or other.weights,
+            edits=self.edits or other.edits,
+            ops=self.ops + other.ops,
+            calls=self.calls + other.calls,
+        )
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,7 +44,6 @@ class Session:
     needs: Needs
     depth: int
     loops: int  # Around the call itself.
-    branches: int
     # Set while a library traces only to analyse dependencies, which a record would upset.
     muted: bool = False
     # Each front end's own state.
@@ -48,6 +54,9 @@ class Session:
 # joins the key of JAX's tracing caches, and is replaced as soon as such a jaxpr is stored under it.
 _cache_token = jax.make_user_context(default_value=None)
 _tokens = itertools.count()
+# While the user's code runs: the ops and calls that are wanted. It joins that key too, since a trace without marks
+# is reused, and may hold just what the next call asks for.
+_wanted = jax.make_user_context(default_value=None)
 
 
 class _Thread(threading.local):
@@ -77,29 +86,40 @@ def listening() -> list[Session]:
     return [session for session in _thread.sessions if not session.muted]
 
 
+class _Wanted(NamedTuple):
+    ops: tuple[str, ...]
+    calls: tuple[str, ...]
+    custom_function: str | None
+
+
+def running_user_code(custom_function: str | None = None) -> contextlib.AbstractContextManager[None]:
+    """While it is entered, the transformations and the calls that are made are the user's.
+
+    `custom_function` names the function with a custom derivative whose body or rule this is.
+    """
+    if not _thread.sessions:
+        return _wanted(None)
+    needs = _thread.sessions[-1].needs
+    return _wanted(_Wanted(needs.ops, needs.calls, custom_function if needs.ops or needs.calls else None))
+
+
+def custom_function() -> str | None:
+    """Its calls of itself are no new sites, since its rules stand for the one call that the user made."""
+    return _wanted.value and _wanted.value.custom_function
+
+
+def interpreting() -> contextlib.AbstractContextManager[None]:
+    """While it is entered, they are jaxtap's own, or those of JAX's rules for the primitives that jaxtap binds."""
+    return _wanted(None)
+
+
+def is_running_user_code() -> bool:
+    return _wanted.value is not None and any(not session.muted for session in _thread.sessions)
+
+
 def own_trace() -> None:
     """Says that jaxtap started the running trace, so that no cache will hold it."""
     _thread.marked_traces.add(compat.staging_trace())
-
-
-class Shared:
-    """A change to the whole process that lasts while any thread needs it."""
-
-    def __init__(self, change: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
-        self._change, self._users = change, 0
-        self._lock, self._undo = threading.RLock(), contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if self._users == 0:
-                self._undo.enter_context(self._change())
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                self._undo.close()
 
 
 @Shared
@@ -118,11 +138,12 @@ def room_to_recurse() -> Iterator[None]:
 def open_session(needs: Needs) -> Iterator[Session]:
     outer = _thread.sessions
     needs = needs | outer[-1].needs if outer else needs
-    session = Session(needs, len(outer), *compat.open_bodies())
+    session = Session(needs, len(outer), compat.open_loops())
     with contextlib.ExitStack() as undo:
         if not outer:
             _thread.contexts = undo
             undo.enter_context(_cache_token(_thread.token))
+        undo.enter_context(interpreting())
         outer.append(session)
         try:
             yield session

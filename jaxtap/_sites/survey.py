@@ -21,8 +21,7 @@ from jaxtap._sites.session import Session
 from jaxtap._sites.spans import last_uses
 
 _DIFFERENTIATED = (
-    "the function differentiates it before jaxtap can see it; differentiate jaxtap.instrument(loss) instead of loss, "
-    "or use jaxtap.grad_with_taps"
+    "it is in a jaxpr that was differentiated before jaxtap was called; give jaxtap the function that was traced"
 )
 
 
@@ -51,6 +50,8 @@ class Node:
     problem: str | None = None  # Why it has no marks.
     values: dict[str, Spot] = dataclasses.field(default_factory=dict)
     adjoints: dict[str, list[Spot]] = dataclasses.field(default_factory=lambda: defaultdict(list))
+    # If it is part of an `init` that runs beside the same model's `apply`: the outermost module of that.
+    spare_init: Node | None = None
     ambiguous: bool = False  # Some adjoint belongs to this call or to a twin.
 
     @property
@@ -63,7 +64,26 @@ class Node:
 
     @property
     def slots(self) -> tuple[str, ...]:
-        return (self.main_slot, "inputs") if self.call.kind in ("module", "scope") else (self.main_slot,)
+        return (self.main_slot,) if self.call.kind in ("loop", "tag") else (self.main_slot, "inputs")
+
+    def lineage(self) -> list[Node]:
+        """The components of its path, outermost first."""
+        return [*self.parent.lineage(), self] if self.parent else [self]
+
+    @property
+    def alias(self) -> str | None:
+        """For a module or a site in one: its path without the plain scopes, if it has any."""
+        lineage = self.lineage()
+        kinds = {node.call.kind for node in lineage}
+        if self.call.kind == "scope" or not kinds >= {"module", "scope"}:
+            return None
+        kept = (node for node in lineage if node.call.kind != "scope")
+        return "/".join(node.path.removeprefix(f"{node.parent.path}/") if node.parent else node.path for node in kept)
+
+    @property
+    def was_batched_before(self) -> bool:
+        """Whether it is in a jaxpr that a `vmap` had made before jaxtap was called."""
+        return any(None in spot.note.sizes for spot in self.values.values())
 
     def problem_with(self, slot: str) -> str | None:
         if slot in self.values:
@@ -111,19 +131,12 @@ class Survey:
         self.differentiates = False
         self.containers: set[Position] = set()  # The equations that hold marks.
         self._walk(jaxpr, (), Place())
+        # A function that returned no array is no site, and takes no number.
+        self._nodes = [node for node in self._nodes if node.finished or node.call.kind != "call"]
         self._assign_paths()
+        self._find_spare_inits()
+        self.jaxpr = jaxpr
         self.sites = sorted((node for node in self._nodes if node.finished or node.problem), key=lambda n: n.order)
-
-    def is_laid_out_by_jax(self, node: Node) -> bool:
-        """Whether a `vmap` was applied to a site before it was marked, or turned its `cond` into a selection."""
-        return any(
-            None in spot.note.sizes
-            or (
-                spot.place.vmaps
-                and spot.place.branches + spot.note.guards < node.call.branches - self._session.branches
-            )
-            for spot in node.values.values()
-        )
 
     def path_at(self, place: Place) -> str:
         """The path of the innermost module or scope around a place, forward or backward."""
@@ -132,7 +145,7 @@ class Survey:
             name = scope.entry.name
             if not isinstance(name, Label):
                 node = self._plain.get((node, id(scope.entry)), node)
-            elif name.call is not None and name.call.kind != "loop" and self._instances.get(name.call):
+            elif name.call is not None and name.call.is_in_paths and self._instances.get(name.call):
                 node = self._instances[name.call][-1]
         return node.path if node else ""
 
@@ -173,7 +186,8 @@ class Survey:
     def _visit_mark(self, eqn: JaxprEqn, position: Position, place: Place) -> None:
         note: marks.Note = eqn.params["note"]
         call = note.call
-        if place.hidden or call.address(self._session.depth) is None:
+        is_part_of_an_op = call.kind == "op" and place.in_jax_function
+        if place.hidden or is_part_of_an_op or call.address(self._session.depth) is None:
             return
         if eqn.primitive is marks.gate_p:
             if note.phase != "value" or note.present == note.gated:  # Differentiation may have split it.
@@ -227,7 +241,7 @@ class Survey:
                 node = self._add(Call("scope", name), self._parent_for_new(parent, place), (name,), eqn)
                 node.problem = place.problem or _DIFFERENTIATED
                 self._plain[parent, id(scope.entry)] = node
-            if node is not None and node.call.kind != "loop":
+            if node is not None and node.call.is_in_paths:
                 parent = node
         if parent is not None and recorded is None:
             self._touch(parent, place)
@@ -268,12 +282,23 @@ class Survey:
                 current.order = next(self._clock)
             current = current.parent
 
+    def _find_spare_inits(self) -> None:
+        """`generate` runs a model's `init` only to shape its cache. Those values come from random weights."""
+        applied = {node.call.module_type for node in self._nodes if not node.call.is_init}
+        for node in self._nodes:
+            if node.parent is not None and node.parent.spare_init is not None:
+                node.spare_init = node.parent.spare_init
+            elif node.call.is_init and node.call.module_type in applied:
+                is_outermost = not any(outer.call.is_init for outer in node.lineage()[:-1])
+                node.spare_init = node if is_outermost else None
+
     def _assign_paths(self) -> None:
         """Numbers the nodes that would share a path. Shorter paths go first, since longer ones build on them."""
         children: dict[Node | None, list[Node]] = defaultdict(list)
         for node in self._nodes:
             children[node.parent].append(node)
-        rank = {node: index for index, node in enumerate(self._nodes)}
+        # An op counts from its result, since its inputs are marked only on request.
+        rank = {node: node.order if node.call.kind == "op" else index for index, node in enumerate(self._nodes)}
         claims: dict[str, list[Node]] = defaultdict(list)
         queue: list[tuple[int, str]] = []
 
@@ -287,10 +312,11 @@ class Survey:
         claim(None)
         while queue:
             path = heapq.heappop(queue)[1]
-            nodes = sorted(claims[path], key=rank.__getitem__)
-            if all(node.call.serial for node in nodes) and any(map(self.is_laid_out_by_jax, nodes)):
-                nodes.sort(key=lambda node: node.call.serial)  # A batched `cond` has its true branch last.
-            free = (numbered for n in itertools.count() if (numbered := f"{path}#{n}") not in claims)
+            # A wildcard does not see unlisted calls, so they come last and change the path of no other.
+            nodes = sorted(claims[path], key=lambda node: (node.call.is_unlisted, rank[node]))
+            listed = [node for node in nodes if not node.call.is_unlisted] or nodes
+            free = (f"{path}#{n}" for n in itertools.count() if f"{path}#{n}" not in claims)
             for node in nodes:
-                node.path = path if len(nodes) == 1 else next(free)
+                numbered = next(free)
+                node.path = path if listed == [node] else numbered
                 claim(node)

@@ -10,37 +10,69 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray, Tracer
+from jax.tree_util import KeyPath
+
+from jaxtap._interpreter.compat import TreeDef
+from jaxtap._sites import containers
+
+Predicate = Callable[[Any], bool]
+
+
+def _never(_: object) -> bool:
+    return False
 
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
     """Like a `PyTreeDef`, except that dicts keep their order: user code may iterate over the ones it gets back."""
 
-    treedef: Any
+    treedef: TreeDef  # Dicts are its leaves.
     dicts: tuple[tuple[tuple[Any, ...], Structure] | None, ...]
+    paths: tuple[KeyPath, ...] = dataclasses.field(default=(), compare=False)  # Of those leaves, if asked for.
 
-    def build(self, leaves: Sequence[Any]) -> Any:
-        return self._build(iter(leaves))
-
-    def _build(self, leaves: Iterator[Any]) -> Any:
-        return self.treedef.unflatten(
-            next(leaves) if entry is None else dict(zip(entry[0], entry[1]._build(leaves), strict=True))
+    def build(self, leaves: Iterator[Any], *, loosely: bool) -> Any:
+        nodes = [
+            next(leaves) if entry is None else dict(zip(entry[0], entry[1].build(leaves, loosely=loosely), strict=True))
             for entry in self.dicts
+        ]
+        if loosely and self.paths:
+            return containers.build_loosely(self.treedef, self.paths, nodes)
+        return self.treedef.unflatten(nodes)
+
+    def leaves_of(self, tree: Any) -> list[Any]:
+        """What `tree` has in the place of each leaf. Raises `ValueError` if its structure is another."""
+        nodes = (
+            containers.take_apart(self.treedef, self.paths, tree) if self.paths else self.treedef.flatten_up_to(tree)
         )
+        leaves = []
+        for node, entry in zip(nodes, self.dicts, strict=True):
+            if entry is None:
+                leaves.append(node)
+            elif type(node) is dict and node.keys() == set(entry[0]):
+                leaves.extend(entry[1].leaves_of([node[key] for key in entry[0]]))
+            else:
+                raise ValueError(f"Expected a dict with the keys {list(entry[0])}.")
+        return leaves
 
 
-def flatten(tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False) -> tuple[list[Any], Structure]:
-    nodes, treedef = jax.tree.flatten(tree, lambda node: type(node) is dict or is_leaf(node))
+def flatten(tree: Any, is_leaf: Predicate = _never, *, named: bool = False) -> tuple[list[Any], Structure]:
+    """The leaves of `tree` and its structure. `named` keeps the names of fields, for `Template.present`."""
+    stops = lambda node: type(node) is dict or is_leaf(node)
+    if named:
+        keyed, treedef = jax.tree.flatten_with_path(tree, stops)
+        paths, nodes = tuple(path for path, _ in keyed), [node for _, node in keyed]
+    else:
+        paths, (nodes, treedef) = (), jax.tree.flatten(tree, stops)
     leaves, dicts = [], []
     for node in nodes:
         if type(node) is dict:
-            values, structure = flatten(list(node.values()), is_leaf)
+            values, structure = flatten(list(node.values()), is_leaf, named=named)
             leaves.extend(values)
             dicts.append((tuple(node), structure))
         else:
             leaves.append(node)
             dicts.append(None)
-    return leaves, Structure(treedef, tuple(dicts))
+    return leaves, Structure(treedef, tuple(dicts), paths)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +84,23 @@ class Template:
     holes: tuple[int, ...]
 
     def fill(self, values: Sequence[Any]) -> Any:
+        """The value, with others in the holes."""
+        return self.structure.build(self._leaves(values), loosely=False)
+
+    def present(self, values: Sequence[Any]) -> Any:
+        """As `fill`, for shapes, statistics and the like. A container that cannot hold them becomes a dict."""
+        return self.structure.build(self._leaves(values), loosely=True)
+
+    def _leaves(self, values: Sequence[Any]) -> Iterator[Any]:
         leaves = list(self.leaves)
         for hole, value in zip(self.holes, values, strict=True):
             leaves[hole] = value
-        return self.structure.build(leaves)
+        return iter(leaves)
+
+    def values_of(self, tree: Any) -> list[Any]:
+        """The inverse of `fill` and of `present`."""
+        leaves = self.structure.leaves_of(tree)
+        return [leaves[hole] for hole in self.holes]
 
     def emptied(self) -> Template:
         """The same with `None` for every leaf that was left in, so that it holds on to nothing."""
@@ -63,10 +108,10 @@ class Template:
 
 
 def cut(
-    tree: Any, wanted: Callable[[Any], bool], is_leaf: Callable[[Any], bool] = lambda _: False
+    tree: Any, wanted: Predicate, is_leaf: Predicate = _never, *, named: bool = False
 ) -> tuple[list[Any], Template]:
     """The wanted leaves of `tree`, and what is left of it."""
-    leaves, structure = flatten(tree, is_leaf)
+    leaves, structure = flatten(tree, is_leaf, named=named)
     holes = tuple(index for index, leaf in enumerate(leaves) if wanted(leaf))
     values = [leaves[hole] for hole in holes]
     for hole in holes:
@@ -105,3 +150,8 @@ def is_inexact(aval: Any) -> bool:
 
 def is_key(aval: Any) -> bool:
     return jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
+
+
+def bare(count: int) -> Template:
+    """One value bare, any other number as a tuple."""
+    return cut(0 if count == 1 else (0,) * count, lambda _: True)[1]

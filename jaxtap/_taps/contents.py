@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -16,14 +17,21 @@ ADJOINT_OF: dict[str, str] = dict(zip(VALUES, ADJOINTS, strict=True))
 ATTRIBUTES = (*VALUES, *ADJOINTS, "ran", "trip_counts")
 
 T = TypeVar("T")
+_Names = tuple[tuple[str, ...], tuple[tuple[str, str], ...]]  # Paths, and aliases.
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class PathMap(Mapping[str, T]):
     """A read-only mapping in forward order. A key is a whole path, or an end of one that is unique."""
 
-    def __init__(self, items: Mapping[str, T] | Iterable[tuple[str, T]] = ()) -> None:
+    # From a path to the same without its plain scopes, where that differs. Pickles of the first release have none.
+    _aliases: Mapping[str, str] = types.MappingProxyType({})
+
+    def __init__(
+        self, items: Mapping[str, T] | Iterable[tuple[str, T]] = (), aliases: Mapping[str, str] | None = None
+    ) -> None:
         self._items: dict[str, T] = dict(items)
+        self._aliases = {path: alias for path, alias in (aliases or {}).items() if path in self._items}
 
     def __getitem__(self, key: str) -> T:
         if key in self._items:
@@ -51,7 +59,10 @@ class PathMap(Mapping[str, T]):
             end = path.split("/")[-len(wanted) :]
             return len(end) == len(wanted) and all(w in (c, unnumbered(c)) for w, c in zip(wanted, end, strict=True))
 
-        return [path for path in self._items if ends_in_key(path) or matches_without_numbers(path)]
+        def matches(path: str) -> bool:
+            return ends_in_key(path) or matches_without_numbers(path)
+
+        return list(filter(matches, self._items)) or [path for path, alias in self._aliases.items() if matches(alias)]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items)
@@ -62,12 +73,14 @@ class PathMap(Mapping[str, T]):
     def __repr__(self) -> str:
         return repr(self._items)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, T]], tuple[str, ...]]:
-        return [(jax.tree_util.DictKey(path), value) for path, value in self._items.items()], tuple(self._items)
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, T]], _Names]:
+        children = [(jax.tree_util.DictKey(path), value) for path, value in self._items.items()]
+        return children, (tuple(self._items), tuple(self._aliases.items()))
 
     @classmethod
-    def tree_unflatten(cls, paths: tuple[str, ...], values: Iterable[T]) -> PathMap[T]:
-        return cls(zip(paths, values, strict=True))
+    def tree_unflatten(cls, names: _Names, values: Iterable[T]) -> PathMap[T]:
+        paths, aliases = names
+        return cls(zip(paths, values, strict=True), dict(aliases))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,8 +18,8 @@ class Taps(Contents):
     path, or an end of one that is unique. Each enclosing loop or `vmap` adds a leading axis, outermost first.
 
     Attributes:
-        intermediates: The result of each module, scope, tag and op.
-        inputs: The array-holding arguments of each module, and what flows into each scope.
+        intermediates: The result of each module, scope, tag, op and call.
+        inputs: The array-holding arguments of each module, op and call, and what flows into each scope.
         carries: The carry of each loop after each step.
         adjoints: The gradient that a zero added to the intermediate would get.
         input_adjoints: The same for inputs.

@@ -1,0 +1,45 @@
+"""Temporary changes to other libraries, which are undone whatever happens."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+_ABSENT = object()
+
+
+class Replacements(contextlib.ExitStack):
+    """Attributes of classes and modules that are replaced until this is closed."""
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        self.callback(self._restore, owner, name, value, vars(owner).get(name, _ABSENT))
+        setattr(owner, name, value)
+
+    @staticmethod
+    def _restore(owner: Any, name: str, value: Any, original: Any) -> None:
+        if vars(owner).get(name) is not value:  # Someone has replaced it since; ours passes calls through.
+            return
+        if original is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
+
+
+class Shared:
+    """A change to the whole process that lasts while any thread needs it."""
+
+    def __init__(self, change: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self._change, self._users = change, 0
+        self._lock, self._undo = threading.RLock(), contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._undo.enter_context(self._change())
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._undo.close()
