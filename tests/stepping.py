@@ -1,12 +1,19 @@
-"""Runs a function one primitive at a time. For a tiny program, that is much faster than compiling it."""
+"""Runs a function one primitive at a time. For a tiny program, that is much faster than compiling it.
+
+It reads JAX's parameters itself, so that it shares no mistake with jaxtap.
+"""
 
 import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import CALLS, CUSTOM_CALLS
-from jaxtap._interpreter.rules import is_batched_loop
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+}
 
 
 def step_through(fn, *args):
@@ -15,8 +22,8 @@ def step_through(fn, *args):
 
 
 def evaluate(jaxpr, args):
-    body = compat.opened(jaxpr)
-    env = dict(zip([*body.constvars, *body.invars], [*compat.consts_of(jaxpr), *args], strict=True))
+    body = getattr(jaxpr, "jaxpr", jaxpr)
+    env = dict(zip([*body.constvars, *body.invars], [*getattr(jaxpr, "consts", ()), *args], strict=True))
 
     def read(atoms):
         return [atom.val if isinstance(atom, Literal) else env[atom] for atom in atoms]
@@ -27,23 +34,26 @@ def evaluate(jaxpr, args):
 
 
 def apply(eqn, args):
-    name, params, bodies = eqn.primitive.name, eqn.params, compat.bodies(eqn)
-    if name in (*CALLS, *CUSTOM_CALLS, "custom_vmap_call"):
-        return evaluate(bodies[0], args)
+    name, params = eqn.primitive.name, eqn.params
+    if name in CALLS:
+        return evaluate(params[CALLS[name]], args)
     if name == "cond":
-        return evaluate(bodies[int(args[0])], args[1:])
-    if name == "while" and not is_batched_loop(eqn):
+        return evaluate(params["branches"][int(args[0])], args[1:])
+    if name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carry = args[second:]
         while evaluate(params["cond_jaxpr"], [*args[:first], *carry])[0]:
             carry = evaluate(params["body_jaxpr"], [*args[first:second], *carry])
         return carry
     if name == "scan":
-        consts, carried = compat.scan_counts(eqn)
+        is_counted = "num_carry" in params
+        consts, carried = (
+            (params["num_consts"], params["num_carry"]) if is_counted else map(len, params["ft_in"].unpack()[:2])
+        )
         carry, rows = args[consts : consts + carried], [None] * params["length"]
         for i in range(params["length"])[:: -1 if params["reverse"] else 1]:
             results = evaluate(
-                bodies[0], [*args[:consts], *carry, *(np.asarray(x)[i] for x in args[consts + carried :])]
+                params["jaxpr"], [*args[:consts], *carry, *(np.asarray(x)[i] for x in args[consts + carried :])]
             )
             carry, rows[i] = results[:carried], results[carried:]
         return [*carry, *map(np.stack, zip(*rows, strict=True))]

@@ -18,6 +18,7 @@ from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
 from jaxtap._lowering.probes import differentiate
 from jaxtap._lowering.values import Reduce
 from jaxtap._sites.selection import Where
+from jaxtap._sites.session import Needs
 from jaxtap._sites.survey import Survey
 from jaxtap._sites.trees import flatten, is_array, is_inexact, is_number
 from jaxtap._taps.taps import Taps
@@ -131,7 +132,7 @@ def value_and_grad_with_taps(
         def call(arrays: Sequence[Any]) -> Any:
             return invocation.call(arrays, lambda result: _checked(result, has_aux))
 
-        with tracing(request.needs) as session:
+        with tracing(request.needs | Needs(derivatives=True)) as session:
             program = mark_all(trace(invocation, call), session, wraps_rules=True)
             staged, probing = differentiate(program.staged, wrt, request, session)
         plan = make_plan(Survey(staged.jaxpr, session), request, probing)

@@ -38,7 +38,7 @@ def _is_data(leaf: Any) -> bool:
 def _is_result(leaf: Any) -> bool:
     """Whether a leaf of what the function returns is a result of its jaxpr. The others stay Python values."""
     if isinstance(leaf, Tracer):
-        return not isinstance(jax.typeof(leaf), jax.ref.AbstractRef)
+        return not isinstance(jax.typeof(leaf), compat.AbstractRef)
     return isinstance(leaf, jax.Array) and is_array(leaf)
 
 
@@ -66,7 +66,7 @@ class Invocation:
             fn, self.method = owner, name
         self.keywords, self.parts = tuple(kwargs), [fn, *args, *kwargs.values()]
 
-        static = compat.static_arguments(fn)
+        static = compat.static_arguments(nnx_state.without_nnx_jit(fn))
         self.is_jitted = static is not None
         positions, names = static or ((), ())
         is_static = [False, *(i in positions or i - len(args) in positions for i in range(len(args)))]
@@ -141,7 +141,8 @@ class Invocation:
         try:
             result = (getattr(fn, self.method) if self.method else fn)(*args, **kwargs)
         except TraceContextError as error:
-            explain(error, nnx_state.CLOSURE_HINT)
+            if not watch.was_changing(error):
+                explain(error, nnx_state.CLOSURE_HINT)
             raise
         except _NEEDS_CONCRETE as error:
             explain(error, _CONCRETE_HINT)

@@ -6,9 +6,9 @@ from typing import ParamSpec, TypeVar
 import jax
 
 from jaxtap._api.pipeline import wraps
-from jaxtap._frontends.observe import mark_value, new_call
-from jaxtap._sites.labels import Label
-from jaxtap._sites.session import listening
+from jaxtap._frontends.observe import mark_value
+from jaxtap._sites.labels import Call, Label
+from jaxtap._sites.session import begin_marking
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,10 +37,10 @@ def tap(value: R, name: str) -> R:
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"jaxtap.tap(value, name) needs a name that is a non-empty string, and got {name!r}.")
-    sessions = listening()
+    sessions = begin_marking()
     if not sessions:
         return value
-    call = new_call("tag", name)
+    call = Call("tag", name)
     with jax.named_scope(Label(name, call, "silent")):
         return mark_value(call, "intermediates", value, sessions[-1].needs)
 

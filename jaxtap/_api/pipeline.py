@@ -44,7 +44,7 @@ Lowered = Callable[..., tuple[Any, Any]]
 @contextlib.contextmanager
 def tracing(needs: Needs) -> Iterator[Session]:
     is_outermost = not session.sessions()
-    session.listening()
+    session.begin_marking()
     with session.open_session(needs) as opened, contextlib.ExitStack() as undo:
         if is_outermost:
             undo.enter_context(marking_before_transforms)

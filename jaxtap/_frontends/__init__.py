@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-# A front end is loaded only if the user has imported its library.
+# A front end is loaded only if its library has been imported. jaxtap itself imports Flax.
 _FRONT_ENDS = {"flax.linen": "linen", "flax.nnx": "nnx", "haiku": "haiku", "equinox": "equinox"}
 
 

@@ -18,10 +18,11 @@ from typing import Any
 import jax
 
 from jaxtap._frontends.observe import FrontEnd, is_stateful, observe, report_unseen, running, with_method
+from jaxtap._sites import gaps
 from jaxtap._sites.containers import key_name
 from jaxtap._sites.labels import Address
 from jaxtap._sites.replacing import Replacements, Shared
-from jaxtap._sites.session import Session, listening, sessions
+from jaxtap._sites.session import Session, begin_marking, sessions
 from jaxtap._sites.trees import flatten
 
 
@@ -126,9 +127,8 @@ class AttributeFrontEnd(FrontEnd):
         reported = sessions()[0].state.setdefault("unseen", set())
         if (key := (self.identities(owner)[0], code.co_name)) not in reported:
             reported.add(key)
-            addresses = {each.depth: with_method(self.address(owner, each), code.co_name) for each in listening()}
-            problem = "its method was bound before jaxtap began to trace; use a lambda that calls the method"
-            report_unseen(owner, code.co_name, addresses, problem)
+            addresses = {each.depth: with_method(self.address(owner, each), code.co_name) for each in begin_marking()}
+            report_unseen(owner, code.co_name, addresses, gaps.BOUND_BEFORE)
 
     def modules_in(self, value: Any) -> Iterator[tuple[Address, Any]]:
         """The outermost modules in a pytree."""

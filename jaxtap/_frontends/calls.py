@@ -26,27 +26,27 @@ from typing import Any
 import jax
 from jax.core import Tracer
 
-from jaxtap._frontends.observe import describe_value, holds_arrays, is_stateful, marked_inputs, new_call, running
+from jaxtap._frontends.observe import describe_value, holds_arrays, is_stateful, marked_inputs, running
 from jaxtap._interpreter import compat
 from jaxtap._sites import marks, session
 from jaxtap._sites.labels import Call, Label
 from jaxtap._sites.session import Needs
+from jaxtap._sites.sources import directories
 from jaxtap._sites.trees import bare, hides_tracers, is_array
 
 _JAXTAP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _LIBRARIES = ("jax", "jaxlib", "numpy", "flax", "haiku", "equinox")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # A function with a custom derivative is entered here, outside its rules. Within them it would have no adjoint.
-_CUSTOM_JVP, _CUSTOM_VJP = (inspect.unwrap(kind.__call__).__code__ for kind in (jax.custom_jvp, jax.custom_vjp))
-_SOFTMAX = inspect.unwrap(jax.nn.softmax).__code__
+_CUSTOM_JVP, _CUSTOM_VJP = (compat.code_of(kind.__call__) for kind in (jax.custom_jvp, jax.custom_vjp))
+_SOFTMAX = compat.code_of(jax.nn.softmax)
 
 _thread = threading.local()
 
 
 def _is_library(file: str) -> bool:
     """Whether a file is part of JAX, of a model library or of Python itself."""
-    roots = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
-    if file.startswith(tuple(os.path.join(os.path.dirname(root), "") for root in roots if root)):
+    if file.startswith(directories(_LIBRARIES)):
         return True
     is_package = file.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("platlib")))
     return file.startswith("<frozen") or (file.startswith(sysconfig.get_path("stdlib")) and not is_package)
@@ -144,7 +144,7 @@ class _Watcher:
         """The sites that a starting function is. `jax.nn.softmax` may be an op as well, with no equation of its own."""
         needs, code, calls = session.sessions()[-1].needs, frame.f_code, []
         if code is _SOFTMAX and _wants_softmax(needs):
-            calls.append(new_call("op", "@softmax"))
+            calls.append(Call("op", "@softmax"))
         if _is_custom_call(frame):
             code = _own_code(frame.f_locals["self"].fun) or code
         key = code, code.co_filename, needs.calls
@@ -158,7 +158,9 @@ class _Watcher:
         ):
             is_unlisted = wanted.is_library or _begins_module_call(code) or _is_protocol(code.co_name)
             if wanted.by_name or not is_unlisted:
-                calls.append(new_call("call", f"{code.co_name}()", is_unlisted=is_unlisted))
+                calls.append(
+                    Call("call", f"{code.co_name}()", is_unlisted=is_unlisted, is_from_jax=compat.is_numerics(code))
+                )
         return calls if calls and compat.staging_trace() is not None else []
 
     def _how_wanted(self, code: CodeType, patterns: tuple[str, ...]) -> _Wanted | None:
@@ -168,7 +170,7 @@ class _Watcher:
         return wanted if wanted.by_name or not wanted.is_library else None
 
     def _start(self, frame: FrameType, calls: list[Call]) -> None:
-        needs, stack = session.listening()[-1].needs, contextlib.ExitStack()
+        needs, stack = session.begin_marking()[-1].needs, contextlib.ExitStack()
         self._running.append((frame, calls, stack))
         passed = _arguments(frame)
         for call in calls:

@@ -7,8 +7,15 @@ from typing import Any
 import haiku as hk
 
 from jaxtap._frontends.observe import FrontEnd, observe, replacing_scopes
+from jaxtap._interpreter.constructs import Kind
+from jaxtap._sites.carries import add_wrapper
 from jaxtap._sites.labels import Address, Label
 from jaxtap._sites.session import Session
+
+add_wrapper(Kind.SCAN, hk.scan, key=0)
+add_wrapper(Kind.WHILE, hk.while_loop, key=0)
+add_wrapper(Kind.SCAN, hk.fori_loop, key=1)
+add_wrapper(Kind.WHILE, hk.fori_loop, key=1)
 
 
 def _name(module: hk.Module) -> str:

@@ -1,18 +1,23 @@
 """Flax Linen, through its method interceptors."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
+from flax.core import axes_scan, lift
 
 from jaxtap._frontends.observe import FrontEnd, Running, observe, replacing_scopes
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.constructs import Kind
+from jaxtap._sites.carries import add_wrapper
 from jaxtap._sites.labels import Address, Label
-from jaxtap._sites.session import Session, listening, muted
+from jaxtap._sites.session import Session, begin_marking, muted
 
-_AXES_SCAN = os.path.join("flax", "core", "axes_scan.py")
+add_wrapper(Kind.SCAN, axes_scan.scan, "scan_fn", key=1)
+add_wrapper(Kind.SCAN, axes_scan.scan, "simple_scan_fn", key=1)
+add_wrapper(Kind.WHILE, lift.while_loop, "inner", key=2)
 
 
 def _name(module: nn.Module) -> str:
@@ -21,10 +26,9 @@ def _name(module: nn.Module) -> str:
 
 def _is_probing() -> bool:
     """Whether `nn.scan` made this call to find what is constant in its body, before it traces the real loop."""
-    frame = sys._getframe(2)
+    frame, body = sys._getframe(2), compat.code_of(axes_scan.scan, "scan_fn", "body_fn")
     while frame is not None and frame.f_code is not _Linen.intercept.__code__:
-        is_body = frame.f_code.co_name == "body_fn" and frame.f_code.co_filename.endswith(_AXES_SCAN)
-        if is_body and frame.f_locals.get("init_mode"):
+        if frame.f_code is body and frame.f_locals["init_mode"]:
             return True
         frame = frame.f_back
     return False
@@ -38,7 +42,7 @@ class _Linen(FrontEnd):
         module, name = context.module, context.method_name
         scopes = [_name(module) + ("" if name == "__call__" else f".{name}")]
         if _is_probing():
-            listening()  # The traces of this call must not be reused for the real one.
+            begin_marking()  # The traces of this call must not be reused for the real one.
             with muted(), replacing_scopes(scopes, Label(scopes[0], role="hidden")):
                 return run(*args, **kwargs)
         # A lifted transform presents a plain function as a method of the module that it is given.

@@ -10,10 +10,16 @@ from typing import Any
 
 from flax import nnx
 from flax.nnx import graphlib, pytreelib
+from flax.nnx.transforms.iteration import _graph_updates_scan, _simple_scan
 
 from jaxtap._frontends.attributes import AttributeFrontEnd
+from jaxtap._interpreter.constructs import Kind
+from jaxtap._sites.carries import add_wrapper
 from jaxtap._sites.replacing import Replacements
 from jaxtap._sites.session import sessions
+
+add_wrapper(Kind.SCAN, _graph_updates_scan, "scan_wrapper", key=0)
+add_wrapper(Kind.SCAN, _simple_scan, "simple_scan_wrapper", key=0)
 
 
 class _Flag(int):

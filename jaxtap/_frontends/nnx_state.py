@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from flax import nnx
 from flax.errors import TraceContextError
+from flax.nnx.transforms.compilation import JitWrapped, SimpleJitWrapped
 
 from jaxtap._frontends.observe import is_stateful
 from jaxtap._sites.trees import Template, cut, flatten, is_array
 
 CLOSURE_HINT = "jaxtap: a module that changes state cannot be closed over; pass it as an argument."
+
+
+def without_nnx_jit(fn: Any) -> Any:
+    """The `jax.jit` function behind one from `nnx.jit`, if both take the same arguments. Else `fn`."""
+    is_wrapper = isinstance(fn, JitWrapped | SimpleJitWrapped) and not getattr(fn, "partial_args", ())
+    return fn.jitted_fn if is_wrapper else fn
 
 
 def nodes(objects: Sequence[Any]) -> list[Any]:
@@ -52,6 +60,11 @@ class Watch:
             if changed or deleted:
                 changes[index] = changed, deleted
         return changes
+
+    def was_changing(self, error: TraceContextError) -> bool:
+        """Whether Flax refused a change to one of the copies, and so not to an object that is closed over."""
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        return any(node is frame.f_locals.get("self") for node in self.nodes)
 
     @staticmethod
     def _holds(before: Any, value: Any) -> bool:

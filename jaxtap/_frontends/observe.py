@@ -16,9 +16,9 @@ from jax.extend import source_info_util
 
 from jaxtap._errors import explain
 from jaxtap._interpreter import compat
-from jaxtap._sites import marks
+from jaxtap._sites import gaps, marks
 from jaxtap._sites.labels import Address, Call, Label
-from jaxtap._sites.session import Needs, Session, listening
+from jaxtap._sites.session import Needs, Session, begin_marking
 from jaxtap._sites.trees import Template, cut, flatten, hides_tracers, is_array, is_inexact, is_number
 
 _PATH_HINT = "jaxtap: this was raised in the module"
@@ -76,10 +76,6 @@ def is_stateful(value: object) -> bool:
     return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
-def new_call(kind: str, name: str, **details: Any) -> Call:
-    return Call(kind, name, loops=compat.open_loops(), **details)
-
-
 def describe_value(call: Call, slot: str, value: Any) -> tuple[list[Any], Template, marks.Note]:
     """The arrays and numbers in a Python value, the rest of it, and the note for a mark that gates none of them."""
     leaves, template = cut(value, lambda leaf: is_array(leaf) or is_number(leaf), is_stateful, named=True)
@@ -87,8 +83,7 @@ def describe_value(call: Call, slot: str, value: Any) -> tuple[list[Any], Templa
     note = dataclasses.replace(marks.new_note(call, slot, template, leaves), gated=(), constants=constants)
     if slot == "intermediates" and (hiding := [leaf for leaf in template.leaves if _hides_arrays(leaf)]):
         kind = type(jax.typeof(hiding[0]) if isinstance(hiding[0], Tracer) else hiding[0]).__name__
-        reason = f"it has arrays in a {kind}, which jaxtap cannot take apart; tap the arrays"
-        note = dataclasses.replace(note, **{"caveat" if leaves else "problem": reason})
+        note = dataclasses.replace(note, **{"caveat" if leaves else "problem": gaps.hides_arrays(kind)})
     return leaves, template, note
 
 
@@ -121,7 +116,7 @@ def _hides_arrays(leaf: Any) -> bool:
 
 def report_unseen(module: Any, name: str, addresses: Mapping[int, Address], problem: str) -> None:
     """Makes a module call that could not be intercepted show up as skipped."""
-    call = new_call("module", name, module_type=type(module), addresses=addresses)
+    call = Call("module", name, module_type=type(module), addresses=addresses)
     note = marks.new_note(call, "intermediates", cut(None, bool)[1], [])
     with jax.named_scope(Label(name, call, "silent")):
         marks.record(dataclasses.replace(note, problem=problem), [])
@@ -213,7 +208,7 @@ def observe(
     """
     entered: dict[Session, Running] = {}
     function = getattr(method, "func", getattr(method, "__func__", method))
-    for session in listening():
+    for session in begin_marking():
         caller = running(session)[-1] if running(session) else None
         # A method that is entered again is recursion, and a call of its own.
         could_continue = caller is not None and caller.front_end is front_end and caller.function is not function
@@ -225,7 +220,7 @@ def observe(
 
     addresses = {session.depth: with_method(entry.address, name) for session, entry in entered.items()}
     session = max(entered, key=lambda session: session.depth)
-    call = new_call(
+    call = Call(
         "module",
         addresses[session.depth][-1],
         module_type=type(module),

@@ -1,5 +1,6 @@
-"""The only file that knows JAX's version or its private names.
+"""JAX's private names, and what differs between its releases.
 
+Each name is imported, never compared as text, so a rename in JAX is an error here and not a wrong result elsewhere.
 Branches detect features. Each one marked "0.10" can go when jaxtap stops supporting that release.
 """
 
@@ -8,82 +9,150 @@ Branches detect features. Each one marked "0.10" can go when jaxtap stops suppor
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
-from jax._src import config, core, debugging, sharding_impls, traceback_util
+from jax._src import ad_checkpoint, ad_util, config, core, debugging, hijax, pjit, shard_map, sharding_impls
 from jax._src import source_info_util as source_info
-from jax._src.interpreters import ad as private_ad
-from jax._src.interpreters import batching as private_batching
-from jax._src.interpreters import partial_eval
+from jax._src.core import Jaxpr as OpenJaxpr
+from jax._src.interpreters import ad, batching, partial_eval
+from jax._src.interpreters.ad import JVPTrace, LinearizeTrace, linearize_from_jvp
+from jax._src.lax.control_flow import solves
+from jax._src.lax.control_flow.loops import _scan_known_hoisting, _scan_partial_eval_custom
+from jax._src.source_info_util import Transform
+from jax._src.traceback_util import api_boundary
 from jax.extend import linear_util, source_info_util
-from jax.extend.core import JaxprEqn
-from jax.extend.core.primitives import while_p
-from jax.interpreters import ad
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-# A jaxpr together with its constants: `ClosedJaxpr` in 0.10, `Jaxpr` later. Open jaxprs are accepted too.
-Jaxpr = Any
+Jaxpr: TypeAlias = ClosedJaxpr | OpenJaxpr  # With its constants or without. After 0.10 these are one class.
+Atom: TypeAlias = Var | Literal
 TreeDef = Any  # `jax.tree_util.PyTreeDef`, which is no type to a checker.
 
 UNSPECIFIED = sharding_impls.UNSPECIFIED
+AbstractRef = jax.ref.AbstractRef
 DebugEffect = debugging.DebugEffect
+JitFunction = type(jax.jit(abs))
+
+add_any_p, pvary_p, reshard_p = ad_util.add_any_p, core.pvary_p, pjit.reshard_p
+hijax_p, shard_map_p = hijax.call_hi_primitive_p, shard_map.shard_map_p
+HiRemat, HiName, HiCustomVjp = ad_checkpoint.RematTraced, ad_checkpoint.CheckpointName, hijax.CustomVJPTraced
+_IS_0_10 = not hasattr(config, "custom_jvp3")
+HiCustomJvp = None if _IS_0_10 else hijax.CustomJVPTraced
+HiRoot = None if hasattr(solves, "_custom_root") else solves.CustomRoot
+_INLINE = (True,) if _IS_0_10 else (True, jax.Inline.JAX_EARLY, jax.Inline.JAX_LATE)
 
 # Every public transformation looks one of these up at each call, and gives it the function first.
-DIFFERENTIATIONS = ((private_ad, "linearize"), (private_ad, "jvp"))
-BATCHING = (private_batching, "batch")
+DIFFERENTIATIONS = ((ad, "linearize"), (ad, "jvp"))
+BATCHING = (batching, "batch")
 # A trace calls this for each value that it did not make.
 CONSTANTS = (partial_eval.DynamicJaxprTrace, "new_const")
 
 _JAX_SOURCE = os.path.join(os.path.dirname(jax.__file__), "_src", "")
-_CONTROL_FLOW = os.path.join(_JAX_SOURCE, "lax", "control_flow")
-_NUMERICS = tuple(_JAX_SOURCE + name for name in ("numpy", "scipy", "random", "third_party", "nn", "prng"))
-_CALLED_BY_NAME = (*_NUMERICS, *(_JAX_SOURCE + name for name in ("ops", "image", "cudnn")))
-_FUNCTIONS = (*_CALLED_BY_NAME, _JAX_SOURCE + "lax")
-_API_BOUNDARY = traceback_util.api_boundary(lambda: None).__code__
+
+
+def _sources(*names: str) -> tuple[str, ...]:
+    """The beginnings of the paths of some of JAX's packages and modules."""
+    for name in names:
+        if not (os.path.isdir(_JAX_SOURCE + name) or os.path.isfile(f"{_JAX_SOURCE}{name}.py")):
+            raise ImportError(f"jaxtap needs {_JAX_SOURCE}{name}, which JAX {jax.__version__} does not have.")
+    return tuple(_JAX_SOURCE + name for name in names)
+
+
+_CONTROL_FLOW = _sources(os.path.join("lax", "control_flow"))
+_NUMERICS = _sources("numpy", "scipy", "random", "third_party", "nn")
+_CALLED_BY_NAME = _NUMERICS + _sources("ops", "image", "cudnn")
+_FUNCTIONS = _CALLED_BY_NAME + _sources("lax")
+_API_BOUNDARY = api_boundary(abs).__code__
 
 source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
 
 
-def opened(jaxpr: Jaxpr) -> Any:
+def code_of(fn: Any, *inner: str) -> CodeType:
+    """The code of a library's function without its decorators, or that of a function defined within it."""
+    code = inspect.unwrap(fn).__code__
+    for name in inner:
+        found = [const for const in code.co_consts if isinstance(const, CodeType) and const.co_name == name]
+        if not found:
+            raise ImportError(f"jaxtap needs a function {name!r} within {code.co_qualname}, in {code.co_filename}.")
+        code = found[0]
+    return code
+
+
+# Jaxprs.
+
+
+def opened(jaxpr: Jaxpr) -> OpenJaxpr:
     """The equations and variables of a jaxpr, closed or not."""
-    return getattr(jaxpr, "jaxpr", jaxpr)
+    return getattr(jaxpr, "jaxpr", jaxpr)  # pyright: ignore[reportReturnType]
 
 
 def consts_of(jaxpr: Jaxpr) -> Sequence[Any]:
     return getattr(jaxpr, "consts", ())
 
 
-def closed(jaxpr: core.Jaxpr) -> Jaxpr:
-    return jaxpr if hasattr(jaxpr, "consts") else core.ClosedJaxpr(jaxpr, ())  # 0.10
+def closed(jaxpr: Jaxpr) -> Jaxpr:
+    return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, ())  # 0.10
 
 
-def is_jaxpr(value: object) -> bool:
-    return hasattr(value, "eqns") and hasattr(value, "effects")
+def is_jaxpr(value: object) -> TypeGuard[Jaxpr]:
+    return isinstance(value, ClosedJaxpr | OpenJaxpr)
 
 
-def bodies(eqn: JaxprEqn) -> list[Jaxpr]:
-    """Every jaxpr that an equation holds, in a fixed order."""
-    if eqn.primitive is while_p:
-        return [eqn.params["body_jaxpr"], eqn.params["cond_jaxpr"]]
-    params = getattr(eqn.params.get("_prim"), "params", eqn.params)  # Hijax primitives keep their own.
-    values = (v for value in params.values() for v in (value if isinstance(value, tuple) else (value,)))
-    values = (value.jaxpr if isinstance(value, jax.stages.Traced) else value for value in values)
-    return [value for value in values if is_jaxpr(value)]
+def with_body(jaxpr: Jaxpr, **changes: Any) -> Jaxpr:
+    """A jaxpr with other equations or variables, and the same constants."""
+    body = opened(jaxpr).replace(**changes)
+    return body if opened(jaxpr) is jaxpr else jaxpr.replace(jaxpr=body)
 
 
 def trace_flat(
     fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Jaxpr | None = None
-) -> tuple[core.Jaxpr, list[Any]]:
+) -> tuple[OpenJaxpr, list[Any]]:
     """Traces `fn`, without any cache. The jaxpr takes the values that `fn` closed over, and then its arguments."""
     info = opened(like).debug_info if like is not None else jax.api_util.debug_info("jaxtap", fn, (), {})
     wrapped = linear_util.wrap_init(fn, debug_info=info.with_unknown_names())
     with jax.disable_jit(False):  # Or a scan would be unrolled, and no site.
         jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, avals)
     return partial_eval.convert_constvars_jaxpr(jaxpr), list(consts)
+
+
+def result_paths(jaxpr: Jaxpr) -> tuple[str, ...]:
+    """The path of each result in what the traced function returned, or nothing if JAX has lost them."""
+    paths = opened(jaxpr).debug_info.result_paths
+    return paths if isinstance(paths, tuple) else ()
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_carry" in params:  # 0.10
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def is_inline(params: dict[str, Any]) -> bool:
+    """Whether a `jit` equation stands for a call that other releases leave no equation for."""
+    return params["inline"] in _INLINE
+
+
+def is_old_root(body: Jaxpr) -> bool:
+    """Whether this is the function that `lax.custom_root` gives a `custom_jvp` in 0.10."""
+    if HiRoot is not None:
+        return False
+    code = code_of(solves._custom_root)
+    return opened(body).debug_info.func_src_info.endswith(f" at {code.co_filename}:{code.co_firstlineno}")
+
+
+def is_transform(entry: object) -> bool:
+    """Whether a name stack's entry is a transformation, such as `jvp`, and not a scope."""
+    return isinstance(entry, Transform)
+
+
+# Custom derivatives.
 
 
 def replace_subfun(subfun: Any, fn: Callable[..., Any]) -> Any:
@@ -99,28 +168,34 @@ def append_cotangents(result: Any, more: list[Any]) -> Any:
     return [*result, *more]  # 0.10
 
 
-def is_if_else(eqn: JaxprEqn) -> bool:
-    """Whether an equation is from `lax.cond`, which stores its branches in the opposite order of their tracing."""
-    branches = eqn.params["branches"] if eqn.primitive.name == "cond" else ()
-    return len(branches) == 2 and opened(branches[0]).debug_info.traced_for == "cond"
+def pull_back(pullback: Any, cotangents: Any) -> tuple[Any, dict[str, Any]]:
+    """What the pullback of `jax.vjp` returns, and what the backward rules logged."""
+    return pullback.with_logs(cotangents) if hasattr(pullback, "with_logs") else (pullback(cotangents), {})  # 0.10
 
 
-def as_switch_branch(jaxpr: core.Jaxpr) -> core.Jaxpr:
-    return jaxpr.replace(debug_info=jaxpr.debug_info._replace(traced_for="switch"))
+def define_vjp(fn: Any, forward: Callable[..., Any], backward: Callable[..., tuple[Any, Any]]) -> None:
+    """Gives a `custom_vjp` rules that see symbolic zeros. `backward` returns the cotangents and its logs."""
+    if hasattr(fn, "defvjp_with_logs"):
+        fn.defvjp_with_logs(forward, backward, symbolic_zeros=True)
+    else:  # 0.10
+        fn.defvjp(forward, lambda *args: backward(*args)[0], symbolic_zeros=True)
 
 
-def scan_counts(eqn: JaxprEqn) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried."""
-    if "num_carry" in eqn.params:  # 0.10
-        return eqn.params["num_consts"], eqn.params["num_carry"]
-    consts, carry, _ = eqn.params["ft_in"].unpack()
-    return len(consts), len(carry)
+def hijax_backward(primitive: Any, residuals: Any, cotangents: Any) -> tuple[Any, Any]:
+    """The cotangents and the logs of a hijax primitive's backward rule."""
+    if _IS_0_10:
+        return primitive.vjp_bwd_retval(residuals, cotangents), None
+    return primitive.vjp_bwd_retval_logs(residuals, cotangents)
 
 
-def manual_axes(eqn: JaxprEqn) -> tuple[str, ...]:
-    """The mesh axes that a `shard_map` maps, in the mesh's order."""
-    mesh, named = eqn.params["mesh"], eqn.params["newly_manual_axes"]
-    return tuple(name for name in mesh.axis_names if name in named and name not in mesh.manual_axes)
+@contextlib.contextmanager
+def classic_custom_calls() -> Iterator[None]:
+    """Makes `custom_jvp` and `custom_vjp` bind their own primitives, whatever JAX's flags say."""
+    with config.custom_vjp3(False), contextlib.nullcontext() if _IS_0_10 else config.custom_jvp3(False):
+        yield
+
+
+# Types.
 
 
 def vary(value: Any, axes: frozenset[str]) -> Any:
@@ -145,7 +220,7 @@ def zeros(aval: Any) -> Any:
     """Zeros of exactly this type. For keys, JAX's own function gives a tangent."""
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
         return placed_like(jax.numpy.zeros(aval.shape, aval.dtype), aval)
-    return ad.zeros_like_aval(aval)
+    return ad_util.zeros_like_aval(aval)
 
 
 def cast_weakly(value: Any, aval: Any) -> Any:
@@ -154,6 +229,9 @@ def cast_weakly(value: Any, aval: Any) -> Any:
         return value
     params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
     return jax.lax.convert_element_type_p.bind(value, **params)
+
+
+# Configuration.
 
 
 def is_folding_constants() -> bool:
@@ -171,15 +249,19 @@ def configuration() -> Hashable:
     return config.trace_context()
 
 
+def softmax_has_no_equation() -> bool:
+    """Whether `jax.nn.softmax` leaves only the equations of its parts, as it does by default in 0.10."""
+    return not config.softmax_custom_jvp.value
+
+
 def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]] | None:
-    """The static positions and keywords of a function from `jax.jit` or `nnx.jit`. `None` for any other."""
-    # `functools.wraps` copies attributes, so they alone do not show that `fn` is the jitted function.
-    if type(fn).__name__ not in ("PjitFunction", "JitWrapped", "SimpleJitWrapped"):
+    """The static positions and keywords of a function from `jax.jit`. `None` for any other."""
+    if not isinstance(fn, JitFunction) or config.disable_jit.value:
         return None
-    info = getattr(getattr(fn, "jitted_fn", fn), "_jit_info", None)
-    if info is None or getattr(fn, "partial_args", ()) or config.disable_jit.value:
-        return None
-    return tuple(info.static_argnums), tuple(info.static_argnames)
+    return tuple(fn._jit_info.static_argnums), tuple(fn._jit_info.static_argnames)
+
+
+# Traces and tracers.
 
 
 def _traces() -> Iterator[Any]:
@@ -194,39 +276,30 @@ def staging_trace() -> object | None:
     return next((trace for trace in _traces() if isinstance(trace, partial_eval.DynamicJaxprTrace)), None)
 
 
-def is_tracing_machinery(value: object) -> bool:
-    return isinstance(value, core.Trace | core.Jaxpr | core.AbstractValue | core.Primitive)
+def is_differentiating() -> bool:
+    return any(isinstance(trace, JVPTrace | LinearizeTrace) for trace in _traces())
 
 
 def is_staging_tracer(value: object) -> bool:
-    return type(value) is partial_eval.DynamicJaxprTracer
-
-
-# Owns the tracers that `revive` has made usable again. Nothing is ever traced with it.
-_AFTERLIFE = partial_eval.DynamicJaxprTrace(None)
-
-
-def is_stale(tracer: Any) -> bool:
-    """Whether a tracer's trace is over. JAX then drops the trace's weak dictionary of constants for a plain one."""
-    return tracer._trace is _AFTERLIFE or type(tracer._trace.frame.constid_to_tracer) is dict
-
-
-def revive(tracer: Any) -> None:
-    """Lets a stale tracer become a constant of a new jaxpr. Whoever traces that must replace it."""
-    tracer._trace = _AFTERLIFE
-
-
-def atom_of(tracer: Any) -> Any:
-    """The variable or literal that a tracer became in its jaxpr."""
-    return tracer.val
-
-
-def trace_of(tracer: Any) -> Any:
-    return tracer._trace
+    return isinstance(value, partial_eval.DynamicJaxprTracer)
 
 
 def is_made_by_running_trace(value: object) -> bool:
     return isinstance(value, core.Tracer) and value._trace is core.trace_ctx.trace
+
+
+def trace_of(tracer: Any) -> object:
+    return tracer._trace
+
+
+def atom_of(tracer: Any) -> Atom:
+    """The variable or literal that a staging tracer is in its jaxpr."""
+    return tracer.val
+
+
+def tracer_for(variable: Var, trace: Any = None) -> Any:
+    """A tracer for one of a running trace's variables. Without a trace, a stand-in that belongs to no jaxpr."""
+    return (trace or partial_eval.DynamicJaxprTrace(None)).var_to_tracer(variable, source_info.current())
 
 
 def lowered(value: Any) -> Any:
@@ -234,39 +307,20 @@ def lowered(value: Any) -> Any:
     return core.full_lower(value)
 
 
-def tracer_for(trace: Any, variable: Any) -> Any:
-    """Another tracer for one of a running trace's variables."""
-    return trace.var_to_tracer(variable, source_info.current())
-
-
-def stale_constants() -> list[Any]:
-    """The tracers of finished traces that the running one has used. JAX itself notices them only much later."""
-    trace: Any = staging_trace()
-    constants = list(trace.frame.constvar_to_val.values()) if trace is not None else []
-    return list(filter(has_escaped, constants))
-
-
 def has_escaped(value: object) -> bool:
     """Whether a value is a tracer of a trace that is over."""
-    return isinstance(value, core.Tracer) and (
-        is_stale(value) if is_staging_tracer(value) else not value._trace.is_valid()
+    if not isinstance(value, core.Tracer):
+        return False
+    # A staging trace stays valid. At its end JAX drops its weak dictionary of constants for a plain one.
+    return (
+        type(value._trace.frame.constid_to_tracer) is dict if is_staging_tracer(value) else not value._trace.is_valid()
     )
 
 
-def is_differentiating() -> bool:
-    return any(type(trace).__name__ in ("JVPTrace", "LinearizeTrace") for trace in _traces())
-
-
-def open_loops() -> int:
-    """How many loop bodies JAX is tracing around the caller.
-
-    It reads the call stack, since the chain of traces is cut at each function with a custom derivative.
-    """
-    loops, frame = 0, sys._getframe()
-    while frame is not None:
-        code, frame = frame.f_code, frame.f_back
-        loops += code.co_name == "_create_jaxpr" and code.co_filename.startswith(_CONTROL_FLOW)
-    return loops
+def escaped_constants() -> list[Any]:
+    """The tracers of finished traces that the running one has used. JAX itself notices them only much later."""
+    trace: Any = staging_trace()
+    return list(filter(has_escaped, list(trace.frame.constvar_to_val.values()))) if trace is not None else []
 
 
 def is_hoisting() -> bool:
@@ -274,10 +328,16 @@ def is_hoisting() -> bool:
 
     A primitive's rule gets the same arguments in both cases. Only the caller differs.
     """
-    frame, hoisting = sys._getframe(), ("_scan_known_hoisting", "_scan_partial_eval_custom")
-    while frame is not None and frame.f_code.co_name not in (*hoisting, "linearize_from_jvp"):
+    hoisting, linearizing = (
+        (code_of(_scan_known_hoisting), code_of(_scan_partial_eval_custom)),
+        code_of(linearize_from_jvp),
+    )
+    frame = sys._getframe()
+    while frame is not None and frame.f_code is not linearizing:
+        if frame.f_code is hoisting[0] or frame.f_code is hoisting[1]:
+            return True
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_name in hoisting
+    return False
 
 
 class _ReadOnce(list[Any]):
@@ -290,6 +350,9 @@ def release_effects_after_use(trace: Any) -> None:
     """A partial evaluation holds on to the operands of effects, and `jax.checking_leaks` takes that for a leak."""
     if config.check_tracer_leaks.value and type(trace.effect_handles) is list:
         trace.effect_handles = _ReadOnce(trace.effect_handles)
+
+
+# Where equations come from.
 
 
 @contextlib.contextmanager
@@ -327,9 +390,13 @@ def jax_callers(eqn: JaxprEqn) -> Iterator[CodeType]:
         yield code
 
 
+def is_numerics(code: CodeType) -> bool:
+    return code.co_filename.startswith(_NUMERICS)
+
+
 def is_from_numerics(eqn: JaxprEqn) -> bool:
     """Whether `jax.numpy`, `jax.scipy` or `jax.random` made an equation."""
-    return any(code.co_filename.startswith(_NUMERICS) for code in jax_callers(eqn))
+    return any(map(is_numerics, jax_callers(eqn)))
 
 
 def is_internal_call(code: CodeType, caller: FrameType | None) -> bool:
@@ -341,11 +408,6 @@ def is_internal_call(code: CodeType, caller: FrameType | None) -> bool:
     return caller is not None and caller.f_code.co_filename.startswith(_JAX_SOURCE)
 
 
-def softmax_has_no_equation() -> bool:
-    """Whether `jax.nn.softmax` leaves only the equations of its parts, as it does by default in 0.10."""
-    return not config.softmax_custom_jvp.value
-
-
 def is_jax_function(jaxpr: Jaxpr) -> bool:
     """Whether a jaxpr is the body of one of JAX's own functions, such as `jnp.where` or `jax.nn.relu`."""
     file = opened(jaxpr).debug_info.func_src_info.partition(" at ")[2]
@@ -353,41 +415,12 @@ def is_jax_function(jaxpr: Jaxpr) -> bool:
     return file.startswith(_FUNCTIONS) and not file.startswith(_CONTROL_FLOW)
 
 
-def has_jax_rules(eqn: JaxprEqn) -> bool:
-    """Whether a custom call is one of JAX's own. A user may also give rules to a JAX function, such as `jnp.round`."""
-    rule = eqn.params.get("bwd") or eqn.params["jvp_jaxpr_fun"]
-    return is_jax_function(eqn.params["call_jaxpr"]) and f" at {_JAX_SOURCE}" in rule.debug_info.func_src_info
+def is_jax_rule(rule: Any) -> bool:
+    """Whether a custom call's rule is one of JAX's own."""
+    return f" at {_JAX_SOURCE}" in rule.debug_info.func_src_info
 
 
-def is_jax_scope(name: str, eqn: JaxprEqn, innermost: bool) -> bool:
-    """Whether JAX opened a scope around an equation for its own purposes."""
-    if name == "rematted_computation":
-        return True
-    return innermost and any(code.co_name == "einsum" for code in jax_callers(eqn))
-
-
-def is_inline(eqn: JaxprEqn) -> bool:
-    """Whether a `jit` equation stands for a call that other releases leave no equation for."""
-    inline = eqn.params.get("inline", False)
-    return inline is True or "JAX" in getattr(inline, "name", "")
-
-
-def op_name(eqn: JaxprEqn) -> str:
-    """The name of the jitted or custom function that an equation calls, else that of its primitive."""
-    if eqn.primitive.name == "jit":
-        return eqn.params["name"].lstrip("_")
-    if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-        return opened(eqn.params["call_jaxpr"]).debug_info.func_name.lstrip("_")
-    if eqn.primitive.name == "div" and any(code.co_name == "softmax" for code in jax_callers(eqn)):
-        return "softmax"  # 0.10 has no equation for the call.
-    return eqn.primitive.name
-
-
-def source_line(eqn: JaxprEqn) -> str:
-    """The user's file, line and function for an equation."""
-    return source_info_util.summarize(eqn.source_info)
-
-
-def is_transform(entry: object) -> bool:
-    """Whether a name stack's entry is a transformation, such as `jvp`, and not a scope."""
-    return type(entry).__name__ == "Transform"
+def is_within(fn: Callable[..., Any], eqn: JaxprEqn) -> bool:
+    """Whether one of JAX's functions made an equation."""
+    code = code_of(fn)
+    return any(caller is code for caller in jax_callers(eqn))

@@ -1,7 +1,12 @@
 """The interpreter that every pass shares: it binds a jaxpr's equations again, one by one.
 
 A pass is a subclass. It says which equations to enter, and the rules in `rules.py` rebuild those around their
-rewritten bodies. Whatever a pass puts in its frame's `harvest` is carried out through every enclosing equation.
+rewritten bodies. Whatever a pass puts in its frame's `harvest` is carried out through every enclosing equation. If it
+harvests `y` in the body of
+
+    ys = scan(lambda x: (y := sin(x)) + 1, xs)
+
+the rule for `scan` makes `y` one more result, and the harvest of the frame outside has a row of it for each step.
 """
 
 from __future__ import annotations
@@ -12,16 +17,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.core import eval_jaxpr
+from jax.core import AbstractValue, eval_jaxpr
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.compat import Jaxpr
+from jaxtap._interpreter.compat import Atom, Jaxpr, OpenJaxpr, TreeDef
+from jaxtap._interpreter.constructs import Construct, Kind, construct_of
 
 # The way to an equation: its index, after the index of each enclosing equation and of the body within that.
 Position = tuple[int, ...]
-Harvest = dict[int, Any]
+Value = jax.Array  # What an equation takes and gives: mostly a tracer.
+Harvest = dict[int, Any]  # Pytrees of values, by a key that the pass chooses.
 
 
 @jax.tree_util.register_dataclass
@@ -29,7 +36,7 @@ Harvest = dict[int, Any]
 class Guard:
     """Whether a branch or a loop step really runs, where `vmap` makes it execute regardless."""
 
-    mask: Any
+    mask: Value
 
     @property
     def is_batched(self) -> bool:
@@ -39,7 +46,7 @@ class Guard:
 class Context(NamedTuple):
     """The traced values that a pass needs inside bodies. `shard_map` must be handed them as operands."""
 
-    steps: tuple[Any, ...] = ()
+    steps: tuple[Value, ...] = ()
     guards: tuple[Guard, ...] = ()
     operands: Any = None
 
@@ -61,7 +68,7 @@ class Frame:
         self.harvest.clear()
         return harvest
 
-    def inside(self, body: int = 0, *, step: Any = None, guard: Guard | None = None) -> Frame:
+    def inside(self, body: int = 0, *, step: Value | None = None, guard: Guard | None = None) -> Frame:
         """The frame for a body of the current equation, with an empty harvest."""
         steps, guards, operands = self.context
         steps = steps if step is None else (*steps, step)
@@ -71,6 +78,8 @@ class Frame:
 
 class Store:
     """How a loop keeps what each step harvests. This one suits a `scan`, which stacks it."""
+
+    keeps_order = False  # Whether the steps must run one after another, which unrolled ones need not.
 
     def start(self) -> Any:
         """The state to carry beside the user's."""
@@ -88,19 +97,19 @@ class Store:
 class Staged:
     """A traced function of flat arguments. Its jaxpr takes `consts` first."""
 
-    jaxpr: Any
-    consts: list[Any]
-    tree: Any
+    jaxpr: OpenJaxpr
+    consts: list[Value]
+    tree: TreeDef
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Value) -> Any:
         return self.tree.unflatten(eval_jaxpr(self.jaxpr, (), *self.consts, *args))
 
-    def with_consts(self, consts: Sequence[Any]) -> Staged:
+    def with_consts(self, consts: Sequence[Value]) -> Staged:
         """The same function, for use where the values that it closed over have other names."""
         return Staged(self.jaxpr, list(consts), self.tree)
 
     @property
-    def in_avals(self) -> list[Any]:
+    def in_avals(self) -> list[AbstractValue]:
         return [var.aval for var in self.jaxpr.invars[len(self.consts) :]]
 
     @property
@@ -108,11 +117,11 @@ class Staged:
         return self.tree.unflatten([var.aval for var in self.jaxpr.outvars])
 
 
-def stage(fn: Callable[..., Any], avals: Sequence[Any], like: Jaxpr | None = None) -> Staged:
+def stage(fn: Callable[..., Any], avals: Sequence[AbstractValue], like: Jaxpr | None = None) -> Staged:
     """Traces `fn`, which may return any pytree. `like` lends the new jaxpr its name and source."""
     trees = []
 
-    def flat(*args: Any) -> list[Any]:
+    def flat(*args: Value) -> list[Value]:
         leaves, tree = jax.tree.flatten(fn(*args))
         trees.append(tree)
         return leaves
@@ -120,35 +129,32 @@ def stage(fn: Callable[..., Any], avals: Sequence[Any], like: Jaxpr | None = Non
     return Staged(*compat.trace_flat(flat, avals, like), trees[0])
 
 
-def in_avals(jaxpr: Jaxpr) -> list[Any]:
+def in_avals(jaxpr: Jaxpr) -> list[AbstractValue]:
     return [var.aval for var in compat.opened(jaxpr).invars]
 
 
-def bind(eqn: JaxprEqn, args: Sequence[Any], params: dict[str, Any] | None = None) -> list[Any]:
+def bind(eqn: JaxprEqn, args: Sequence[Value], params: dict[str, Any] | None = None) -> list[Value]:
     """Binds an equation's primitive as it is, or with other parameters."""
     results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params if params is None else params))
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-class Environment(dict[Any, Any]):
+class Environment(dict[Var, Value]):
     """The value of each variable of one jaxpr."""
 
     @classmethod
-    def of(cls, atoms: Sequence[Any], values: Sequence[Any]) -> Environment:
+    def of(cls, atoms: Sequence[Atom], values: Sequence[Value]) -> Environment:
         return cls((atom, value) for atom, value in zip(atoms, values, strict=True) if not isinstance(atom, Literal))
 
-    def read(self, atoms: Sequence[Any]) -> list[Any]:
+    def read(self, atoms: Sequence[Atom]) -> list[Value]:
         return [atom.val if isinstance(atom, Literal) else self[atom] for atom in atoms]
 
-    def write(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
+    def write(self, variables: Sequence[Var], values: Sequence[Value]) -> None:
         self.update(zip(variables, values, strict=True))
 
 
-Rule = Callable[["Interpreter", JaxprEqn, list[Any], Frame], list[Any]]
-RULES: dict[str, Rule] = {}
-# The primitives that run one body once, with the equation's own operands and results.
-CALLS = ("jit", "remat2", "closed_call", "eval_jaxpr")
-CUSTOM_CALLS = ("custom_jvp_call", "custom_vjp_call")
+Rule = Callable[["Interpreter", JaxprEqn, Construct, list[Value], Frame], list[Value]]
+RULES: dict[Kind, Rule] = {}
 
 
 class Interpreter:
@@ -156,13 +162,13 @@ class Interpreter:
 
     tracks_lanes = False  # Whether `Context.guards` prepares for a `vmap` that is applied later.
 
-    def run(self, jaxpr: Jaxpr, args: Sequence[Any], frame: Frame) -> list[Any]:
+    def run(self, jaxpr: Jaxpr, args: Sequence[Value], frame: Frame) -> list[Value]:
         body = compat.opened(jaxpr)
         env = Environment.of([*body.constvars, *body.invars], [*compat.consts_of(jaxpr), *args])
         self.equations(body, env, frame)
         return env.read(body.outvars)
 
-    def equations(self, jaxpr: Any, env: Environment, frame: Frame) -> None:
+    def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
         for index, eqn in enumerate(jaxpr.eqns):
             self.execute(eqn, env, frame.at(index))
 
@@ -178,15 +184,17 @@ class Interpreter:
         with source_info_util.user_context(self.traceback(eqn), name_stack=stack):
             yield
 
-    def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
-        rule = RULES.get(eqn.primitive.name)
-        return rule(self, eqn, args, frame) if rule and self.enters(eqn, frame) else bind(eqn, args)
+    def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
+        construct = construct_of(eqn)
+        if construct.kind in RULES and self.enters(eqn, construct, frame):
+            return RULES[construct.kind](self, eqn, construct, args, frame)
+        return bind(eqn, args)
 
-    def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
+    def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
         """Whether to rewrite the bodies of an equation."""
         return False
 
-    def counts_steps(self, loop: JaxprEqn) -> bool:
+    def counts_steps(self, loop: Construct) -> bool:
         """Whether a loop adds its index to `Context.steps`."""
         return False
 
@@ -198,15 +206,15 @@ class Interpreter:
         """The traceback that an equation is bound with."""
         return eqn.source_info.traceback
 
-    def carry(self, loop: JaxprEqn, carry: list[Any], frame: Frame) -> list[Any]:
+    def carry(self, loop: JaxprEqn, carry: list[Value], frame: Frame) -> list[Value]:
         """Sees the carry at the end of a loop's body."""
         return carry
 
-    def store(self, loop: JaxprEqn, avals: Harvest, frame: Frame) -> Store:
+    def store(self, loop: Construct, avals: Harvest, frame: Frame) -> Store:
         """How to keep a loop's harvest, given the types of one step's."""
         return Store()
 
-    def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Any], frame: Frame) -> list[Any]:
+    def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Value], frame: Frame) -> list[Value]:
         """Binds a `custom_jvp` or `custom_vjp` call to its rewritten function, and keeps its rules.
 
         The rules know nothing of a harvest, so a pass that takes one from `primal` must override this.
@@ -222,3 +230,14 @@ def primal_replaced(eqn: JaxprEqn, primal: Staged) -> Iterator[dict[str, Any]]:
     function, *rules = params["subfuns"]
     yield params | {"subfuns": (compat.replace_subfun(function, lambda *values: held[0](*values)[0]), *rules)}
     held.clear()  # The new equation keeps the function, which must not keep the tracers that it closed over.
+
+
+def replaced(values: Sequence[Any], indices: Sequence[int], new: Sequence[Any]) -> list[Any]:
+    replacements = dict(zip(indices, new, strict=True))
+    return [replacements.get(index, value) for index, value in enumerate(values)]
+
+
+def last_uses(jaxpr: OpenJaxpr) -> dict[Var, int]:
+    """The index of the last equation that reads each variable. Results are read after all of them."""
+    readers = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
+    return {atom: index for index, atoms in enumerate(readers) for atom in atoms if not isinstance(atom, Literal)}

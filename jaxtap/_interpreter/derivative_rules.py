@@ -1,4 +1,4 @@
-"""Wraps the rules of a `custom_jvp` or `custom_vjp` call.
+"""Wraps the rules of a `custom_jvp` or `custom_vjp` call, and makes calls with rules of jaxtap's own.
 
 A rule is traced long after the call, so it cannot close over anything from around it. Values that a wrapper needs
 are made operands of the call.
@@ -9,13 +9,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.core import eval_jaxpr
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.core import Staged, replaced
 
 # Takes a rule that has its arguments bound, and the extra operands. Returns what the rule does.
 Wrapper = Callable[[Callable[[], Any], Sequence[Any]], Any]
+
+
+def is_jvp_call(eqn: JaxprEqn) -> bool:
+    """Whether a custom call has a `custom_jvp` rule, and not those of a `custom_vjp`."""
+    return "jvp_jaxpr_fun" in eqn.params
 
 
 def following(extras: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
@@ -67,3 +75,37 @@ def wrap_rules(params: dict[str, Any], count: int, extras: Sequence[Any], wrappe
         "subfuns": (primal, *map(compat.replace_subfun, rules, (forward, backward))),
         "out_trees": out_trees,
     }
+
+
+def call_with_derivative(staged: Staged, args: Sequence[Any], differentiate: Callable[..., Any]) -> list[Any]:
+    """Calls a function that returns results and a harvest, flat. The harvest carries no gradient.
+
+    `differentiate(primals, tangents, run)` gives all that, and the tangents of the results. `run()` calls the
+    function, undifferentiated.
+    """
+    jaxpr, count = staged.jaxpr, len(staged.consts)
+
+    @jax.custom_jvp
+    def call(*operands: Any) -> list[Any]:
+        return eval_jaxpr(jaxpr, (), *operands)
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        outputs, dots = differentiate(
+            primals[count:], tangents[count:], lambda: call(*map(jax.lax.stop_gradient, primals))
+        )
+        return outputs, dots + [SymbolicZero(jax.typeof(tap).to_tangent_aval()) for tap in outputs[len(dots) :]]
+
+    call.defjvp(jvp, symbolic_zeros=True)
+    return call(*staged.consts, *args)
+
+
+def jvp_of(
+    fn: Callable[..., list[Any]], primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """`jax.jvp`, where symbolic zeros stay undifferentiated."""
+    moving = [index for index, tangent in enumerate(tangents) if type(tangent) is not SymbolicZero]
+
+    def of_moving(*values: Any) -> list[Any]:
+        return fn(*replaced(primals, moving, values))
+
+    return jax.jvp(of_moving, [primals[index] for index in moving], [tangents[index] for index in moving])

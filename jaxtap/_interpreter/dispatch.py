@@ -17,6 +17,7 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.constructs import Kind, construct_of, equations_within
 from jaxtap._interpreter.core import Environment, Frame, Interpreter, Staged, bind
 
 _MOST_EQUATIONS, _MOST_BYTES = 1024, 2**30
@@ -96,9 +97,9 @@ def _jaxpr_key(jaxpr: Any, differentiating: bool) -> Hashable:
 
 
 def _held_bytes(eqn: JaxprEqn) -> int:
-    bodies = compat.bodies(eqn)
-    own = sum(getattr(const, "nbytes", 0) for body in bodies for const in compat.consts_of(body))
-    return own + sum(_held_bytes(inner) for body in bodies for inner in body.eqns)
+    bodies = list(construct_of(eqn).bodies)
+    bodies += [inner for body in bodies for _, construct in equations_within(body) for inner in construct.bodies]
+    return sum(getattr(const, "nbytes", 0) for body in bodies for const in compat.consts_of(body))
 
 
 class _FirstSeen:
@@ -114,7 +115,7 @@ class _FirstSeen:
             if key not in self._entries:
                 run = lambda *args: bind(eqn, args)
                 # Eager `shard_map` goes op by op, and lacks some of them.
-                self._entries[key] = jax.jit(run) if eqn.primitive.name == "shard_map" else run, _held_bytes(eqn)
+                self._entries[key] = jax.jit(run) if construct_of(eqn).kind is Kind.SHARD_MAP else run, _held_bytes(eqn)
                 self._bytes += self._entries[key][1]
             self._entries.move_to_end(key)
             while len(self._entries) > 1 and (len(self._entries) > _MOST_EQUATIONS or self._bytes > _MOST_BYTES):
@@ -125,7 +126,7 @@ class _FirstSeen:
 _first_seen = _FirstSeen()
 
 
-def _sparing(eqn: JaxprEqn, last_use: dict[Any, JaxprEqn | None]) -> JaxprEqn:
+def _without_needed_donations(eqn: JaxprEqn, last_use: dict[Any, JaxprEqn | None]) -> JaxprEqn:
     """`eqn`, donating nothing that is needed later: a tap may have made its operand a result."""
     donated = eqn.params.get("donated_invars", ())
     if not any(donated):
@@ -143,13 +144,13 @@ class _Dispatcher(Interpreter):
         last_use = {atom: eqn for eqn in jaxpr.eqns for atom in eqn.invars if not isinstance(atom, Literal)}
         last_use.update((atom, None) for atom in jaxpr.outvars if not isinstance(atom, Literal))
         for eqn in jaxpr.eqns:
-            self.execute(_sparing(eqn, last_use), env, frame)
+            self.execute(_without_needed_donations(eqn, last_use), env, frame)
             for atom in eqn.invars:
                 if not isinstance(atom, Literal) and last_use[atom] is eqn:
                     env.pop(atom, None)
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
-        if not compat.bodies(eqn):
+        if not construct_of(eqn).bodies:
             return bind(eqn, args)
         return _first_seen.like(eqn, self.differentiating)(*args)
 

@@ -1,5 +1,8 @@
 """The effect that keeps records and events in a program: in the forward pass, in their loop, and once.
 
+In `scan(lambda c, x: (c, tap(w, "w")), ...)` the tap does not depend on the step, so differentiation would hoist it out
+of the loop, and it would get one row instead of one for each step.
+
 JAX allows a debug effect wherever a model can run, and `remat` does not recompute it. Two of JAX's rules fall
 short, so they are extended here. For an equation without this effect, each extension defers to JAX's rule.
 """
@@ -9,12 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.extend.core import Primitive, jaxprs_in_params
-from jax.extend.core.primitives import while_p
 from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import CALLS
+from jaxtap._interpreter.primitives import KEEPING_EFFECTS, LOSING_EFFECTS, WHILE
 
 
 class _TapEffect(compat.DebugEffect):
@@ -37,8 +39,7 @@ def stay_in_loop(trace: Any, primitive: Primitive, operands: Sequence[Any], para
 
 def _partial_eval(primitive: Primitive, rule: Callable[..., Any], trace: Any, *operands: Any, **params: Any) -> Any:
     if _has_taps(params) and compat.is_hoisting():
-        # JAX splits the other primitives with their effects intact; from these it would hoist or drop them.
-        if primitive.name in ("cond", "while", "remat2") and operands:
+        if primitive in LOSING_EFFECTS and operands:
             return stay_in_loop(trace, primitive, operands, params)
         compat.release_effects_after_use(trace)
     return rule(trace, *operands, **params)
@@ -52,9 +53,9 @@ def _while_transpose(rule: Callable[..., Any], cotangents: Sequence[Any], *opera
 
 
 def _extend_rules() -> None:
-    ad.primitive_transposes[while_p] = functools.partial(_while_transpose, ad.primitive_transposes[while_p])
+    ad.primitive_transposes[WHILE] = functools.partial(_while_transpose, ad.primitive_transposes[WHILE])
     for primitive, rule in list(pe.custom_partial_eval_rules.items()):
-        if primitive.name in ("cond", "while", "scan", *CALLS):
+        if primitive in (*LOSING_EFFECTS, *KEEPING_EFFECTS):
             pe.custom_partial_eval_rules[primitive] = functools.partial(_partial_eval, primitive, rule)
 
 

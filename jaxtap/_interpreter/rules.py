@@ -1,7 +1,7 @@
-"""One rule for each primitive whose bodies the interpreter can rewrite.
+"""One rule for each kind of construct whose bodies the interpreter can rewrite.
 
 A rule runs the pass over the bodies, binds the primitive again with all its parameters, and moves the bodies'
-harvest to the frame. Any other primitive is bound unchanged, and the sites in it are reported as skipped.
+harvest to the frame. An opaque construct is bound unchanged, and the sites in it are reported as skipped.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Jaxpr
+from jaxtap._interpreter.constructs import Construct, Kind, as_switch_branch
 from jaxtap._interpreter.core import (
-    CUSTOM_CALLS,
     RULES,
     Frame,
     Guard,
@@ -24,6 +24,7 @@ from jaxtap._interpreter.core import (
     Interpreter,
     Rule,
     Staged,
+    Value,
     bind,
     in_avals,
     stage,
@@ -31,9 +32,9 @@ from jaxtap._interpreter.core import (
 from jaxtap._interpreter.lanes import lane_is_running, lane_max, select_leading
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
+def rule(kind: Kind) -> Callable[[Rule], Rule]:
     def register(fn: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, fn))
+        RULES[kind] = fn
         return fn
 
     return register
@@ -53,16 +54,13 @@ def _split(values: Sequence[Any], first: int, second: int) -> tuple[list[Any], l
     return list(values[:first]), list(values[first : first + second]), list(values[first + second :])
 
 
-def is_batched_loop(eqn: JaxprEqn) -> bool:
-    """Whether `vmap` has given a `while` loop one predicate for each lane."""
-    return eqn.primitive.name == "while" and compat.opened(eqn.params["cond_jaxpr"]).outvars[0].aval.ndim > 0
-
-
-@rule("jit")
-def _jit(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
-    body, params = _rewrite(interpreter, eqn.params["jaxpr"], frame.inside()), dict(eqn.params)
-    inputs, outputs = len(body.consts), len(body.jaxpr.outvars) - len(eqn.outvars)
-    params["jaxpr"] = compat.closed(body.jaxpr)
+@rule(Kind.JIT)
+def _jit(interpreter: Interpreter, eqn: JaxprEqn, construct: Construct, args: list[Value], frame: Frame) -> list[Value]:
+    body = _rewrite(interpreter, construct.bodies[0], frame.inside())
+    params = dict(eqn.params, jaxpr=compat.closed(body.jaxpr))
+    # The rewritten body takes what it closed over first, and gives its harvest last.
+    inputs = len(body.consts)
+    outputs = len(body.jaxpr.outvars) - len(eqn.outvars)
     for name, default in (("in_shardings", compat.UNSPECIFIED), ("in_layouts", None), ("donated_invars", False)):
         params[name] = (default,) * inputs + tuple(params[name])
     for name, default in (("out_shardings", compat.UNSPECIFIED), ("out_layouts", None)):
@@ -70,24 +68,30 @@ def _jit(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame)
     return _gather(body, bind(eqn, [*body.consts, *args], params), frame)
 
 
-@rule("remat2")
-def _remat(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
-    body = _rewrite(interpreter, eqn.params["jaxpr"], frame.inside())
+@rule(Kind.REMAT)
+def _remat(
+    interpreter: Interpreter, eqn: JaxprEqn, construct: Construct, args: list[Value], frame: Frame
+) -> list[Value]:
+    body = _rewrite(interpreter, construct.bodies[0], frame.inside())
     params = dict(eqn.params, jaxpr=body.jaxpr)
     if isinstance(params["prevent_cse"], tuple):
         params["prevent_cse"] = (False,) * len(body.consts) + params["prevent_cse"]
     return _gather(body, bind(eqn, [*body.consts, *args], params), frame)
 
 
-@rule("closed_call", "eval_jaxpr")
-def _call(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
-    return interpreter.run(eqn.params["call_jaxpr"], args, frame.at(0))
+@rule(Kind.CALL)
+def _call(
+    interpreter: Interpreter, eqn: JaxprEqn, construct: Construct, args: list[Value], frame: Frame
+) -> list[Value]:
+    return interpreter.run(construct.bodies[0], args, frame.at(0))
 
 
-@rule("cond")
-def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+@rule(Kind.BRANCH)
+def _cond(
+    interpreter: Interpreter, eqn: JaxprEqn, construct: Construct, args: list[Value], frame: Frame
+) -> list[Value]:
     index, *operands = args
-    originals = eqn.params["branches"]
+    originals = construct.bodies
     branches = [
         _rewrite(interpreter, body, frame.inside(i, guard=Guard(index == i) if interpreter.tracks_lanes else None))
         for i, body in enumerate(originals)
@@ -109,18 +113,20 @@ def _cond(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame
 
     branches = list(map(widen, branches, originals))
     jaxprs = [branch.jaxpr for branch in branches]
-    if interpreter.tracks_lanes and compat.is_if_else(eqn):
+    if interpreter.tracks_lanes and construct.is_if_else:
         # A `vmap` lays the branches out one after another, and sites are numbered in the order of their calls.
-        index, jaxprs = 1 - index, [compat.as_switch_branch(jaxpr) for jaxpr in reversed(jaxprs)]
+        index, jaxprs = 1 - index, [as_switch_branch(jaxpr) for jaxpr in reversed(jaxprs)]
     params = dict(eqn.params, branches=tuple(map(compat.closed, jaxprs)))
     return _gather(branches[0], bind(eqn, [index, *consts, *operands], params), frame)
 
 
-@rule("scan")
-def _scan(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
-    body, length = eqn.params["jaxpr"], eqn.params["length"]
-    consts, init, xs = _split(args, *compat.scan_counts(eqn))
-    steps = [jnp.arange(length, dtype=np.int32)] if interpreter.counts_steps(eqn) else []
+@rule(Kind.SCAN)
+def _scan(
+    interpreter: Interpreter, eqn: JaxprEqn, construct: Construct, args: list[Value], frame: Frame
+) -> list[Value]:
+    [body], length = construct.bodies, eqn.params["length"]
+    consts, init, xs = _split(args, construct.consts, construct.carried)
+    steps = [jnp.arange(length, dtype=np.int32)] if interpreter.counts_steps(construct) else []
 
     def rewritten(*values: Any) -> tuple[list[Any], list[Any], Harvest]:
         inner = frame.inside(step=values[0] if steps else None)
@@ -128,7 +134,7 @@ def _scan(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame
         return interpreter.carry(eqn, outputs[: len(init)], inner), outputs[len(init) :], inner.harvest
 
     staged = stage(rewritten, [jax.typeof(np.int32(0)) for _ in steps] + in_avals(body), body)
-    store = interpreter.store(eqn, staged.avals[2], frame)
+    store = interpreter.store(construct, staged.avals[2], frame)
 
     def step(state: Any, row: Any) -> tuple[Any, Any]:
         (carry, kept), (index, x) = state, row
@@ -136,25 +142,28 @@ def _scan(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame
         kept, stacked = store.add(kept, harvest)
         return (carry, kept), (y, stacked)
 
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    unroll = 1 if store.keeps_order else eqn.params["unroll"]
+    options = {"length": length, "reverse": eqn.params["reverse"], "unroll": unroll}
     (carry, kept), (ys, stacked) = jax.lax.scan(step, (init, store.start()), (steps, xs), **options)
     frame.harvest.update(store.finish(kept, stacked))
     return [*carry, *ys]
 
 
-@rule("while")
-def _while(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
-    body, condition = compat.bodies(eqn)
-    condition_consts, consts, init = _split(args, eqn.params["cond_nconsts"], eqn.params["body_nconsts"])
+@rule(Kind.WHILE)
+def _while(
+    interpreter: Interpreter, eqn: JaxprEqn, construct: Construct, args: list[Value], frame: Frame
+) -> list[Value]:
+    body, condition = construct.bodies
+    condition_consts, consts, init = _split(args, construct.condition_consts, construct.consts)
     # A batched loop steps every lane until the last one is done, and discards the steps past each lane's end.
-    batched = is_batched_loop(eqn)
+    batched = construct.is_batched_loop
     masked = batched or interpreter.tracks_lanes
 
     def predicate(carry: list[Any]) -> Any:
         return interpreter.run(condition, [*condition_consts, *carry], frame.inside(1))[0]
 
     # Each list is empty or has one entry, so that a loop carries nothing that it has no use for.
-    first_step = [np.int32(0)] if interpreter.counts_steps(eqn) else []
+    first_step = [np.int32(0)] if interpreter.counts_steps(construct) else []
     first_mask = [predicate(init)] if masked else []
 
     def rewritten(*values: Any) -> tuple[list[Any], Harvest]:
@@ -164,7 +173,7 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Fram
         return interpreter.carry(eqn, interpreter.run(body, [*consts, *carry], inner), inner), inner.harvest
 
     staged = stage(rewritten, [*map(jax.typeof, first_step + first_mask), *in_avals(body)[len(consts) :]], body)
-    store = interpreter.store(eqn, staged.avals[1], frame)
+    store = interpreter.store(construct, staged.avals[1], frame)
 
     def proceeds(state: Any) -> Any:
         carry, _, _, mask = state
@@ -185,20 +194,23 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Fram
     return carry
 
 
-@rule("shard_map")
-def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
-    params = eqn.params
+@rule(Kind.SHARD_MAP)
+def _shard_map(
+    interpreter: Interpreter, eqn: JaxprEqn, construct: Construct, args: list[Value], frame: Frame
+) -> list[Value]:
+    assert construct.axis is not None
+    params, mapped = eqn.params, tuple(name for name, _ in construct.axis.mesh_axes)
 
     def rewritten(context: Any, *blocks: Any) -> tuple[tuple[Any, ...], Harvest]:
         inner = Frame(frame.inside().position, context)
-        outputs = interpreter.run(params["jaxpr"], blocks, inner)
+        outputs = interpreter.run(construct.bodies[0], blocks, inner)
         return tuple(outputs), jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), inner.harvest)
 
     outputs, harvest = jax.shard_map(
         rewritten,
         mesh=params["mesh"],
         in_specs=(PartitionSpec(), *params["in_specs"]),
-        out_specs=(tuple(params["out_specs"]), PartitionSpec(compat.manual_axes(eqn))),
+        out_specs=(tuple(params["out_specs"]), PartitionSpec(mapped)),
         axis_names=params["newly_manual_axes"],
         check_vma=params["check_vma"],
     )(frame.context, *args)
@@ -206,7 +218,9 @@ def _shard_map(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: 
     return list(outputs)
 
 
-@rule(*CUSTOM_CALLS)
-def _custom_call(interpreter: Interpreter, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
-    primal = _rewrite(interpreter, eqn.params["call_jaxpr"], frame.inside())
+@rule(Kind.CUSTOM)
+def _custom_call(
+    interpreter: Interpreter, eqn: JaxprEqn, construct: Construct, args: list[Value], frame: Frame
+) -> list[Value]:
+    primal = _rewrite(interpreter, construct.bodies[0], frame.inside())
     return _gather(primal, interpreter.custom_call(eqn, primal, args, frame), frame)

@@ -13,11 +13,12 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.interpreters import ad
 
 from jaxtap._errors import explain
+from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Staged, stage
+from jaxtap._interpreter.stripping import without
 from jaxtap._lowering.backward_taps import is_zero, reverse_mode_only
 from jaxtap._lowering.edits import conformed, leaves_like
 from jaxtap._lowering.events import is_send
-from jaxtap._lowering.stripping import without
 from jaxtap._sites.labels import Label, hidden
 from jaxtap._sites.session import interpreting, running_user_code
 from jaxtap._sites.trees import Template, is_inexact
@@ -108,14 +109,14 @@ class CustomDerivative:
             moving = {index: () for index, primal in enumerate(primals[0][2]) if primal.perturbed}
             return results, (values, rule_consts, results, moving)
 
-        def backward(residuals: Any, cotangents: Any) -> tuple[Any, None]:
+        def backward(residuals: Any, cotangents: Any) -> tuple[Any, dict[str, Any]]:
             values, rule_consts, results, moving = residuals
             adjoints = list(map(_adjoint_or_none, cotangents[0], results[0]))
-            by_rule = rule.with_consts(rule_consts)(*jax.tree.leaves((values, results[0], adjoints)))
-            return self._add_defaults(rerun, values, results, cotangents, list(moving), by_rule), None
+            by_rule, logs = rule.with_consts(rule_consts)(*jax.tree.leaves((values, results[0], adjoints)))
+            return (self._add_defaults(rerun, values, results, cotangents, list(moving), by_rule), None), logs
 
         call = jax.custom_vjp(lambda values, rule_consts: run(*values))
-        call.defvjp(forward, backward, symbolic_zeros=True)
+        compat.define_vjp(call, forward, backward)
         message = (
             f"Forward-mode differentiation cannot pass {self.path!r}, whose derivative is a `backward` rule. "
             "Use reverse mode, or patch without the rule."
@@ -125,16 +126,18 @@ class CustomDerivative:
         return call(guarded, closure)
 
     def _apply_rule(self, run: Any, values: Any, outputs: list[Any], adjoints: list[Any]) -> tuple[Any, Any]:
+        """The cotangents of the inputs and weights, and what custom rules logged when the rule called `pullback`."""
         inputs, weights, rest = values
+        logs: dict[str, Any] = {}
         what = f"The backward rule of {self.path!r}"
 
         def pullback(adjoint: Any) -> tuple[Any, Any]:
             # Only now, since a rule may exist because JAX cannot take the default derivative.
             with jax.named_scope(Label("jaxtap", role="recomputed")), interpreting():
                 _, pull = jax.vjp(lambda *both: run(*both, rest)[0], inputs, weights)
-                found = pull(
-                    _cotangents(self.output, adjoint, outputs, f"The adjoint for the pullback of {self.path!r}")
-                )
+                given = _cotangents(self.output, adjoint, outputs, f"The adjoint for the pullback of {self.path!r}")
+                found, logged = compat.pull_back(pull, given)
+            logs.update(logged)
             return (
                 self.inputs.present(list(map(_adjoint_or_none, found[0], inputs))),
                 self.weights.present(list(map(_adjoint_or_none, found[1], weights))),
@@ -151,10 +154,9 @@ class CustomDerivative:
             raise
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"{what} must return (input_adjoints, weight_adjoints). Either may be None, for zeros.")
-        return (
-            _cotangents(self.inputs, result[0], inputs, f"{what}, for the inputs,"),
-            _cotangents(self.weights, result[1], weights, f"{what}, for the weights,"),
-        )
+        for_inputs = _cotangents(self.inputs, result[0], inputs, f"{what}, for the inputs,")
+        for_weights = _cotangents(self.weights, result[1], weights, f"{what}, for the weights,")
+        return (for_inputs, for_weights), logs
 
     @staticmethod
     def _add_defaults(run: Any, values: Any, results: Any, cotangents: Any, moving: list[int], by_rule: Any) -> Any:

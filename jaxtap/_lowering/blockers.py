@@ -10,7 +10,9 @@ import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import CALLS, Position, bind, stage
+from jaxtap._interpreter.constructs import CALLS, Kind, construct_of
+from jaxtap._interpreter.core import Position, bind, replaced, stage
+from jaxtap._interpreter.primitives import STOP_GRADIENT, op_name
 from jaxtap._sites import marks
 from jaxtap._sites.labels import Call
 from jaxtap._sites.trees import is_inexact
@@ -31,7 +33,7 @@ class Blockers:
     # The sites, each with an operation that lies between it and the loss.
     blocked: dict[tuple[Call, str], str] = dataclasses.field(default_factory=dict)
     # The operations that the loss does not need, each with the operands that must not be differentiated.
-    cuts: dict[Position, list[int]] = dataclasses.field(default_factory=dict)
+    detached: dict[Position, list[int]] = dataclasses.field(default_factory=dict)
     _trials: dict[int, list[int]] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -56,21 +58,22 @@ class Blockers:
         return [states.get(var, _UNUSED) for var in jaxpr.invars]
 
     def _through(self, eqn: JaxprEqn, results: list[_Use], position: Position) -> list[_Use]:
-        name, bodies = eqn.primitive.name, [compat.opened(body) for body in compat.bodies(eqn)]
+        construct = construct_of(eqn)
+        bodies = [compat.opened(body) for body in construct.bodies]
         state = max(results, default=_UNUSED)
         if marks.is_mark(eqn):
             if state.through:
                 self.blocked[eqn.params["note"].call, eqn.params["note"].slot] = state.through
             return results
-        if name == "stop_gradient":
+        if eqn.primitive is STOP_GRADIENT:
             return []
-        if name in (*CALLS, "shard_map"):
+        if construct.kind in (*CALLS, Kind.SHARD_MAP):
             return self._flow(bodies[0], results, (*position, 0))
-        if name == "cond":
+        if construct.kind is Kind.BRANCH:
             branches = [self._flow(body, results, (*position, index)) for index, body in enumerate(bodies)]
             return [_UNUSED, *map(max, zip(*branches, strict=True))]
-        if name == "scan":
-            consts, carried = compat.scan_counts(eqn)
+        if construct.kind is Kind.SCAN:
+            consts, carried = construct.consts, construct.carried
             while True:
                 operands = self._flow(bodies[0], results, (*position, 0))
                 carry = list(map(max, results[:carried], operands[consts:]))
@@ -80,11 +83,11 @@ class Blockers:
         if id(eqn) not in self._trials:
             self._trials[id(eqn)] = _undifferentiable_operands(eqn)
         failing = self._trials[id(eqn)]
-        self.cuts.pop(position, None)
+        self.detached.pop(position, None)
         if state == _UNUSED:
-            self.cuts.update({position: failing} if failing else {})
+            self.detached.update({position: failing} if failing else {})
             return []
-        operation = "while_loop" if name == "while" else compat.op_name(eqn)
+        operation = "while_loop" if construct.kind is Kind.WHILE else op_name(eqn)
         return [_Use(True, operation) if index in failing else state for index in range(len(eqn.invars))]
 
 
@@ -95,7 +98,7 @@ def _undifferentiable_operands(eqn: JaxprEqn) -> list[int]:
         def pull_back(*args: Any) -> Any:
             def inexact_results(*values: Any) -> list[Any]:
                 with eqn.ctx.manager:
-                    results = bind(eqn, marks.replaced(args, wrt, values))
+                    results = bind(eqn, replaced(args, wrt, values))
                 return [result for result in results if is_inexact(jax.typeof(result))]
 
             results, pullback = jax.vjp(inexact_results, *(args[index] for index in wrt))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,15 +15,16 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, kind_of
 from jaxtap._interpreter.core import Frame, Harvest, Staged, Store, stage
+from jaxtap._interpreter.derivative_rules import call_with_derivative, jvp_of
 from jaxtap._interpreter.lanes import lane_max
 from jaxtap._lowering.backward_taps import tap_backward
-from jaxtap._lowering.base import Lowering, call_with_derivative, jvp_of
+from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.events import Block, Channel, Listener, send
 from jaxtap._lowering.plan import Item, Plan
 from jaxtap._lowering.values import Reading, per_example
 from jaxtap._sites.labels import hidden
-from jaxtap._sites.places import LOOPS
 from jaxtap._sites.trees import is_key
 
 # Unless `buffer` is given, a block holds this many rows, or as many as fit in this many bytes.
@@ -46,11 +48,11 @@ class _Route:
     unbuffered_loops: int
 
 
-def _flush(channel: Channel, block: Block, is_due: Any) -> None:
+def _flush(blocks: Sequence[tuple[Channel, Block]], is_due: Any) -> None:
     if is_due is True:
-        send(channel, block)
+        send(blocks)
     else:
-        jax.lax.cond(lane_max(is_due), lambda: send(channel, block), lambda: None)
+        jax.lax.cond(lane_max(is_due), lambda: send(blocks), lambda: None)
 
 
 def _capacity(row: Block, buffer: int | None) -> int:
@@ -59,21 +61,28 @@ def _capacity(row: Block, buffer: int | None) -> int:
 
 
 class _Buffers(Store):
-    """Appends each step's blocks to a larger one, and sends that whenever it is full."""
+    """Appends each step's blocks to larger ones, and sends them all whenever one is full.
+
+    That takes one conditional for each step, however many sites there are. On a GPU each one waits for the host.
+    """
 
     def __init__(self, avals: Harvest, routes: Sequence[_Route], buffer: int | None, length: int | None, depth: int):
         self.avals, self.routes, self.depth = avals, routes, depth
-        self.capacity = {key: _capacity(block, buffer) for key, block in avals.items()}
+        rows = {key: block.ran.shape[0] for key, block in avals.items()}
+        steps = {key: math.ceil(_capacity(block, buffer) / rows[key]) for key, block in avals.items()}
         # All rows of a short scan fit in one block, which the next loop out can go on filling.
-        totals = {key: length * block.ran.shape[0] for key, block in avals.items()} if length is not None else {}
         self.whole = {
-            key: max(total, avals[key].ran.shape[0]) for key, total in totals.items() if total <= self.capacity[key]
+            key for key in avals if length is not None and length * rows[key] <= _capacity(avals[key], buffer)
         }
+        self.sent = [key for key in avals if key not in self.whole]
+        # Blocks that leave together fill together, or the larger would leave almost empty.
+        together = min((steps[key] for key in self.sent), default=0)
+        self.capacity = {key: rows[key] * (max(length or 0, 1) if key in self.whole else together) for key in avals}
 
     def start(self) -> Any:
         def empty(key: int, block: Block) -> Block:
             # A block that is nearly full must have room for another step's.
-            rows = self.whole.get(key, self.capacity[key] + block.ran.shape[0] - 1)
+            rows = self.capacity[key] + (0 if key in self.whole else block.ran.shape[0] - 1)
             blank = jax.tree.map(lambda aval: ad.zeros_like_aval(aval.update(shape=(rows, *aval.shape[1:]))), block[1:])
             return Block(ad.zeros_like_aval(block.count), *blank)
 
@@ -82,24 +91,28 @@ class _Buffers(Store):
 
     def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
         with hidden():
-            return {key: self._append(key, state[key], block) for key, block in harvest.items()}, {}
-
-    def _append(self, key: int, kept: Block, new: Block) -> Block:
-        new = new._replace(indices=lane_max(new.indices))
-        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=lane_max(kept.count), axis=0)
-        kept = Block(kept.count + lane_max(new.count), *jax.tree.map(write, kept[1:], new[1:]))
-        if key in self.whole:
-            return kept
-        is_full = kept.count >= self.capacity[key]
-        _flush(self.routes[key].channel, kept, is_full)
-        return kept._replace(count=jnp.where(is_full, 0, kept.count))
+            state = {key: _appended(state[key], block) for key, block in harvest.items()}
+            if self.sent:
+                is_full = functools.reduce(
+                    jnp.logical_or, [state[key].count >= self.capacity[key] for key in self.sent]
+                )
+                _flush([(self.routes[key].channel, state[key]) for key in self.sent], is_full)
+                state |= {key: state[key]._replace(count=jnp.where(is_full, 0, state[key].count)) for key in self.sent}
+        return state, {}
 
     def finish(self, state: Any, stacked: Harvest) -> Harvest:
         passed_on = {key for key in self.whole if self.depth > self.routes[key].unbuffered_loops}
-        with hidden():
-            for key in sorted(state.keys() - passed_on):
-                _flush(self.routes[key].channel, state[key], state[key].count > 0)
+        if rest := sorted(state.keys() - passed_on):
+            with hidden():
+                has_rows = functools.reduce(jnp.logical_or, [state[key].count > 0 for key in rest])
+                _flush([(self.routes[key].channel, state[key]) for key in rest], has_rows)
         return {key: state[key] for key in passed_on}
+
+
+def _appended(kept: Block, new: Block) -> Block:
+    new = new._replace(indices=lane_max(new.indices))
+    write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=lane_max(kept.count), axis=0)
+    return Block(kept.count + lane_max(new.count), *jax.tree.map(write, kept[1:], new[1:]))
 
 
 class _Streamer(Lowering):
@@ -110,7 +123,7 @@ class _Streamer(Lowering):
         mapped_outside = jax.sharding.get_abstract_mesh().manual_axes
         for item in plan.items:
             spot = item.readings[0].spot
-            axes = [axis for axis in spot.place.axes if axis.kind != "vmap"]
+            axes = [axis for axis in spot.place.axes if axis.kind is not Kind.VMAP]
             mesh_axes = (*mapped_outside, *(name for axis in axes for name, _ in axis.mesh_axes))
             last_shard_map = max((i for i, axis in enumerate(axes) if axis.kind not in LOOPS), default=0)
             channel = Channel(delivery.listener, item.node.path, item.attribute, mesh_axes, spot.note.template)
@@ -123,7 +136,7 @@ class _Streamer(Lowering):
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         rewrite = super().equation
-        if eqn.primitive.name != "while" or not self.acts_within(frame.position):
+        if kind_of(eqn) is not Kind.WHILE or not self.acts_within(frame.position):
             return rewrite(eqn, args, frame)
         # Differentiation and `remat` run a whole `while` loop again, events and all. They get a silent copy.
         silent = Lowering(self.containers)
@@ -138,17 +151,21 @@ class _Streamer(Lowering):
         loop = stage(lambda *values: rewrite(eqn, list(values), frame), [atom.aval for atom in eqn.invars])
         return call_with_derivative(loop, args, differentiate)
 
-    def store(self, loop: JaxprEqn, avals: Harvest, frame: Frame) -> Store:
-        return _Buffers(avals, self.routes, self.delivery.buffer, loop.params.get("length"), len(frame.context.steps))
+    def store(self, loop: Construct, avals: Harvest, frame: Frame) -> Store:
+        assert loop.axis is not None
+        buffers = _Buffers(avals, self.routes, self.delivery.buffer, loop.axis.size, len(frame.context.steps))
+        buffers.keeps_order = bool(self.acts_within(frame.position))  # XLA runs unrolled callbacks in any order.
+        return buffers
 
     def _record(self, item: Item, key: int, operands: list[Any], frame: Frame) -> None:
         route, steps = self.routes[key], frame.context.steps
         with hidden():
             row, is_due = self._row(item, item.readings[0], operands, steps, route.channel)
-            if len(steps) > route.unbuffered_loops and self.delivery.buffer != 1:
+            is_sent_at_once = self.delivery.buffer == 1 and is_due is True
+            if len(steps) > route.unbuffered_loops and not is_sent_at_once:
                 frame.harvest[key] = row
             else:
-                _flush(route.channel, row, is_due)
+                _flush([(route.channel, row)], is_due)
 
     def _tap(self, item: Item, channel: Channel, operands: list[Any], frame: Frame) -> list[Any]:
         value = item.readings[0].spot
@@ -160,7 +177,8 @@ class _Streamer(Lowering):
             reached = sorted(adjoints)
             reading = Reading(dataclasses.replace(value, note=note.keep(reached)), item.readings[0].levels)
             with hidden():
-                _flush(channel, *self._row(item, reading, [*map(adjoints.get, reached), *guards], steps, channel))
+                row, is_due = self._row(item, reading, [*map(adjoints.get, reached), *guards], steps, channel)
+                _flush([(channel, row)], is_due)
             return adjoints
 
         message = (

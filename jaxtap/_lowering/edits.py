@@ -15,11 +15,12 @@ from jax.core import Tracer
 
 from jaxtap._errors import explain
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.constructs import Axis, Kind
 from jaxtap._interpreter.lanes import select_leading
-from jaxtap._lowering.values import lanes_back, lanes_first, levels_of
+from jaxtap._lowering.values import lanes_back, lanes_first
 from jaxtap._sites.labels import Label
-from jaxtap._sites.marks import Note
-from jaxtap._sites.places import Axis, Place
+from jaxtap._sites.marks import Note, levels_of
+from jaxtap._sites.places import Place
 from jaxtap._sites.session import running_user_code
 from jaxtap._sites.trees import Template, is_array, is_inexact, is_number
 
@@ -124,7 +125,7 @@ class Edit:
             raise
 
     def _call(self, value: Any, steps: tuple[Any, ...]) -> Any:
-        known = set(map(id, compat.stale_constants()))
+        known = set(map(id, compat.escaped_constants()))
         try:
             with running_user_code():
                 result = self.change(value, **({"step": steps} if _takes_step(self.change) else {}))
@@ -133,7 +134,7 @@ class Edit:
         except Exception as error:
             explain(error, f"jaxtap: this was raised by {self.what[0].lower()}{self.what[1:]}.")
             raise
-        used = [stale for stale in compat.stale_constants() if id(stale) not in known]
+        used = [stale for stale in compat.escaped_constants() if id(stale) not in known]
         if used or any(map(compat.has_escaped, jax.tree.leaves(result))):
             raise ValueError(f"{self.what} {_LEAKED}")
         return result
@@ -166,14 +167,13 @@ class Edit:
 
     def _row(self, rows: Any, old: Any, levels: Sequence[bool], steps: Sequence[Any]) -> Any:
         """This step's and this shard's part of a replacement. Past its last row, a `while` loop goes unedited."""
-        has_lanes, aval = iter(levels), jax.typeof(old)
-        axes = [axis for axis in self.place.axes if axis.kind != "vmap" or next(has_lanes)]
-        if all(axis.kind == "vmap" for axis in axes) or not is_array(rows):
-            if any(axis.kind != "vmap" for axis in axes) and is_number(rows):
+        axes, aval = self.place.leading_axes(levels), jax.typeof(old)
+        if all(axis.kind is Kind.VMAP for axis in axes) or not is_array(rows):
+            if any(axis.kind is not Kind.VMAP for axis in axes) and is_number(rows):
                 raise ValueError(f"{self.what} is one number, but needs a row for each step. Or give a function.")
             return conformed(rows, aval, self.what)
         lane_sizes = iter(aval.shape)
-        shape = [next(lane_sizes) if axis.kind == "vmap" else axis.size for axis in axes] + list(lane_sizes)
+        shape = [next(lane_sizes) if axis.kind is Kind.VMAP else axis.size for axis in axes] + list(lane_sizes)
         if len(shape) != rows.ndim or any(size not in (None, n) for size, n in zip(shape, rows.shape, strict=True)):
             raise ValueError(
                 f"{self.what} has the shape {list(rows.shape)}, but Taps would hold {shape}, with a row for each step "
@@ -183,11 +183,11 @@ class Edit:
             return old
         step, is_covered, position = iter(steps), None, 0
         for axis in axes:
-            if axis.kind == "vmap":
+            if axis.kind is Kind.VMAP:
                 position += 1
                 continue
-            index = _shard_index(axis, aval) if axis.kind == "shard_map" else next(step)
-            if axis.kind == "while":
+            index = _shard_index(axis, aval) if axis.kind is Kind.SHARD_MAP else next(step)
+            if axis.kind is Kind.WHILE:
                 is_covered = (index < rows.shape[position]) & (True if is_covered is None else is_covered)
             rows = jax.lax.dynamic_index_in_dim(jnp.asarray(rows), index, position, keepdims=False)
         new = conformed(rows, aval, self.what)

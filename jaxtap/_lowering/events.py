@@ -15,6 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
+from jax.sharding import PartitionSpec
 
 from jaxtap._errors import warn
 from jaxtap._interpreter import compat
@@ -50,7 +51,7 @@ class Event:
 
         leaves = jax.tree.leaves_with_path(self.value)
         value = ", ".join(f"{jax.tree_util.keystr(keys, simple=True, separator='/')}={brief(x)}" for keys, x in leaves)
-        where = [f"step {','.join(map(str, self.step))}"] * bool(self.step)
+        where = [f"step {','.join(map(str, self.step))}"] if self.step else []
         where += [f"{axis}={index}" for axis, index in self.shard.items()]
         return " ".join([self.kind, self.path, *where]) + f": {value.removeprefix('=')}"
 
@@ -105,7 +106,7 @@ class Channel:
         rows = zip(*(np.array(leaf)[:count] for leaf in leaves), strict=True) if leaves else itertools.repeat(())
         indices, loops = np.asarray(indices)[:count], np.shape(indices)[1] - len(self.mesh_axes)
         steps = map(tuple, indices[:, :loops].tolist())
-        shard = dict(zip(self.mesh_axes, indices[0, loops:].tolist(), strict=True)) if count else {}
+        shard = dict(zip(self.mesh_axes, indices[0, loops:].tolist(), strict=True))
         values = (self.template.present(self.structure.unflatten(row)) for row in rows)
         masks = np.array(ran)[:count]
         self.listener.deliver([Event(self.path, self.kind, v, s, shard, m) for s, v, m in zip(steps, values, masks)])  # noqa: B905
@@ -116,41 +117,71 @@ _send_p = Primitive("jaxtap_send")
 _send_p.multiple_results = True
 
 
-def send(channel: Channel, block: Block) -> None:
-    leaves, structure = jax.tree.flatten(block.value)
-    _send_p.bind(
-        block.count, block.indices, block.ran, *leaves, channel=dataclasses.replace(channel, structure=structure)
-    )
+def send(blocks: Sequence[tuple[Channel, Block]]) -> None:
+    """Sends blocks in one call of the host."""
+    channels, operands = [], []
+    for channel, block in blocks:
+        leaves, structure = jax.tree.flatten(block.value)
+        channels.append(dataclasses.replace(channel, structure=structure))
+        operands += [block.count, block.indices, block.ran, *leaves]
+    _send_p.bind(*operands, channels=tuple(channels))
+
+
+def _by_channel(channels: Sequence[Channel], operands: Sequence[Any]) -> list[list[Any]]:
+    rest = iter(operands)
+    return [list(itertools.islice(rest, 3 + channel.structure.num_leaves)) for channel in channels]
 
 
 def is_send(eqn: JaxprEqn) -> bool:
     return eqn.primitive is _send_p
 
 
-def _callback(*operands: Any, channel: Channel) -> list[Any]:
-    jax.debug.callback(channel.receive, *operands)
+@dataclasses.dataclass(frozen=True)
+class _Receiver:
+    channels: tuple[Channel, ...]
+
+    def __call__(self, is_sender: Any, *operands: Any) -> None:
+        for channel, block in zip(self.channels, _by_channel(self.channels, operands), strict=True):
+            if is_sender and block[0]:
+                channel.receive(*block)
+
+
+def _callback(*operands: Any, channels: tuple[Channel, ...]) -> list[Any]:
+    mesh = jax.sharding.get_abstract_mesh()
+    unmapped = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes) if mesh.manual_axes else ()
+
+    def call_host(*operands: Any) -> None:
+        jax.debug.callback(_Receiver(channels), jax.lax.axis_index(unmapped) == 0 if unmapped else True, *operands)
+
+    if unmapped:  # JAX would gather over these axes itself, but fails if there are two.
+        whole = PartitionSpec()
+        operands = tuple(jax.sharding.reshard(each, whole) if mesh.explicit_axes else each for each in operands)
+        call_host = jax.shard_map(call_host, in_specs=whole, out_specs=whole, axis_names=set(unmapped), check_vma=False)
+    call_host(*operands)
     return []
 
 
-def _send_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, channel: Channel) -> tuple[Any, Any]:
-    pairs = list(zip(operands, dims, strict=True))
-    # These are the same in every lane, or zero in the lanes that took another branch.
-    header = [value if dim is None else jnp.max(value, axis=dim) for value, dim in pairs[:2]]
-    body = [value for value, _ in pairs[2:]]
-    if any(dim is not None for _, dim in pairs[2:]):
-        body = [jnp.moveaxis(batching.bdim_at_front(value, dim, axis.size), 0, 1) for value, dim in pairs[2:]]
-    return _send_p.bind(*header, *body, channel=channel), []
+def _send_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, channels: Any) -> tuple[Any, Any]:
+    sent = []
+    for pairs in _by_channel(channels, list(zip(operands, dims, strict=True))):
+        # The count and the indices are the same in every lane, or zero in the lanes that took another branch.
+        sent += [value if dim is None else jnp.max(value, axis=dim) for value, dim in pairs[:2]]
+        if any(dim is not None for _, dim in pairs[2:]):
+            sent += [jnp.moveaxis(batching.bdim_at_front(value, dim, axis.size), 0, 1) for value, dim in pairs[2:]]
+        else:
+            sent += [value for value, _ in pairs[2:]]
+    return _send_p.bind(*sent, channels=channels), []
 
 
-def _send_partial_eval(trace: Any, *operands: Any, channel: Channel) -> list[Any]:
+def _send_partial_eval(trace: Any, *operands: Any, **params: Any) -> list[Any]:
     if compat.is_hoisting():
-        return stay_in_loop(trace, _send_p, operands, {"channel": channel})
-    return trace.default_process_primitive(_send_p, operands, {"channel": channel})
+        return stay_in_loop(trace, _send_p, operands, params)
+    return trace.default_process_primitive(_send_p, operands, params)
 
 
 pe.custom_partial_eval_rules[_send_p] = _send_partial_eval
 _send_p.def_impl(_callback)
-_send_p.def_effectful_abstract_eval(lambda *_, channel: ([], {tap_effect}))
+_send_p.def_effectful_abstract_eval(lambda *_, channels: ([], {tap_effect}))
 mlir.register_lowering(_send_p, mlir.lower_fun(_callback, multiple_results=True), cacheable=False)
 batching.fancy_primitive_batchers[_send_p] = _send_vmap
-ad.primitive_jvps[_send_p] = lambda primals, _, *, channel: (_send_p.bind(*primals, channel=channel), [])
+ad.primitive_jvps[_send_p] = lambda primals, _, **params: (_send_p.bind(*primals, **params), [])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -12,15 +13,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.constructs import Axis, Construct, Kind
 from jaxtap._interpreter.core import Frame, Harvest, Position, Staged, Store
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.plan import Item, Plan, is_while_loop
-from jaxtap._lowering.values import Levels, Reading, guard_levels, masked, reduce_leaf
+from jaxtap._lowering.values import Reading, masked, reduce_leaf
 from jaxtap._sites.labels import hidden
-from jaxtap._sites.places import Axis
+from jaxtap._sites.marks import Levels
+from jaxtap._sites.places import Place
 from jaxtap._sites.survey import Node, Spot
 from jaxtap._sites.trees import Template, bare
 from jaxtap._taps.contents import ATTRIBUTES, PathMap, Summary
@@ -57,16 +59,10 @@ class _Rows(Store):
             return self._each(lambda count: count, lambda rows: jax.lax.slice_in_dim(rows, 0, self.max_steps), state[0])
 
 
-def _leading(axes: Sequence[Axis], levels: Levels) -> list[Axis]:
-    """The leading axes of a captured array."""
-    has_lanes = iter(levels)
-    return [axis for axis in axes if axis.kind != "vmap" or next(has_lanes)]
-
-
-def _arranged(tree: Any, axes: Sequence[Axis], levels: Levels) -> Any:
+def _arranged(tree: Any, place: Place, levels: Levels) -> Any:
     """Loops add their axes outside those of all vmaps. This puts each where it belongs."""
-    leading = _leading(axes, levels)
-    order = sorted(range(len(leading)), key=lambda index: leading[index].kind == "vmap")
+    leading = place.leading_axes(levels)
+    order = sorted(range(len(leading)), key=lambda index: leading[index].kind is Kind.VMAP)
     if order == sorted(order):
         return tree
     return jax.tree.map(lambda array: jnp.moveaxis(array, range(len(order)), order), tree)
@@ -89,6 +85,7 @@ class _Capture(Lowering):
         super().__init__(plan.survey.containers)
         self.plan, self.request = plan, plan.request
         self.keys = itertools.count()
+        self.temporary: collections.Counter[str] = collections.Counter()  # Bytes that are stored but not returned.
         self.counters: dict[Position, set[int]] = {}
         self.outputs = [self._plan_item(item) for item in plan.items]
         captured = {item.node: item.node.values for item in plan.items}
@@ -121,7 +118,7 @@ class _Capture(Lowering):
         early, late = (self.request.reduce, None) if len(item.readings) == 1 else (None, self.request.reduce)
         keys = [self._harvest(r.spot, functools.partial(r.leaves, reduce=early, site=str(item))) for r in item.readings]
         first = item.readings[0]
-        axes = first.spot.place.axes
+        place = first.spot.place
         is_masked = late is not None and self._is_conditional(first.spot)
         masks = {
             levels: self._harvest(first.spot, functools.partial(first.mask, levels=levels))
@@ -131,61 +128,64 @@ class _Capture(Lowering):
 
         def leaf(harvest: Harvest, index: int) -> tuple[Any, int]:
             parts = [
-                (_arranged(harvest[key][index], axes, levels), levels)
+                (_arranged(harvest[key][index], place, levels), levels)
                 for key, reading in zip(keys, item.readings, strict=True)
                 if (levels := reading.levels[index]) is not None
             ]
             if not parts:
                 return None, 0
             value, levels = functools.reduce(jnp.add, [part for part, _ in parts]), parts[0][1]
-            leading = len(_leading(axes, levels))
+            leading = len(place.leading_axes(levels))
             if late is not None:
+                whole = sum(_bytes(part, place.axes) for part, _ in parts)
+                self.temporary[f"{item}, whose parts are stored whole until they are summed"] += whole
                 value = reduce_leaf(late, value, leading, str(item))
-                value = masked(_arranged(harvest[masks[levels]], axes, levels), value) if levels in masks else value
+                value = masked(_arranged(harvest[masks[levels]], place, levels), value) if levels in masks else value
             return value, leading
 
         def assemble(harvest: Harvest) -> list[tuple[Any, int]]:
             return [leaf(harvest, index) for index in range(len(first.levels))]
 
-        return _Output(item.attribute, item.node, axes, first.spot.note.template, assemble)
+        return _Output(item.attribute, item.node, place.axes, first.spot.note.template, assemble)
 
     @staticmethod
     def _is_conditional(spot: Spot) -> bool:
-        return bool(spot.place.branches or spot.place.in_while or spot.note.guards)
+        return bool(spot.place.in_branch or spot.place.in_while or spot.note.guards)
 
     def _plan_ran(self, node: Node, spot: Spot) -> _Output:
         reading = Reading.of_value(spot)
         key = self._harvest(spot, lambda operands: reading.mask(operands, reading.all_levels))
-        return self._leading_only("ran", node, key, spot.place.axes, reading.all_levels)
+        return self._leading_only("ran", node, key, spot.place, reading.all_levels)
 
     def _plan_trip_count(self, node: Node, spot: Spot) -> None:
         outer = dataclasses.replace(spot, place=dataclasses.replace(spot.place, axes=spot.place.axes[:-1]))
         if problem := self.plan.problem_with(outer):
             self.plan.skipped[node]["trip_counts"] = problem
             return
-        reading, levels = Reading.of_value(spot), guard_levels(spot.note)
+        reading, levels = Reading.of_value(spot), spot.note.guard_levels()
         key = self._harvest(spot, lambda operands: reading.mask(operands, levels).astype(np.int32))
         self.counters[spot.position[:-2]] = {key}
-        self.outputs.append(self._leading_only("trip_counts", node, key, outer.place.axes, levels))
+        self.outputs.append(self._leading_only("trip_counts", node, key, outer.place, levels))
 
     @staticmethod
-    def _leading_only(attribute: str, node: Node, key: int, axes: Sequence[Axis], levels: Levels) -> _Output:
-        leading = len(_leading(axes, levels))
+    def _leading_only(attribute: str, node: Node, key: int, place: Place, levels: Levels) -> _Output:
+        leading = len(place.leading_axes(levels))
         return _Output(
-            attribute, node, axes, bare(1), lambda harvest: [(_arranged(harvest[key], axes, levels), leading)]
+            attribute, node, place.axes, bare(1), lambda harvest: [(_arranged(harvest[key], place, levels), leading)]
         )
 
-    def counts_steps(self, loop: JaxprEqn) -> bool:
+    def counts_steps(self, loop: Construct) -> bool:
         return False
 
-    def store(self, loop: JaxprEqn, avals: Harvest, frame: Frame) -> Store:
-        if loop.primitive.name == "scan" or not avals:
+    def store(self, loop: Construct, avals: Harvest, frame: Frame) -> Store:
+        if loop.kind is Kind.SCAN or not avals:
             return Store()
         return _Rows(avals, self.request.max_steps or 0, self.counters.get(frame.position, set()))
 
     def taps(self, harvest: Harvest) -> Taps:
         found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
         ranks, sizes = [], {}
+        self.temporary.clear()
         for output in sorted(self.outputs, key=lambda output: output.node.order):
             holes = output.assemble(harvest)
             value = output.template.present([part for part, _ in holes])
@@ -195,7 +195,7 @@ class _Capture(Lowering):
             own = tuple(jnp.ndim(array) - leading.get(id(array), 0) for array in arrays)
             ranks.append((output.attribute, output.node.path, own))
             sizes[f"{output.attribute}[{output.node.path!r}]"] = sum(_bytes(array, output.axes) for array in arrays)
-        _check_size(sizes, self.request.max_bytes)
+        _check_size({**sizes, **self.temporary}, self.request.max_bytes)
         skipped = [(node.path, *entry) for node, reasons in self.plan.skipped.items() for entry in reasons.items()]
         paths = tuple(node.path for node in self.plan.sites)
         aliases = {node.path: node.alias for node in self.plan.sites if node.alias}
@@ -208,7 +208,7 @@ def _bytes(array: Any, axes: Sequence[Axis]) -> int:
     aval = jax.typeof(array)
     if not isinstance(aval.size, int):  # A symbolic shape.
         return 0
-    mesh, spec = aval.sharding.mesh, jax.tree.leaves(tuple(aval.sharding.spec))
+    mesh, spec = aval.sharding.mesh, jax.tree.leaves(tuple(aval.sharding.spec.partitions))
     shards = {name: mesh.shape[name] for name in spec} | dict(pair for axis in axes for pair in axis.mesh_axes)
     return aval.size * aval.dtype.itemsize // math.prod(shards.values())
 

@@ -12,16 +12,17 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import ad
 
 from jaxtap._errors import warn
-from jaxtap._interpreter.core import Environment, Frame, Position, Staged, stage
+from jaxtap._interpreter.core import Environment, Frame, Position, Staged, last_uses, stage
 from jaxtap._lowering.backward_rules import CustomDerivative
 from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.edits import Edit
-from jaxtap._lowering.plan import borrowed_reason, layout_warnings
+from jaxtap._lowering.plan import layout_warnings
 from jaxtap._paths import listed
+from jaxtap._sites import gaps
 from jaxtap._sites.marks import Note
 from jaxtap._sites.selection import Matcher
-from jaxtap._sites.spans import free_variables, last_uses
+from jaxtap._sites.spans import free_variables
 from jaxtap._sites.survey import Node, Spot, Survey
 from jaxtap._sites.trees import cut, is_inexact
 
@@ -35,10 +36,6 @@ _KINDS = {
     "adjoints": ("module", "scope", "tag", "op", "call", "loop"),
     "backward": ("module", "scope", "op", "call"),
 }
-_DIFFERENTIATED = "the function has differentiated it already; patch the loss, not the step that takes its gradient"
-_BYPASSED = (
-    "it is inside a function with a custom derivative, which would ignore the edit; patch that function's result"
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,24 +82,24 @@ class _Patcher(Lowering):
         slot = "inputs" if keyword == "inputs" else node.main_slot
         _refuse(keyword, node, node.problem_with(slot))
         spot, what = node.values[slot], f"The `{keyword}` edit of {node.path!r}"
-        _refuse(keyword, node, borrowed_reason(spot.note.borrowed) if spot.note.borrowed else None)
+        _refuse(keyword, node, gaps.borrowed(spot.note.borrowed) if spot.note.borrowed else None)
         if keyword == "adjoints" and spot.place.passes:
             adjoints = node.adjoints[slot]
-            _refuse(keyword, node, None if adjoints else "the function's own backward pass does not reach it")
-            _refuse(keyword, node, "its jaxpr is evaluated several times" if node.ambiguous else None)
+            _refuse(keyword, node, None if adjoints else gaps.NOT_REACHED)
+            _refuse(keyword, node, gaps.REPEATED if node.ambiguous else None)
             for adjoint in adjoints:
                 _refuse(keyword, node, adjoint.problem)
                 self._edit_at(adjoint, node, adjoint.note, Edit(change, what, adjoint.place))
             return
-        _refuse(keyword, node, _DIFFERENTIATED if spot.place.passes else None)
-        _refuse(keyword, node, None if spot.gate else "its value holds no array")
+        _refuse(keyword, node, gaps.EDIT_TOO_LATE if spot.place.passes else None)
+        _refuse(keyword, node, None if spot.gate else gaps.NO_ARRAY)
         note = spot.note.keep(spot.note.gated)
         if keyword not in ("adjoints", "backward"):
             self._edit_at(spot, node, note, Edit(change, what, spot.place))
             return
-        _refuse(keyword, node, _BYPASSED if spot.place.in_custom_call else None)
+        _refuse(keyword, node, gaps.EDIT_BYPASSED if spot.place.in_custom_call else None)
         has_adjoint = any(is_inexact(note.avals[index]) for index in note.present)
-        _refuse(keyword, node, None if has_adjoint else "its value is not floating point, so it has no adjoint")
+        _refuse(keyword, node, None if has_adjoint else gaps.NO_ADJOINT)
         if keyword == "backward":
             self._plan_region(node, change)
             return
@@ -123,14 +120,14 @@ class _Patcher(Lowering):
 
     def check_bypass(self, position: Position) -> None:
         node = self.edited[self.acts_within(position)[0]]
-        raise ValueError(f"Cannot differentiate through the edit of {node.path!r}: {_BYPASSED}.")
+        raise ValueError(f"Cannot differentiate through the edit of {node.path!r}: {gaps.EDIT_BYPASSED}.")
 
     def _plan_region(self, node: Node, rule: Any) -> None:
         _refuse("backward", node, node.problem_with("inputs"))
         inputs, weights, output = node.values["inputs"], node.values.get("weights"), node.values["intermediates"]
         is_batched = any(axis is not None for spot in (inputs, output) for lanes in spot.note.lanes for axis in lanes)
-        _refuse("backward", node, "the function applies vmap to it; patch inside that vmap" if is_batched else None)
-        _refuse("backward", node, "two patterns give it a rule; keep one" if inputs.position in self.regions else None)
+        _refuse("backward", node, gaps.RULE_UNDER_VMAP if is_batched else None)
+        _refuse("backward", node, gaps.TWO_RULES if inputs.position in self.regions else None)
         assert output.gate is not None
         weights_template = weights.note.template if weights else cut({}, bool)[1]
         derivative = CustomDerivative(rule, node.path, inputs.note.template, weights_template, output.note.template)
@@ -160,7 +157,7 @@ class _Patcher(Lowering):
         inner, gate = eqns[span.start : span.stop], eqns[region.stop]
         inputs, weights = leaves_of(region.inputs), leaves_of(region.weights)
         # The output as the gate takes it, and as the record does for the constants that bypass the gate.
-        gated = dict(zip(gate.params["note"].present, gate.invars, strict=False))
+        gated: dict[int, Any] = dict(zip(gate.params["note"].present, gate.invars, strict=False))
         outputs = [gated.get(index, atom) for index, atom in enumerate(leaves_of(region.output))]
         named = {atom for atom in inputs + weights if not isinstance(atom, Literal)}
         rest = [var for var in free_variables([*inner, gate]) if var not in named]

@@ -1,4 +1,4 @@
-"""Decides, as plain data, what will be captured and what cannot be. Every message about a gap comes from here."""
+"""Decides, as plain data, what will be captured and what cannot be."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from jaxtap._errors import warn
+from jaxtap._interpreter.constructs import Kind
 from jaxtap._lowering.values import Reading, Reduce
 from jaxtap._paths import listed
+from jaxtap._sites import gaps
 from jaxtap._sites.labels import Call
 from jaxtap._sites.selection import Matcher, Selection, Where
 from jaxtap._sites.session import Needs
@@ -18,15 +20,6 @@ from jaxtap._sites.trees import is_inexact
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
 
 DEFAULT_MAX_BYTES = 8 * 2**30
-
-_UNBOUNDED = "its while_loop has no fixed length; pass max_steps=N to keep the first N steps, or use jaxtap.stream"
-_NOT_COMPUTED = (
-    "the function's own differentiation does not compute it: the value is frozen, unused, or bypassed by a custom "
-    "derivative rule; jaxtap.grad_with_taps gives frozen and unused values an adjoint"
-)
-_BYPASSED = "a custom derivative rule bypasses it; tap the result of the custom function, or a value in its rule"
-_SEVERAL = "several backward passes reach it; jaxtap.grad_with_taps gives the total for one loss"
-_REPEATED = "its jaxpr is evaluated several times, and the adjoints of those calls cannot be told apart"
 
 
 def positive_count(name: str, value: object) -> None:
@@ -112,7 +105,7 @@ class Plan:
 
     def problem_with(self, spot: Spot) -> str | None:
         is_unbounded = spot.place.in_while and self.request.max_steps is None and not self.request.streams
-        return spot.problem or (_UNBOUNDED if is_unbounded else None)
+        return spot.problem or (gaps.UNBOUNDED if is_unbounded else None)
 
 
 def make_plan(survey: Survey, request: Request, probing: Probing | None = None) -> Plan:
@@ -144,50 +137,55 @@ def make_plan(survey: Survey, request: Request, probing: Probing | None = None) 
 
 
 def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) -> None:
-    attribute, value, spots = ADJOINT_OF[slot], node.values[slot], node.adjoints[slot]
+    attribute, value = ADJOINT_OF[slot], node.values[slot]
     inexact = [index for index, aval in enumerate(value.note.avals) if is_inexact(aval)]
-    # Under the function's own `jvp`, the gate still lies on the way of a backward pass from outside.
-    is_forward_only = (
-        not plan.survey.differentiates and value.gate is not None and value.gate[:-1] == value.position[:-1]
-    )
-    if plan.request.streams and (not value.place.passes or is_forward_only):
+    if plan.request.streams and _awaits_outer_pass(plan, value):
         if value.place.in_custom_call:
-            plan.skipped[node][attribute] = _BYPASSED
+            plan.skipped[node][attribute] = gaps.BYPASSED
         elif set(inexact) & set(value.note.gated) and not value.place.in_while:
             plan.items.append(Item(node, attribute, (Reading.of_zero_adjoint(value),), deferred=True))
         return
-    is_probed = probing is not None and (node.call, slot) in probing.probed
-    if probing is not None:
-        spots = [spot for spot in spots if spot.place.passes[0].name == "transpose"]
-    readings = tuple(Reading.of_adjoint(spot, value) for spot in spots if not spot.problem)
-    problem = next(filter(None, map(plan.problem_with, spots)), None)
-    if node.ambiguous:
-        problem = _REPEATED
-    elif probing is not None and (node.call, slot) in probing.blocked and inexact:
-        operation = probing.blocked[node.call, slot]
-        problem = f"JAX cannot differentiate {operation} in reverse mode, and this adjoint would pass through it"
-    elif not spots and (is_probed or not inexact):
-        readings = (Reading.of_zero_adjoint(value),)
-    elif not spots:
-        problem = _NOT_COMPUTED if probing is None else _BYPASSED
-    elif len(spots) > 1 and not _can_be_summed(plan, readings, is_probed):
-        problem = problem or _SEVERAL
-    if problem:
-        plan.skipped[node][attribute] = problem
+    readings = _find_adjoint(plan, node, slot, probing, has_adjoint=bool(inexact))
+    if isinstance(readings, str):
+        plan.skipped[node][attribute] = readings
         return
     if inexact or not plan.request.streams:
         plan.items.append(Item(node, attribute, readings))
-    if lacking := [index for index in inexact if all(reading.levels[index] is None for reading in readings)]:
-        plan.skipped[node][attribute] = f"its leaves {lacking} are constants to the differentiation, and hold None"
     if borrowed := [index for index in inexact if index in value.note.borrowed]:
-        plan.skipped[node][attribute] = borrowed_reason(borrowed)
+        plan.skipped[node][attribute] = gaps.borrowed(borrowed)
+    elif lacking := [index for index in inexact if all(reading.levels[index] is None for reading in readings)]:
+        plan.skipped[node][attribute] = gaps.constant_leaves(lacking)
 
 
-def borrowed_reason(leaves: Sequence[int]) -> str:
-    return (
-        f"the function returns its leaves {list(leaves)} twice or without computing them, so their uses cannot be "
-        "told from others; name the result with jaxtap.tap"
-    )
+def _awaits_outer_pass(plan: Plan, value: Spot) -> bool:
+    """Whether only a differentiation outside the wrapper can give a value's adjoint."""
+    if not value.place.passes:
+        return True
+    # Under the function's own `jvp`, the gate still lies on the way of a backward pass from outside.
+    has_gate_beside_it = value.gate is not None and value.gate[:-1] == value.position[:-1]
+    return has_gate_beside_it and not plan.survey.differentiates
+
+
+def _find_adjoint(
+    plan: Plan, node: Node, slot: str, probing: Probing | None, *, has_adjoint: bool
+) -> tuple[Reading, ...] | str:
+    """The parts whose sum is an adjoint, or the reason why it is skipped."""
+    value, spots, key = node.values[slot], node.adjoints[slot], (node.call, slot)
+    if node.ambiguous:
+        return gaps.REPEATED
+    if probing is not None and key in probing.blocked and has_adjoint:
+        return gaps.blocked(probing.blocked[key])
+    is_probed = probing is not None and key in probing.probed
+    if probing is not None:  # Only jaxtap's own backward pass counts, which is the outermost.
+        spots = [spot for spot in spots if spot.place.passes[0].name == "transpose"]
+    if not spots and (is_probed or not has_adjoint):
+        return (Reading.of_zero_adjoint(value),)
+    if not spots:
+        return gaps.NOT_COMPUTED if probing is None else gaps.BYPASSED
+    if problem := next(filter(None, map(plan.problem_with, spots)), None):
+        return problem
+    readings = tuple(Reading.of_adjoint(spot, value) for spot in spots)
+    return readings if len(readings) == 1 or _can_be_summed(plan, readings, is_probed) else gaps.SEVERAL_PASSES
 
 
 def _can_be_summed(plan: Plan, readings: Sequence[Reading], is_probed: bool) -> bool:
@@ -220,7 +218,9 @@ def _report(plan: Plan, by_entry: Mapping[Matcher, Sequence[Node]]) -> None:
 
     def is_lacking(node: Node) -> bool:
         # A stream has no `skipped` to look in, so it also warns of an adjoint that is computed and not sent.
-        is_withheld = request.streams and not {_SEVERAL, _REPEATED}.isdisjoint(plan.skipped[node].values())
+        is_withheld = request.streams and not {gaps.SEVERAL_PASSES, gaps.REPEATED}.isdisjoint(
+            plan.skipped[node].values()
+        )
         return (
             is_withheld
             or node not in captured
@@ -237,7 +237,7 @@ def _report(plan: Plan, by_entry: Mapping[Matcher, Sequence[Node]]) -> None:
 
 
 def is_while_loop(node: Node) -> bool:
-    return node.call.kind == "loop" and node.call.name == "while"
+    return node.call.kind == "loop" and node.call.name == Kind.WHILE
 
 
 def layout_warnings(nodes: Sequence[Node]) -> list[str]:

@@ -14,7 +14,8 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter.core import CUSTOM_CALLS, Context, Frame, Interpreter, Staged, bind, stage
+from jaxtap._interpreter.constructs import Construct, Kind
+from jaxtap._interpreter.core import Context, Frame, Interpreter, Staged, bind, replaced, stage
 from jaxtap._lowering.blockers import Blockers
 from jaxtap._lowering.plan import Probing, Request
 from jaxtap._sites import marks
@@ -26,14 +27,14 @@ from jaxtap._taps.contents import ADJOINT_OF
 
 class _Prober(Interpreter):
     def __init__(self, survey: Survey, probed: frozenset[tuple[Call, str]], blockers: Blockers) -> None:
-        self.probed, self.cuts = probed, blockers.cuts
+        self.probed, self.detached = probed, blockers.detached
         spots = [(node.order, spot) for node in survey.sites for spot in node.values.values()]
         self.instances = {position: order for order, spot in spots for position in (spot.gate, spot.position)}
-        holding_cuts = {cut[:end] for cut in self.cuts for end in range(1, len(cut), 2)}
-        self.containers = (survey.containers if probed else set()) | holding_cuts
+        around_detached = {each[:end] for each in self.detached for end in range(1, len(each), 2)}
+        self.containers = (survey.containers if probed else set()) | around_detached
 
-    def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
-        return frame.position in self.containers and eqn.primitive.name not in ("while", *CUSTOM_CALLS)
+    def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
+        return frame.position in self.containers and construct.kind not in (Kind.WHILE, Kind.CUSTOM)
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         note = eqn.params["note"] if marks.is_mark(eqn) else None
@@ -41,8 +42,8 @@ class _Prober(Interpreter):
             probe = [frame.context.operands] if eqn.primitive is marks.gate_p else []
             note = dataclasses.replace(note, instance=self.instances.get(frame.position))
             return bind(eqn, [*args, *probe], {"note": note})
-        if cut := self.cuts.get(frame.position):
-            args = marks.replaced(args, cut, [jax.lax.stop_gradient(args[index]) for index in cut])
+        if operands := self.detached.get(frame.position):
+            args = replaced(args, operands, [jax.lax.stop_gradient(args[index]) for index in operands])
         return super().equation(eqn, args, frame)
 
 
@@ -63,7 +64,7 @@ def differentiate(program: Staged, wrt: Sequence[int], request: Request, session
 
         def gradients(*args: Any) -> tuple[list[Any], list[Any]]:
             def loss(variables: list[Any], probe: Any) -> tuple[Any, list[Any]]:
-                values = [*program.consts, *marks.replaced(args, wrt, variables)]
+                values = [*program.consts, *replaced(args, wrt, variables)]
                 results = prober.run(program.jaxpr, values, Frame(context=Context(operands=probe)))
                 return results[0], results
 

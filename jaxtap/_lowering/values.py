@@ -11,21 +11,11 @@ import jax.numpy as jnp
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.lanes import select_leading
-from jaxtap._sites.marks import Lanes, Note
+from jaxtap._sites.marks import Lanes, Levels, levels_of, union
 from jaxtap._sites.survey import Spot
 from jaxtap._sites.trees import is_inexact, is_key
 
 Reduce = Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None
-# For each enclosing `vmap`, outermost first: whether an array has a leading axis for it.
-Levels = tuple[bool, ...]
-
-
-def levels_of(lanes: Lanes) -> Levels:
-    return tuple(axis is not None for axis in lanes)
-
-
-def union(count: int, levels: Sequence[Levels]) -> Levels:
-    return tuple(any(each[level] for each in levels) for level in range(count))
 
 
 def lanes_first(array: Any, lanes: Lanes) -> Any:
@@ -84,9 +74,7 @@ class Reading:
 
     @classmethod
     def of_value(cls, spot: Spot) -> Reading:
-        note = spot.note
-        lanes = note.lanes[: len(note.present)]
-        return cls(spot, tuple(union(len(note.sizes), [levels_of(each), guard_levels(note)]) for each in lanes))
+        return cls(spot, spot.note.levels_with_guards())
 
     @classmethod
     def of_zero_adjoint(cls, spot: Spot) -> Reading:
@@ -106,14 +94,14 @@ class Reading:
         levels = []
         for index, value_levels in enumerate(cls.of_value(value).levels):
             inherited = tuple(at is not None and value_levels is not None and value_levels[at] for at in shared)
-            combined = union(count, [own.get(index, backward_only), inherited, guard_levels(note)])
+            combined = union(count, [own.get(index, backward_only), inherited, note.guard_levels()])
             levels.append(combined if index in note.gated else None)
         return cls(spot, tuple(levels))
 
     @property
     def all_levels(self) -> Levels:
         note = self.spot.note
-        return union(len(note.sizes), [guard_levels(note), *(each for each in self.levels if each is not None)])
+        return union(len(note.sizes), [note.guard_levels(), *(each for each in self.levels if each is not None)])
 
     def mask(self, operands: Sequence[Any], levels: Levels) -> Any:
         """Which lanes really ran."""
@@ -137,10 +125,6 @@ class Reading:
             leaf = reduce_leaf(reduce, array, sum(levels), site)
             leaves.append(masked(self.mask(operands, levels), leaf) if note.guards else leaf)
         return leaves
-
-
-def guard_levels(note: Note) -> Levels:
-    return union(len(note.sizes), [levels_of(lanes) for lanes in note.lanes[len(note.present) :]])
 
 
 def masked(mask: Any, tree: Any) -> Any:

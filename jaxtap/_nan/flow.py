@@ -14,23 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import compat, primitives
 from jaxtap._interpreter.core import bind
 
 NO_LABEL = np.iinfo(np.int32).max
 # A label for each element of a value, or `None` if no element has one.
 Labels = np.ndarray | None
-
-# The first two sets only save time: probing gives the same answers. The third is for results that probing reorders.
-_ELEMENTWISE = frozenset(
-    "abs add add_any convert_element_type cos div exp integer_pow log log1p logistic max min mul neg pow rsqrt sin "  # noqa: SIM905
-    "sqrt square stop_gradient sub tanh".split()
-)
-_MOVING = frozenset(
-    "broadcast_in_dim concatenate dynamic_slice dynamic_update_slice gather pad reshape rev select_n slice split "  # noqa: SIM905
-    "squeeze stack transpose unstack".split()
-)
-_SORTING = frozenset({"sort", "top_k"})
 
 
 @functools.cache
@@ -69,19 +58,20 @@ def restricted(value: Any, labels: Labels, test: Callable[[Any], Any]) -> Labels
 
 def flow(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[Labels]) -> list[np.ndarray]:
     """For each element of each result, the lowest label among the elements of the operands that it depends on."""
-    name, present = eqn.primitive.name, [each for each in labels if each is not None]
+    present = [each for each in labels if each is not None]
     shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
     if not present:
         return [np.full(shape, NO_LABEL, np.int32) for shape in shapes]
-    if name in _ELEMENTWISE:
+    # The first three cases only save time: probing gives the same answers.
+    if eqn.primitive in primitives.ELEMENTWISE:
         return [functools.reduce(np.minimum, present, np.full(shapes[0], NO_LABEL, np.int32))]
-    if name == "reduce_sum":
+    if eqn.primitive is primitives.SUM:
         return [present[0].min(tuple(eqn.params["axes"]), initial=NO_LABEL)]
-    if name in _MOVING:
+    if eqn.primitive in primitives.MOVING:
         return _moved(eqn, operands, labels)
     if is_impure(eqn):
         return [np.full(shape, min(each.min() for each in present), np.int32) for shape in shapes]
-    if name in _SORTING:
+    if eqn.primitive in primitives.SORTING:  # Probing would reorder the results.
         return _sorted(eqn, labels, shapes)
     return _probed(eqn, operands, labels, shapes)
 

@@ -13,16 +13,14 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import ad
 
-from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import CALLS, CUSTOM_CALLS, Frame, Interpreter, Position, bind
+from jaxtap._interpreter import compat, primitives
+from jaxtap._interpreter.constructs import CALLS, LOOPS, Construct, Kind, construct_of
+from jaxtap._interpreter.core import Frame, Interpreter, Position, bind, last_uses
 from jaxtap._nan.flow import NO_LABEL, Labels, flow, is_finite, is_impure, is_ref, is_spread, restricted
-from jaxtap._nan.terms import is_library_call
 from jaxtap._sites import marks
 from jaxtap._sites.places import is_loop_site
-from jaxtap._sites.spans import last_uses
 from jaxtap._sites.trees import is_key
 
-_CALLS = (*CALLS, *CUSTOM_CALLS)
 # After this many of a loop's steps have been taken apart, those that leave its carry as spoiled as it was are not.
 _PATIENCE = 200
 
@@ -51,7 +49,7 @@ class _At(NamedTuple):
     position: Position = ()
     step: tuple[int, ...] = ()  # In the user's loops.
     path: tuple[int, ...] = ()  # In all loops.
-    excuse: int | None = None  # Within one of JAX's functions, the label of a NaN that it was given.
+    given_nan: int | None = None  # Within one of JAX's functions, the label of a NaN that it was given.
 
     def inside(self, index: int) -> _At:
         return _At((*self.position, index), *self[1:])
@@ -65,8 +63,8 @@ def _is_inert(eqn: JaxprEqn) -> bool:
 class Silent(Interpreter):
     """Evaluates a jaxpr without its marks and debug callbacks."""
 
-    def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
-        return not is_library_call(eqn) or bool(eqn.effects)
+    def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
+        return not construct.is_jax_function or bool(eqn.effects)
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         if marks.is_mark(eqn) or _is_inert(eqn):
@@ -156,8 +154,8 @@ class Search:
         if is_finite(array):
             return Value(array)
         # `jnp.median` and others pass a NaN on by testing for it and returning one of their own.
-        if at.excuse is not None and np.isnan(np.asarray(array)).all():
-            return Value(array, np.full(np.shape(array), at.excuse, np.int32))
+        if at.given_nan is not None and np.isnan(np.asarray(array)).all():
+            return Value(array, np.full(np.shape(array), at.given_nan, np.int32))
         return self._given(array, Origin("constant", at.position, at.step))
 
     def _body(self, jaxpr: Any, args: Sequence[Value], at: _At) -> list[Value]:
@@ -180,20 +178,20 @@ class Search:
         return read(body.outvars, caller)
 
     def _equation(self, eqn: JaxprEqn, args: list[Value], at: _At) -> list[Value]:
-        name = eqn.primitive.name
+        construct = construct_of(eqn)
         if marks.is_mark(eqn) or _is_inert(eqn):
             return args[: len(eqn.outvars)]
-        if name in _CALLS:
-            inner = at._replace(excuse=first_nan(args) if is_library_call(eqn) else None)
-            return self._body(compat.bodies(eqn)[0], args, inner.inside(0))
-        if name == "cond":
+        if construct.kind in (*CALLS, Kind.CUSTOM) or construct.classic_kind in (Kind.REMAT, Kind.CUSTOM):
+            inner = at._replace(given_nan=first_nan(args) if construct.is_jax_function else None)
+            return self._body(construct.bodies[0], args, inner.inside(0))
+        if construct.kind is Kind.BRANCH:
             branch = int(args[0].array)
             return self._body(eqn.params["branches"][branch], args[1:], at.inside(branch))
-        if name in ("scan", "while"):
+        if construct.kind in LOOPS:
             results = self._whole(eqn, functools.partial(_silently, eqn), eqn, args)
             if results is not None and all(map(is_finite, results)):
                 return list(map(Value, results))
-            return (self._scan if name == "scan" else self._while)(eqn, args, at)
+            return (self._scan if construct.kind is Kind.SCAN else self._while)(eqn, args, at)
         with eqn.ctx.manager:
             return self._primitive(eqn, args, at)
 
@@ -221,7 +219,7 @@ class Search:
             Value(result, None if finite[index] else self._labels(np.asarray(result), index, reaching, at))
             for index, result in enumerate(results)
         ]
-        if eqn.primitive.name == "select_n" and (label := first_nan(args)) is not None and label != first_nan(values):
+        if eqn.primitive is primitives.SELECT and (label := first_nan(args)) is not None and label != first_nan(values):
             self.hidden.setdefault(label, at.position)
         return values
 
@@ -249,7 +247,8 @@ class Search:
         return labels
 
     def _scan(self, eqn: JaxprEqn, args: list[Value], at: _At) -> list[Value]:
-        (consts, count), length = compat.scan_counts(eqn), eqn.params["length"]
+        construct, length = construct_of(eqn), eqn.params["length"]
+        consts, count = construct.consts, construct.carried
         carry, is_settled = args[consts : consts + count], False
         if length == 0:
             return [*carry, *(Value(ad.zeros_like_aval(var.aval)) for var in eqn.outvars[count:])]
@@ -262,8 +261,9 @@ class Search:
         return [*carry, *map(_stacked, zip(*(rows[index] for index in range(length)), strict=True))]
 
     def _while(self, eqn: JaxprEqn, args: list[Value], at: _At) -> list[Value]:
-        condition, first = eqn.params["cond_jaxpr"], eqn.params["cond_nconsts"]
-        second = first + eqn.params["body_nconsts"]
+        construct = construct_of(eqn)
+        condition, first = construct.bodies[1], construct.condition_consts
+        second = first + construct.consts
         carry, index, is_settled = args[second:], 0, False
 
         def proceeds() -> np.ndarray:
@@ -281,7 +281,7 @@ class Search:
         self, loop: JaxprEqn, args: list[Value], carry: list[Value], is_settled: bool, index: int, at: _At
     ) -> tuple[list[Value], bool]:
         """One step's results, and whether it passed on the carry's labels as they were."""
-        body, path = compat.bodies(loop)[0], (*at.path, index)
+        body, path = construct_of(loop).bodies[0], (*at.path, index)
         arrays = self._whole(body, lambda *values: Silent().run(body, values, Frame()), loop, args)
         if arrays is not None:
             if all(map(is_finite, arrays)):
@@ -293,7 +293,7 @@ class Search:
                 return kept + [self._given(array, origin) for array in arrays[len(carry) :]], True
         self._examined[at.position] = self._examined.get(at.position, 0) + 1
         step = (*at.step, index) if is_loop_site(loop) else at.step
-        results = self._body(body, args, _At((*at.position, 0), step, path, at.excuse))
+        results = self._body(body, args, _At((*at.position, 0), step, path, at.given_nan))
         return results, all(map(_has_same_labels, results, carry))
 
 

@@ -3,39 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
-import os
-import sys
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from types import CodeType
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.constructs import Kind, construct_of, kind_of
 from jaxtap._interpreter.core import Position
+from jaxtap._interpreter.primitives import PREPARING, op_name
 from jaxtap._sites import marks
-from jaxtap._sites.places import CUSTOM_CALLS, LOOPS, Place, locate
-
-_FRAMEWORKS = ("jax", "jaxtap", "flax", "optax", "equinox", "haiku")
-# What `jax.numpy` does to operands before the operation that was asked for.
-_PREPARING = frozenset({"convert_element_type", "broadcast_in_dim", "pvary", "reshard"})
-
-
-def is_library_call(eqn: JaxprEqn) -> bool:
-    """Whether an equation calls one of JAX's own functions, which is one operation to the user."""
-    return eqn.primitive.name in ("jit", *CUSTOM_CALLS) and compat.is_jax_function(compat.bodies(eqn)[0])
-
-
-def _directories(packages: Sequence[str]) -> tuple[str, ...]:
-    files = (getattr(sys.modules.get(name), "__file__", None) for name in packages)
-    return tuple(os.path.join(os.path.dirname(file), "") for file in files if file)
-
-
-def _line(code: CodeType, offset: int) -> str:
-    line = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))[0]
-    return f"{code.co_filename}:{line or code.co_firstlineno} ({code.co_qualname.rpartition('<locals>.')[2]})"
+from jaxtap._sites.places import Place, is_recomputation, walk
+from jaxtap._sites.sources import directories, user_line
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -62,11 +44,11 @@ class Terms:
     """The descriptions of all equations of a jaxpr."""
 
     def __init__(self, jaxpr: Any) -> None:
-        self._jax, self._frameworks = _directories(["jax"]), _directories(_FRAMEWORKS)
+        self._jax = directories(["jax"])
         self._entries: dict[Position, _Entry] = {}
         self._first: dict[Hashable, _Entry] = {}  # For each expression, the operation that it spells.
         self._primal: set[Hashable] = set()
-        self._read(jaxpr, (), Place(), None)
+        self._read(jaxpr)
         self._primal.update(entry.signature for entry in self._first.values())
         self._find_primal(jaxpr, (), [True] * len(jaxpr.outvars))
         self.differentiates = any(entry.place.transposes for entry in self._entries.values())
@@ -84,44 +66,48 @@ class Terms:
         """The function that the user called, and whether the equation is part of its derivative instead."""
         entry = self._entries[position]
         # All that a `custom_vjp` rule runs has the traceback of the function's call.
-        is_rule = any(code.co_qualname.startswith("custom_vjp.") for code in compat.jax_callers(entry.call))
+        is_rule = compat.is_within(jax.custom_vjp.__call__, entry.call)
         primal = self._first.get(entry.expression) if self.is_backward(position) and not is_rule else None
         named = primal or entry
-        return named.eqn.primitive.name if compat.is_inline(named.call) else compat.op_name(named.call), bool(primal)
+        return named.eqn.primitive.name if construct_of(named.call).is_inline else op_name(named.call), bool(primal)
 
     def source(self, position: Position) -> str:
         """The innermost line that belongs to no framework, else the nearest thing to it."""
         entry = innermost = self._entries[position]
         while entry is not None:
-            for code, offset in compat.frames(entry.eqn):
-                if not code.co_filename.startswith(self._frameworks) and not _is_python_s_own(code):
-                    return _line(code, offset)
+            if line := user_line(entry.eqn):
+                return line
             entry = entry.parent
-        below = _directories(["jax", "jaxtap"])
-        frames = (frame for frame in compat.frames(innermost.call) if not frame[0].co_filename.startswith(below))
-        return next(itertools.starmap(_line, frames), "")
+        return user_line(innermost.call, outside=("jax", "jaxtap"))
 
     def _is_jax(self, code: CodeType) -> bool:
         return code.co_filename.startswith(self._jax)
 
-    def _read(self, jaxpr: Any, position: Position, outer: Place, parent: _Entry | None) -> None:
-        previous, counts = None, Counter()
-        for index, (eqn, place) in enumerate(zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)):
+    def _read(self, jaxpr: Any) -> None:
+        runs: dict[Position, tuple[Hashable, Counter[Any]]] = {}  # For each body: its last expression's primitives.
+        for position, eqn, _, place in walk(jaxpr):
+            parent = self._entries.get(position[:-2])
             call, expression = eqn, tuple(frame for frame in compat.frames(eqn) if not self._is_jax(frame[0]))
-            is_part = parent is not None and is_library_call(parent.call) and eqn.primitive.name != "shard_map"
-            if not expression and parent is not None and is_part:  # `pmap` is a `jit` without a telling name.
+            # `pmap` is a `jit` of JAX's around a `shard_map` of the user's function.
+            if (
+                not expression
+                and parent
+                and construct_of(parent.call).is_jax_function
+                and kind_of(eqn) is not Kind.SHARD_MAP
+            ):
                 call, expression = parent.call, parent.expression
-            scopes = eqn.source_info.name_stack.stack
-            recomputed = any(compat.is_jax_scope(scope.name, eqn, innermost=False) for scope in scopes)
-            recomputed |= parent is not None and parent.recomputed
-            previous, counts = expression, counts if expression == previous else Counter()
+            recomputed = any(map(is_recomputation, eqn.source_info.name_stack.stack)) or bool(
+                parent and parent.recomputed
+            )
+            if position[:-1] not in runs or runs[position[:-1]][0] != expression:
+                runs[position[:-1]] = expression, Counter()
+            counts = runs[position[:-1]][1]
             counts[eqn.primitive] += 1
-            entry = _Entry(eqn, place, parent, call, expression, recomputed, counts[eqn.primitive])
-            self._entries[*position, index] = entry
-            if expression and not (entry.is_transposed or marks.is_mark(eqn) or eqn.primitive.name in _PREPARING):
+            entry = self._entries[position] = _Entry(
+                eqn, place, parent, call, expression, recomputed, counts[eqn.primitive]
+            )
+            if expression and not (entry.is_transposed or marks.is_mark(eqn) or eqn.primitive in PREPARING):
                 self._first.setdefault(expression, entry)
-            for body, inner in enumerate(compat.bodies(eqn)):
-                self._read(compat.opened(inner), (*position, index, body), place.inside(eqn, body), entry)
 
     def _find_primal(self, jaxpr: Any, position: Position, wanted: Sequence[bool]) -> None:
         """Notes the equations that lead elsewhere than into the backward pass. `jax.grad` leaves its loss unused."""
@@ -135,13 +121,9 @@ class Terms:
                 continue
             self._primal.add(entry.signature)
             needed.update(operands)
-            if eqn.primitive.name in LOOPS:  # A carry feeds the next step, whatever becomes of its last value.
-                count = compat.scan_counts(eqn)[1] if eqn.primitive.name == "scan" else len(results)
-                results[:count] = [True] * count
-            for body, inner in enumerate(map(compat.opened, compat.bodies(eqn))):
+            construct = construct_of(eqn)
+            # A carry feeds the next step, whatever becomes of its last value.
+            results[: construct.carried] = [True] * construct.carried
+            for body, inner in enumerate(map(compat.opened, construct.bodies)):
                 each = results if len(inner.outvars) == len(results) else [True] * len(inner.outvars)
                 self._find_primal(inner, (*position, index, body), each)
-
-
-def _is_python_s_own(code: CodeType) -> bool:
-    return os.path.dirname(code.co_filename) == os.path.dirname(os.__file__)

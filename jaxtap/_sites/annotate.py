@@ -1,4 +1,13 @@
-"""The first pass: finds the plain scopes, loops, tags and ops of a jaxpr, and gives them marks."""
+"""The first pass: finds the plain scopes, loops, tags and ops of a jaxpr, and gives them marks.
+
+Modules and `tap` leave their marks while the function is traced. The other sites show only in the finished jaxpr, as
+a run of equations under one scope or as one equation. With each equation's name stack on the right:
+
+    b = mul a 2     scale                 b = mul a 2     scale
+    c = sin b                   becomes   d = gate b      scale
+                                          record d        scale
+                                          c = sin d
+"""
 
 from __future__ import annotations
 
@@ -6,18 +15,17 @@ import dataclasses
 import fnmatch
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.core import Tracer
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.closures import closed_over
+from jaxtap._interpreter.compat import Atom, Jaxpr, OpenJaxpr
+from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, construct_of, equations_within
 from jaxtap._interpreter.core import (
-    CUSTOM_CALLS,
     Context,
     Environment,
     Frame,
@@ -25,35 +33,43 @@ from jaxtap._interpreter.core import (
     Interpreter,
     Position,
     Staged,
+    Value,
     bind,
+    last_uses,
     primal_replaced,
+    replaced,
     stage,
 )
-from jaxtap._interpreter.derivative_rules import following, wrap_rules
+from jaxtap._interpreter.derivative_rules import following, is_jvp_call, wrap_rules
 from jaxtap._interpreter.effect import tap_effect
-from jaxtap._interpreter.rules import is_batched_loop
-from jaxtap._sites import marks
+from jaxtap._interpreter.hijax import as_classic
+from jaxtap._interpreter.primitives import op_name
+from jaxtap._sites import gaps, marks, session
 from jaxtap._sites.carries import user_carry
+from jaxtap._sites.custom_rules import closed_over, trace_rule
 from jaxtap._sites.labels import Call, Label, hidden
-from jaxtap._sites.places import Place, is_loop_site, locate
-from jaxtap._sites.session import Needs, interpreting, listening, running_user_code
-from jaxtap._sites.spans import Span, find_spans, free_variables, last_uses
-from jaxtap._sites.trees import bare, cut, is_array_type
+from jaxtap._sites.places import Place, locate
+from jaxtap._sites.session import Needs
+from jaxtap._sites.solvers import as_forward_solve
+from jaxtap._sites.spans import Span, find_spans, free_variables
+from jaxtap._sites.trees import bare, is_array_type
 
 
-def site_of(eqn: JaxprEqn, place: Place, ops: Sequence[str]) -> Call | None:
+def site_of(eqn: JaxprEqn, construct: Construct, place: Place, needs: Needs) -> Call | None:
     """The loop, tag or wanted op that an equation is."""
-    if eqn.primitive.name == "name":
-        return Call("tag", eqn.params["name"])
-    if is_loop_site(eqn):
-        return Call("loop", eqn.primitive.name)
-    if not ops or place.in_jax_function or marks.is_mark(eqn) or not eqn.outvars or compat.is_inline(eqn):
+    if construct.kind is Kind.TAG:
+        return Call("tag", construct.name)
+    if construct.kind in LOOPS:
+        is_within_jax = compat.is_from_numerics(eqn)
+        if needs.jax_loops or not is_within_jax:
+            return Call("loop", construct.name, is_unlisted=is_within_jax)
+    if not needs.ops or place.in_jax_function or marks.is_mark(eqn) or not eqn.outvars or construct.is_inline:
         return None
-    name = compat.op_name(eqn)
+    name = op_name(eqn)
     # A rule that calls its own function, or a `jit` of that, is the same op.
     if name == place.custom_call or any(scope.entry.name == f"@{name}" for scope in place.scopes):
         return None
-    return Call("op", f"@{name}") if any(fnmatch.fnmatchcase(name, op) for op in ops) else None
+    return Call("op", f"@{name}") if any(fnmatch.fnmatchcase(name, op) for op in needs.ops) else None
 
 
 class Annotator(Interpreter):
@@ -66,21 +82,24 @@ class Annotator(Interpreter):
             wraps_rules: Whether to annotate custom derivative rules too, should they run later.
             root: The place of the whole program.
         """
-        self.needs, self.tracks_lanes, self.wraps_rules, self.root = needs, tracks_lanes, wraps_rules, root or Place()
+        self.needs = needs
+        self.tracks_lanes = tracks_lanes
+        self.root = root or Place()
+        self.wraps_rules = wraps_rules
+        # Rules that close over the program's values need help only if they are going to run.
+        self.finds_closures = needs.derivatives or compat.is_differentiating()
         self.places: dict[Position, Place] = {}
-        self.parents: dict[Position, JaxprEqn] = {}
+        self.constructs: dict[Position, Construct] = {}
         self.loops: dict[Position, Call] = {}
-        self.environments: list[Environment] = []
-        self.closures: dict[int, list[Any]] = {}
-        self.successors: dict[int, Any] = {}  # By the identity of a stale tracer, where an enclosing rule knows.
+        self.environments: list[Mapping[Var, Value]] = []  # Of the jaxprs around the current equation.
         self.labels: dict[int, Any] = {}  # The name stack entry that replaces each plain one.
-        self.shadowed: dict[Span, dict[Any, Any]] = {}  # Inputs as they are outside their scope.
+        self.shadowed: dict[Span, dict[Var, Value]] = {}  # Inputs as they are outside their scope.
         self.has_work: dict[tuple[int, bool], bool] = {}
 
-    def equations(self, jaxpr: Any, env: Environment, frame: Frame) -> None:
+    def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
         parent, outer = frame.position[:-1], self.root
         if frame.position:
-            outer = self.places[parent].inside(self.parents[parent], frame.position[-1])
+            outer = self.places[parent].inside(self.constructs[parent], frame.position[-1])
         places, starts, stops = locate(jaxpr, outer), defaultdict(list), defaultdict(list)
         for span in find_spans(jaxpr.eqns, places, outer):
             starts[span.start].append(span)
@@ -90,7 +109,7 @@ class Annotator(Interpreter):
         self.environments.append(env)
         for index, eqn in enumerate(jaxpr.eqns):
             here = frame.at(index)
-            self.places[here.position], self.parents[here.position] = places[index], eqn
+            self.places[here.position] = places[index]
             for span in starts.get(index, ()):
                 self._open(span, jaxpr.eqns[span.start : span.stop], env, frame)
             if _is_request(eqn):
@@ -114,7 +133,7 @@ class Annotator(Interpreter):
             self._mark_variables(span, "inputs", inputs, eqns[0], env, frame)
 
     def _close(
-        self, span: Span, eqns: Sequence[JaxprEqn], last_use: dict[Any, int], env: Environment, frame: Frame
+        self, span: Span, eqns: Sequence[JaxprEqn], last_use: dict[Var, int], env: Environment, frame: Frame
     ) -> None:
         env.update(self.shadowed.pop(span, {}))
         made = (var for eqn in eqns for var in eqn.outvars)
@@ -122,17 +141,16 @@ class Annotator(Interpreter):
         self._mark_variables(span, "intermediates", outputs, eqns[-1], env, frame)
 
     def _mark_variables(
-        self, span: Span, slot: str, variables: list[Any], near: JaxprEqn, env: Environment, frame: Frame
+        self, span: Span, slot: str, variables: list[Var], near: JaxprEqn, env: Environment, frame: Frame
     ) -> None:
         values, call = env.read(variables), self.labels[id(span.scope.entry)].name.call
         note = marks.new_note(call, slot, bare(len(values)), values, span.scope.vmaps)
         if slot == "intermediates" and not values:
-            problem = "no code outside the scope uses what it computes; name the value with jaxtap.tap"
-            note = dataclasses.replace(note, problem=problem)
+            note = dataclasses.replace(note, problem=gaps.UNUSED_SCOPE)
         with self.source(near, span.scope.depth + 1):
             env.write(variables, self._mark(note, values, frame))
 
-    def _grant(self, request: JaxprEqn, definitions: dict[Any, JaxprEqn], env: Environment, frame: Frame) -> None:
+    def _grant(self, request: JaxprEqn, definitions: dict[Var, JaxprEqn], env: Environment, frame: Frame) -> None:
         """Marks what a Python function returned. The equations after it read the marked values."""
         note = request.params["note"]
 
@@ -150,7 +168,7 @@ class Annotator(Interpreter):
             marked = self._mark(note, env.read(atoms), frame)
         env.write([atoms[index] for index in gated], [marked[index] for index in gated])
 
-    def _mark(self, note: marks.Note, leaves: list[Any], frame: Frame) -> list[Any]:
+    def _mark(self, note: marks.Note, leaves: list[Value], frame: Frame) -> list[Value]:
         note, guards = self._guarded(note, frame)
         return marks.mark(note, leaves, guards)
 
@@ -161,7 +179,7 @@ class Annotator(Interpreter):
         unbatched = (None,) * len(note.sizes)
         return dataclasses.replace(note, lanes=(*note.lanes, *[unbatched] * len(masks))), masks
 
-    def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
+    def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         if marks.is_mark(eqn):
             if eqn.params["note"].phase == "alias":
                 return args
@@ -169,7 +187,10 @@ class Annotator(Interpreter):
             note, more = self._guarded(eqn.params["note"], frame)
             return bind(eqn, [*leaves, *guards, *more, *spares], {"note": note})
         place = self.places[frame.position]
-        call = site_of(eqn, place, self.needs.ops) if place.markable else None
+        construct = construct_of(eqn)
+        call = site_of(eqn, construct, place, self.needs) if place.markable else None
+        eqn = self._rewritable(eqn, construct, place)
+        self.constructs[frame.position] = construct_of(eqn)
         if call is None:
             return super().equation(eqn, args, frame)
         if call.kind == "loop":
@@ -177,30 +198,45 @@ class Annotator(Interpreter):
             with jax.named_scope(Label(call.name, call, "silent")):
                 return super().equation(eqn, args, frame)
         if call.kind == "op" and self.needs.inputs:
-            closed_over = eqn.params.get("num_consts", 0)
-            args = [
-                *args[:closed_over],
-                *self._mark_list(call, "inputs", args[closed_over:], eqn.invars[closed_over:], frame),
-            ]
+            own = slice(construct.consts, None)  # Without what a custom function closes over.
+            args = [*args[: own.start], *self._mark_list(call, "inputs", args[own], eqn.invars[own], frame)]
         return self._mark_list(call, "intermediates", super().equation(eqn, args, frame), eqn.outvars, frame)
 
-    def _mark_list(self, call: Call, slot: str, values: list[Any], atoms: Sequence[Any], frame: Frame) -> list[Any]:
+    def _rewritable(self, eqn: JaxprEqn, construct: Construct, place: Place) -> JaxprEqn:
+        """An equation that the interpreter can enter in place of an opaque one, if there is one and work in it."""
+        if construct.classic_kind is Kind.TAG:
+            return as_classic(eqn, construct)
+        if (
+            place.hidden
+            or not (construct.classic_kind or construct.solver)
+            or not self._holds_work(construct, place.markable)
+        ):
+            return eqn
+        if construct.solver is None:
+            return as_classic(eqn, construct)
+        # In a JVP rule a linear solve may be applied to tangents, and then JAX must be able to transpose it.
+        is_on_tangents = construct.solver.is_linear and session.is_in_jvp_rule()
+        return as_forward_solve(eqn, construct) if place.markable and not is_on_tangents else eqn
+
+    def _mark_list(
+        self, call: Call, slot: str, values: list[Value], atoms: Sequence[Atom], frame: Frame
+    ) -> list[Value]:
         """Marks the arrays among an equation's operands or results."""
         indices = [index for index, atom in enumerate(atoms) if is_array_type(atom.aval)]
         leaves = [values[index] for index in indices]
         note = marks.new_note(call, slot, bare(len(leaves)), leaves, len(self.places[frame.position].vmaps))
         with jax.named_scope(Label(call.name, call, "silent")):
-            return marks.replaced(values, indices, self._mark(note, leaves, frame))
+            return replaced(values, indices, self._mark(note, leaves, frame))
 
-    def carry(self, loop: JaxprEqn, carry: list[Any], frame: Frame) -> list[Any]:
+    def carry(self, loop: JaxprEqn, carry: list[Value], frame: Frame) -> list[Value]:
         position = frame.position[:-1]
         if position not in self.loops:
             return carry
-        indices, template = user_carry(loop, len(carry))
+        indices, template = user_carry(loop)
         leaves = [carry[index] for index in indices]
         note = marks.new_note(self.loops[position], "carries", template, leaves, len(self.places[position].vmaps))
         guards, masks = frame.context.guards, []
-        if is_batched_loop(loop) and len(note.sizes) == len(sizes := guards[-1].mask.shape):
+        if self.constructs[position].is_batched_loop and len(note.sizes) == len(sizes := guards[-1].mask.shape):
             # Here the layout is known after all: every carry starts with the axes of the predicate.
             avals = tuple(aval.update(shape=aval.shape[len(sizes) :], sharding=None) for aval in note.avals)
             note = dataclasses.replace(
@@ -215,88 +251,82 @@ class Annotator(Interpreter):
         marked = dict(zip(indices, marks.mark(note, leaves, [*masks, *more]), strict=True))
         return [marked.get(index, value) for index, value in enumerate(carry)]
 
-    def enters(self, eqn: JaxprEqn, frame: Frame) -> bool:
-        place = self.places[frame.position]
-        if frame.context.guards and (tap_effect in eqn.effects or self._holds_rules(eqn)):
+    def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
+        if frame.position in self.loops or (frame.context.guards and self._may_hold_marks(construct)):
             return True
-        return frame.position in self.loops or self._holds_work(eqn, place.markable)
+        return self._holds_work(construct, self.places[frame.position].markable)
 
-    def _holds_work(self, eqn: JaxprEqn, markable: bool) -> bool:
-        """Whether there may be a site to mark within an equation, or a mark to guard."""
-        name = eqn.primitive.name
-        needs_guards = is_batched_loop(eqn) or (self.tracks_lanes and name in ("cond", "while"))
-        if needs_guards and (tap_effect in eqn.effects or self._holds_rules(eqn)):
+    def _holds_work(self, construct: Construct, markable: bool) -> bool:
+        """Whether there may be a site to mark within a construct, a mark to guard, or a rule to wrap."""
+        if construct.has_user_rules and (self.finds_closures or (markable and self.wraps_rules)):
             return True
-        if (markable and self.wraps_rules and _has_user_rules(eqn)) or self._closure(eqn):
+        needs_guards = construct.is_batched_loop or (self.tracks_lanes and construct.kind in (Kind.BRANCH, Kind.WHILE))
+        if (needs_guards or construct.classic_kind or construct.solver) and self._may_hold_marks(construct):
             return True
-        return any(self.finds_work(compat.opened(body), markable) for body in compat.bodies(eqn))
+        return any(self.finds_work(body, markable) for body in construct.bodies)
 
-    def _holds_rules(self, eqn: JaxprEqn) -> bool:
-        """Whether marks may yet appear within an equation, when a custom derivative rule runs."""
-        inner = (each for body in compat.bodies(eqn) for each in body.eqns)
-        return self.wraps_rules and (_has_user_rules(eqn) or any(map(self._holds_rules, inner)))
+    def _may_hold_marks(self, construct: Construct) -> bool:
+        """Whether there are marks within a construct, or may be once a custom derivative rule runs."""
+        inner = (eqn for body in construct.bodies for eqn, _ in equations_within(body))
+        has_effect = any(tap_effect in body.effects for body in construct.bodies)
+        return has_effect or self._holds_rules(construct) or any(map(marks.is_mark, inner))
 
-    def finds_work(self, jaxpr: Any, markable: bool) -> bool:
+    def _holds_rules(self, construct: Construct) -> bool:
+        inner = (each for body in construct.bodies for _, each in equations_within(body))
+        return self.wraps_rules and (construct.has_user_rules or any(each.has_user_rules for each in inner))
+
+    def finds_work(self, jaxpr: Jaxpr, markable: bool) -> bool:
+        """Whether this pass would change a jaxpr."""
+        jaxpr = compat.opened(jaxpr)
         key = id(jaxpr), markable
         if key not in self.has_work:
             outer = Place(marked=not markable, in_jax_function=compat.is_jax_function(jaxpr) and not self.needs.ops)
-            self.has_work[key] = any(
-                any(scope.markable for scope in place.scopes)
-                or _is_request(eqn)
-                or (place.markable and site_of(eqn, place, self.needs.ops) is not None)
-                or self._holds_work(eqn, place.markable)
-                for eqn, place in zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)
-            )
+            self.has_work[key] = any(map(self._is_work, jaxpr.eqns, locate(jaxpr, outer)))
         return self.has_work[key]
 
-    def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Any], frame: Frame) -> list[Any]:
-        place = self.places[frame.position].inside(eqn, 0)
-        closure = [(tracer, value) for tracer in self._closure(eqn) if (value := self._successor(tracer)) is not None]
-        marks_rules = self.wraps_rules and _has_user_rules(eqn) and not place.hidden
+    def _is_work(self, eqn: JaxprEqn, place: Place) -> bool:
+        if any(scope.markable for scope in place.scopes) or _is_request(eqn):
+            return True
+        construct = construct_of(eqn)
+        is_site = place.markable and site_of(eqn, construct, place, self.needs) is not None
+        return is_site or (bool(construct.bodies) and self._holds_work(construct, place.markable))
+
+    def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Value], frame: Frame) -> list[Value]:
+        construct = self.constructs[frame.position]
+        place = self.places[frame.position].inside(construct, 0)
+        is_wrapped = construct.has_user_rules and not place.hidden
+        closure = closed_over(eqn, self._is_in_reach) if is_wrapped and self.finds_closures else []
+        marks_rules = is_wrapped and self.wraps_rules
         if not (marks_rules or closure):
             return super().custom_call(eqn, primal, args, frame)
-        stale = [tracer for tracer, _ in closure]
-        for tracer in stale:
-            compat.revive(tracer)
+        with hidden():
+            successors = following([self._successor(var) for var in closure], args)
         # With the step as an operand, differentiation cannot move the call and its marks out of a scan.
         steps = frame.context.steps if tap_effect in primal.jaxpr.effects else ()
-        with hidden():
-            values = following([value for _, value in closure], args)
-        extras, structure = jax.tree.flatten((values, frame.context.guards, steps))
-        root = Place(axes=tuple(place.vmaps), marked=not place.markable, custom_call=place.custom_call)
+        extras, structure = jax.tree.flatten((successors, frame.context.guards, steps))
+        root = Place(axes=tuple(place.vmaps), marked=not (marks_rules and place.markable), custom_call=construct.name)
+        is_jvp = is_jvp_call(eqn)
 
-        def run_rule(rule: Callable[[], Any], extras: Sequence[Any]) -> Any:
-            values, guards, _ = structure.unflatten(extras)
-            return _run_rule(
-                rule, root if marks_rules else None, guards, dict(zip(map(id, stale), values, strict=True))
-            )
+        def run_rule(rule: Callable[[], Any], extras: Sequence[Value]) -> Any:
+            successors, guards, _ = structure.unflatten(extras)
+            with session.in_jvp_rule(is_jvp):
+                return _run_rule(rule, root, guards, dict(zip(closure, successors, strict=True)))
 
         with primal_replaced(eqn, primal) as params:
             return eqn.primitive.bind(*args, *extras, **wrap_rules(params, len(args), extras, run_rule))
 
-    def _closure(self, eqn: JaxprEqn) -> list[Any]:
-        if id(eqn) not in self.closures:
-            self.closures[id(eqn)] = closed_over(eqn) if eqn.primitive.name in CUSTOM_CALLS else []
-        return self.closures[id(eqn)]
+    def _is_in_reach(self, var: Var) -> bool:
+        return is_array_type(var.aval) and any(var in env for env in self.environments)
 
-    def _successor(self, tracer: Any) -> Any:
-        """The value that stands for a stale tracer here, or `None`."""
-        atom = compat.atom_of(tracer)
-        if id(tracer) in self.successors or isinstance(atom, Literal):
-            return self.successors.get(id(tracer), getattr(atom, "val", None))
-        is_data = is_array_type(atom.aval)
-        return next((env[atom] for env in reversed(self.environments) if is_data and atom in env), None)
+    def _successor(self, var: Var) -> Value:
+        return next(env[var] for env in reversed(self.environments) if var in env)
 
-    def counts_steps(self, loop: JaxprEqn) -> bool:
-        return loop.primitive.name == "scan" and self._holds_rules(loop)
+    def counts_steps(self, loop: Construct) -> bool:
+        return loop.kind is Kind.SCAN and self._holds_rules(loop)
 
 
 def _is_request(eqn: JaxprEqn) -> bool:
     return eqn.primitive is marks.record_p and eqn.params["note"].phase == "request"
-
-
-def _has_user_rules(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in CUSTOM_CALLS and not compat.has_jax_rules(eqn)
 
 
 def annotate(program: Staged, annotator: Annotator, guards: tuple[Guard, ...] = ()) -> Staged:
@@ -310,26 +340,18 @@ def annotate(program: Staged, annotator: Annotator, guards: tuple[Guard, ...] = 
     return stage(annotated, program.in_avals, program.jaxpr)
 
 
-def _run_rule(
-    rule: Callable[[], Any], root: Place | None, guards: tuple[Guard, ...], successors: dict[int, Any]
-) -> Any:
-    """Runs a custom derivative rule with `successors` for stale tracers. Given a `root`, it gets marks too."""
-    sessions, templates = listening() if root else [], []
+def _run_rule(rule: Callable[[], Any], root: Place, guards: tuple[Guard, ...], successors: dict[Var, Value]) -> Any:
+    """Runs a custom derivative rule with `successors` for what it closes over, and with marks if anyone wants them."""
+    sessions = session.begin_marking()
     if not (sessions or successors):
         return rule()
-
-    def traced() -> list[Any]:
-        with compat.own_tracebacks(), running_user_code(root and root.custom_call):
-            leaves, template = cut(rule(), lambda leaf: isinstance(leaf, Tracer))
-        templates.append(template)
-        return leaves
-
-    program = stage(traced, [])
-    program = program.with_consts([successors.get(id(const), const) for const in program.consts])
+    program, template = trace_rule(rule, root.custom_call or "", successors)
     if sessions:
         annotator = Annotator(sessions[-1].needs, tracks_lanes=True, wraps_rules=True, root=root)
     else:
-        annotator = Annotator(Needs(), tracks_lanes=False, wraps_rules=False, root=Place(marked=True))
-    annotator.successors = successors
-    with interpreting():
-        return templates[0].fill(annotate(program, annotator, guards if sessions else ())())
+        annotator, guards = Annotator(Needs(), tracks_lanes=False, wraps_rules=False, root=Place(marked=True)), ()
+    # A rule may call its own function, whose rule closes over the same values and runs in a higher derivative.
+    annotator.environments.append(successors)
+    annotator.finds_closures = bool(successors) or compat.is_differentiating()
+    with session.interpreting():
+        return template.fill(annotate(program, annotator, guards)())

@@ -1,36 +1,28 @@
-"""Recovers the user's structure of a loop's carry from the result paths of its body."""
+"""Recovers the user's structure of a loop's carry from the result paths of its body.
+
+A jaxpr's carry is flat, but JAX keeps a path for each leaf. For `fori_loop(0, 3, body, {"h": h})` those are
+`result[0][0]`, the counter, and `result[0][1]['h']`. The user's carry is what lies below `result[0][1]`.
+"""
 
 import ast
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.constructs import Kind, construct_of
 from jaxtap._sites.trees import Template, cut
 
 Key = int | str
 
-# The file and function that call a loop primitive, and where each keeps the user's carry in its own.
-_WRAPPERS: dict[str, dict[tuple[str, str], Key]] = {
-    "scan": {
-        ("lax/control_flow/loops.py", "fori_loop"): 1,
-        ("flax/core/axes_scan.py", "scan_fn"): 1,
-        ("flax/core/axes_scan.py", "simple_scan_fn"): 1,
-        ("flax/nnx/transforms/iteration.py", "scan_wrapper"): 0,
-        ("flax/nnx/transforms/iteration.py", "simple_scan_wrapper"): 0,
-        ("haiku/_src/stateful.py", "scan"): 0,
-        ("haiku/_src/stateful.py", "fori_loop"): 1,
-    },
-    "while": {
-        ("lax/control_flow/loops.py", "fori_loop"): 2,
-        ("flax/core/lift.py", "inner"): 2,
-        ("haiku/_src/stateful.py", "while_loop"): 0,
-        ("haiku/_src/stateful.py", "fori_loop"): 1,
-    },
-}
-_LIKELY_NONES = 3
+# A function that calls a loop, and the key under which its carry has the user's. Front ends add their libraries'.
+_wrappers: dict[tuple[Kind, Callable[..., Any], tuple[str, ...]], Key] = {}
+# A tuple's `None`s leave no path, so its indices may have gaps. This many more, and they are taken for a dict's keys.
+_MOST_NONES = 3
 _KEY = re.compile(r"""\[(?:<flat index (\d+)>|(\d+)|('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|([^\]]*))\]|\.(\w+)""")
 
 
@@ -41,17 +33,22 @@ def _keys(path: str) -> list[Key]:
     ]
 
 
-def _wrapper_keys(loop: JaxprEqn) -> list[Key]:
+def add_wrapper(kind: Kind, fn: Callable[..., Any], *inner: str, key: Key) -> None:
+    """Says that `fn`, or the function that `inner` names within it, keeps the user's carry under `key` of its own."""
+    compat.code_of(fn, *inner)  # Fails now, if it is going to.
+    _wrappers[kind, fn, inner] = key
+
+
+add_wrapper(Kind.SCAN, jax.lax.fori_loop, key=1)
+add_wrapper(Kind.WHILE, jax.lax.fori_loop, key=2)
+
+
+def _wrapper_keys(loop: JaxprEqn, kind: Kind) -> list[Key]:
     """The way from the loop's carry to the user's."""
-    keys, jax_frames = [], len(list(compat.jax_callers(loop)))
-    callers = compat.callers(loop)
+    keys = {compat.code_of(fn, *inner): key for (each, fn, inner), key in _wrappers.items() if each is kind}
     # A wrapper counts only if it made the call itself; further out it merely runs the user's code.
-    for code in callers[: jax_frames + 1]:
-        filename = code.co_filename.replace(os.sep, "/")
-        for (end, function), key in _WRAPPERS[loop.primitive.name].items():
-            if code.co_name == function and filename.endswith(end):
-                keys.append(key)
-    return keys
+    callers = compat.callers(loop)[: len(list(compat.jax_callers(loop))) + 1]
+    return [keys[code] for code in callers if code in keys]
 
 
 def _nest(leaves: list[tuple[list[Key], int]], gaps: int) -> Any:
@@ -67,18 +64,27 @@ def _nest(leaves: list[tuple[list[Key], int]], gaps: int) -> Any:
     return children
 
 
-def user_carry(loop: JaxprEqn, size: int) -> tuple[list[int], Template]:
-    """Which of the `size` carried values are the user's, and the structure that they fill."""
-    wrapper = _wrapper_keys(loop)
-    paths = compat.opened(compat.bodies(loop)[0]).debug_info.result_paths
-    if not paths or not all(path.startswith("result") for path in paths[:size]):
-        counters = wrapper[0] if any(code.co_name == "fori_loop" for code in compat.jax_callers(loop)) else 0
-        tree = tuple(range(int(counters), size))
-    else:
-        prefix = [0, *wrapper] if loop.primitive.name == "scan" else wrapper
-        if any(f"{os.sep}nnx{os.sep}" in code.co_filename for code in compat.callers(loop)):
-            paths = [path.replace(".states[0]", "") for path in paths]  # How NNX wraps a module's state.
-        keyed = [(_keys(path), index) for index, path in enumerate(paths[:size])]
-        own = [(keys[len(prefix) :], index) for keys, index in keyed if keys[: len(prefix)] == prefix]
-        tree = _nest(own, gaps=len(loop.invars) - size + _LIKELY_NONES)  # Each constant leaf has become an operand.
-    return cut(tree, lambda _: True)
+def user_carry(loop: JaxprEqn) -> tuple[list[int], Template]:
+    """Which of the carried values are the user's, and the structure that they fill."""
+    construct = construct_of(loop)
+    wrapper, size = _wrapper_keys(loop, construct.kind), construct.carried
+    paths = compat.result_paths(construct.bodies[0])[:size]
+    if not paths or not all(path.startswith("result") for path in paths):  # A transformation has lost them.
+        counters = int(wrapper[0]) if compat.is_within(jax.lax.fori_loop, loop) else 0
+        return cut(tuple(range(counters, size)), lambda _: True)
+    if any(f"{os.sep}nnx{os.sep}" in code.co_filename for code in compat.callers(loop)):
+        paths = [path.replace(".states[0]", "") for path in paths]  # How NNX wraps a module's state.
+    prefix = [0, *wrapper] if construct.kind is Kind.SCAN else wrapper
+    keyed = [(_keys(path), index) for index, path in enumerate(paths)]
+    own = [(keys[len(prefix) :], index) for keys, index in keyed if keys[: len(prefix)] == prefix]
+    if not _are_distinct([keys for keys, _ in own]):
+        return cut(tuple(index for _, index in own), lambda _: True)
+    # JAX has made an operand of each leaf that the body passes on unchanged, so those leave gaps too.
+    return cut(_nest(own, gaps=len(loop.invars) - size + _MOST_NONES), lambda _: True)
+
+
+def _are_distinct(paths: list[list[Key]]) -> bool:
+    """Whether no path is the beginning of another. Keys that are plain strings print as nothing that can be read."""
+    beginnings = {tuple(path[:end]) for path in paths for end in range(len(path))}
+    whole = set(map(tuple, paths))
+    return len(whole) == len(paths) and whole.isdisjoint(beginnings)

@@ -23,10 +23,9 @@ class Call:
     module_type: type | None = None
     # For modules, by the depth of each session that was tracing. Where one is missing, it was a helper method.
     addresses: Mapping[int, Address] | None = None
-    loops: int = 0  # How many loop bodies were being traced around it, to tell if JAX has moved it out of them.
-
     is_init: bool = False  # A module's call that makes its variables.
-    is_unlisted: bool = False  # A call that no wildcard selects, such as that of a library's function.
+    is_unlisted: bool = False  # Only a pattern that asks for it sees it: a library's function, or a loop within JAX.
+    is_from_jax: bool = False  # A call of one of JAX's own functions.
 
     @property
     def is_in_paths(self) -> bool:

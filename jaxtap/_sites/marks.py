@@ -17,12 +17,24 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.core import replaced
 from jaxtap._interpreter.effect import stay_in_loop, tap_effect
+from jaxtap._sites import gaps
 from jaxtap._sites.labels import Call
 from jaxtap._sites.trees import Template, is_inexact
 
 # For each enclosing `vmap`, outermost first: the axis of an operand that it maps, or `None`.
 Lanes = tuple[int | None, ...]
+# For each enclosing `vmap`, outermost first: whether an array has a leading axis for it.
+Levels = tuple[bool, ...]
+
+
+def levels_of(lanes: Lanes) -> Levels:
+    return tuple(axis is not None for axis in lanes)
+
+
+def union(count: int, levels: Sequence[Levels]) -> Levels:
+    return tuple(any(each[level] for each in levels) for level in range(count))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,6 +64,15 @@ class Note:
     @property
     def guards(self) -> int:
         return len(self.lanes) - len(self.present)
+
+    def guard_levels(self) -> Levels:
+        """The `vmap`s that batch any of the guards."""
+        return union(len(self.sizes), [levels_of(lanes) for lanes in self.lanes[len(self.present) :]])
+
+    def levels_with_guards(self) -> tuple[Levels, ...]:
+        """The `vmap`s for which each present leaf is captured with an axis: a mask gives it the lanes that it lacks."""
+        lanes = self.lanes[: len(self.present)]
+        return tuple(union(len(self.sizes), [levels_of(each), self.guard_levels()]) for each in lanes)
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """Leaves, guards and spares."""
@@ -97,11 +118,6 @@ def new_note(call: Call, slot: str, template: Template, leaves: Sequence[Any], v
     every, unknown = tuple(range(len(leaves))), (None,) * vmaps
     avals = tuple(map(jax.typeof, leaves))
     return Note(call, slot, template.emptied(), avals, every, (unknown,) * len(leaves), unknown, gated=every)
-
-
-def replaced(values: Sequence[Any], indices: Sequence[int], new: Sequence[Any]) -> list[Any]:
-    replacements = dict(zip(indices, new, strict=True))
-    return [replacements.get(index, value) for index, value in enumerate(values)]
 
 
 def _identity(*operands: Any, note: Note) -> list[Any]:
@@ -194,8 +210,7 @@ def _record_partial_eval(trace: Any, *operands: Any, note: Note) -> list[Any]:
     if all(tracer.is_known() for tracer in tracers):
         note = dataclasses.replace(note, splits=note.splits + 1)
     else:
-        problem = "it depends on tangents, which reverse mode never computes; tap the primal value alone"
-        tracers, note = [True], dataclasses.replace(note, present=(), lanes=(), problem=problem)
+        tracers, note = [True], dataclasses.replace(note, present=(), lanes=(), problem=gaps.DEPENDS_ON_TANGENTS)
     return trace.default_process_primitive(record_p, tracers, {"note": note})
 
 

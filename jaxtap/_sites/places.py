@@ -1,29 +1,26 @@
-"""Reads name stacks: under which scopes, loops and transformations each equation lies."""
+"""Reads name stacks: under which scopes, loops and transformations each equation lies.
+
+JAX gives each equation a stack such as `vmap(transpose(jvp(block/attn)))`, which begins anew in each body. A `Place`
+joins those of all enclosing bodies: here the scopes `block` and `attn`, one `vmap` axis, and a backward pass.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import CUSTOM_CALLS, RULES
+from jaxtap._interpreter.compat import Jaxpr, OpenJaxpr
+from jaxtap._interpreter.constructs import LOOPS, Axis, Construct, Kind, construct_of, kind_of
+from jaxtap._interpreter.core import Position, last_uses
+from jaxtap._sites import gaps
 from jaxtap._sites.labels import Label
 from jaxtap._sites.marks import is_mark, record_p
-
-LOOPS = ("scan", "while")
-
-
-class Axis(NamedTuple):
-    """Something that adds a leading axis to the values within it."""
-
-    kind: str  # "scan", "while", "shard_map" or "vmap"
-    key: int = 0  # Tells one `vmap` from another, also in the backward pass.
-    size: int | None = None
-    mesh_axes: tuple[tuple[str, int], ...] = ()
 
 
 class Scope(NamedTuple):
@@ -48,7 +45,7 @@ class Place:
     in_jax_function: bool = False
     custom_call: str | None = None  # The name of the innermost function with a custom derivative.
     recomputed: bool = False
-    branches: int = 0
+    in_branch: bool = False
     problem: str | None = None  # Why no pass can reach it.
 
     @property
@@ -65,7 +62,7 @@ class Place:
 
     @property
     def vmaps(self) -> list[Axis]:
-        return [axis for axis in self.axes if axis.kind == "vmap"]
+        return [axis for axis in self.axes if axis.kind is Kind.VMAP]
 
     @property
     def loops(self) -> list[Axis]:
@@ -73,7 +70,12 @@ class Place:
 
     @property
     def in_while(self) -> bool:
-        return any(axis.kind == "while" for axis in self.axes)
+        return any(axis.kind is Kind.WHILE for axis in self.axes)
+
+    def leading_axes(self, is_batched: Sequence[bool]) -> list[Axis]:
+        """The axes in front of a captured array, given which of the enclosing `vmap`s batch it."""
+        batches = iter(is_batched)
+        return [axis for axis in self.axes if axis.kind is not Kind.VMAP or next(batches)]
 
     def under(self, stack: Sequence[Any], eqn: JaxprEqn) -> Place:
         """This place, further under a name stack."""
@@ -88,7 +90,7 @@ class Place:
             name = entry.name
             if compat.is_transform(entry):
                 if name == "vmap":
-                    axes.append(Axis("vmap", id(entry)))
+                    axes.append(Axis(Kind.VMAP, key=id(entry)))
                     vmaps += 1
                 elif name in ("jvp", "transpose"):
                     passes, marked = (*passes, entry), False
@@ -98,42 +100,63 @@ class Place:
                 recomputed |= name.role == "recomputed"
                 if name.call is not None:
                     scopes.append(Scope(entry, False, vmaps, depth))
-            elif not (marked or hidden or _is_library_scope(name, eqn, depth == len(stack) - 1)):
+            elif not (marked or hidden or _is_library_scope(entry, eqn, depth == len(stack) - 1)):
                 scopes.append(Scope(entry, not (passes or self.problem), vmaps, depth))
         changes = {"scopes": tuple(scopes), "axes": tuple(axes), "entries": frozenset(entries)}
         return dataclasses.replace(self, passes=passes, marked=marked, hidden=hidden, recomputed=recomputed, **changes)
 
-    def inside(self, eqn: JaxprEqn, body: int) -> Place:
-        """The place of one of the bodies of an equation that lies here."""
-        name, changes = eqn.primitive.name, {}
-        if name == "while" and body == 1:
-            problem = "it is in the condition of a while_loop; compute it in the body and carry it"
-            changes = {"problem": self.problem or problem, "marked": False}
-        elif name in LOOPS:
-            changes = {"axes": (*self.axes, Axis(name, size=eqn.params.get("length")))}
-        elif name == "shard_map":
-            mesh_axes = tuple((axis, eqn.params["mesh"].shape[axis]) for axis in compat.manual_axes(eqn))
-            size = math.prod(size for _, size in mesh_axes)
-            changes = {"axes": (*self.axes, Axis(name, size=size, mesh_axes=mesh_axes))}
-        elif name == "cond":
-            changes = {"branches": self.branches + 1}
-        elif name == "remat2":
-            changes = {"recomputed": self.recomputed or eqn.params["differentiated"]}
-        elif name in RULES:
-            is_jax = compat.is_jax_function(compat.bodies(eqn)[body]) and not compat.is_inline(eqn)
-            custom_call = compat.op_name(eqn) if name in CUSTOM_CALLS else self.custom_call
-            changes = {"in_jax_function": self.in_jax_function or is_jax, "custom_call": custom_call}
-        else:
-            problem = f"it is inside {name}, whose body jaxtap cannot rewrite; tap the result of that call"
-            changes = {"problem": self.problem or problem, "marked": False, "in_jax_function": True}
-        return dataclasses.replace(self, **changes)
+    def inside(self, construct: Construct, body: int) -> Place:
+        """The place of one of the bodies of a construct that lies here."""
+        if construct.kind is Kind.OPAQUE:
+            return self._out_of_reach(gaps.in_opaque_body(construct.name), in_jax_function=True)
+        if construct.kind is Kind.WHILE and body == 1:
+            return self._out_of_reach(gaps.IN_CONDITION, self.in_jax_function)
+        return dataclasses.replace(
+            self,
+            axes=self.axes if construct.axis is None else (*self.axes, construct.axis),
+            in_branch=self.in_branch or construct.kind is Kind.BRANCH,
+            recomputed=self.recomputed or construct.is_recomputation,
+            in_jax_function=self.in_jax_function or (construct.is_jax_function and not construct.is_inline),
+            custom_call=construct.name if construct.kind is Kind.CUSTOM else self.custom_call,
+        )
+
+    def _out_of_reach(self, problem: str, in_jax_function: bool) -> Place:
+        return dataclasses.replace(self, problem=self.problem or problem, marked=False, in_jax_function=in_jax_function)
 
 
-def _is_library_scope(name: str, eqn: JaxprEqn, innermost: bool) -> bool:
-    return name.startswith("eqx.") or compat.is_jax_scope(name, eqn, innermost)
+class Visit(NamedTuple):
+    position: Position
+    eqn: JaxprEqn
+    construct: Construct
+    place: Place
 
 
-def locate(jaxpr: Any, outer: Place) -> list[Place]:
+def is_recomputation(entry: Any) -> bool:
+    """Whether a name stack's entry is the scope in which `remat` computes its values again."""
+    return entry.name == "rematted_computation"
+
+
+def _is_library_scope(entry: Any, eqn: JaxprEqn, is_innermost: bool) -> bool:
+    """Whether JAX or Equinox opened a scope for its own purposes."""
+    is_einsum = is_innermost and compat.is_within(jnp.einsum, eqn)
+    return is_einsum or is_recomputation(entry) or entry.name.startswith("eqx.")
+
+
+def walk(jaxpr: Jaxpr, position: Position = (), outer: Place | None = None) -> Iterator[Visit]:
+    """Every equation at any depth, in the order of tracing, each before those within it."""
+    jaxpr, outer = compat.opened(jaxpr), outer or Place()
+    last_use = functools.cache(lambda: last_uses(jaxpr))
+    for index, (eqn, place) in enumerate(zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)):
+        construct = construct_of(eqn)
+        yield Visit((*position, index), eqn, construct, place)
+        # Linearizing a `while` loop computes its values in a new loop, and leaves the old one behind, unused.
+        if construct.kind is Kind.WHILE and place.passes and not any(var in last_use() for var in eqn.outvars):
+            place = dataclasses.replace(place, recomputed=True)
+        for body_index, body in construct.in_call_order():
+            yield from walk(body, (*position, index, body_index), place.inside(construct, body_index))
+
+
+def locate(jaxpr: OpenJaxpr, outer: Place) -> list[Place]:
     """The place of each equation of a jaxpr whose own place is `outer`."""
     places, known = [], {}
     for index, eqn in enumerate(jaxpr.eqns):
@@ -142,7 +165,7 @@ def locate(jaxpr: Any, outer: Place) -> list[Place]:
         if key not in known:
             known[key] = outer.under(stack, eqn)
         places.append(known[key])
-        if eqn.primitive.name == "scan" and len(places[-1].passes) > len(outer.passes):
+        if len(places[-1].passes) > len(outer.passes) and kind_of(eqn) is Kind.SCAN:
             _restore_hoisted(jaxpr.eqns, index, places, outer)
     return places
 
@@ -165,4 +188,4 @@ def _restore_hoisted(eqns: Sequence[JaxprEqn], index: int, places: list[Place], 
 
 
 def is_loop_site(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name in LOOPS and not compat.is_from_numerics(eqn)
+    return kind_of(eqn) in LOOPS and not compat.is_from_numerics(eqn)

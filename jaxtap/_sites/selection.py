@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import fnmatch
-import inspect
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from jaxtap._errors import NoMatchError
-from jaxtap._interpreter import compat
 from jaxtap._paths import compile_pattern, listed, nearest, unnumbered
 from jaxtap._sites.session import Needs
+from jaxtap._sites.sources import definition, user_line
 from jaxtap._sites.suggestions import suggest
-from jaxtap._sites.survey import Node, Survey
+from jaxtap._sites.survey import Node, Spot, Survey
 from jaxtap._taps.site import Site
 
 Entry = str | re.Pattern[str] | type | Site | Callable[[Site], bool]
@@ -20,31 +20,29 @@ Where = Entry | Iterable[Entry] | None
 
 
 def describe(node: Node) -> Site:
-    shape, spot = None, node.values.get(node.main_slot)
-    if spot is not None and spot.problem is None:
-        note, shapes = spot.note, []
-        for aval, lanes in zip(note.avals, note.lanes, strict=False):
-            guards = note.lanes[len(note.present) :]
-            vmaps = iter(zip(note.sizes, zip(lanes, *guards, strict=True), strict=True))
-            axes = [next(vmaps) if axis.kind == "vmap" else (axis.size, (0,)) for axis in spot.place.axes]
-            shapes.append((*(size for size, dims in axes if any(dim is not None for dim in dims)), *aval.shape))
-        shape = note.template.present(shapes)
-    source = (node.eqn and compat.source_line(node.eqn)) or _definition(node.call.module_type)
+    spot = node.values.get(node.main_slot)
+    shape = None if spot is None or spot.problem else _shape(spot)
+    source = (node.eqn and user_line(node.eqn)) or definition(node.call.module_type)
     return Site(node.path, node.call.kind, node.call.module_type, shape, source)
 
 
-def _definition(module_type: type | None) -> str:
-    """Where a module's `__call__` is, for one that no line of the user's calls."""
-    code = module_type and getattr(inspect.unwrap(module_type.__call__), "__code__", None)
-    return f"{code.co_filename}:{code.co_firstlineno} ({code.co_qualname})" if code else ""
+def _shape(spot: Spot) -> Any:
+    note, shapes = spot.note, []
+    vmap_sizes = dict(zip(spot.place.vmaps, note.sizes, strict=True))
+    for aval, levels in zip(note.avals, note.levels_with_guards(), strict=True):
+        leading = [vmap_sizes.get(axis, axis.size) for axis in spot.place.leading_axes(levels)]
+        shapes.append((*leading, *aval.shape))
+    return note.template.present(shapes)
 
 
-def _needs_of(last: str) -> Needs:
-    """The op or call that the last component of a pattern asks for."""
-    name = unnumbered(last).removesuffix("#*")
-    if name.startswith("@"):
-        return Needs(ops=(name[1:],))
-    return Needs(calls=(name.removesuffix("()"),)) if name.endswith("()") else Needs()
+def _needs_of(pattern: str) -> Needs:
+    """The op, the call or the loop within a call that the end of a pattern asks for."""
+    *_, before, last = ("", *(unnumbered(part).removesuffix("#*") for part in pattern.split("/")))
+    if last.startswith("@"):
+        return Needs(ops=(last[1:],))
+    if last.endswith("()"):
+        return Needs(calls=(last.removesuffix("()"),))
+    return Needs(calls=(before.removesuffix("()"),), jax_loops=True) if before.endswith("()") else Needs()
 
 
 class Matcher:
@@ -55,7 +53,7 @@ class Matcher:
         self.text = ""  # What it spells out of a path.
         if isinstance(entry, str | Site):
             self.text = entry if isinstance(entry, str) else entry.path
-            self.needs = _needs_of(self.text.rpartition("/")[2])
+            self.needs = _needs_of(self.text)
             self._regex = compile_pattern(self.text)
         elif isinstance(entry, re.Pattern):
             self.text = entry.pattern
@@ -86,6 +84,8 @@ class Matcher:
         """Ops, calls and a spare `init` are selected only by an entry that asks for them."""
         if node.spare_init is not None and not self._names(node.spare_init):
             return False
+        if node.call.kind == "loop" and node.call.is_unlisted:
+            return self.needs.jax_loops
         if node.call.kind == "call" and node.call.is_unlisted:
             return node.call.name.removesuffix("()") in self.needs.calls
         return {"op": bool(self.needs.ops), "call": bool(self.needs.calls)}.get(node.call.kind, True)
@@ -148,7 +148,7 @@ class Selection:
     def matching(self, sites: Sequence[Node]) -> list[Node]:
         """The selected sites in order."""
         if not self.matchers:
-            return [node for node in sites if node.call.kind not in ("op", "call") and node.spare_init is None]
+            return [node for node in sites if node.is_selected_by_default]
         chosen = {node for matcher in self.matchers for node in matcher.matching(sites)}
         return [node for node in sites if node in chosen]
 

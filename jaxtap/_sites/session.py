@@ -24,6 +24,8 @@ class Needs:
     inputs: bool = False
     weights: bool = False
     edits: bool = False
+    derivatives: bool = False  # Whether jaxtap itself will differentiate the program.
+    jax_loops: bool = False  # The loops within JAX's own functions.
     ops: tuple[str, ...] = ()  # Patterns for their names.
     calls: tuple[str, ...] = ()  # The same, for Python functions.
 
@@ -32,6 +34,8 @@ class Needs:
             inputs=self.inputs or other.inputs,
             weights=self.weights or other.weights,
             edits=self.edits or other.edits,
+            derivatives=self.derivatives or other.derivatives,
+            jax_loops=self.jax_loops or other.jax_loops,
             ops=self.ops + other.ops,
             calls=self.calls + other.calls,
         )
@@ -43,7 +47,6 @@ class Session:
 
     needs: Needs
     depth: int
-    loops: int  # Around the call itself.
     # Set while a library traces only to analyse dependencies, which a record would upset.
     muted: bool = False
     # Each front end's own state.
@@ -54,7 +57,7 @@ class Session:
 # joins the key of JAX's tracing caches, and is replaced as soon as such a jaxpr is stored under it.
 _cache_token = jax.make_user_context(default_value=None)
 _tokens = itertools.count()
-# While the user's code runs: the ops and calls that are wanted. It joins that key too, since a trace without marks
+# While the user's code runs: the marks that are wanted. It joins that key too, since a trace without marks
 # is reused, and may hold just what the next call asks for.
 _wanted = jax.make_user_context(default_value=None)
 
@@ -64,6 +67,7 @@ class _Thread(threading.local):
         self.sessions: list[Session] = []
         self.token = next(_tokens)
         self.contexts = contextlib.ExitStack()
+        self.is_in_jvp_rule = False
         self.marked_traces: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -76,19 +80,23 @@ def sessions() -> list[Session]:
 
 
 def listening() -> list[Session]:
-    """The sessions that want marks now. Whoever asks is about to make some."""
+    """The sessions that want marks now."""
+    return [session for session in _thread.sessions if not session.muted]
+
+
+def begin_marking() -> list[Session]:
+    """Says that marks may be about to enter the running trace, so that no cache reuses it. Returns `listening()`."""
     if _thread.sessions:
         trace = compat.staging_trace()
         if trace is not None and trace not in _thread.marked_traces:
             _thread.marked_traces.add(trace)
             _thread.token = next(_tokens)
             _thread.contexts.enter_context(_cache_token(_thread.token))
-    return [session for session in _thread.sessions if not session.muted]
+    return listening()
 
 
 class _Wanted(NamedTuple):
-    ops: tuple[str, ...]
-    calls: tuple[str, ...]
+    needs: Needs
     custom_function: str | None
 
 
@@ -100,7 +108,7 @@ def running_user_code(custom_function: str | None = None) -> contextlib.Abstract
     if not _thread.sessions:
         return _wanted(None)
     needs = _thread.sessions[-1].needs
-    return _wanted(_Wanted(needs.ops, needs.calls, custom_function if needs.ops or needs.calls else None))
+    return _wanted(_Wanted(needs, custom_function if needs.ops or needs.calls else None))
 
 
 def custom_function() -> str | None:
@@ -114,7 +122,21 @@ def interpreting() -> contextlib.AbstractContextManager[None]:
 
 
 def is_running_user_code() -> bool:
-    return _wanted.value is not None and any(not session.muted for session in _thread.sessions)
+    return _wanted.value is not None and bool(listening())
+
+
+@contextlib.contextmanager
+def in_jvp_rule(is_one: bool) -> Iterator[None]:
+    previous, _thread.is_in_jvp_rule = _thread.is_in_jvp_rule, _thread.is_in_jvp_rule or is_one
+    try:
+        yield
+    finally:
+        _thread.is_in_jvp_rule = previous
+
+
+def is_in_jvp_rule() -> bool:
+    """Whether the values that are being traced may be tangents."""
+    return _thread.is_in_jvp_rule
 
 
 def own_trace() -> None:
@@ -127,7 +149,7 @@ def own_trace() -> None:
 def room_to_recurse() -> Iterator[None]:
     """Makes up for the frames that jaxtap adds at each level of a model, so that any depth that runs can be tapped."""
     limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(4 * limit)
+    sys.setrecursionlimit(min(4 * limit, 2**31 - 1))
     try:
         yield
     finally:
@@ -138,7 +160,7 @@ def room_to_recurse() -> Iterator[None]:
 def open_session(needs: Needs) -> Iterator[Session]:
     outer = _thread.sessions
     needs = needs | outer[-1].needs if outer else needs
-    session = Session(needs, len(outer), compat.open_loops())
+    session = Session(needs, len(outer))
     with contextlib.ExitStack() as undo:
         if not outer:
             _thread.contexts = undo
@@ -154,7 +176,7 @@ def open_session(needs: Needs) -> Iterator[Session]:
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """Stops the sessions that are open now from making marks."""
-    were_listening = [session for session in _thread.sessions if not session.muted]
+    were_listening = listening()
     for session in were_listening:
         session.muted = True
     try:

@@ -51,9 +51,3 @@ def free_variables(eqns: Sequence[JaxprEqn]) -> list[Any]:
     made = {var for eqn in eqns for var in eqn.outvars}
     atoms = (atom for eqn in eqns for atom in eqn.invars)
     return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal) and atom not in made))
-
-
-def last_uses(jaxpr: Any) -> dict[Any, int]:
-    """The index of the last equation that reads each variable. Results are read after all of them."""
-    readers = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
-    return {atom: index for index, atoms in enumerate(readers) for atom in atoms if not isinstance(atom, Literal)}

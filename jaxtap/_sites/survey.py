@@ -1,28 +1,33 @@
-"""Reads a marked jaxpr into plain data: its sites, their paths, and where their marks are."""
+"""Reads a marked jaxpr into plain data: its sites, their paths, and where their marks are.
+
+Everything after this works from the survey, and never searches the jaxpr again. Given the gradient of a function
+that calls the scope `cell` twice, with each equation's name stack on the right,
+
+    0  b = gate a;  1  record b     jvp(cell)               the first call
+    4  d = gate c;  5  record d     jvp(cell)               the second: equal names, but another `Call`
+    8  f = gate e;  9  record f     transpose(jvp(cell))    its adjoint
+
+it finds the nodes `cell#0` and `cell#1`. The second has its value at position 5, and its adjoint at position 9.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import heapq
 import itertools
 from collections import defaultdict
-from typing import Any
 
 from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.compat import Jaxpr
+from jaxtap._interpreter.constructs import Construct, Kind
 from jaxtap._interpreter.core import Position
-from jaxtap._sites import marks
+from jaxtap._sites import gaps, marks
 from jaxtap._sites.annotate import site_of
 from jaxtap._sites.labels import Address, Call, Label
-from jaxtap._sites.places import Place, locate
+from jaxtap._sites.places import Place, walk
 from jaxtap._sites.session import Session
-from jaxtap._sites.spans import last_uses
-
-_DIFFERENTIATED = (
-    "it is in a jaxpr that was differentiated before jaxtap was called; give jaxtap the function that was traced"
-)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,6 +86,10 @@ class Node:
         return "/".join(node.path.removeprefix(f"{node.parent.path}/") if node.parent else node.path for node in kept)
 
     @property
+    def is_selected_by_default(self) -> bool:
+        return self.call.kind not in ("op", "call") and not self.call.is_unlisted and self.spare_init is None
+
+    @property
     def was_batched_before(self) -> bool:
         """Whether it is in a jaxpr that a `vmap` had made before jaxtap was called."""
         return any(None in spot.note.sizes for spot in self.values.values())
@@ -88,7 +97,7 @@ class Node:
     def problem_with(self, slot: str) -> str | None:
         if slot in self.values:
             return self.values[slot].problem
-        return self.problem or "it was traced before jaxtap asked for this value"
+        return self.problem or gaps.TRACED_BEFORE
 
     @property
     def name(self) -> str:
@@ -119,7 +128,7 @@ def _repeats(spot: Spot, first: Spot | None) -> bool:
 class Survey:
     """The sites of a jaxpr, in the order of the forward pass, each after those within it."""
 
-    def __init__(self, jaxpr: Any, session: Session) -> None:
+    def __init__(self, jaxpr: Jaxpr, session: Session) -> None:
         self._session = session
         self._nodes: list[Node] = []
         self._instances: dict[Call, list[Node]] = defaultdict(list)
@@ -130,7 +139,7 @@ class Survey:
         self._clock = itertools.count()
         self.differentiates = False
         self.containers: set[Position] = set()  # The equations that hold marks.
-        self._walk(jaxpr, (), Place())
+        self._read(jaxpr)
         # A function that returned no array is no site, and takes no number.
         self._nodes = [node for node in self._nodes if node.finished or node.call.kind != "call"]
         self._assign_paths()
@@ -149,45 +158,40 @@ class Survey:
                 node = self._instances[name.call][-1]
         return node.path if node else ""
 
-    def _walk(self, jaxpr: Any, position: Position, outer: Place) -> None:
-        previous, used = None, functools.cache(lambda: last_uses(jaxpr))
-        for index, (eqn, place) in enumerate(zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)):
-            here = (*position, index)
+    def _read(self, jaxpr: Jaxpr) -> None:
+        previous = None
+        for position, eqn, construct, place in walk(jaxpr):
             if marks.is_mark(eqn):
-                self.containers.update(position[:end] for end in range(len(position) - 1, 0, -2))
-                self._visit_mark(eqn, here, place)
+                self.containers.update(position[:end] for end in range(1, len(position), 2))
+                self._visit_mark(eqn, position, place)
                 continue
             if place is not previous:
                 self.differentiates |= bool(place.transposes)
             if not (place.marked or place.hidden or place.markable):
-                self._visit_unmarked(eqn, place, place is not previous)
+                self._visit_unmarked(eqn, construct, place, place is not previous)
             previous = place
-            if eqn.primitive.name == "while" and place.passes and not any(map(used().__contains__, eqn.outvars)):
-                place = dataclasses.replace(place, recomputed=True)  # Perhaps what linearization left behind.
-            bodies = list(enumerate(compat.bodies(eqn)))
-            for body, inner in reversed(bodies) if compat.is_if_else(eqn) else bodies:
-                self._walk(compat.opened(inner), (*here, body), place.inside(eqn, body))
 
-    def _visit_unmarked(self, eqn: JaxprEqn, place: Place, is_new_place: bool) -> None:
+    def _visit_unmarked(self, eqn: JaxprEqn, construct: Construct, place: Place, is_new_place: bool) -> None:
         """Notes the scopes, loops and ops that could not be given marks."""
-        call = None if place.transposes else site_of(eqn, place, self._session.needs.ops)
-        if call is not None and call.name == "while":  # Linearization makes two of it.
-            loop = compat.opened(compat.bodies(eqn)[0]).debug_info.func_src_info, place.entries
+        call = None if place.transposes else site_of(eqn, construct, place, self._session.needs)
+        if call is not None and construct.kind is Kind.WHILE:  # Linearization makes two of it.
+            loop = compat.opened(construct.bodies[0]).debug_info.func_src_info, place.entries
             call = None if loop in self._unmarked_loops else call
             self._unmarked_loops.add(loop)
         has_plain_scope = is_new_place and any(not isinstance(scope.entry.name, Label) for scope in place.scopes)
         if call is not None or has_plain_scope:
             parent = self._resolve(place, eqn, None)
-            if call is not None:
+            if call is not None and (call.kind != "loop" or not call.is_unlisted):
                 node = self._add(call, parent, (call.name,), eqn)
-                node.problem = place.problem or _DIFFERENTIATED
+                node.problem = place.problem or gaps.DIFFERENTIATED_BEFORE
                 self._touch(node, place)
 
     def _visit_mark(self, eqn: JaxprEqn, position: Position, place: Place) -> None:
         note: marks.Note = eqn.params["note"]
         call = note.call
         is_part_of_an_op = call.kind == "op" and place.in_jax_function
-        if place.hidden or is_part_of_an_op or call.address(self._session.depth) is None:
+        is_unasked_loop = call.kind == "loop" and call.is_unlisted and self._asked_through(place) is None
+        if place.hidden or is_part_of_an_op or is_unasked_loop or call.address(self._session.depth) is None:
             return
         if eqn.primitive is marks.gate_p:
             if note.phase != "value" or note.present == note.gated:  # Differentiation may have split it.
@@ -207,13 +211,10 @@ class Survey:
         if place.problem or note.problem:
             return place.problem or note.problem
         if len(note.sizes) != len(place.vmaps):
-            return "jaxtap cannot tell which of the enclosing vmaps batch it; apply vmap outside jaxtap"
+            return gaps.UNCLEAR_VMAPS
         kinds = [axis.kind for axis in place.axes]
-        if note.spmd and "shard_map" in kinds[kinds.index("vmap") :]:
-            return "a vmap with spmd_axis_name splits its examples over a shard_map; apply that vmap outside jaxtap"
-        could_be_hoisted = place.in_custom_call and place.passes and not place.transposes
-        if could_be_hoisted and len(place.loops) < note.call.loops - self._session.loops:
-            return "it is the same at every step of a scan, and differentiation moved it out; capture it without grad"
+        if note.spmd and Kind.SHARD_MAP in kinds[kinds.index(Kind.VMAP) :]:
+            return gaps.SPLIT_EXAMPLES
         return None
 
     def _pair(self, adjoint: Spot) -> None:
@@ -239,7 +240,7 @@ class Survey:
                 node = self._node_of_call(name.call, parent, place, recorded)
             elif (node := self._plain.get((parent, id(scope.entry)))) is None:
                 node = self._add(Call("scope", name), self._parent_for_new(parent, place), (name,), eqn)
-                node.problem = place.problem or _DIFFERENTIATED
+                node.problem = place.problem or gaps.DIFFERENTIATED_BEFORE
                 self._plain[parent, id(scope.entry)] = node
             if node is not None and node.call.is_in_paths:
                 parent = node
@@ -254,11 +255,20 @@ class Survey:
         # The backward pass runs under the scopes of calls that have finished; the forward pass only to repeat them.
         repeats = recorded is not None and (call is recorded or not place.transposes)
         if not known or (repeats and known[-1].finished):
-            known.append(
-                self._add(call, parent if call.kind == "tag" else self._parent_for_new(parent, place), address)
-            )
+            if call.kind == "loop" and call.is_unlisted:
+                if (function := self._asked_through(place)) is None:
+                    return None
+                parent = self._instances[function][-1]
+            elif call.kind != "tag":
+                parent = self._parent_for_new(parent, place)
+            known.append(self._add(call, parent, address))
             known[-1].backward = bool(place.transposes)
         return known[-1]
+
+    def _asked_through(self, place: Place) -> Call | None:
+        """For a loop within JAX: the function that the user called, if a pattern such as `cg()/while` names it."""
+        calls = (getattr(scope.entry.name, "call", None) for scope in place.scopes)
+        return next((call for call in calls if call and call.kind == "call" and call.is_from_jax), None)
 
     def _parent_for_new(self, parent: Node | None, place: Place) -> Node | None:
         """What first appears in the backward pass comes from a custom rule, and must renumber nothing."""

@@ -12,19 +12,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from jax.core import Tracer
 from jax.extend import linear_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.compat import OpenJaxpr
 from jaxtap._interpreter.core import Environment, Frame, stage
 from jaxtap._interpreter.effect import tap_effect
-from jaxtap._sites import session
+from jaxtap._sites import kept_values, session
 from jaxtap._sites.annotate import Annotator
 from jaxtap._sites.labels import Label
 from jaxtap._sites.places import Place
@@ -44,10 +43,10 @@ class _Replay(Annotator):
         own = eqn.source_info.traceback
         return own + self.caller if own is not None and len(self.environments) == 1 else own
 
-    def equations(self, jaxpr: Any, env: Environment, frame: Frame) -> None:
+    def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
         super().equations(jaxpr, env, frame)
         if not frame.position:
-            _note_successors(env)
+            kept_values.note_successors(env)
 
 
 def _marked_first(fn: Callable[..., Any], *args: Any) -> Any:
@@ -64,7 +63,7 @@ def _marked_first(fn: Callable[..., Any], *args: Any) -> Any:
     program = stage(traced, [])
     replay = _Replay(session.sessions()[-1].needs)
     if tap_effect in program.jaxpr.effects or replay.finds_work(program.jaxpr, True):
-        session.listening()
+        session.begin_marking()
     with session.interpreting(), jax.named_scope(Label("jaxtap", role="marked")):
         return templates[0].fill(replay.run(program.jaxpr, program.consts, Frame()))
 
@@ -91,55 +90,13 @@ def _batching(original: Callable[..., Any]) -> Callable[..., Any]:
     return batch
 
 
-# A function may keep a value by a side effect, as Haiku does with its random key under `jax.vmap`. That works if the
-# transformation has no part in the value. With `_marked_first`, what it keeps is a tracer of a finished jaxpr, which
-# must then be read as the value that the evaluation gave its variable.
-
-
-def _successors() -> dict[Any, Any]:
-    """From variables of finished jaxprs to a constant, or to a variable and its trace. It keeps no tracer alive."""
-    return session.sessions()[0].state.setdefault("successors", {})
-
-
-def _note_successors(env: Environment) -> None:
-    successors = _successors()
-    for variable, value in env.items():
-        if not isinstance(value := compat.lowered(value), Tracer):
-            successors[variable] = value, None
-        elif compat.is_staging_tracer(value):
-            successors[variable] = compat.atom_of(value), weakref.ref(compat.trace_of(value))
-
-
-def _successor(tracer: Any, trace: Any) -> Any:
-    """What a tracer stands for in `trace`, which may be itself."""
-    atom, successors = compat.atom_of(tracer), _successors()
-    while not isinstance(atom, Literal) and atom in successors:
-        atom, owner = successors[atom]
-        if owner is None:
-            return atom
-        if owner() is trace:
-            return compat.tracer_for(trace, atom)
-    return atom.val if isinstance(atom, Literal) and compat.is_stale(tracer) else tracer
-
-
-def _reading_successors(original: Callable[..., Any]) -> Callable[..., Any]:
-    def new_const(trace: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-        if compat.is_staging_tracer(value) and session.sessions():
-            value = _successor(value, trace)
-            if compat.is_staging_tracer(value) and compat.trace_of(value) is trace:
-                return value
-        return original(trace, value, *args, **kwargs)
-
-    return new_const
-
-
 @Shared
 @contextlib.contextmanager
 def marking_before_transforms() -> Iterator[None]:
     """On a thread without a session, each replacement only calls the original."""
     replaced = [(*place, _differentiation) for place in compat.DIFFERENTIATIONS]
-    replaced += [(*compat.BATCHING, _batching), (*compat.CONSTANTS, _reading_successors)]
-    with Replacements() as replacements:
+    replaced.append((*compat.BATCHING, _batching))
+    with kept_values.reading, Replacements() as replacements:
         for owner, name, replacement in replaced:
             replacements.replace(owner, name, replacement(getattr(owner, name)))
         yield

@@ -6,6 +6,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.constructs import construct_of
 from jaxtap._interpreter.effect import tap_effect
 
 
@@ -31,9 +32,8 @@ def _stripped(unwanted: Callable[[JaxprEqn], bool], jaxpr: compat.Jaxpr) -> comp
             sources.update(zip(eqn.outvars, renamed(eqn.invars), strict=False))
             continue
         stripped = eqn.replace(invars=renamed(eqn.invars), params=without(unwanted, eqn.params))
-        bodies = compat.bodies(stripped)
+        bodies = construct_of(stripped).bodies
         is_clean = bodies and not any(tap_effect in inner.effects for inner in bodies)
         eqns.append(stripped.replace(effects=eqn.effects - {tap_effect}) if is_clean else stripped)
     effects = body.effects if any(tap_effect in eqn.effects for eqn in eqns) else body.effects - {tap_effect}
-    new = body.replace(eqns=eqns, outvars=renamed(body.outvars), effects=effects)
-    return new if body is jaxpr else jaxpr.replace(jaxpr=new)
+    return compat.with_body(jaxpr, eqns=eqns, outvars=renamed(body.outvars), effects=effects)

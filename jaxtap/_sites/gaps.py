@@ -1,0 +1,64 @@
+"""Every reason for which a value is skipped or an edit refused. Each gives the cause, and then the way out."""
+
+from collections.abc import Sequence
+
+# Where a site is.
+IN_CONDITION = "it is in the condition of a while_loop; compute it in the body and carry it"
+UNBOUNDED = "its while_loop has no fixed length; pass max_steps=N to keep the first N steps, or use jaxtap.stream"
+DIFFERENTIATED_BEFORE = (
+    "it is in a jaxpr that was differentiated before jaxtap was called; give jaxtap the function that was traced"
+)
+TRACED_BEFORE = "it was traced before jaxtap asked for this value"
+BOUND_BEFORE = "its method was bound before jaxtap began to trace; use a lambda that calls the method"
+UNCLEAR_VMAPS = "jaxtap cannot tell which of the enclosing vmaps batch it; apply vmap outside jaxtap"
+SPLIT_EXAMPLES = "a vmap with spmd_axis_name splits its examples over a shard_map; apply that vmap outside jaxtap"
+
+
+def in_opaque_body(construct: str) -> str:
+    return f"it is inside {construct}, whose body jaxtap cannot rewrite; tap the result of that call"
+
+
+# What its value is.
+UNUSED_SCOPE = "no code outside the scope uses what it computes; name the value with jaxtap.tap"
+DEPENDS_ON_TANGENTS = "it depends on tangents, which reverse mode never computes; tap the primal value alone"
+
+
+def hides_arrays(kind: str) -> str:
+    return f"it has arrays in a {kind}, which jaxtap cannot take apart; tap the arrays"
+
+
+def borrowed(leaves: Sequence[int]) -> str:
+    return (
+        f"the function returns its leaves {list(leaves)} twice or without computing them, so their uses cannot be "
+        "told from others; name the result with jaxtap.tap"
+    )
+
+
+# Its adjoint.
+NOT_COMPUTED = (
+    "the function's own differentiation does not compute it: the value is frozen, unused, or bypassed by a custom "
+    "derivative rule; jaxtap.grad_with_taps gives frozen and unused values an adjoint"
+)
+BYPASSED = "a custom derivative rule bypasses it; tap the result of the custom function, or a value in its rule"
+SEVERAL_PASSES = "several backward passes reach it; jaxtap.grad_with_taps gives the total for one loss"
+REPEATED = "its jaxpr is evaluated several times, and the adjoints of those calls cannot be told apart"
+
+
+def blocked(operation: str) -> str:
+    return f"JAX cannot differentiate {operation} in reverse mode, and this adjoint would pass through it"
+
+
+def constant_leaves(leaves: Sequence[int]) -> str:
+    return f"its leaves {list(leaves)} are constants to the differentiation, and hold None"
+
+
+# Edits.
+EDIT_TOO_LATE = "the function has differentiated it already; patch the loss, not the step that takes its gradient"
+EDIT_BYPASSED = (
+    "it is inside a function with a custom derivative, which would ignore the edit; patch that function's result"
+)
+NOT_REACHED = "the function's own backward pass does not reach it"
+NO_ARRAY = "its value holds no array"
+NO_ADJOINT = "its value is not floating point, so it has no adjoint"
+RULE_UNDER_VMAP = "the function applies vmap to it; patch inside that vmap"
+TWO_RULES = "two patterns give it a rule; keep one"
