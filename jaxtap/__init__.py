@@ -8,7 +8,7 @@ from jaxtap._api.streaming import stream
 from jaxtap._errors import JaxtapWarning, NoMatchError
 from jaxtap._lowering.events import Event
 from jaxtap._nan.report import find_nan
-from jaxtap._reducers import absmax, histogram, rms, stats
+from jaxtap._reducers import absmax, fits, histogram, rms, stats
 from jaxtap._taps.compare import compare
 from jaxtap._taps.plot import plot
 from jaxtap._taps.site import Site
@@ -23,6 +23,7 @@ __all__ = [
     "absmax",
     "compare",
     "find_nan",
+    "fits",
     "grad_with_taps",
     "histogram",
     "instrument",

@@ -1,0 +1,213 @@
+"""The reducers as users call them. Each is jitted, so that all sites of one shape share one trace."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxtap._reducers import counts, sums
+from jaxtap._reducers.operands import Mask, aligned, apply
+
+STATISTICS = ("mean", "std", "rms", "absmax", "zeros", "nonfinite")
+
+
+def rms(x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array | None:
+    """The root mean square of an array. It holds over the whole range of float32, although the squares would not.
+
+    Args:
+        x: An array of any shape and dtype.
+        mask: Booleans that broadcast to `x`. Only the elements where it is true are seen.
+
+    Returns:
+        A scalar of at least float32, which is zero if no element is seen. `None` for an array of keys.
+
+    Raises:
+        TypeError: If `x` is not one array, or `mask` is not boolean.
+        ValueError: If `mask` does not broadcast to `x`.
+
+    Example:
+        >>> float(jaxtap.rms(jnp.array([1.0, -7.0])))
+        5.0
+        >>> float(jaxtap.rms(jnp.array([1.0, -7.0]), mask=jnp.array([False, True])))
+        7.0
+    """
+    return apply("rms", _rms, x, mask)
+
+
+def absmax(x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array | None:
+    """The largest magnitude in an array, or NaN if it holds one.
+
+    Args:
+        x: An array of any shape and dtype.
+        mask: As for `rms`.
+
+    Returns:
+        A scalar of at least float32, which is zero if no element is seen. `None` for an array of keys.
+
+    Raises:
+        TypeError: If `x` is not one array, or `mask` is not boolean.
+        ValueError: If `mask` does not broadcast to `x`.
+
+    Example:
+        >>> float(jaxtap.absmax(jnp.array([1.0, -7.0])))
+        7.0
+    """
+    return apply("absmax", _absmax, x, mask)
+
+
+def stats(x: ArrayLike, *, mask: ArrayLike | None = None) -> dict[str, jax.Array] | None:
+    """Six statistics of an array. They hold over the whole range of float32.
+
+    Args:
+        x: An array of any shape and dtype.
+        mask: As for `rms`.
+
+    Returns:
+        Scalars of at least float32 under `mean`, `std`, `rms`, `absmax`, `zeros` and `nonfinite`. The last two are
+        the fractions of the elements seen that are zero, and that are NaN or infinite. Only the mean of a complex
+        array is complex. All are zero if no element is seen. `None` for an array of keys.
+
+    Raises:
+        TypeError: If `x` is not one array, or `mask` is not boolean.
+        ValueError: If `mask` does not broadcast to `x`.
+
+    Example:
+        >>> found = jaxtap.stats(jnp.array([0.0, 4.0]))
+        >>> float(found["mean"]), float(found["std"]), float(found["zeros"])
+        (2.0, 2.0, 0.5)
+    """
+    return apply("stats", _stats, x, mask)
+
+
+def histogram(edges: Sequence[float] | ArrayLike) -> Histogram:
+    """Makes a reducer that counts the elements between each two neighbouring edges.
+
+    As in `numpy.histogram`, a bin includes its left edge, the last bin includes both, and NaNs and values outside the
+    edges are not counted. Complex values are counted by magnitude.
+
+    Args:
+        edges: Two or more increasing numbers. The outer ones may be infinite.
+
+    Returns:
+        A function of an array, and of a `mask` as for `rms`, that gives `len(edges) - 1` counts, or `None` for an
+        array of keys. The counts have JAX's default integer dtype, or float32 if the array's size may not fit in that.
+
+    Raises:
+        ValueError: If `edges` is not such a sequence.
+
+    Example:
+        >>> jaxtap.histogram([0, 1, 2])(jnp.array([0.5, 1.0, 2.0, 9.0])).tolist()
+        [1, 2]
+    """
+    example = "such as np.linspace(-3, 3, 13)"
+    try:
+        bounds = np.asarray(edges, np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The edges of a histogram must be numbers known before tracing, {example}.") from error
+    if bounds.ndim != 1 or bounds.size < 2 or not np.all(bounds[1:] > bounds[:-1]):
+        raise ValueError(f"A histogram needs two or more increasing edges, {example}, not {edges!r}.")
+    return Histogram(tuple(bounds.tolist()))
+
+
+def fits(dtype: DTypeLike) -> Fits:
+    """Makes a reducer that tells how much of an array a narrower floating-point dtype would lose.
+
+    Args:
+        dtype: A floating-point dtype, such as `jnp.float16` or `jnp.float8_e4m3fn`.
+
+    Returns:
+        A function of an array, and of a `mask` as for `rms`, that gives two fractions of the elements seen, or `None`
+        for an array of keys. `underflow` is those that are not zero but would round to zero. `overflow` is those
+        beyond the largest finite value, infinities included. A NaN is neither. A complex number goes by its larger
+        part.
+
+    Raises:
+        ValueError: If `dtype` is not a floating-point dtype with a sign and a zero.
+
+    Example:
+        >>> found = jaxtap.fits(jnp.float16)(jnp.array([0.0, 1e-9, -1e-9, 1e5]))
+        >>> float(found["underflow"]), float(found["overflow"])
+        (0.5, 0.25)
+    """
+    problem = "jaxtap.fits takes a floating-point dtype with a sign and a zero, such as jnp.float16, not"
+    if not isinstance(dtype, str | type | np.dtype):
+        raise ValueError(f"{problem} a {type(dtype).__name__}. It makes a reducer: call jaxtap.fits(dtype)(x).")
+    try:
+        target = jnp.dtype(dtype)
+    except TypeError as error:
+        raise ValueError(f"{problem} {dtype!r}.") from error
+    if not jnp.issubdtype(target, jnp.floating) or float(jnp.finfo(target).min) > 0:
+        raise ValueError(f"{problem} {target}.")
+    return Fits(target)
+
+
+@dataclasses.dataclass(frozen=True)
+class Histogram:
+    """The reducer that `histogram` makes."""
+
+    edges: tuple[float, ...]
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array | None:
+        return apply("histogram", _histogram, x, mask, self.edges)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fits:
+    """The reducer that `fits` makes."""
+
+    dtype: np.dtype
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> dict[str, jax.Array] | None:
+        return apply("fits", _fits, x, mask, self.dtype)
+
+
+@jax.jit
+def _rms(x: jax.Array, mask: Mask) -> jax.Array:
+    return sums.root_mean_square(x, mask)
+
+
+@jax.jit
+def _absmax(x: jax.Array, mask: Mask) -> jax.Array:
+    return counts.largest(x, mask)
+
+
+@jax.jit
+def _stats(x: jax.Array, mask: Mask) -> dict[str, jax.Array]:
+    if mask is not None:
+        mask = aligned(mask, x)  # Inside the call below, XLA would gather the mask first.
+
+    # XLA's scheduler for the CPU interleaves the three passes with the model, and so keeps the logits alive through
+    # the backward pass. It runs a call that is not inlined in one go.
+    def in_one_go() -> Any:
+        return set_xla_metadata(_three_passes(x, mask), inlineable="false")
+
+    return lax.platform_dependent(cpu=in_one_go, default=lambda: _three_passes(x, mask))
+
+
+@jax.jit
+def _three_passes(x: jax.Array, mask: Mask) -> dict[str, jax.Array]:
+    peak, zeros, nonfinite = counts.extremes(x, mask)
+    mean, std, root = sums.moments(x, mask, peak)
+    root = jnp.where(nonfinite > 0, peak, root)  # One infinity makes the variance NaN, but the RMS infinite.
+    return {"mean": mean, "std": std, "rms": root, "absmax": peak, "zeros": zeros, "nonfinite": nonfinite}
+
+
+@jax.jit(static_argnums=2)
+def _histogram(x: jax.Array, mask: Mask, edges: tuple[float, ...]) -> jax.Array:
+    return counts.bins(x, mask, edges)
+
+
+@jax.jit(static_argnums=2)
+def _fits(x: jax.Array, mask: Mask, dtype: np.dtype) -> dict[str, jax.Array]:
+    info = jnp.finfo(dtype)
+    # Half of the smallest number is a tie, which rounds to zero.
+    underflow, overflow = counts.outside(x, mask, float(info.smallest_subnormal) / 2, float(info.max))
+    return {"underflow": underflow, "overflow": overflow}

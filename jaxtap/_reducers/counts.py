@@ -1,0 +1,191 @@
+"""Counts and maxima, taken on the bits of the values.
+
+Floats are ordered as their bits are. Comparing those is exact, whereas XLA reads subnormal floats as zero and its
+maximum can lose a NaN. Each pass is one integer reduction with several operands: on the CPU, XLA vectorizes these and
+fuses them with their inputs, whereas it writes out the whole input of an integer reduction with one operand.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jaxtap._reducers.operands import Mask, blank, divisor, parts, spread, widen
+
+_Operand = tuple[jax.Array, Callable[..., jax.Array]]
+
+_LONGEST_BLOCK = 2**32 - 1  # What a uint32 can count.
+_FEW_BLOCKS = 4096
+_EDGES_AT_ONCE = 5  # With fewer the array is read more often, and with more the CPU runs out of registers.
+
+
+def largest(x: jax.Array, mask: Mask) -> jax.Array:
+    """The largest magnitude."""
+    x = _real(widen(blank(x, mask)))
+    bits = _bits(_blocks(x))
+    # Read as signed, the largest bits are those of the most positive value; as unsigned, of the most negative one.
+    unsigned = lax.bitcast_convert_type(bits, f"uint{8 * x.dtype.itemsize}")
+    high, low = _reduce_blocks(x, (bits, lax.max), (unsigned, lax.max))
+    return _peak(x, lax.max(high, _without_sign(lax.bitcast_convert_type(low, bits.dtype))))
+
+
+def extremes(x: jax.Array, mask: Mask) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The largest magnitude, and the fractions of elements that are zero and that are not finite."""
+    real = _real(widen(blank(x, mask)))
+    magnitudes, sizes = _without_sign(_bits(_blocks(real))), _sizes(x, mask)
+    infinity = np.array(np.inf, real.dtype).view(sizes.dtype)
+    peak, zeros, nonfinite = _reduce_blocks(x, (magnitudes, lax.max), _count(sizes == 0), _count(sizes >= infinity))
+    return _peak(real, peak), _fraction(zeros, x, mask), _fraction(nonfinite, x, mask)
+
+
+def outside(x: jax.Array, mask: Mask, low: float, high: float) -> tuple[jax.Array, jax.Array]:
+    """The fractions of elements whose size is above zero but at most `low`, and above `high`."""
+    sizes, dtype = _sizes(x, mask), jnp.finfo(widen(x).dtype).dtype
+    low_bits, high_bits, infinity = _round_down(np.array([low, high, np.inf]), dtype).view(sizes.dtype)
+    under, over = (sizes > 0) & (sizes <= low_bits), (sizes > high_bits) & (sizes <= infinity)
+    under, over = _reduce_blocks(x, _count(under), _count(over))
+    return _fraction(under, x, mask), _fraction(over, x, mask)
+
+
+def bins(x: jax.Array, mask: Mask, edges: Sequence[float]) -> jax.Array:
+    """Counts the elements that reach each edge. A bin holds those that reach its left edge and not its right one."""
+    keys, thresholds = _ordered(_blocks(x), np.array(edges))
+    limits = np.iinfo(keys.dtype)
+    reachable = [max(threshold, limits.min) for threshold in thresholds if threshold <= limits.max]
+    # An operand compares with a row of the table. The table repeats edges to fill up, and those counts are dropped.
+    table = np.resize(np.array(reachable, keys.dtype), (_EDGES_AT_ONCE, math.ceil(len(edges) / _EDGES_AT_ONCE)))
+    tests = [keys[None] >= row.reshape(-1, *[1] * keys.ndim) for row in table]
+    if mask is not None:
+        seen = _blocks(spread(mask, x))[None]
+        tests = [test & seen for test in tests]
+    reached = jnp.concatenate(_reduce_blocks(x, *map(_count, tests)))[: len(reachable)]
+    reached = jnp.pad(reached, [(0, len(edges) - len(reachable))] + [(0, 0)] * x.ndim)
+    return (reached[:-1] - reached[1:]).astype(_count_dtype(x)).sum(range(1, reached.ndim))
+
+
+def _ordered(x: jax.Array, edges: np.ndarray) -> tuple[jax.Array, list[float]]:
+    """Integers that are ordered as `x` is, and the least that reaches each edge, or that passes the last one."""
+    if x.dtype in (jnp.int32, jnp.uint32):  # These would be rounded in float32.
+        return x, [*np.ceil(edges[:-1]).tolist(), float(np.floor(edges[-1])) + 1]
+    x = _real(widen(x))
+    bits = _bits(x)
+    # Both zeros become 0. A NaN lies beyond one of the infinities, so it reaches all edges or none, and is in no bin.
+    keys = lax.select(bits < 0, -_without_sign(bits), bits)
+    # Rounding to the nearest would put float32(0.7), which is less than 0.7, into the bin that starts at 0.7.
+    rounded = np.append(-_round_down(-edges[:-1], x.dtype), _round_down(edges[-1:], x.dtype))
+    magnitudes = np.abs(rounded).view(bits.dtype)
+    *left, last = np.where(np.signbit(rounded), -magnitudes, magnitudes).tolist()
+    return keys, [*left, last + 1]
+
+
+def _round_down(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore", under="ignore"):
+        nearest = values.astype(dtype)
+        return np.where(nearest > values, np.nextafter(nearest, dtype.type(-np.inf)), nearest)
+
+
+def _count_dtype(x: jax.Array) -> np.dtype:
+    """The default integer if it is sure to hold the number of elements, and else float32."""
+    integer = jax.dtypes.canonicalize_dtype(np.int64)
+    is_small = isinstance(x.size, int) and x.size <= np.iinfo(integer).max
+    return integer if is_small or integer == np.int64 else np.dtype(np.float32)
+
+
+def _real(x: jax.Array) -> jax.Array:
+    return jnp.abs(x) if jnp.iscomplexobj(x) else x
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(lax.stop_gradient(x), f"int{8 * x.dtype.itemsize}")
+
+
+def _without_sign(bits: jax.Array) -> jax.Array:
+    return bits & np.array(np.iinfo(bits.dtype).max, bits.dtype)
+
+
+def _sizes(x: jax.Array, mask: Mask) -> jax.Array:
+    """In blocks, the bits of each magnitude, or of the larger part of a complex number. A hidden element has -1."""
+    sizes = functools.reduce(lax.max, [_without_sign(_bits(part)) for part in parts(_blocks(widen(x)))])
+    return sizes if mask is None else jnp.where(_blocks(spread(mask, x)), sizes, -1)
+
+
+@jax.custom_jvp
+def _peak(x: jax.Array, bits: jax.Array) -> jax.Array:
+    """The largest magnitude in `x`, given the bits of the largest in each block."""
+    return lax.bitcast_convert_type(bits.max(initial=0), x.dtype)
+
+
+@_peak.defjvp
+def _peak_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    x, peak = primals[0], _peak(*primals)
+    ties = (jnp.abs(x) == peak).astype(x.dtype)
+    return peak, (tangents[0] * jnp.sign(x) * ties).sum() / jnp.maximum(ties.sum(), 1)
+
+
+def _count(test: jax.Array) -> _Operand:
+    return test.astype(jnp.uint32), lax.add
+
+
+def _fraction(counts: jax.Array, x: jax.Array, mask: Mask) -> jax.Array:
+    total = divisor(x, mask)
+    return counts.astype(total.dtype).sum() / total
+
+
+def _blocks(x: jax.Array) -> jax.Array:
+    """Splits each axis in two: which block, and where in it. A block lies on one device, and a uint32 can count it.
+
+    A reduction with several operands cannot become an all-reduce, so XLA would gather its results if it crossed
+    devices. It runs within the blocks instead, and ordinary reductions combine those.
+    """
+    shape = [n for size, cut in zip(x.shape, _cuts(x), strict=True) for n in (cut, size // cut)]
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return x.reshape(shape)
+    spec = PartitionSpec(*[entry for axes in sharding.spec for entry in (axes, None)])
+    return lax.reshape(x, shape, out_sharding=sharding.update(spec=spec))
+
+
+def _cuts(x: jax.Array) -> list[int]:
+    """Into how many blocks each axis is cut."""
+    sharding = jax.typeof(x).sharding
+    mesh = sharding.mesh
+    cuts, lengths = [], []
+    for size, axes in zip(x.shape, sharding.spec, strict=True):
+        names = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+        # A symbolic size, as in jax.export, could be anything, so each of its indices is a block.
+        cuts.append(math.prod(mesh.shape[name] for name in names) if isinstance(size, int) else size)
+        lengths.append(size // cuts[-1] if isinstance(size, int) else 1)
+
+    # Which axis automatic sharding splits is not known yet, so allow for any, while that makes few blocks.
+    devices = jax.device_count() if mesh.empty else math.prod(mesh.shape[name] for name in mesh.auto_axes)
+    blocks = 1
+    for axis, length in enumerate(lengths):
+        cut = math.gcd(length, devices)
+        if axis == 0 or blocks * cut <= _FEW_BLOCKS:
+            blocks, cuts[axis], lengths[axis] = blocks * cut, cuts[axis] * cut, length // cut
+
+    for axis, length in enumerate(lengths):
+        if (needed := math.ceil(math.prod(lengths) / _LONGEST_BLOCK)) > 1:
+            small = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
+            cut = min((n for n in small + [length // n for n in small] if n >= needed), default=length)
+            cuts[axis], lengths[axis] = cuts[axis] * cut, length // cut
+    return cuts
+
+
+def _reduce_blocks(x: jax.Array, *pairs: _Operand) -> Sequence[jax.Array]:
+    """Reduces each operand with its operation, from zero and in one pass, within the blocks of `x`."""
+    operands, operations = zip(*pairs, strict=True)
+    rank = operands[0].ndim
+    within = range(rank - 2 * x.ndim + 1, rank, 2)
+
+    def combine(left: Sequence[jax.Array], right: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+        return tuple(operation(a, b) for operation, a, b in zip(operations, left, right, strict=True))
+
+    return lax.reduce(operands, tuple(np.zeros((), operand.dtype) for operand in operands), combine, within)
