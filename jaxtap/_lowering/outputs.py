@@ -18,6 +18,7 @@ from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Frame, Harvest, Position, Staged, Store
 from jaxtap._lowering.base import Lowering, hidden
 from jaxtap._lowering.plan import Item, Plan, is_while_loop
+from jaxtap._lowering.timing import roots, timings
 from jaxtap._lowering.values import Levels, Reading, guard_levels, masked, reduce_leaf
 from jaxtap._sites.places import Axis
 from jaxtap._sites.survey import Node, Spot
@@ -86,6 +87,7 @@ class _Capture(Lowering):
         self.plan, self.request = plan, plan.request
         self.keys = itertools.count()
         self.counters: dict[Position, set[int]] = {}
+        self.loops: dict[Position, bool] = {}  # Whether each runs in reverse.
         self.outputs = [self._plan_item(item) for item in plan.items]
         captured = {item.node: item.node.values for item in plan.items}
         if self.request.by_name and "ran" in self.request.attributes:
@@ -175,24 +177,27 @@ class _Capture(Lowering):
         return False
 
     def store(self, loop: JaxprEqn, avals: Harvest, frame: Frame) -> Store:
+        self.loops[frame.position] = loop.params.get("reverse", False)
         if loop.primitive.name == "scan" or not avals:
             return Store()
         return _Rows(avals, self.request.max_steps or 0, self.counters.get(frame.position, set()))
 
     def taps(self, harvest: Harvest) -> Taps:
         found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
-        ranks, sizes = [], {}
+        ranks, sizes, counts = [], {}, {}
         for output in sorted(self.outputs, key=lambda output: output.node.order):
             value, leading = output.assemble(harvest)
             found[output.attribute][output.node.path] = value
             arrays = jax.tree.leaves(value)
             own = tuple(jnp.ndim(array) - count for array, count in zip(arrays, jax.tree.leaves(leading), strict=True))
             ranks.append((output.attribute, output.node.path, own))
+            counts[output.attribute, output.node] = jax.tree.leaves(leading)
             sizes[f"{output.attribute}[{output.node.path!r}]"] = sum(_bytes(array, output.axes) for array in arrays)
         _check_size(sizes, self.request.max_bytes)
         skipped = [(node.path, *entry) for node, reasons in self.plan.skipped.items() for entry in reasons.items()]
         paths = tuple(node.path for node in self.plan.sites)
         summary = Summary(paths, tuple(skipped), self.request.reduce is not None, tuple(ranks))
+        summary = dataclasses.replace(summary, timings=timings(self.plan, self.loops, counts), roots=roots(self.plan))
         return Taps(**{attribute: PathMap(values) for attribute, values in found.items()}, _summary=summary)
 
 

@@ -71,6 +71,26 @@ class PathMap(Mapping[str, T]):
 
 
 @dataclasses.dataclass(frozen=True)
+class Loop:
+    """A loop around a captured value."""
+
+    start: int  # When it begins, on the clock of `Timing.moment`. Values in one loop have the same.
+    reverse: bool = False  # Its last step runs first.
+    steps: tuple[int, ...] | None = None  # The step that each row holds, unless row `i` holds step `i`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """When the program computes one attribute of one site."""
+
+    moment: int | None  # Its place in the program's text. None for an adjoint of zeros that nothing computes.
+    loops: tuple[Loop, ...] = ()  # Outermost first.
+    # For each array leaf, a letter for each leading axis: "l" for the next of `loops`, "b" for a vmap or a mesh.
+    # Axes that were added outside the wrapper come before these, and have no letter.
+    axes: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Summary:
     """What is known about a capture at trace time. An outer `vmap` or `scan` leaves all of it true."""
 
@@ -80,6 +100,14 @@ class Summary:
     # Attribute, path, and for each array leaf how many trailing axes are its own. The others come from loops,
     # vmaps and meshes.
     ranks: tuple[tuple[str, str, tuple[int, ...]], ...] = ()
+    # The rest is left out of equality, so that `jax.tree.map` takes the taps of two variants of one program.
+    timings: tuple[tuple[str, str, Timing], ...] = dataclasses.field(default=(), compare=False)
+    # The paths of the outermost modules, without a method or a number.
+    roots: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+
+    def __post_init__(self) -> None:
+        # In one order whoever made them, so that a capture and its loaded copy have equal pytree structures.
+        object.__setattr__(self, "ranks", tuple(sorted(self.ranks)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)

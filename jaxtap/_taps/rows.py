@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtap._reducers import STATISTICS
-from jaxtap._taps.contents import Contents
+from jaxtap._taps.containers import arrays_in, in_given_order, name_of
+from jaxtap._taps.contents import Contents, Timing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,13 @@ class Leaf:
     array: Any
     rows: tuple[int, ...]  # The leading part of its shape.
     mask: Any  # The site's entry in `ran`, or None.
+    timing: Timing | None = None
+    axes: str = ""  # What the last axes of its rows are; see `Timing.axes`.
+
+    @property
+    def loop_axes(self) -> list[int]:
+        """The axes of the loops within the tapped function, outermost first."""
+        return [axis for axis, letter in enumerate(self.axes, len(self.rows) - len(self.axes)) if letter == "l"]
 
     @property
     def scalar(self) -> bool:
@@ -56,6 +64,11 @@ def _embedding(short: tuple[int, ...], long: tuple[int, ...]) -> tuple[int, ...]
     return None if wanted else tuple(extra)
 
 
+def is_complex(array: Any) -> bool:
+    """NumPy's own test does not know the half-precision complex dtypes."""
+    return "complex" in str(array.dtype)
+
+
 def readable(array: Any) -> bool:
     """Whether this process can read the numbers in `array`."""
     if isinstance(array, jax.core.Tracer):
@@ -69,23 +82,24 @@ def leaves(taps: Contents, attributes: Iterable[str]) -> Iterator[Leaf]:
     """The arrays under the given attributes, in forward order within each."""
     summary, masks = taps._summary, dict(taps.ran)
     own_ranks = {(attribute, path): ranks for attribute, path, ranks in summary.ranks}
+    timings = {(attribute, path): timing for attribute, path, timing in summary.timings}
     for attribute in attributes:
         for path, value in getattr(taps, attribute).items():
-            flat = [(keys, _as_array(leaf)) for keys, leaf in jax.tree.leaves_with_path(value)]
-            arrays = [(keys, array) for keys, array in flat if array is not None]
-            ranks = own_ranks.get((attribute, path), ())
+            arrays = arrays_in(value)
+            ranks, timing = own_ranks.get((attribute, path), ()), timings.get((attribute, path))
             if len(ranks) != len(arrays):
-                ranks = [0 if summary.reduced or attribute == "trip_counts" else len(a.shape) for _, a in arrays]
-            for (keys, array), rank in zip(arrays, ranks, strict=True):
-                names = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
-                rows = array.shape[: max(len(array.shape) - rank, 0)]
-                yield Leaf(attribute, path, names, array, rows, None if attribute == "trip_counts" else masks.get(path))
-
-
-def _as_array(leaf: Any) -> Any:
-    if hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
-        return leaf
-    return np.asarray(leaf) if isinstance(leaf, int | float | complex) else None
+                all_rows = summary.reduced or attribute in ("ran", "trip_counts")
+                ranks = [0 if all_rows else len(array.shape) for _, array in arrays]
+            if timing is not None and len(timing.axes) != len(arrays):
+                timing = None
+            mask = None if attribute in ("ran", "trip_counts") else masks.get(path)
+            for index, (keys, array) in in_given_order(value, arrays):
+                rows = tuple(array.shape[: max(len(array.shape) - ranks[index], 0)])
+                leaf = Leaf(attribute, path, tuple(map(name_of, keys)), array, rows, mask)
+                # With fewer axes than were captured, the user has indexed or averaged the taps.
+                if timing is not None and len(timing.axes[index]) <= len(rows):
+                    leaf = dataclasses.replace(leaf, timing=timing, axes=timing.axes[index])
+                yield leaf
 
 
 def headline_leaves(taps: Contents, attributes: Iterable[str]) -> Iterator[Leaf]:
@@ -106,7 +120,7 @@ def sizes(leaf: Leaf, reduced: bool) -> np.ma.MaskedArray | None:
     if not (leaf.numeric and readable(leaf.array) and (leaf.mask is None or readable(leaf.mask))):
         return None
     values = np.asarray(leaf.array)
-    values = np.abs(values) if np.iscomplexobj(values) else values
+    values = np.abs(values.astype(np.complex128)) if is_complex(values) else values
     if not (reduced and leaf.scalar):
         values = values.reshape(*leaf.rows, int(np.prod(values.shape[len(leaf.rows) :])))
         # einsum widens piece by piece, so a large capture is not copied.

@@ -1,0 +1,71 @@
+"""What `compare` must know of a program: when it computes each captured value, and its outermost modules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from jaxtap._interpreter.core import Position
+from jaxtap._lowering.plan import Plan
+from jaxtap._lowering.values import Reading
+from jaxtap._paths import unnumbered
+from jaxtap._sites.places import LOOPS, Axis
+from jaxtap._sites.survey import Node
+from jaxtap._taps.contents import Loop, Timing
+
+
+def timings(
+    plan: Plan, loops: Mapping[Position, bool], counts: Mapping[tuple[str, Node], Sequence[int]]
+) -> tuple[tuple[str, str, Timing], ...]:
+    """The value of `Summary.timings`.
+
+    Args:
+        plan: What was captured.
+        loops: Where each loop is, and whether it runs in reverse.
+        counts: For each attribute of each site, how many leading axes each of its arrays has.
+    """
+    # A sum is complete with its last part.
+    readings = {(item.attribute, item.node): item.readings[-1] for item in plan.items}
+    for attribute, node in counts.keys() - readings.keys():  # `ran` and `trip_counts`.
+        spot = node.values.get(node.main_slot) or next(iter(node.values.values()))
+        readings[attribute, node] = Reading.of_value(spot)
+    positions = sorted({*loops, *(reading.spot.position for reading in readings.values())})
+    clock = {position: moment for moment, position in enumerate(positions)}
+    found = []
+    for (attribute, node), leading in counts.items():
+        reading = readings[attribute, node]
+        position, axes = reading.spot.position, reading.spot.place.axes
+        around = [position[:end] for end in range(len(position)) if position[:end] in loops]
+        if attribute == "trip_counts":  # It has no axis for its own loop.
+            around, axes = around[:-1], axes[:-1]
+        if len(around) == sum(axis.kind in LOOPS for axis in axes):
+            moment = None if reading.is_zero else clock[position]
+            enclosing = tuple(Loop(clock[loop], loops[loop]) for loop in around)
+            letters = tuple(_letters(axes, reading, count) for count in leading)
+            found.append((attribute, node.path, Timing(moment, enclosing, letters)))
+    return tuple(found)
+
+
+def _letters(axes: Sequence[Axis], reading: Reading, count: int) -> str:
+    """What the `count` leading axes of an array are. It has none for a `vmap` that does not batch it."""
+    for levels in filter(None, reading.levels):
+        is_batched = iter(levels)
+        kept = [axis for axis in axes if axis.kind != "vmap" or next(is_batched)]
+        if len(kept) == count:
+            return "".join("l" if axis.kind in LOOPS else "b" for axis in kept)
+    letters = "".join("l" if axis.kind in LOOPS else "b" for axis in axes)
+    return letters.replace("b", "", len(axes) - count)
+
+
+def roots(plan: Plan) -> tuple[str, ...]:
+    """The value of `Summary.roots`."""
+    found: dict[str, None] = {}
+    for site in plan.sites:
+        node, outermost = site, None
+        while node is not None:
+            outermost = node if node.call.kind == "module" else outermost
+            node = node.parent
+        if outermost is not None:
+            scopes = f"{outermost.parent.path}/" if outermost.parent else ""
+            name = outermost.path.removeprefix(scopes).partition("/")[0]
+            found[scopes + unnumbered(name).partition(".")[0]] = None
+    return tuple(found)
