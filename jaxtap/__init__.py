@@ -10,6 +10,7 @@ from jaxtap._lowering.events import Event
 from jaxtap._nan.report import find_nan
 from jaxtap._reducers import absmax, histogram, rms, stats
 from jaxtap._taps.compare import compare
+from jaxtap._taps.files import load, save
 from jaxtap._taps.plot import plot
 from jaxtap._taps.site import Site
 from jaxtap._taps.taps import Taps
@@ -26,9 +27,11 @@ __all__ = [
     "grad_with_taps",
     "histogram",
     "instrument",
+    "load",
     "patch",
     "plot",
     "rms",
+    "save",
     "sites",
     "stats",
     "stream",

@@ -1,0 +1,169 @@
+"""Takes a `Taps` apart into named tensors and a description in JSON's types, and puts it together again.
+
+This is version 1 of the format in docs/files.md. Every later release must read what it writes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.tree_util import DictKey, FlattenedIndexKey, SequenceKey
+
+from jaxtap._taps.containers import as_array, children, name_of
+from jaxtap._taps.contents import ATTRIBUTES, Loop, PathMap, Summary, Timing
+from jaxtap._taps.rows import Leaf, leaves, readable
+from jaxtap._taps.taps import Taps
+from jaxtap._taps.tensors import UnknownError, from_tensor, to_tensor
+from jaxtap._taps.text import printable
+
+
+def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The manifest of a capture, and its tensors by name."""
+    found = list(leaves(taps, ATTRIBUTES))
+    tensors: dict[str, np.ndarray] = {}
+    nodes = (_store(leaf, name, tensors) for leaf, name in zip(found, _tensor_names(found), strict=True))
+    timings = {(leaf.attribute, leaf.path): leaf.timing for leaf in found}
+    untimed = {(leaf.attribute, leaf.path) for leaf in found if leaf.timing is None}
+    entries = []
+    for attribute in ATTRIBUTES:
+        for path, value in getattr(taps, attribute).items():
+            entry = {"attribute": attribute, "path": path, "value": _node(value, nodes, f"{attribute}[{path!r}]")}
+            if (timing := timings.get((attribute, path))) and (attribute, path) not in untimed:
+                entry["moment"] = timing.moment
+                entry["loops"] = [{"start": o.start, "reverse": o.reverse, "steps": o.steps} for o in timing.loops]
+            entries.append(entry)
+    summary = taps._summary
+    manifest = {
+        "paths": summary.paths,
+        "roots": summary.roots,
+        "reduced": summary.reduced,
+        "skipped": [{"path": path, "attribute": name, "reason": why} for path, name, why in summary.skipped],
+        "entries": entries,
+    }
+    return manifest, tensors
+
+
+def _tensor_names(found: list[Leaf]) -> list[str]:
+    """A different name for each leaf. Leaf 0 of the site `blocks` gives way to the site `blocks/0`."""
+    names: dict[int, str] = {}
+    taken: set[str] = set()
+    for index, leaf in sorted(enumerate(found), key=lambda item: len(item[1].keys)):
+        site = f"{leaf.attribute}/{leaf.path}"
+        name = printable("/".join((site, *leaf.keys)))
+        if name in taken:
+            name = printable(site + "".join(f"[{key}]" for key in leaf.keys))
+        while name in taken:
+            name += "'"
+        names[index] = name
+        taken.add(name)
+    return [names[index] for index in range(len(found))]
+
+
+def _store(leaf: Leaf, name: str, tensors: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Adds a leaf to `tensors`, and gives its node."""
+    site = f"{leaf.attribute}[{leaf.path!r}]"
+    if not readable(leaf.array):
+        raise ValueError(
+            f"Cannot save {site}: it is traced, abstract, deleted or partly on another host. Return the taps from "
+            "the jitted function and save them outside it; with several hosts, gather or reduce them first."
+        )
+    if (stored := to_tensor(leaf.array)) is None:
+        raise TypeError(f"Cannot save {site}: it has the dtype {leaf.array.dtype}. Keep only arrays of numbers.")
+    tensors[name], dtype = stored
+    return {"tensor": name, "dtype": dtype, "rows": len(leaf.rows), "axes": leaf.axes}
+
+
+def _node(value: Any, arrays: Iterator[dict[str, Any]], site: str) -> Any:
+    """The structure of a value. `arrays` has the nodes of its arrays, in the order that `children` finds them."""
+    if value is None:
+        return None
+    if (inside := children(value)) is None:
+        if as_array(value) is None:
+            raise TypeError(f"Cannot save {site}: it holds a {type(value).__name__}. Keep only arrays of numbers.")
+        return next(arrays)
+    if type(value) in (tuple, list):
+        return {type(value).__name__: [_node(child, arrays, site) for _, child in inside]}
+    if isinstance(value, Mapping) and jax.tree_util.all_leaves([value]):
+        raise TypeError(f"Cannot save {site}: its {type(value).__name__} is not a pytree. Make it a dict.")
+    keys = [_plain_key(key) for key, _ in inside]
+    if len({type(key) for key in keys}) > 1:  # JAX sorts the keys of a dict, so they must be of one type.
+        keys = list(map(str, keys))
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"Cannot save {site}: two of its keys read the same as text: {keys}. Rename one.")
+    return {"dict": [[key, _node(child, arrays, site)] for key, (_, child) in zip(keys, inside, strict=True)]}
+
+
+def _plain_key(key: Any) -> str | int:
+    if isinstance(key, SequenceKey):
+        return key.idx
+    if isinstance(key, DictKey | FlattenedIndexKey) and type(key.key) in (int, bool):
+        return key.key  # pyright: ignore[reportReturnType]
+    return name_of(key)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stored:
+    """An array, with what the file says of its axes."""
+
+    array: Any
+    rows: int
+    axes: str
+
+
+def rebuild(manifest: Mapping[str, Any], read: Callable[[str], np.ndarray]) -> Taps:
+    """Undoes `describe`, given a function that reads a tensor."""
+    found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
+    ranks, timings = [], []
+    for entry in manifest["entries"]:
+        attribute, path = entry["attribute"], entry["path"]
+        if attribute not in found:
+            raise UnknownError(f"the attribute {attribute!r}")
+        stored = _value(entry["value"], read)
+        found[attribute][path] = _arrays_of(stored)
+        # A container that became a dict may have its leaves in another order for JAX, so the facts are gathered anew.
+        arrays = [leaf for leaf in jax.tree.leaves(stored) if isinstance(leaf, _Stored)]
+        ranks.append((attribute, path, tuple(leaf.array.ndim - leaf.rows for leaf in arrays)))
+        if "loops" in entry:
+            loops = tuple(map(loop_from_json, entry["loops"]))
+            timings.append((attribute, path, Timing(entry["moment"], loops, tuple(leaf.axes for leaf in arrays))))
+    summary = Summary(
+        paths=tuple(manifest["paths"]),
+        skipped=tuple((each["path"], each["attribute"], each["reason"]) for each in manifest["skipped"]),
+        reduced=manifest["reduced"],
+        ranks=tuple(ranks),
+        timings=tuple(timings),
+        roots=tuple(manifest["roots"]),
+    )
+    return Taps(**{attribute: PathMap(values) for attribute, values in found.items()}, _summary=summary)
+
+
+def loop_from_json(loop: Mapping[str, Any]) -> Loop:
+    return Loop(loop["start"], loop["reverse"], None if loop["steps"] is None else tuple(loop["steps"]))
+
+
+def _value(node: Any, read: Callable[[str], np.ndarray]) -> Any:
+    if node is None:
+        return None
+    if "tensor" in node:
+        array = from_tensor(read(node["tensor"]), node["dtype"])
+        if not len(node["axes"]) <= node["rows"] <= array.ndim:
+            raise ValueError(f"the tensor {node['tensor']!r} has too few axes")
+        return _Stored(array, node["rows"], node["axes"])
+    if "dict" in node:
+        return {key: _value(child, read) for key, child in node["dict"]}
+    if "tuple" in node:
+        return tuple(_value(child, read) for child in node["tuple"])
+    return [_value(child, read) for child in node["list"]]
+
+
+def _arrays_of(value: Any) -> Any:
+    """Unwraps each `_Stored`. `jax.tree.map` would sort the dicts."""
+    if isinstance(value, dict):
+        return {key: _arrays_of(child) for key, child in value.items()}
+    if isinstance(value, tuple | list):
+        return type(value)(map(_arrays_of, value))
+    return value.array if isinstance(value, _Stored) else value
