@@ -12,6 +12,7 @@ import sys
 import tracemalloc
 
 import flax.core
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -90,6 +91,11 @@ def same(found, expected):
     )
 
 
+def facts(taps):
+    """All of the static part, so that a field which is added to it and not stored fails a test."""
+    return vars(taps._summary) | {"timings": set(taps._summary.timings)}
+
+
 @pytest.fixture(scope="module")
 def from_another_process(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
@@ -136,7 +142,7 @@ def test_an_exported_function_runs_in_another_process(from_another_process):
     np.testing.assert_array_equal(taps.intermediates["twice"], np.outer([2, 4, 8], X))
     _, direct = jaxtap.grad_with_taps(doubling, where="twice")(X)
     assert jax.tree.structure(taps) == jax.tree.structure(direct)
-    assert taps._summary.timings == direct._summary.timings
+    assert facts(taps) == facts(direct)
 
 
 def test_a_file_of_version_1_still_loads():
@@ -161,9 +167,11 @@ def test_a_file_of_version_1_still_loads():
 
 
 def test_a_loaded_copy_has_the_pytree_structure_of_the_original(file):
-    _, taps = jax.vmap(jaxtap.grad_with_taps(doubling, reduce=jaxtap.stats))(np.stack([X, 2 * X]))
+    loss = lambda x: doubling(nn.LayerNorm(use_bias=False, use_scale=False).apply({}, x))
+    _, taps = jax.vmap(jaxtap.grad_with_taps(loss, reduce=jaxtap.stats))(np.stack([X, 2 * X]))
     jaxtap.save(file, taps)
     assert jax.tree.structure(loaded := jaxtap.load(file)) == jax.tree.structure(taps)
+    assert facts(loaded) == facts(taps)
     assert list(loaded.scalars().items()) == list(taps.scalars().items())
 
 

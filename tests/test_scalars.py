@@ -1,4 +1,4 @@
-"""`Taps.scalars`."""
+"""`Taps.scalars` and `Taps.records`."""
 
 from unittest import mock
 
@@ -29,6 +29,19 @@ def test_one_float_per_leaf_statistic_and_row_from_one_transfer():
     assert list(found.items()) == list(EXPECTED.items())
     assert {type(value) for value in found.values()} == {float}
     assert transfer.call_count == 1
+
+
+def test_records_have_the_same_numbers_with_their_keys_apart():
+    assert [list(record) for record in TAPS.records()] == [["attribute", "path", "leaf", "row", "value"]] * 5
+    assert [tuple(record.values()) for record in TAPS.records()] == [
+        ("intermediates", "Net/blocks", "0/rms", (0,), 1.0),
+        ("intermediates", "Net/blocks", "0/rms", (1,), 2.0),
+        ("intermediates", "Net", "", (), 3.0),
+        ("adjoints", "Net", "", (0, 0), 4.0),
+        ("adjoints", "Net", "", (1, 0), 5.0),
+    ]
+    with pytest.raises(ValueError, match=r"records of carries\['scan'\].*reduce="):
+        taps_of(carries={"scan": ROWS}, own=1, reduced=False).records()
 
 
 def test_tensorboard_reads_them_back(tmp_path):

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxtap._paths import listed, nearest, unnumbered
+from jaxtap._errors import NoMatchError
+from jaxtap._paths import compile_pattern, listed, nearest, unnumbered
+from jaxtap._taps.stacking import stacked
 
 VALUES = ("intermediates", "inputs", "carries")
 ADJOINTS = ("adjoints", "input_adjoints", "carry_adjoints")
@@ -22,8 +24,41 @@ T = TypeVar("T")
 class PathMap(Mapping[str, T]):
     """A read-only mapping in forward order. A key is a whole path, or an end of one that is unique."""
 
+    _skipped: tuple[str, ...] = ()  # The paths that it lacks, which the `Taps` that holds it fills in.
+
     def __init__(self, items: Mapping[str, T] | Iterable[tuple[str, T]] = ()) -> None:
         self._items: dict[str, T] = dict(items)
+
+    def stack(self, pattern: str) -> T:
+        """Stacks the values of the matching sites along a new first axis, in forward order.
+
+        Args:
+            pattern: A pattern as `where` takes it, such as `"blocks/*/mlp"`.
+
+        Returns:
+            A value with the structure that each of them has.
+
+        Raises:
+            NoMatchError: If no path matches.
+            ValueError: If two values differ in structure or shape, or a matching site was skipped.
+
+        Example:
+            >>> _, taps = jaxtap.transform(lambda x: [jaxtap.tap(x * i, "layer") for i in range(3)])(jnp.ones(2))
+            >>> taps.intermediates.stack("layer").shape
+            (3, 2)
+        """
+        if not isinstance(pattern, str):
+            raise TypeError(f"`stack` takes a pattern such as 'blocks/*', not {pattern!r}.")
+        regex = compile_pattern(pattern)
+        if lacking := [path for path in self._skipped if regex.search(f"/{path}")]:
+            raise ValueError(
+                f"Cannot stack {pattern!r}: it matches {listed(lacking)}, which could not be captured, so the rows "
+                "would not line up with the sites. See `taps.skipped` for why, or narrow the pattern or `where`."
+            )
+        if matches := {path: value for path, value in self._items.items() if regex.search(f"/{path}")}:
+            return stacked(matches, pattern)
+        closest = f"The nearest are {listed(nearest(pattern, self._items))}." if self._items else "There are none."
+        raise NoMatchError(f"No captured path matches {pattern!r}. {closest}")
 
     def __getitem__(self, key: str) -> T:
         if key in self._items:
@@ -114,15 +149,26 @@ class Summary:
 class Contents:
     """The attributes of `Taps`, which documents them."""
 
-    intermediates: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    inputs: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    carries: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    adjoints: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    input_adjoints: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    carry_adjoints: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    ran: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    trip_counts: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
+    intermediates: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    inputs: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    carries: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    adjoints: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    input_adjoints: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    carry_adjoints: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    ran: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    trip_counts: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     _summary: Summary = dataclasses.field(default=Summary(), metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        lacking: dict[str, list[str]] = {}
+        for path, attribute, _ in self._summary.skipped:
+            values = getattr(self, attribute, None)
+            if isinstance(values, PathMap) and path not in values._items:
+                lacking.setdefault(attribute, []).append(path)
+        for attribute, paths in lacking.items():
+            values = PathMap(getattr(self, attribute))
+            values._skipped = tuple(paths)
+            object.__setattr__(self, attribute, values)
 
     @property
     def skipped(self) -> Mapping[str, Mapping[str, str]]:

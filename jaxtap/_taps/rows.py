@@ -35,6 +35,20 @@ class Leaf:
         return [axis for axis, letter in enumerate(self.axes, len(self.rows) - len(self.axes)) if letter == "l"]
 
     @property
+    def step_axis(self) -> int | None:
+        """That of its innermost loop, or else the last that was added outside the wrapper, which may be a loop."""
+        outer = len(self.rows) - len(self.axes)
+        return max(self.loop_axes, default=outer - 1 if outer else None)
+
+    def steps(self, axis: int) -> np.ndarray:
+        """The step that each row along an axis holds."""
+        if self.timing is not None and axis in self.loop_axes:
+            chosen = self.timing.loops[self.loop_axes.index(axis)].steps
+            if chosen is not None and len(chosen) == self.rows[axis]:
+                return np.array(chosen, int)
+        return np.arange(self.rows[axis])
+
+    @property
     def scalar(self) -> bool:
         """Whether each row is one number."""
         return len(self.rows) == len(self.array.shape)
@@ -108,11 +122,16 @@ def headline_leaves(taps: Contents, attributes: Iterable[str]) -> Iterator[Leaf]
     for leaf in leaves(taps, attributes):
         groups.setdefault((leaf.attribute, leaf.path, leaf.keys[:-1]), []).append(leaf)
     for (_, _, keys), group in groups.items():
-        by_name = {leaf.keys[-1]: leaf for leaf in group if leaf.keys}
-        if taps._summary.reduced and by_name.keys() == set(STATISTICS):
-            yield dataclasses.replace(by_name["rms"], keys=keys)
+        if taps._summary.reduced and (named := statistics(group)):
+            yield dataclasses.replace(named["rms"], keys=keys)
         else:
             yield from group
+
+
+def statistics(siblings: Iterable[Leaf]) -> dict[str, Leaf] | None:
+    """The leaves of one container by name, if they are the results of `stats`."""
+    named = {leaf.keys[-1]: leaf for leaf in siblings if leaf.keys}
+    return named if named.keys() == set(STATISTICS) else None
 
 
 def sizes(leaf: Leaf, reduced: bool) -> np.ma.MaskedArray | None:
@@ -127,3 +146,18 @@ def sizes(leaf: Leaf, reduced: bool) -> np.ma.MaskedArray | None:
         squares = np.einsum("...i,...i->...", values, values, dtype=np.float64, casting="unsafe")
         values = np.sqrt(squares / max(values.shape[-1], 1))
     return np.ma.masked_array(np.asarray(values, np.float64), ~leaf.ran())
+
+
+def merged(found: np.ma.MaskedArray, keep: int | None = None) -> np.ndarray:
+    """The RMS of the sizes that ran, over all axes but one. Zero where none ran."""
+    others = tuple(axis for axis in range(found.ndim) if axis != keep)
+    counts = np.sum(~np.ma.getmaskarray(found), others)
+    with np.errstate(over="ignore"):
+        return np.sqrt(np.sum(found.filled(0) ** 2, others) / np.maximum(counts, 1))
+
+
+def along_steps(leaf: Leaf, found: np.ma.MaskedArray) -> np.ndarray | None:
+    """One size for each step of the leaf's loop, in the order of the steps. None outside a loop."""
+    if (axis := leaf.step_axis) is None:
+        return None
+    return merged(found, axis)[np.argsort(leaf.steps(axis))]

@@ -1,11 +1,12 @@
 """`Taps`, the result of a capture."""
 
 import dataclasses
+from typing import Any
 
 import jax
 
 from jaxtap._taps.contents import Contents
-from jaxtap._taps.scalars import scalars
+from jaxtap._taps.scalars import records, scalars
 from jaxtap._taps.tables import markup, text
 
 
@@ -16,6 +17,7 @@ class Taps(Contents):
 
     Each attribute is a read-only mapping from path to value, in the order of the forward pass. A key is a whole
     path, or an end of one that is unique. Each enclosing loop or `vmap` adds a leading axis, outermost first.
+    The `stack(pattern)` of an attribute joins the values of several sites.
 
     Attributes:
         intermediates: The result of each module, scope, tag and op.
@@ -46,6 +48,23 @@ class Taps(Contents):
             {'intermediates/x': 5.0}
         """
         return scalars(self)
+
+    def records(self) -> list[dict[str, Any]]:
+        """The numbers of `scalars` as the rows of a data frame, for pandas or Polars.
+
+        Returns:
+            A dict for each number, with `attribute`, `path`, `leaf`, `row` and `value`. `leaf` is its place in the
+            value, such as `"0/rms"`, or `""` for a bare array. `row` is a tuple: its index in that array.
+
+        Raises:
+            ValueError: If a value is neither a scalar nor reduced, or if it is traced.
+
+        Example:
+            >>> _, taps = jaxtap.transform(lambda x: jaxtap.tap(x, "x"), reduce=jaxtap.rms)(jnp.array([1.0, 7.0]))
+            >>> taps.records()
+            [{'attribute': 'intermediates', 'path': 'x', 'leaf': '', 'row': (), 'value': 5.0}]
+        """
+        return records(self)
 
     def __repr__(self) -> str:
         return text(self)

@@ -1,0 +1,35 @@
+"""Joins the values of several sites into one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def stacked(values: Mapping[str, Any], pattern: str) -> Any:
+    """See `PathMap.stack`."""
+    (first_path, first), *others = values.items()
+    for path, value in others:
+        if jax.tree.structure(value) != jax.tree.structure(first):
+            problem = f"the structure {jax.tree.structure(first)}, and {path!r} has {jax.tree.structure(value)}"
+        elif _shapes(value) != _shapes(first):
+            problem = f"the shape {_shapes(first)}, and {path!r} has {_shapes(value)}"
+        else:
+            continue
+        raise ValueError(
+            f"Cannot stack {pattern!r}: {first_path!r} has {problem}. Narrow the pattern, or use `reduce`."
+        )
+    return jax.tree.map(_stack, *values.values())
+
+
+def _shapes(value: Any) -> str:
+    return ", ".join(str(np.shape(leaf)) for leaf in jax.tree.leaves(value))
+
+
+def _stack(*arrays: Any) -> Any:
+    # Loaded arrays stay on the host, where 64-bit values also keep their bits.
+    return jnp.stack(arrays) if any(isinstance(array, jax.Array) for array in arrays) else np.stack(arrays)
