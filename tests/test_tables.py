@@ -1,8 +1,7 @@
-"""`print(taps)` and its HTML."""
+"""`print(taps)` and `print(sites)`."""
 
 import io
 import re
-from xml.etree import ElementTree
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +18,6 @@ FIVE = jnp.array([1.0, -7.0])  # Its RMS is 5.
 def cells(taps, name):
     (line,) = [line for line in str(taps).splitlines() if line.lstrip("│├└ ").startswith(name + "  ")]
     return re.split(r"  +", line.lstrip("│├└ "))[1:]
-
-
-def html_rows(taps):
-    root = ElementTree.fromstring(f"<body>{taps._repr_html_()}</body>")
-    return [(row.get("class"), [cell.text for cell in row]) for row in root.iter("tr")]
 
 
 def test_the_tree_is_aligned_with_parents_first():
@@ -77,7 +71,6 @@ def test_nonfinite_values_are_flagged_with_their_rows():
     taps = taps_of(intermediates={**bad, "M/c": jnp.array(1.0)}, adjoints=bad)
     assert cells(taps, "a")[-1].startswith("! NaN value in 2 of 3 rows, first 1")
     assert cells(taps, "b")[1:] == ["inf", "inf", "! inf value; ! inf adjoint"]
-    assert [flag for flag, _ in html_rows(taps)] == [None, None, "nonfinite", "nonfinite", None]
 
 
 def test_skipped_sites_are_shown_with_the_reason():
@@ -102,7 +95,6 @@ def test_a_thousand_sites_fit_and_keep_the_flagged_one():
     assert all(cells(taps, name) for name in ("layer0", "layer555", "layer999"))
     left_out = sum(int(count) for count in re.findall(r"… (\d+) more", str(taps)))
     assert left_out + sum(line.startswith(("M", "├", "│", "└", " ")) for line in lines) == 1101
-    assert len(html_rows(taps)) == 1102
 
 
 def test_a_carry_with_many_leaves_keeps_the_flagged_one():
@@ -130,8 +122,19 @@ def test_names_stay_text():
     name = "<img src=x>[bold]&\x1b[2J\n"
     taps = taps_of(intermediates={name: FIVE[0]}, skipped=[(name, "adjoints", name)])
     spelled = r"<img src=x>[bold]&\x1b[2J\n"
-    assert html_rows(taps)[1][1][0] == spelled
-    assert "<img" not in taps._repr_html_()
     Console(file=(out := io.StringIO()), width=200).print(taps)
     assert spelled in out.getvalue()
     assert "\x1b" not in str(taps)
+
+
+def test_a_site_with_a_large_state_and_a_long_path_takes_one_line():
+    def solve(x):
+        with jax.named_scope("/".join(["adaptive_step_controller"] * 6)):
+            jaxtap.tap({f"entry{i}": x for i in range(200)}, "state\n")
+
+    header, line = str(jaxtap.sites(solve, where="state*")(FIVE)).splitlines()
+    assert max(len(header), len(line)) <= 120
+    path, kind, shape, source = re.split(r"  +", line)
+    assert re.fullmatch(r"…(/adaptive_step_controller)+/state\\n", path)
+    assert (kind, shape) == ("tag", "200 arrays: (2,), (2,), (2,) …")
+    assert re.fullmatch(r"test_tables\.py:\d+", source)

@@ -10,7 +10,7 @@ class Site:
 
     Attributes:
         path: The enclosing modules and scopes, outermost first, joined by `/`.
-        kind: `"module"`, `"scope"`, `"loop"`, `"tag"` or `"op"`.
+        kind: `"module"`, `"scope"`, `"loop"`, `"tag"`, `"op"` or `"call"`.
         module_type: The class of a module, else `None`.
         shape: The value with a shape in place of each array, as `Taps` would hold it. The axis of a `while` loop
             has the size `None`. It is `None` as a whole if the site cannot be captured.

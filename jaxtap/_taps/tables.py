@@ -3,142 +3,128 @@
 from __future__ import annotations
 
 import dataclasses
-import html
 import itertools
 import textwrap
-from collections.abc import Iterator
 
 import numpy as np
 
 from jaxtap._paths import listed
+from jaxtap._taps import notebook
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, VALUES, Contents
-from jaxtap._taps.rows import Leaf, headline_leaves, readable, sizes
+from jaxtap._taps.order import times
+from jaxtap._taps.rows import Leaf, along_steps, headline_leaves, is_complex, leaves, readable, sizes
 from jaxtap._taps.text import aligned, printable
+from jaxtap._taps.tree import Cell, Line, visits, worth_showing
 
 _LABELS = {"intermediates": (), "inputs": ("input",), "carries": ("carry",)}
 _VALUE_OF = {adjoint: value for value, adjoint in ADJOINT_OF.items()}
-_MOST_TEXT_LINES, _MOST_HTML_LINES, _MOST_LEAVES, _MOST_REASONS = 200, 2000, 8, 8
+_MOST_LINES, _MOST_LEAVES, _MOST_REASONS, _MOST_ARRAYS = 200, 8, 8, 64
 _WIDTH = 100  # Of the notes below the table.
-
-_STYLE = """<style>
-.jaxtap {font: 12px/1.25 ui-monospace, monospace}
-.jaxtap p {margin: 6px 0}
-.jaxtap > div {display: inline-block; max-height: 32em; max-width: 100%; overflow: auto}
-.jaxtap table {border-collapse: collapse; font: inherit}
-.jaxtap th, .jaxtap td {padding: 0 1.5em 0 0; text-align: left; white-space: pre}
-.jaxtap th {position: sticky; top: 0; padding-block: 3px; background: Canvas; color: CanvasText}
-.jaxtap .nonfinite {background: #f003}
-</style>"""
-
-
-@dataclasses.dataclass
-class _Line:
-    name: str = ""
-    shape: str = ""
-    value: str = ""
-    adjoint: str = ""
-    notes: list[str] = dataclasses.field(default_factory=list)
-    nonfinite: bool = False
-    # Sites are keyed by name, and the leaves of a value by a tuple.
-    children: dict[str | tuple[str, ...], _Line] = dataclasses.field(default_factory=dict)
 
 
 def text(taps: Contents) -> str:
     """The table for a terminal."""
-    title, rows, footnotes = _table(taps, _MOST_TEXT_LINES)
+    title, root, columns = _tree(taps)
+    lines = list(visits(root))
+    if not lines:
+        return title
+    kept = worth_showing(lines, _MOST_LINES)
+    rows = [["site", *columns, ""]]
+    for shown, group in itertools.groupby(lines, key=lambda visit: visit.line in kept):
+        if shown:
+            for visit in group:
+                cells = [visit.line.cells.get(column, Cell("")).text for column in columns]
+                rows.append([visit.drawn + visit.name, *cells, "; ".join(visit.line.notes)])
+        else:
+            rows.append([f"… {len(list(group))} more", *[""] * len(columns), ""])
+    footnotes = ["Lines are left out. Narrow `where` to see them."] if len(kept) < len(lines) else []
     wrapper = textwrap.TextWrapper(_WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
-    notes = [wrapper.fill(printable(note)) for note in footnotes]
-    return "\n".join([title, *aligned([cells for cells, _ in rows]), *notes])
+    return "\n".join([title, *aligned(rows), *(wrapper.fill(printable(note)) for note in footnotes + _reasons(taps))])
 
 
 def markup(taps: Contents) -> str:
-    """The table for a notebook."""
-    title, rows, footnotes = _table(taps, _MOST_HTML_LINES)
+    """The tree for a notebook, and below it the values that are more than one number."""
+    title, root, columns = _tree(taps)
+    return notebook.page(title, root, columns, _reasons(taps), _arrays(taps))
 
-    def tags(tag: str, contents: list[str]) -> str:
-        return "".join(f"<{tag}>{html.escape(printable(content))}</{tag}>" for content in contents)
 
-    body = "".join(
-        ('<tr class="nonfinite">' if nonfinite else "<tr>") + tags("td" if i else "th", cells) + "</tr>"
-        for i, (cells, nonfinite) in enumerate(rows)
+def _arrays(taps: Contents) -> str:
+    found = [leaf for leaf in leaves(taps, (*VALUES, *ADJOINTS)) if leaf.numeric and not leaf.scalar]
+    found = [leaf for leaf in found if readable(leaf.array)]
+    if not found:
+        return ""
+    # Each adds to the notebook's size, so the outermost sites go first.
+    chosen = set(sorted(range(len(found)), key=lambda index: found[index].path.count("/"))[:_MOST_ARRAYS])
+    values: dict[str, dict[str, np.ndarray]] = {}
+    for leaf in (leaf for index, leaf in enumerate(found) if index in chosen):
+        array = np.asarray(leaf.array)
+        if array.dtype.isbuiltin != 1:  # treescope knows only some of the narrow dtypes.
+            array = array.astype(np.complex64 if is_complex(array) else np.float32)
+        values.setdefault(leaf.attribute, {})[f"{leaf.path} [{'/'.join(leaf.keys)}]" if leaf.keys else leaf.path] = (
+            array
+        )
+    title = (
+        "Arrays" if len(chosen) == len(found) else f"Arrays: {len(chosen)} of {len(found)}; narrow `where` for others"
     )
-    table = f"<div><table>{body}</table></div>"
-    return f'{_STYLE}<div class="jaxtap">{tags("p", [title])}{table}{tags("p", footnotes)}</div>'
+    return notebook.arrays(title, values, is_open=taps._summary.reduced)
 
 
-def _table(taps: Contents, most: int) -> tuple[str, list[tuple[list[str], bool]], list[str]]:
-    """The title, the cells of each row and whether it is flagged, and the footnotes."""
-    root, sites = _tree(taps)
-    title = f"Taps of {sites} site{'s' * (sites != 1)}"
-    if not sites:
-        return title, [], []
-    lines = list(_walk(root, None, ()))
-    kept = _worth_showing(lines, most)
-    unit = "" if taps._summary.reduced else " rms"
-    rows = [(["site", "shape", f"value{unit}", f"adjoint{unit}", ""], False)]
-    for shown, group in itertools.groupby(lines, key=lambda item: id(item[1]) in kept):
-        if shown:
-            for name, line, _ in group:
-                rows.append(([name, line.shape, line.value, line.adjoint, "; ".join(line.notes)], line.nonfinite))
-        else:
-            rows.append(([f"… {len(list(group))} more", "", "", "", ""], False))
-    footnotes = ["Lines are left out. Narrow `where` to see them."] if len(kept) < len(lines) else []
-    used = [column for column in range(5) if any(cells[column] for cells, _ in rows[1:])]
-    return title, [([cells[column] for column in used], flag) for cells, flag in rows], footnotes + _reasons(taps)
-
-
-def _tree(taps: Contents) -> tuple[_Line, int]:
-    """The root line and the number of sites."""
-    root, sites = _Line(), {}
-
-    def site(path: str) -> _Line:
-        if path not in sites:
-            line = root
-            for component in path.split("/"):
-                line = line.children.setdefault(component, _Line(component))
-            sites[path] = line
-        return sites[path]
-
-    for path in itertools.chain(taps._summary.paths, *(getattr(taps, name) for name in (*VALUES, *ADJOINTS))):
-        site(path)
+def _tree(taps: Contents) -> tuple[str, Line, list[str]]:
+    """The title, the root line, and the headings of the columns that hold something."""
+    root, reduced = Line(), taps._summary.reduced
+    headings = {"value": "value", "adjoint": "adjoint"} if reduced else {"value": "value rms", "adjoint": "adjoint rms"}
+    paths = itertools.chain(taps._summary.paths, *(getattr(taps, name) for name in (*VALUES, *ADJOINTS)))
+    sites = {path: root.at(path) for path in paths}
+    places = {path: place for place, path in enumerate(sites)}
+    results: set[Line] = set()
+    faults: list[tuple[list[int], Line]] = []  # Each with the time of its first row that is not finite.
     for leaf in headline_leaves(taps, (*VALUES, *ADJOINTS)):
-        column = "adjoint" if leaf.attribute in ADJOINTS else "value"
-        keys = (*_LABELS[_VALUE_OF.get(leaf.attribute, leaf.attribute)], *leaf.keys)
-        line = site(leaf.path).children.setdefault(keys, _Line(f"[{'/'.join(keys) or 'output'}]"))
-        _fill(line, column, leaf, taps._summary.reduced)
+        slot = _VALUE_OF.get(leaf.attribute, leaf.attribute)
+        keys = (*_LABELS.get(slot, (slot,)), *leaf.keys)
+        line = sites[leaf.path].children.setdefault(keys, Line(f"[{'/'.join(keys) or 'output'}]"))
+        kind = "adjoint" if leaf.attribute in ADJOINTS else "value"
+        if len(bad := _fill(line, kind, headings[kind], leaf, reduced)):
+            faults.append((min(times(leaf, places[leaf.path], bad).tolist()), line))
+        if slot in ("intermediates", "carries"):
+            results.add(line)
+    if len(faults) > 1:
+        min(faults, key=lambda fault: fault[0])[1].is_origin = True
     for line in sites.values():
-        _arrange_leaves(line)
+        _arrange_leaves(line, results)
     for path, count in taps.trip_counts.items():
         if readable(count) and np.size(count):
-            site(path).notes.append(f"trips: {_span(np.asarray(count), 'd')}")
+            sites.setdefault(path, root.at(path)).notes.append(f"trips: {_span(np.asarray(count), 'd')}")
     for path, reasons in taps.skipped.items():
-        site(path).notes.append(f"skipped: {', '.join(reasons)}")
-    return root, len(sites)
+        sites.setdefault(path, root.at(path)).notes.append(f"skipped: {', '.join(reasons)}")
+    used = {column for visit in visits(root) for column, cell in visit.line.cells.items() if cell.text}
+    title = f"Taps of {len(sites)} site{'' if len(sites) == 1 else 's'}"
+    return title, root, [column for column in ("shape", *headings.values()) if column in used]
 
 
-def _fill(line: _Line, column: str, leaf: Leaf, reduced: bool) -> None:
-    """Writes a leaf into a column of its line."""
+def _fill(line: Line, kind: str, column: str, leaf: Leaf, reduced: bool) -> np.ndarray:
+    """Writes a leaf into a column of its line, and gives the indices of its rows that are not finite."""
     dtype = str(leaf.array.dtype)
     for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
         dtype = dtype.replace(long, short)
-    line.shape = line.shape or f"{dtype}[{','.join(map(str, leaf.array.shape))}]"
+    line.cells.setdefault("shape", Cell(f"{dtype}[{','.join(map(str, leaf.array.shape))}]"))
     found = sizes(leaf, reduced)
     if found is None:
-        return
+        return np.zeros(0)
     ran = found.compressed()
-    if not ran.size and found.size:
-        setattr(line, column, "not run")
-    elif leaf.scalar or not reduced:  # The size of a histogram would say nothing.
-        setattr(line, column, _span(ran[np.isfinite(ran)], ".3g"))
+    finite, fault = ran[np.isfinite(ran)], "NaN" if np.isnan(ran).any() else "inf"
     bad = ~np.isfinite(found.filled(0))
-    if not bad.any():
-        return
-    first = tuple(np.argwhere(bad)[0].tolist())
-    kind = "NaN" if np.isnan(ran).any() else "inf"
-    where = f" in {bad.sum()} of {ran.size} rows, first {','.join(map(str, first))}" if first else ""
-    setattr(line, column, getattr(line, column) or kind)
-    line.notes.append(f"! {kind} {column}{where}")
-    line.nonfinite = True
+    if not ran.size and found.size:
+        line.cells[column] = Cell("not run")
+    elif ran.size and (leaf.scalar or not reduced):  # The size of a histogram would say nothing.
+        size = float(np.abs(finite).max(initial=0))
+        line.cells[column] = Cell(_span(finite, ".3g") or fault, size, along_steps(leaf, found))
+    if bad.any():
+        first = tuple(np.argwhere(bad)[0].tolist())
+        where = f" in {bad.sum()} of {ran.size} rows, first {','.join(map(str, first))}" if first else ""
+        line.cells[column] = dataclasses.replace(line.cells.get(column, Cell(fault)), flagged=True)
+        line.notes.append(f"! {fault} {kind}{where}")
+        line.flagged = True
+    return np.argwhere(bad)
 
 
 def _span(values: np.ndarray, spec: str) -> str:
@@ -146,40 +132,20 @@ def _span(values: np.ndarray, spec: str) -> str:
     return " to ".join(dict.fromkeys(ends))
 
 
-def _arrange_leaves(site: _Line) -> None:
+def _arrange_leaves(site: Line, results: set[Line]) -> None:
     """Puts a lone result on the site's own line, and other leaves before the sites within it."""
-    leaves = {keys: site.children.pop(keys) for keys in list(site.children) if isinstance(keys, tuple)}
-    results = [keys for keys in leaves if keys[:1] != _LABELS["inputs"]]
-    if len(results) == 1:
-        leaf = leaves.pop(results[0])
-        site.shape, site.value, site.adjoint = leaf.shape, leaf.value, leaf.adjoint
-        site.notes, site.nonfinite = leaf.notes, leaf.nonfinite
-    hidden = sorted(leaves, key=lambda keys: not leaves[keys].nonfinite)[_MOST_LEAVES:]
+    own = {keys: site.children.pop(keys) for keys in list(site.children) if isinstance(keys, tuple)}
+    outputs = [keys for keys, line in own.items() if line in results]
+    if len(outputs) == 1:
+        leaf = own.pop(outputs[0])
+        site.cells, site.notes = leaf.cells, leaf.notes
+        site.flagged, site.is_origin = leaf.flagged, leaf.is_origin
+    hidden = sorted(own, key=lambda keys: (not own[keys].is_origin, not own[keys].flagged))[_MOST_LEAVES:]
     if len(hidden) > 1:
         for keys in hidden:
-            del leaves[keys]
-        leaves[("…",)] = _Line(f"[… {len(hidden)} more]")
-    site.children = {**leaves, **site.children}
-
-
-def _walk(parent: _Line, indent: str | None, above: tuple[int, ...]) -> Iterator[tuple[str, _Line, tuple[int, ...]]]:
-    """Each line below `parent`, with its drawn name and the identities of its ancestors."""
-    for i, line in enumerate(parent.children.values(), 1):
-        name = line.name
-        while not (line.shape or line.notes) and [type(key) for key in line.children] == [str]:
-            (line,) = line.children.values()
-            name += f"/{line.name}"
-        branch, stem = ("└ ", "  ") if i == len(parent.children) else ("├ ", "│ ")
-        yield (name if indent is None else indent + branch + name), line, above
-        yield from _walk(line, "" if indent is None else indent + stem, (*above, id(line)))
-
-
-def _worth_showing(lines: list[tuple[str, _Line, tuple[int, ...]]], most: int) -> set[int]:
-    """Every line if they fit. Else both ends of the table, both ends of its flagged lines, and their ancestors."""
-    if len(lines) > most:
-        flagged, end = [item for item in lines if item[1].nonfinite], most // 10
-        lines = lines[: 2 * end] + lines[-end:] + flagged[: end // 2] + flagged[-end // 2 :]
-    return {identity for _, line, above in lines for identity in (id(line), *above)}
+            del own[keys]
+        own[("…",)] = Line(f"[… {len(hidden)} more]")
+    site.children = {**own, **site.children}
 
 
 def _reasons(taps: Contents) -> list[str]:

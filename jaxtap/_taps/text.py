@@ -10,6 +10,17 @@ def printable(name: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
 
 
+def shortened(name: str, width: int) -> str:
+    """The end of a name, as far as it fits."""
+    name = printable(name)
+    if cell_len(name) <= width:
+        return name
+    end = name[-width:]
+    while end and cell_len(end) >= width:
+        end = end[1:]
+    return f"…{end}"
+
+
 def aligned(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
     """One line per row, with each column padded to one width. The columns in `right` are aligned to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
