@@ -10,12 +10,14 @@ from jaxtap._lowering.events import Event
 from jaxtap._nan.report import find_nan
 from jaxtap._reducers import absmax, histogram, rms, stats
 from jaxtap._taps.compare import compare
+from jaxtap._taps.comparison import Comparison
 from jaxtap._taps.files import load, save
 from jaxtap._taps.plot import plot
 from jaxtap._taps.site import Site
 from jaxtap._taps.taps import Taps
 
 __all__ = [
+    "Comparison",
     "Event",
     "JaxtapWarning",
     "NoMatchError",

@@ -10,6 +10,7 @@ import pytest
 import jaxtap
 
 X = np.array([3.0, 4.0], np.float32)
+State = collections.namedtuple("State", ["h", "c"])
 
 
 class Tensor:
@@ -53,6 +54,12 @@ def test_the_table_is_in_forward_order():
         ({"a": X, "b": -X}, collections.OrderedDict(b=-X, a=X)),
         ({"a": X, "b": -X}, [X, -X]),
         (collections.UserDict(a=X), (X,)),
+        (State(h=X, c=-X), {"c": -X, "h": X}),
+        (State(h=X, c=-X), (X, -X)),
+        ({"h": X, "c": -X}, (X, -X)),
+        ([State(h=X, c=None), -X], ({"h": X}, -X, None)),
+        ((X, (-X, 2 * X)), (X, -X, 2 * X)),
+        (jnp.asarray(X, jnp.int4), X.astype(int)),
         (np.array([-np.inf, 1]), np.array([-np.inf, 1])),
         (jax.random.key(1), jax.random.key(1)),
         (np.array([True]), np.array([1])),
@@ -70,6 +77,10 @@ def test_values_that_agree(found, reference):
     [
         (X[None], X, "shape (1, 2) against (2,)"),
         ((X, X), X, "number of arrays: 2 against 1"),
+        (State(h=X, c=-X), {"c": X, "h": -X}, "differs"),
+        ({"h": X, "c": X}, {"h": X, "cell": X}, "leaves named 'c' against 'cell'"),
+        ((None, X), (X, None), "None in different places"),
+        ((None, X, X), (X, None, X), "arrays in different places, as at [0]"),
         (X * np.nan, X * np.nan, "NaN in found and reference"),
         (X, X * np.inf, "differs"),
         (X * np.inf, X * -np.inf, "differs"),
@@ -87,6 +98,28 @@ def test_values_that_do_not(found, reference, problem):
 @pytest.mark.parametrize(("rtol", "atol"), [(0, 0.39), (0, 0.41), (0.09, 0), (0.11, 0), (0.05, 0.21)])
 def test_tolerances_are_numpys(rtol, atol):
     assert bool(jaxtap.compare({"a": X * 1.1}, {"a": X}, rtol=rtol, atol=atol)) == np.allclose(X * 1.1, X, rtol, atol)
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1, 1e200])
+def test_a_tolerance_on_the_norm(scale):
+    found, reference = {"a": np.array([3.5, 4]) * scale}, {"a": np.array([3.0, 4]) * scale}
+    assert jaxtap.compare(found, reference, relative=0.11)
+    (difference,) = jaxtap.compare(found, reference, relative=0.09).differences
+    assert (difference.attribute, difference.path, difference.row) == (None, "a", ())
+    assert (difference.max_error / scale, difference.relative) == pytest.approx((0.5, 0.1))
+    assert jaxtap.compare(found, reference, relative=0.09, atol=0.6 * scale)
+
+
+def test_the_norm_excuses_neither_integers_nor_nan():
+    assert not jaxtap.compare({"a": np.array([1001])}, {"a": np.array([1000])}, relative=1)
+    assert not jaxtap.compare({"a": X * np.nan}, {"a": X}, relative=np.inf)
+
+
+def test_a_long_table_keeps_the_first_mismatch():
+    found = {f"layer{i}": X for i in range(1000)}
+    text = str(jaxtap.compare(found, {name: X + (i >= 700) for i, name in enumerate(found)}))
+    assert text.splitlines()[1].startswith("layer700 ")
+    assert "Left out: 700 values that agree and 250 later ones that do not." in text
 
 
 def test_a_name_without_a_partner_never_passes():
@@ -115,6 +148,8 @@ def test_two_names_for_one_path_are_both_checked():
     ("call", "error", "message"),
     [
         (lambda: jaxtap.compare(jaxtap.Taps(), {"a": X}), TypeError, r"taps\.intermediates"),
+        (lambda: jaxtap.compare(jaxtap.Taps(), jaxtap.Taps()), ValueError, "nothing to compare"),
+        (lambda: jaxtap.compare({"a": X}, {"a": X}, relative=np.nan), ValueError, "relative=nan"),
         (lambda: jaxtap.compare({}, {}), ValueError, "nothing to compare"),
         (lambda: jaxtap.compare({"a": X}, {"a": X}, rtol=-1), ValueError, "negative"),
         (lambda: jaxtap.compare({"a": X}, {"b": X}, rename={"a": "b"}), ValueError, "reference has no 'a'"),

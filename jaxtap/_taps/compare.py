@@ -3,189 +3,232 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import jax
-import jax.core
-import jax.numpy as jnp
 import numpy as np
 
-from jaxtap._paths import listed, unnumbered
-from jaxtap._taps.text import aligned, printable
+from jaxtap._paths import listed
+from jaxtap._taps.comparison import Comparison, Measured, Outcome
+from jaxtap._taps.containers import name_of
+from jaxtap._taps.contents import ATTRIBUTES
+from jaxtap._taps.order import is_timed, times
+from jaxtap._taps.pairing import Rename, UnpairedError, pair_leaves, pair_paths, renamed, rerooted
+from jaxtap._taps.rows import Leaf, along_steps, leaves, statistics
+from jaxtap._taps.taps import Taps
+from jaxtap._taps.tolerance import Errors, Tolerance, to_numpy
 
-
-@dataclasses.dataclass(frozen=True)
-class _Row:
-    path: str = ""
-    name: str | None = None
-    problem: str = ""
-    errors: tuple[float, float] | None = None  # The largest difference, and the norm of all over the reference's norm.
-
-
-class Comparison:
-    """The result of `compare`. It prints as a table, and is true if there is no mismatch.
-
-    Attributes:
-        first_mismatch: The first path whose value differs from its partner's. If all pairs agree, the first path or
-            reference name without a partner. If there is none, `None`.
-    """
-
-    def __init__(self, rows: Iterable[_Row]) -> None:
-        self._rows = tuple(rows)
-        failed = sorted((row for row in self._rows if row.problem), key=lambda row: not row.path or row.name is None)
-        self.first_mismatch: str | None = (failed[0].path or failed[0].name) if failed else None
-
-    def __bool__(self) -> bool:
-        return self.first_mismatch is None
-
-    def __repr__(self) -> str:
-        table = [("path", "reference", "max error", "relative", "")]
-        for row in self._rows:
-            largest, relative = (f"{error:.1e}" for error in row.errors) if row.errors else ("", "")
-            table.append((row.path, row.name or "", largest, relative, f"! {row.problem}" if row.problem else "ok"))
-        verdict = "All values agree." if self else f"First mismatch: {self.first_mismatch}"
-        return "\n".join([*aligned(table, right=(2, 3)), printable(verdict)])
+_LAST = (2,)  # Later than any of `order.times`.
 
 
 def compare(
-    found: Mapping[str, Any],
-    reference: Mapping[str, Any],
+    found: Taps | Mapping[str, Any],
+    reference: Taps | Mapping[str, Any],
     *,
-    rtol: float = 1e-4,
-    atol: float = 1e-5,
-    rename: Mapping[str, str] | Callable[[str], str] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    rename: Rename = None,
+    relative: float | None = None,
 ) -> Comparison:
     """Compares captured values with those of another run or another framework, site by site.
 
-    A reference name, with dots read as slashes, is paired with the path that it spells below the outermost module, or
-    else with the one path that ends in it. Floats agree if `|found - reference| <= atol + rtol * |reference|`
-    everywhere, and integers if they are equal. A NaN, a different shape and a missing partner are mismatches.
+    Two `Taps` are compared in every attribute and row, whatever their outermost modules are called. For two mappings,
+    a reference name, with dots read as slashes, is paired with the path that it spells below the outermost module, or
+    else with the one path that ends in it. Leaves pair by name where both sides have names, and else by position.
+
+    Floats agree if `|found - reference| <= atol + rtol * |reference|` everywhere, and integers if they are equal. A
+    NaN, a different shape and a missing partner are mismatches.
 
     Args:
-        found: Paths to values in forward order, such as `taps.intermediates`.
-        reference: Names to JAX, NumPy or PyTorch arrays, or to containers of them. `None` leaves are ignored.
-        rtol: The relative tolerance.
-        atol: The absolute tolerance. Lower it for small values, such as adjoints.
+        found: A `Taps`, or paths to values in forward order, such as `taps.intermediates`.
+        reference: Another `Taps`, or names to JAX, NumPy or PyTorch arrays, or to containers of them.
+        rtol: The relative tolerance, 1e-4 by default.
+        atol: The absolute tolerance. By default 1e-5 for mappings, and for `Taps` `rtol` times the RMS of each row of
+            each reference array, so that small adjoints are held to the same standard as large values.
         rename: Gives the path, or the end of one, for a reference name. A mapping need not list every name.
+        relative: Passes a row of an array if its error has at most this many times the reference's norm. It is then
+            the only test, unless `rtol` or `atol` is given too; passing either test is enough.
 
     Returns:
         A comparison that prints as a table. Its `first_mismatch` is a path, or `None` if everything agrees.
 
     Raises:
-        TypeError: If an argument is not a mapping from strings to concrete arrays.
-        ValueError: If both mappings are empty, a tolerance is negative, or `rename` lists an unknown name.
+        TypeError: If the arguments are not two `Taps` or two mappings from strings to concrete arrays.
+        ValueError: If both are empty, only one is reduced, a tolerance is negative, or `rename` lists an unknown name.
 
     Example:
         >>> found = {"Net/blocks/0": jnp.ones(2), "Net/blocks/1": jnp.ones(2)}
         >>> jaxtap.compare(found, {"blocks.0": np.ones(2), "blocks.1": np.zeros(2)}).first_mismatch
         'Net/blocks/1'
     """
-    for argument, given in (("found", found), ("reference", reference)):
-        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
-            raise TypeError(f"`{argument}` must map names to values, as taps.intermediates does; got {type(given)}.")
-    if not found and not reference:
-        raise ValueError("There is nothing to compare: both mappings are empty. Check `where` and `capture`.")
-    if not (rtol >= 0 and atol >= 0):
-        raise ValueError(f"Tolerances cannot be negative or NaN: got rtol={rtol} and atol={atol}.")
-    partners, strays = _pair(found, _renamed(reference, rename))
-    rows = []
-    for path, value in found.items():
+    if isinstance(found, Taps) and isinstance(reference, Taps):
+        outcomes = _compare_taps(found, reference, rename, Tolerance(rtol, atol, relative, scales=True))
+        paths, notes = found._summary.paths, _skipped_in_both(found, outcomes)
+    else:
+        tolerance = Tolerance(rtol, atol, relative, scales=False)
+        outcomes = _compare_mappings(_mapping("found", found), _mapping("reference", reference), rename, tolerance)
+        paths, notes = [outcome.path for outcome in outcomes if outcome.path is not None], []
+    if not outcomes:
+        raise ValueError("There is nothing to compare: both are empty. Check `where`, `capture` and `taps.skipped`.")
+    return Comparison(outcomes, paths, notes)
+
+
+def _mapping(argument: str, given: Any) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise TypeError(
+            f"Compare two Taps, or two mappings from names to values such as taps.intermediates. `{argument}` is a "
+            f"{type(given).__name__}{' with other keys than strings' if isinstance(given, Mapping) else ''}."
+        )
+    return given
+
+
+def _compare_mappings(
+    found: Mapping[str, Any], reference: Mapping[str, Any], rename: Rename, tolerance: Tolerance
+) -> list[Outcome]:
+    partners, strays = pair_paths(found, renamed(reference, rename))
+    outcomes = []
+    for place, (path, value) in enumerate(found.items()):
+        time = (0, place)
         if path not in partners:
-            rows.append(_Row(path, problem="not in the reference"))
+            outcomes.append(Outcome(None, path, None, time, "not in the reference"))
         for name in partners.get(path, ()):
-            rows.append(_Row(path, name, *_judge(_arrays(value, path), _arrays(reference[name], name), rtol, atol)))
-    return Comparison(rows + strays)
+            try:
+                pairs = _arrays(value, reference[name], path, name)
+                errors = _worst(tolerance.measure(a, b, rows=0) for _, a, _, b in pairs)
+            except UnpairedError as error:
+                outcomes.append(Outcome(None, path, name, time, str(error)))
+                continue
+            rows = np.argwhere(errors.faults)
+            measured = Measured(errors, rows, np.tile(time, (len(rows), 1)))
+            outcomes.append(Outcome(None, path, name, time, measured=[measured]))
+    return outcomes + [Outcome(None, None, name, _LAST, problem) for name, problem in strays.items()]
 
 
-def _renamed(names: Iterable[str], rename: Mapping[str, str] | Callable[[str], str] | None) -> dict[str, str]:
-    renamed = {name: rename(name) if callable(rename) else name for name in names}
-    if isinstance(rename, Mapping):
-        if unknown := [name for name in rename if name not in renamed]:
-            raise ValueError(f"`rename` maps reference names to paths, and the reference has no {listed(unknown)}.")
-        renamed.update(rename)
-    elif not (rename is None or callable(rename)):
-        raise TypeError(f"`rename` must be a mapping or a function from reference names to paths, not {rename!r}.")
-    for name, path in renamed.items():
-        if not isinstance(path, str):
-            raise TypeError(f"`rename` must give a string for each name, but gave {path!r} for {name!r}.")
-    return renamed
-
-
-def _pair(paths: Iterable[str], wanted: Mapping[str, str]) -> tuple[dict[str, list[str]], list[_Row]]:
-    """The reference names for each path, and rows for the names that have no single path."""
-
-    def components(name: str) -> tuple[str, ...]:
-        return tuple(part for part in name.replace(".", "/").split("/") if part)
-
-    # A whole path is the best match, then one without its outermost module, then any other end.
-    ends: dict[tuple[str, ...], dict[int, list[str]]] = {}
-    for path in paths:
-        parts = components(path)
-        for start in range(len(parts) + (len(parts) == 1)):  # PyTorch's name for the outermost module is empty.
-            for end in {parts[start:], tuple(map(unnumbered, parts[start:]))}:
-                ends.setdefault(end, {}).setdefault(min(start, 2), []).append(path)
-    partners: dict[str, list[str]] = {}
-    strays = []
-    for name, target in wanted.items():
-        matches = ends.get(components(target), {0: []})
-        best = matches[min(matches)]
-        if len(best) == 1:
-            partners.setdefault(best[0], []).append(name)
-        else:
-            problem = f"could be {listed(best, 2)}" if best else "no such path"
-            strays.append(_Row(name=name, problem=f"{problem}; use `rename`"))
-    return partners, strays
-
-
-def _arrays(value: Any, name: str, keys: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], np.ndarray]:
-    """The NumPy leaves of a value, by position. Every kind of mapping is read as a dict."""
-    arrays = {}
-    for path, leaf in jax.tree.leaves_with_path(dict(value) if isinstance(value, Mapping) else value):
-        if isinstance(leaf, Mapping):
-            arrays |= _arrays(leaf, name, keys + path)
-        else:
-            arrays[keys + path] = _to_numpy(leaf, name)
-    return arrays
-
-
-def _to_numpy(leaf: Any, name: str) -> np.ndarray:
-    if isinstance(leaf, jax.core.Tracer):
-        raise TypeError(f"{name!r} is traced. Return the taps from the jitted function, and compare outside it.")
-    if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-        leaf = jax.random.key_data(leaf)
-    elif hasattr(leaf, "detach"):  # PyTorch, which cannot hand bfloat16 to NumPy.
-        tensor = leaf.detach().cpu()  # pyright: ignore[reportAttributeAccessIssue]
-        leaf = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
-    array = np.asarray(leaf)
-    if jnp.issubdtype(array.dtype, jnp.inexact):
-        return array.astype(np.complex128 if np.iscomplexobj(array) else np.float64)
-    if not (jnp.issubdtype(array.dtype, jnp.integer) or array.dtype == bool):
-        raise TypeError(f"{name!r} holds a {type(leaf).__name__}. Keep only its arrays of numbers.")
-    return array
-
-
-def _judge(
-    found: dict[Any, np.ndarray], reference: dict[Any, np.ndarray], rtol: float, atol: float
-) -> tuple[str, tuple[float, float] | None]:
-    """What is wrong with a pair of values, if anything, and their errors."""
-    if len(found) != len(reference):
-        return f"number of arrays: {len(found)} against {len(reference)}", None
-    # Containers differ between frameworks, so leaves pair by key only if both sides have the same keys.
-    partners = [reference[keys] for keys in found] if found.keys() == reference.keys() else reference.values()
-    agree, largest, error, norm = True, 0.0, 0.0, 0.0
-    for a, b in zip(found.values(), partners, strict=True):
+def _arrays(
+    found: Any, reference: Any, path: str, name: str
+) -> Iterator[tuple[tuple[str, ...], np.ndarray, tuple[str, ...], np.ndarray]]:
+    """Each pair of arrays, with the keys of each. They are widened one pair at a time, to spare memory."""
+    for (our_keys, ours), (their_keys, theirs) in pair_leaves(found, reference):
+        a, b = to_numpy(ours, path), to_numpy(theirs, name)
         if a.shape != b.shape:
-            return f"shape {a.shape} against {b.shape}", None
-        exact = a.dtype.kind not in "fc" and b.dtype.kind not in "fc"
-        same = a == b
-        a, b = (x if x.dtype.kind in "fc" else x.astype(np.float64) for x in (a, b))
-        if sides := [side for side, x in (("found", a), ("reference", b)) if np.isnan(x).any()]:
-            return f"NaN in {' and '.join(sides)}", None
-        with np.errstate(invalid="ignore", over="ignore"):
-            difference, size = np.where(same, 0, np.abs(a - b)), np.where(np.isfinite(b), np.abs(b), 0)
-            agree &= bool(np.all(same if exact else difference <= atol + rtol * size))
-            largest = max(largest, float(difference.max(initial=0)))
-            error, norm = error + float(np.sum(difference**2)), norm + float(np.sum(size**2))
-    relative = (error / norm) ** 0.5 if norm else (np.inf if error else 0.0)
-    return "" if agree else "differs", (largest, relative)
+            raise UnpairedError(f"shape {a.shape} against {b.shape}")
+        yield tuple(map(name_of, our_keys)), a, tuple(map(name_of, their_keys)), b
+
+
+def _worst(errors: Iterable[Errors]) -> Errors:
+    worst = Errors(np.array(0), np.array(0.0), np.array(0.0))
+    for each in errors:
+        worst = worst.worst(each)
+    return worst
+
+
+class _Side:
+    """One of two `Taps`, indexed."""
+
+    def __init__(self, taps: Taps) -> None:
+        self.values = {(name, path): value for name in ATTRIBUTES for path, value in getattr(taps, name).items()}
+        self.leaves: dict[tuple[str, str], dict[tuple[str, ...], Leaf]] = {entry: {} for entry in self.values}
+        for leaf in leaves(taps, ATTRIBUTES):
+            self.leaves[leaf.attribute, leaf.path][leaf.keys] = leaf
+        paths = dict.fromkeys([*taps._summary.paths, *(path for _, path in self.values)])
+        self.places = {path: place for place, path in enumerate(paths)}
+        self.skipped = {(attribute, path) for path, attribute, _ in taps._summary.skipped}
+
+
+@dataclasses.dataclass
+class _Pair:
+    """One attribute of one site in both runs, measured but not yet placed in time."""
+
+    attribute: str
+    path: str
+    name: str
+    problem: str = ""
+    # For each layout of leading axes: a leaf of either run that has it, and the errors of all that have it.
+    parts: list[tuple[Leaf, Leaf, Errors]] = dataclasses.field(default_factory=list)
+
+
+def _compare_taps(found: Taps, reference: Taps, rename: Rename, tolerance: Tolerance) -> list[Outcome]:
+    ours, theirs = _Side(found), _Side(reference)
+    if ours.values and theirs.values and found._summary.reduced != reference._summary.reduced:
+        raise ValueError("Only one of the two captures is reduced. Capture both with the same `reduce`.")
+    roots = reference._summary.roots, found._summary.roots
+    targets = {name: rerooted(target, *roots) for name, target in renamed(theirs.places, rename).items()}
+    partners, strays = pair_paths(ours.places, targets)
+    pairs, lone = [], []
+    for attribute, path in ours.values:
+        names = [name for name in partners.get(path, ()) if (attribute, name) in theirs.values]
+        pairs += [_measure(_Pair(attribute, path, name), ours, theirs, tolerance) for name in names]
+        if not names:
+            is_skipped = any((attribute, name) in theirs.skipped for name in partners.get(path, ()))
+            problem = "skipped in the reference" if is_skipped else "not in the reference"
+            lone.append(Outcome(attribute, path, None, _LAST, problem))
+    paths = {name: path for path, names in partners.items() for name in names}
+    for attribute, name in theirs.values:
+        if name in strays:
+            lone.append(Outcome(attribute, None, name, _LAST, strays[name]))
+        elif (attribute, paths[name]) not in ours.values:
+            problem = "skipped in found" if (attribute, paths[name]) in ours.skipped else "only in the reference"
+            lone.append(Outcome(attribute, None, name, _LAST, problem))
+    # A run in which a gradient is cut off never computes the adjoints before the cut. The other run knows their order.
+    differing = [part for pair in pairs for part in pair.parts if part[2].faults.any()]
+    by_reference = sum(is_timed(b) - is_timed(a) for a, b, _ in differing) > 0
+    return [_placed(pair, theirs if by_reference else ours, by_reference) for pair in pairs] + lone
+
+
+def _measure(pair: _Pair, ours: _Side, theirs: _Side, tolerance: Tolerance) -> _Pair:
+    here, there = (pair.attribute, pair.path), (pair.attribute, pair.name)
+    parts: dict[tuple[tuple[int, ...], str], tuple[Leaf, Leaf, Errors]] = {}
+    try:
+        for our_keys, a, their_keys, b in _arrays(ours.values[here], theirs.values[there], pair.path, pair.name):
+            leaf, partner = ours.leaves[here][our_keys], theirs.leaves[there][their_keys]
+            errors = tolerance.measure(a, b, len(leaf.rows), _unit(leaf, partner, theirs.leaves[there]))
+            layout = leaf.rows, leaf.axes
+            parts[layout] = leaf, partner, errors.worst(parts[layout][2]) if layout in parts else errors
+    except UnpairedError as error:
+        return dataclasses.replace(pair, problem=str(error))
+    return dataclasses.replace(pair, parts=list(parts.values()))
+
+
+def _unit(leaf: Leaf, partner: Leaf, beside: Mapping[tuple[str, ...], Leaf]) -> np.ndarray | None:
+    """The mean of a normalized value is rounding noise, so that of `stats` is judged against the RMS."""
+    if partner.keys[-1:] not in (("mean",), ("std",)) or not leaf.scalar:
+        return None
+    named = statistics(each for keys, each in beside.items() if keys[:-1] == partner.keys[:-1])
+    if named is None:
+        return None
+    rms = np.abs(to_numpy(named["rms"].array, partner.path))
+    return np.where(np.isfinite(rms), rms, 0) if rms.shape == leaf.rows else None
+
+
+def _placed(pair: _Pair, side: _Side, by_reference: bool) -> Outcome:
+    """Sorts the rows that differ by the clock of one side."""
+    path = pair.name if by_reference else pair.path
+    place, measured, starts, curve = side.places[path], [], [], None
+    for ours, theirs, errors in pair.parts:
+        leaf = theirs if by_reference and theirs.rows == ours.rows else ours
+        rows = np.argwhere(errors.faults)
+        when = times(leaf, place, rows)
+        order = np.lexsort(when.T[::-1])
+        measured.append(Measured(errors, rows[order], when[order]))
+        starts += when[order[:1]].tolist()
+        if curve is None:
+            curve = along_steps(leaf, np.ma.masked_array(errors.relative))
+    if not starts:  # It stands where its first row ran.
+        leaf = next(iter(side.leaves[pair.attribute, path].values()), None)
+        starts = [_LAST if leaf is None else _start(leaf, place)]
+    return Outcome(pair.attribute, pair.path, pair.name, tuple(min(starts)), pair.problem, measured, curve)
+
+
+def _start(leaf: Leaf, place: int) -> tuple[int, ...]:
+    if 0 in leaf.rows:
+        return _LAST
+    # Each loop starts at its first row or its last, and any other axis at its first.
+    corners = np.argwhere(np.ones((2,) * len(leaf.rows))) * (np.array(leaf.rows, int) - 1)
+    return tuple(min(times(leaf, place, corners).tolist()))
+
+
+def _skipped_in_both(found: Taps, outcomes: list[Outcome]) -> list[str]:
+    """Says what the verdict does not cover."""
+    covered = {(outcome.attribute, outcome.path or outcome.name) for outcome in outcomes}
+    paths = dict.fromkeys(path for path, attribute, _ in found._summary.skipped if (attribute, path) not in covered)
+    return [f"Not compared: what `taps.skipped` lists for {listed(paths, 3)}."] if paths else []
