@@ -1,0 +1,131 @@
+"""Draws a run: how the size of each site changes over the steps of training."""
+
+from __future__ import annotations
+
+import collections
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib import pyplot
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+
+from jaxtap._taps.contents import Contents
+from jaxtap._taps.order import times
+from jaxtap._taps.rows import merged
+from jaxtap._taps.series import KINDS, NOTHING_TO_PLOT, Key, labels, series_of, size_of
+
+_MOST_LAYERS = 128  # A longer loop is one over time, and gets one line.
+_MOST_LABELS, _MOST_TICKS, _LINE_HEIGHT = 120, 8, 0.125
+
+
+class _Line(NamedTuple):
+    key: Key
+    step: int | None  # In the site's loop.
+
+
+def draw(run: Mapping[int, Contents]) -> Figure:
+    """See `plot`."""
+    try:
+        by_step = dict(sorted(((operator.index(step), taps) for step, taps in run.items()), key=lambda item: item[0]))
+    except TypeError:
+        raise TypeError(
+            f"The keys of a run must be integer training steps. Its first is {next(iter(run))!r}."
+        ) from None
+    steps = list(by_step)
+    found: dict[str, dict[_Line, dict[int, float]]] = {kind: collections.defaultdict(dict) for kind in KINDS}
+    lines: dict[_Line, None] = {}
+    for column, taps in enumerate(by_step.values()):
+        for line, kind, size in _sizes(taps):
+            lines[line] = None
+            if size is not None:
+                found[kind][line][column] = size
+    grids = {kind: _grid([sizes.get(line, {}) for line in lines], len(steps)) for kind, sizes in found.items() if sizes}
+    if not grids:
+        raise ValueError(NOTHING_TO_PLOT)
+    keys = list(dict.fromkeys(line.key for line in lines))
+    short = dict(zip(keys, labels(keys), strict=True))
+    names = [short[line.key] + ("" if line.step is None else f" [{line.step}]") for line in lines]
+    reduced = next(iter(by_step.values()))._summary.reduced
+    figure = _figure(grids, names, steps, reduced)
+    is_finite = np.all([np.isfinite(grid.filled(0)).all(0) for grid in grids.values()], 0)
+    if not is_finite.all():  # In words too, since one black cell among thousands is easy to miss.
+        step = steps[is_finite.argmin()]
+        fault = _first_fault(by_step[step], short)
+        figure.suptitle(f"Black is NaN or infinity. The first is at step {step}{fault}", fontsize="medium")
+    return figure
+
+
+def _sizes(taps: Contents) -> Iterator[tuple[_Line, str, float | None]]:
+    """The sizes of one capture, None where nothing ran. A scanned stack goes layer by layer, as if unrolled."""
+    found, starts = [], {}
+    for place, (key, series) in enumerate(series_of(taps).items()):
+        timing = series.leaf.timing
+        start = starts.setdefault(timing.loops[-1], place) if timing and timing.loops else place
+        for kind, (leaf, rows) in series.kinds.items():
+            ran = ~np.ma.getmaskarray(rows)
+            if not leaf.loop_axes or leaf.rows[axis := leaf.loop_axes[-1]] > _MOST_LAYERS:
+                found.append(((start, 0, place), _Line(key, None), kind, float(merged(rows)) if ran.any() else None))
+                continue
+            for row, (step, size) in enumerate(zip(leaf.steps(axis).tolist(), merged(rows, axis), strict=True)):
+                size = float(size) if ran.take(row, axis).any() else None
+                found.append(((start, step, place), _Line(key, step), kind, size))
+    return (item[1:] for item in sorted(found, key=lambda item: item[0]))
+
+
+def _grid(lines: list[dict[int, float]], columns: int) -> np.ma.MaskedArray:
+    grid = np.ma.masked_array(np.zeros((len(lines), columns)), True)
+    for row, sizes in enumerate(lines):
+        grid[row, list(sizes)] = list(sizes.values())
+    return grid
+
+
+def _ratios(sizes: np.ndarray) -> np.ndarray:
+    """Each size over the first of its line that is neither zero nor non-finite. Zeros before that one count as 1."""
+    usable = np.isfinite(sizes) & (sizes > 0)
+    first = np.take_along_axis(np.where(usable, sizes, 1), usable.argmax(1)[:, None], 1)
+    with np.errstate(over="ignore"):
+        return np.where((sizes == 0) & ~np.logical_or.accumulate(usable, 1), 1, sizes / first)
+
+
+def _figure(grids: Mapping[str, np.ma.MaskedArray], names: list[str], steps: list[int], reduced: bool) -> Figure:
+    size = (4 * len(grids) + 3, max(_LINE_HEIGHT * min(len(names), _MOST_LABELS) + 1.3, 3.5))
+    figure, (row,) = pyplot.subplots(1, len(grids), figsize=size, sharey=True, squeeze=False, layout="constrained")
+    ratios = {kind: _ratios(grid.filled(0)) for kind, grid in grids.items()}
+    # At least tenfold, so that a healthy run stays pale, and at most a thousandfold, so that a fault shows early.
+    decades = [np.abs(np.log10(each[np.isfinite(each) & (each > 0)])).max(initial=1) for each in ratios.values()]
+    limit = 10 ** min(math.ceil(max(decades)), 3)
+    colours = matplotlib.colormaps["coolwarm"].with_extremes(bad="black")
+    for axes, (kind, grid) in zip(row, grids.items(), strict=True):
+        shown = np.where(np.isfinite(grid.filled(0)), np.clip(ratios[kind], 1 / limit, limit), np.nan)
+        # Black is for what is not finite. What is absent is see-through, to the hatching behind.
+        alpha = 1.0 - np.ma.getmaskarray(grid)
+        shown[alpha == 0] = 1
+        axes.patch.set(hatch="////", edgecolor="0.7")
+        norm = LogNorm(1 / limit, limit)
+        axes.imshow(shown, colours, norm, aspect="auto", alpha=alpha, interpolation="nearest")
+        stride = -(-len(steps) // _MOST_TICKS)
+        axes.set_xticks(range(0, len(steps), stride), map(str, steps[::stride]), fontsize="small")
+        axes.set_xlabel("training step")
+        axes.set_title(size_of(kind, reduced), fontsize="medium")
+    stride = -(-len(names) // _MOST_LABELS)
+    row[0].set_yticks(range(0, len(names), stride), names[::stride], fontsize=7 if len(names) > 20 else "small")
+    bar = figure.colorbar(row[0].images[0], ax=list(row), extend="both", shrink=min(1, 4 / size[1]), aspect=25)
+    bar.set_label("size relative to the start of the run")
+    return figure
+
+
+def _first_fault(taps: Contents, names: Mapping[Key, str]) -> str:
+    """The end of a sentence that names the first non-finite size in the order of execution."""
+    faults = []
+    for place, (key, series) in enumerate(series_of(taps).items()):
+        for kind, (leaf, rows) in series.kinds.items():
+            if len(bad := np.argwhere(~np.isfinite(rows.filled(0)))):
+                time, row = min(zip(times(leaf, place, bad).tolist(), bad.tolist(), strict=True))
+                steps = "".join(f" [{leaf.steps(axis)[row[axis]]}]" for axis in leaf.loop_axes)
+                faults.append((time, f", in the {kind} of {names[key]}{steps}"))
+    return min(faults)[1] if faults else ""
