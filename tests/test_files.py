@@ -161,17 +161,19 @@ def test_a_file_of_version_1_still_loads():
     assert same(taps.intermediates["complex"], 1j * X.astype(np.complex128))
     assert same(taps.intermediates["twice"], np.float32([[4, -8], [2, -4]]))
     assert same(taps.carry_adjoints["scan"], np.float32([[1, 1], [2, 2]]))
+    assert same(taps.intermediates["Outer/inner"], -X)  # Its path is Outer/body/inner.
     assert taps.trip_counts["while"] == 3
     assert "max_steps" in taps.skipped["while"]["carries"]
     assert "3.16 to 6.32" in str(taps)
 
 
 def test_a_loaded_copy_has_the_pytree_structure_of_the_original(file):
-    loss = lambda x: doubling(nn.LayerNorm(use_bias=False, use_scale=False).apply({}, x))
+    loss = jax.named_scope("loss")(lambda x: doubling(nn.LayerNorm(use_bias=False, use_scale=False).apply({}, x)))
     _, taps = jax.vmap(jaxtap.grad_with_taps(loss, reduce=jaxtap.stats))(np.stack([X, 2 * X]))
     jaxtap.save(file, taps)
     assert jax.tree.structure(loaded := jaxtap.load(file)) == jax.tree.structure(taps)
     assert facts(loaded) == facts(taps)
+    assert all(facts(taps)[field] for field in ("roots", "aliases", "timings"))
     assert list(loaded.scalars().items()) == list(taps.scalars().items())
 
 
@@ -290,7 +292,15 @@ def test_a_file_written_from_the_manual_loads(file):
         "path": "scan",
         "value": {"tensor": "t", "dtype": "float32", "rows": 1, "axes": ""},
     }
-    manifest = {"paths": ["scan"], "roots": [], "reduced": True, "skipped": [], "entries": [entry], "later": 1}
+    manifest = {
+        "paths": ["scan"],
+        "roots": [],
+        "aliases": {},
+        "reduced": True,
+        "skipped": [],
+        "entries": [entry],
+        "later": 1,
+    }
     safetensors.numpy.save_file({"t": X}, file, {"jaxtap.version": "1", "jaxtap.manifest": json.dumps(manifest)})
     assert jaxtap.load(file).scalars() == {"carries/scan/0": 1, "carries/scan/1": -2}
 

@@ -1,5 +1,6 @@
 """`stack`, on the attributes of `Taps`."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,6 +29,18 @@ def test_sites_stack_in_forward_order_also_under_jit():
     np.testing.assert_array_equal(values, np.outer(2 ** np.arange(1, 13), X))
     np.testing.assert_array_equal(adjoints, np.outer(2 ** np.arange(12)[::-1], [1, 1]))
     assert nothing is None
+
+
+def test_a_pattern_may_leave_out_plain_scopes():
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            with jax.named_scope("body"):
+                return [nn.Sequential([lambda x, i=i: i * x], name=f"h{i}")(x) for i in range(3)]
+
+    _, taps = jaxtap.transform(Net().apply)({}, X)
+    assert "Net/body/h0" in list(taps.intermediates)
+    np.testing.assert_array_equal(taps.intermediates.stack("Net/h*"), np.outer(range(3), X))
 
 
 def test_numpy_leaves_keep_their_64_bits():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import types
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -18,16 +20,23 @@ ADJOINT_OF: dict[str, str] = dict(zip(VALUES, ADJOINTS, strict=True))
 ATTRIBUTES = (*VALUES, *ADJOINTS, "ran", "trip_counts")
 
 T = TypeVar("T")
+_Names = tuple[tuple[str, ...], tuple[tuple[str, str], ...]]  # Paths, and aliases.
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class PathMap(Mapping[str, T]):
     """A read-only mapping in forward order. A key is a whole path, or an end of one that is unique."""
 
-    _skipped: tuple[str, ...] = ()  # The paths that it lacks, which the `Taps` that holds it fills in.
+    # From a path to the same without its plain scopes, where that differs. Pickles of the first release have none.
+    _aliases: Mapping[str, str] = types.MappingProxyType({})
+    # Each path that it lacks, with its alias or else itself. The `Taps` that holds it fills them in.
+    _skipped: Mapping[str, str] = types.MappingProxyType({})
 
-    def __init__(self, items: Mapping[str, T] | Iterable[tuple[str, T]] = ()) -> None:
+    def __init__(
+        self, items: Mapping[str, T] | Iterable[tuple[str, T]] = (), aliases: Mapping[str, str] | None = None
+    ) -> None:
         self._items: dict[str, T] = dict(items)
+        self._aliases = {path: alias for path, alias in (aliases or {}).items() if path in self._items}
 
     def stack(self, pattern: str) -> T:
         """Stacks the values of the matching sites along a new first axis, in forward order.
@@ -50,13 +59,17 @@ class PathMap(Mapping[str, T]):
         if not isinstance(pattern, str):
             raise TypeError(f"`stack` takes a pattern such as 'blocks/*', not {pattern!r}.")
         regex = compile_pattern(pattern)
-        if lacking := [path for path in self._skipped if regex.search(f"/{path}")]:
+        paths = [path for path in (*self._items, *self._skipped) if regex.search(f"/{path}")]
+        paths = paths or [
+            path for path, alias in {**self._aliases, **self._skipped}.items() if regex.search(f"/{alias}")
+        ]
+        if lacking := [path for path in paths if path in self._skipped]:
             raise ValueError(
                 f"Cannot stack {pattern!r}: it matches {listed(lacking)}, which could not be captured, so the rows "
                 "would not line up with the sites. See `taps.skipped` for why, or narrow the pattern or `where`."
             )
-        if matches := {path: value for path, value in self._items.items() if regex.search(f"/{path}")}:
-            return stacked(matches, pattern)
+        if matches := set(paths):
+            return stacked({path: value for path, value in self._items.items() if path in matches}, pattern)
         closest = f"The nearest are {listed(nearest(pattern, self._items))}." if self._items else "There are none."
         raise NoMatchError(f"No captured path matches {pattern!r}. {closest}")
 
@@ -86,7 +99,10 @@ class PathMap(Mapping[str, T]):
             end = path.split("/")[-len(wanted) :]
             return len(end) == len(wanted) and all(w in (c, unnumbered(c)) for w, c in zip(wanted, end, strict=True))
 
-        return [path for path in self._items if ends_in_key(path) or matches_without_numbers(path)]
+        def matches(path: str) -> bool:
+            return ends_in_key(path) or matches_without_numbers(path)
+
+        return list(filter(matches, self._items)) or [path for path, alias in self._aliases.items() if matches(alias)]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items)
@@ -97,12 +113,14 @@ class PathMap(Mapping[str, T]):
     def __repr__(self) -> str:
         return repr(self._items)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, T]], tuple[str, ...]]:
-        return [(jax.tree_util.DictKey(path), value) for path, value in self._items.items()], tuple(self._items)
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, T]], _Names]:
+        children = [(jax.tree_util.DictKey(path), value) for path, value in self._items.items()]
+        return children, (tuple(self._items), tuple(self._aliases.items()))
 
     @classmethod
-    def tree_unflatten(cls, paths: tuple[str, ...], values: Iterable[T]) -> PathMap[T]:
-        return cls(zip(paths, values, strict=True))
+    def tree_unflatten(cls, names: _Names, values: Iterable[T]) -> PathMap[T]:
+        paths, aliases = names
+        return cls(zip(paths, values, strict=True), dict(aliases))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +157,8 @@ class Summary:
     timings: tuple[tuple[str, str, Timing], ...] = dataclasses.field(default=(), compare=False)
     # The paths of the outermost modules, without a method or a number.
     roots: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    # Each path that has an alias, with it. Unlike a `PathMap`, this has those of skipped sites too.
+    aliases: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         # In one order whoever made them, so that a capture and its loaded copy have equal pytree structures.
@@ -166,8 +186,8 @@ class Contents:
             if isinstance(values, PathMap) and path not in values._items:
                 lacking.setdefault(attribute, []).append(path)
         for attribute, paths in lacking.items():
-            values = PathMap(getattr(self, attribute))
-            values._skipped = tuple(paths)
+            values, aliases = copy.copy(getattr(self, attribute)), dict(self._summary.aliases)
+            values._skipped = {path: aliases.get(path, path) for path in paths}
             object.__setattr__(self, attribute, values)
 
     @property
@@ -176,4 +196,4 @@ class Contents:
         reasons: dict[str, dict[str, str]] = {}
         for path, attribute, reason in self._summary.skipped:
             reasons.setdefault(path, {})[attribute] = reason
-        return PathMap(reasons)
+        return PathMap(reasons, dict(self._summary.aliases))

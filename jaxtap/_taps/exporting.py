@@ -32,6 +32,7 @@ def _build(aux_data: Any, children: Sequence[Any]) -> Taps:
         ranks=tuple((attribute, path, tuple(ranks)) for attribute, path, ranks in aux_data["ranks"]),
         timings=timings,
         roots=tuple(aux_data["roots"]),
+        aliases=tuple(map(tuple, aux_data["aliases"])),
     )
     return Taps(**dict(zip(aux_data["attributes"], children, strict=True)), _summary=summary)
 
@@ -46,6 +47,6 @@ jax.export.register_pytree_node_serialization(
 jax.export.register_pytree_node_serialization(
     PathMap,
     serialized_name="jaxtap.PathMap",
-    serialize_auxdata=lambda paths: json.dumps(paths).encode(),
-    deserialize_auxdata=lambda stored: tuple(json.loads(stored)),
+    serialize_auxdata=lambda names: json.dumps(names).encode(),
+    deserialize_auxdata=json.loads,
 )

@@ -40,6 +40,7 @@ def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     manifest = {
         "paths": summary.paths,
         "roots": summary.roots,
+        "aliases": dict(summary.aliases),
         "reduced": summary.reduced,
         "skipped": [{"path": path, "attribute": name, "reason": why} for path, name, why in summary.skipped],
         "entries": entries,
@@ -137,8 +138,10 @@ def rebuild(manifest: Mapping[str, Any], read: Callable[[str], np.ndarray]) -> T
         ranks=tuple(ranks),
         timings=tuple(timings),
         roots=tuple(manifest["roots"]),
+        aliases=tuple(manifest["aliases"].items()),
     )
-    return Taps(**{attribute: PathMap(values) for attribute, values in found.items()}, _summary=summary)
+    maps = {attribute: PathMap(values, manifest["aliases"]) for attribute, values in found.items()}
+    return Taps(**maps, _summary=summary)
 
 
 def loop_from_json(loop: Mapping[str, Any]) -> Loop:

@@ -20,5 +20,5 @@ class Site:
     path: str
     kind: str
     module_type: type | None
-    shape: Any
+    shape: Any = dataclasses.field(hash=False)
     source: str
