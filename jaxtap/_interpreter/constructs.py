@@ -70,6 +70,7 @@ class Construct:
     consts: int = 0
     carried: int = 0
     axis: Axis | None = None
+    is_reversed: bool = False
     is_inline: bool = False  # A `jit` for which other releases of JAX leave no equation.
     is_if_else: bool = False  # `lax.cond` stores its branches in the opposite order of their tracing.
     is_recomputation: bool = False  # The backward pass of a `remat`.
@@ -133,7 +134,9 @@ def as_switch_branch(jaxpr: Jaxpr) -> Jaxpr:
 def _scan(params: dict[str, Any]) -> Construct:
     consts, carried = compat.scan_counts(params)
     axis = Axis(Kind.SCAN, params["length"])
-    return Construct(Kind.SCAN, "scan", (params["jaxpr"],), consts=consts, carried=carried, axis=axis)
+    return Construct(
+        Kind.SCAN, "scan", (params["jaxpr"],), consts=consts, carried=carried, axis=axis, is_reversed=params["reverse"]
+    )
 
 
 def _while(params: dict[str, Any]) -> Construct:

@@ -143,7 +143,7 @@ def _scan(
         return (carry, kept), (y, stacked)
 
     unroll = 1 if store.keeps_order else eqn.params["unroll"]
-    options = {"length": length, "reverse": eqn.params["reverse"], "unroll": unroll}
+    options = {"length": length, "reverse": construct.is_reversed, "unroll": unroll}
     (carry, kept), (ys, stacked) = jax.lax.scan(step, (init, store.start()), (steps, xs), **options)
     frame.harvest.update(store.finish(kept, stacked))
     return [*carry, *ys]

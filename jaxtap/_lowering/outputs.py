@@ -19,6 +19,7 @@ from jaxtap._interpreter.constructs import Axis, Construct, Kind
 from jaxtap._interpreter.core import Frame, Harvest, Position, Staged, Store
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.plan import Item, Plan, is_while_loop
+from jaxtap._lowering.timing import roots, timings
 from jaxtap._lowering.values import Reading, masked, reduce_leaf
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.marks import Levels
@@ -87,6 +88,7 @@ class _Capture(Lowering):
         self.keys = itertools.count()
         self.temporary: collections.Counter[str] = collections.Counter()  # Bytes that are stored but not returned.
         self.counters: dict[Position, set[int]] = {}
+        self.loops: dict[Position, bool] = {}  # Whether each runs in reverse.
         self.outputs = [self._plan_item(item) for item in plan.items]
         captured = {item.node: item.node.values for item in plan.items}
         if self.request.by_name and "ran" in self.request.attributes:
@@ -178,13 +180,14 @@ class _Capture(Lowering):
         return False
 
     def store(self, loop: Construct, avals: Harvest, frame: Frame) -> Store:
+        self.loops[frame.position] = loop.is_reversed
         if loop.kind is Kind.SCAN or not avals:
             return Store()
         return _Rows(avals, self.request.max_steps or 0, self.counters.get(frame.position, set()))
 
     def taps(self, harvest: Harvest) -> Taps:
         found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
-        ranks, sizes = [], {}
+        ranks, sizes, counts = [], {}, {}
         self.temporary.clear()
         for output in sorted(self.outputs, key=lambda output: output.node.order):
             holes = output.assemble(harvest)
@@ -194,12 +197,16 @@ class _Capture(Lowering):
             arrays = jax.tree.leaves(value)
             own = tuple(jnp.ndim(array) - leading.get(id(array), 0) for array in arrays)
             ranks.append((output.attribute, output.node.path, own))
+            counts[output.attribute, output.node] = [leading.get(id(array), 0) for array in arrays]
             sizes[f"{output.attribute}[{output.node.path!r}]"] = sum(_bytes(array, output.axes) for array in arrays)
         _check_size({**sizes, **self.temporary}, self.request.max_bytes)
         skipped = [(node.path, *entry) for node, reasons in self.plan.skipped.items() for entry in reasons.items()]
         paths = tuple(node.path for node in self.plan.sites)
         aliases = {node.path: node.alias for node in self.plan.sites if node.alias}
         summary = Summary(paths, tuple(skipped), self.request.reduce is not None, tuple(ranks))
+        summary = dataclasses.replace(
+            summary, timings=timings(self.plan, self.loops, counts), roots=roots(self.plan), aliases=(*aliases.items(),)
+        )
         return Taps(**{attribute: PathMap(values, aliases) for attribute, values in found.items()}, _summary=summary)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.lanes import select_leading
+from jaxtap._reducers.operands import settled
 from jaxtap._sites.marks import Lanes, Levels, levels_of, union
 from jaxtap._sites.survey import Spot
 from jaxtap._sites.trees import is_inexact, is_key
@@ -121,7 +122,7 @@ class Reading:
                 leaves.append(None)
                 continue
             array, lanes = present.get(index) or (compat.zeros(note.avals[index]), (None,) * len(levels))
-            array = widen(lanes_first(array, lanes), levels_of(lanes), levels, note.sizes)
+            array = widen(lanes_first(settled(array), lanes), levels_of(lanes), levels, note.sizes)
             leaf = reduce_leaf(reduce, array, sum(levels), site)
             leaves.append(masked(self.mask(operands, levels), leaf) if note.guards else leaf)
         return leaves

@@ -254,7 +254,7 @@ class Search:
             return [*carry, *(Value(ad.zeros_like_aval(var.aval)) for var in eqn.outvars[count:])]
         xs = [x._replace(array=np.asarray(x.array)) if _fits_on_host(x.array) else x for x in args[consts + count :]]
         rows: dict[int, list[Value]] = {}
-        for index in reversed(range(length)) if eqn.params["reverse"] else range(length):
+        for index in reversed(range(length)) if construct.is_reversed else range(length):
             row = [_labelled(x.array[index, ...], None if x.labels is None else x.labels[index, ...]) for x in xs]
             results, is_settled = self._step(eqn, [*args[:consts], *carry, *row], carry, is_settled, index, at)
             carry, rows[index] = results[:count], results[count:]

@@ -25,8 +25,8 @@ def apply(name: str, reducer: Callable[..., Any], x: Any, mask: Any, *options: A
     if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return None
     if mask is not None:
-        mask = _settled(_checked_mask(name, mask, np.shape(x)))
-    return reducer(_settled(x), mask, *options)
+        mask = settled(_checked_mask(name, mask, np.shape(x)))
+    return reducer(settled(x), mask, *options)
 
 
 def _checked_mask(name: str, mask: Any, shape: tuple[int, ...]) -> jax.Array:
@@ -49,7 +49,7 @@ def _checked_mask(name: str, mask: Any, shape: tuple[int, ...]) -> jax.Array:
     return lax.expand_dims(mask, range(missing))
 
 
-def _settled(x: Any) -> Any:
+def settled(x: Any) -> Any:
     """An `unreduced` array as its sum and a `reduced` one as it reads. Few operations accept either as it is."""
     if not isinstance(x, jax.Array):
         return x

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,7 +10,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from jaxtap._paths import listed, nearest, unnumbered
+from jaxtap._errors import NoMatchError
+from jaxtap._paths import compile_pattern, listed, nearest, unnumbered
+from jaxtap._taps.stacking import stacked
 
 VALUES = ("intermediates", "inputs", "carries")
 ADJOINTS = ("adjoints", "input_adjoints", "carry_adjoints")
@@ -26,12 +29,49 @@ class PathMap(Mapping[str, T]):
 
     # From a path to the same without its plain scopes, where that differs. Pickles of the first release have none.
     _aliases: Mapping[str, str] = types.MappingProxyType({})
+    # Each path that it lacks, with its alias or else itself. The `Taps` that holds it fills them in.
+    _skipped: Mapping[str, str] = types.MappingProxyType({})
 
     def __init__(
         self, items: Mapping[str, T] | Iterable[tuple[str, T]] = (), aliases: Mapping[str, str] | None = None
     ) -> None:
         self._items: dict[str, T] = dict(items)
         self._aliases = {path: alias for path, alias in (aliases or {}).items() if path in self._items}
+
+    def stack(self, pattern: str) -> T:
+        """Stacks the values of the matching sites along a new first axis, in forward order.
+
+        Args:
+            pattern: A pattern as `where` takes it, such as `"blocks/*/mlp"`.
+
+        Returns:
+            A value with the structure that each of them has.
+
+        Raises:
+            NoMatchError: If no path matches.
+            ValueError: If two values differ in structure or shape, or a matching site was skipped.
+
+        Example:
+            >>> _, taps = jaxtap.transform(lambda x: [jaxtap.tap(x * i, "layer") for i in range(3)])(jnp.ones(2))
+            >>> taps.intermediates.stack("layer").shape
+            (3, 2)
+        """
+        if not isinstance(pattern, str):
+            raise TypeError(f"`stack` takes a pattern such as 'blocks/*', not {pattern!r}.")
+        regex = compile_pattern(pattern)
+        paths = [path for path in (*self._items, *self._skipped) if regex.search(f"/{path}")]
+        paths = paths or [
+            path for path, alias in {**self._aliases, **self._skipped}.items() if regex.search(f"/{alias}")
+        ]
+        if lacking := [path for path in paths if path in self._skipped]:
+            raise ValueError(
+                f"Cannot stack {pattern!r}: it matches {listed(lacking)}, which could not be captured, so the rows "
+                "would not line up with the sites. See `taps.skipped` for why, or narrow the pattern or `where`."
+            )
+        if matches := set(paths):
+            return stacked({path: value for path, value in self._items.items() if path in matches}, pattern)
+        closest = f"The nearest are {listed(nearest(pattern, self._items))}." if self._items else "There are none."
+        raise NoMatchError(f"No captured path matches {pattern!r}. {closest}")
 
     def __getitem__(self, key: str) -> T:
         if key in self._items:
@@ -84,6 +124,26 @@ class PathMap(Mapping[str, T]):
 
 
 @dataclasses.dataclass(frozen=True)
+class Loop:
+    """A loop around a captured value."""
+
+    start: int  # When it begins, on the clock of `Timing.moment`. Values in one loop have the same.
+    reverse: bool = False  # Its last step runs first.
+    steps: tuple[int, ...] | None = None  # The step that each row holds, unless row `i` holds step `i`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """When the program computes one attribute of one site."""
+
+    moment: int | None  # Its place in the program's text. None for an adjoint of zeros that nothing computes.
+    loops: tuple[Loop, ...] = ()  # Outermost first.
+    # For each array leaf, a letter for each leading axis: "l" for the next of `loops`, "b" for a vmap or a mesh.
+    # Axes that were added outside the wrapper come before these, and have no letter.
+    axes: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class Summary:
     """What is known about a capture at trace time. An outer `vmap` or `scan` leaves all of it true."""
 
@@ -93,21 +153,42 @@ class Summary:
     # Attribute, path, and for each array leaf how many trailing axes are its own. The others come from loops,
     # vmaps and meshes.
     ranks: tuple[tuple[str, str, tuple[int, ...]], ...] = ()
+    # The rest is left out of equality, so that `jax.tree.map` takes the taps of two variants of one program.
+    timings: tuple[tuple[str, str, Timing], ...] = dataclasses.field(default=(), compare=False)
+    # The paths of the outermost modules, without a method or a number.
+    roots: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+    # Each path that has an alias, with it. Unlike a `PathMap`, this has those of skipped sites too.
+    aliases: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
+
+    def __post_init__(self) -> None:
+        # In one order whoever made them, so that a capture and its loaded copy have equal pytree structures.
+        object.__setattr__(self, "ranks", tuple(sorted(self.ranks)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Contents:
     """The attributes of `Taps`, which documents them."""
 
-    intermediates: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    inputs: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    carries: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    adjoints: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    input_adjoints: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    carry_adjoints: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    ran: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
-    trip_counts: Mapping[str, Any] = dataclasses.field(default_factory=PathMap)
+    intermediates: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    inputs: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    carries: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    adjoints: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    input_adjoints: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    carry_adjoints: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    ran: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    trip_counts: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     _summary: Summary = dataclasses.field(default=Summary(), metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        lacking: dict[str, list[str]] = {}
+        for path, attribute, _ in self._summary.skipped:
+            values = getattr(self, attribute, None)
+            if isinstance(values, PathMap) and path not in values._items:
+                lacking.setdefault(attribute, []).append(path)
+        for attribute, paths in lacking.items():
+            values, aliases = copy.copy(getattr(self, attribute)), dict(self._summary.aliases)
+            values._skipped = {path: aliases.get(path, path) for path in paths}
+            object.__setattr__(self, attribute, values)
 
     @property
     def skipped(self) -> Mapping[str, Mapping[str, str]]:
@@ -115,4 +196,4 @@ class Contents:
         reasons: dict[str, dict[str, str]] = {}
         for path, attribute, reason in self._summary.skipped:
             reasons.setdefault(path, {})[attribute] = reason
-        return PathMap(reasons)
+        return PathMap(reasons, dict(self._summary.aliases))
