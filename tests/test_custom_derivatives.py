@@ -342,3 +342,28 @@ def test_a_scope_in_a_backward_rule_under_a_bare_grad_is_captured_or_skipped(wra
     fn.defvjp(lambda x: (x, None), lambda _, g: (layer(W, g),))
     _, taps = jaxtap.transform(jax.grad(wrap(lambda x: fn(tap(x, "x")).sum())))(X)
     assert "backward/layer" in {*taps.intermediates, *taps.skipped}
+
+
+@gradients
+@pytest.mark.parametrize("closing", [closing_vjp, closing_jvp])
+def test_a_rule_may_close_over_a_value_that_an_inner_vmap_batches(gradient, closing):
+    loss = lambda x, scale: jax.vmap(lambda x, scale: closing(tap(x, "x"), scale + 1))(x, scale).sum()
+    grad, taps = jax.jit(gradient(loss))(X, XS[0])
+    assert_close((grad, taps.adjoints["x"]), (XS[0] + 1,) * 2)
+
+
+@gradients
+def test_a_forward_rule_may_close_over_a_traced_value(gradient):
+    def loss(x, scale):
+        scale = scale + 1
+        fn = jax.custom_vjp(lambda x: x)
+        fn.defvjp(lambda x: (x, 2 * scale), lambda saved, g: (g * saved,))
+        return fn(tap(x, "x")).sum()
+
+    assert_close(jax.jit(gradient(loss))(X, XS[0])[0], jax.jit(jax.grad(loss))(X, XS[0]))
+
+
+def test_a_second_derivative_flows_through_what_a_rule_closes_over():
+    inner = lambda scale: (jax.grad(lambda x: energy(closing_vjp(tap(x, "x"), scale**2)))(X) ** 2).sum()
+    expected = jax.grad(inner)(XS[0])
+    assert_close([jaxtap.grad_with_taps(inner)(XS[0])[0], jaxtap.transform(jax.grad(inner))(XS[0])[0]], [expected] * 2)

@@ -79,9 +79,13 @@ def test_outputs_may_differ_in_rounding_only():
         assert not agree("a 0.411 (100,)", wrong)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.name
+)
 def test_a_page_prints_what_it_shows(page):
-    results = list(run_page(page.read_text("utf-8")))
+    text = page.read_text("utf-8")
+    results = list(run_page(text))
+    assert len(results) == text.count("```python") > 0
     for example, printed in results:
         if example["shown"] is not None:
             assert agree(example["shown"], printed), f"{example['code']}\nprints\n\n{printed}"

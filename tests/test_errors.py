@@ -222,3 +222,13 @@ def test_a_call_leaves_no_trace_on_a_module_or_on_a_class_defined_during_it():
 def test_a_result_that_hides_arrays_in_an_object_that_is_no_pytree_is_refused():
     with pytest.raises(TypeError, match="SimpleNamespace"):
         jaxtap.transform(lambda x: types.SimpleNamespace(y=tap(2 * x, "y")))(X)
+
+
+def test_an_adjoint_that_is_stored_whole_before_it_is_reduced_counts_toward_max_bytes():
+    def penalised(x):
+        loss = lambda x: (jax.checkpoint(lambda x: jax.numpy.sin(tap(x, "x")))(x) ** 2).sum()
+        value, grad = jax.value_and_grad(loss)(x)
+        return value + (grad**2).sum()
+
+    with pytest.raises(ValueError, match=r"adjoints\['x'\], whose parts are stored whole"):
+        jaxtap.grad_with_taps(penalised, reduce=jaxtap.rms, max_bytes=XS.nbytes)(XS)

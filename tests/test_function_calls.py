@@ -2,11 +2,13 @@
 
 import contextlib
 import cProfile
+import dataclasses
 import functools
 import pstats
 import re
 import sys
 import threading
+import weakref
 
 import flax.linen as nn
 import jax
@@ -56,7 +58,6 @@ class Holder:
         return jnp.tanh(x @ W)
 
 
-MAPPED = jax.vmap(project)
 decorated = pytest.mark.parametrize(
     "fn",
     [
@@ -66,7 +67,7 @@ decorated = pytest.mark.parametrize(
         jax.jit(project),
         jax.jit(project, inline=True),
         jax.checkpoint(project),
-        MAPPED,
+        jax.vmap(project),
         with_vjp(project),
         with_jvp(jax.jit(project)),
         Holder().project,
@@ -148,22 +149,103 @@ def test_a_result_that_others_hold_too_has_a_value_and_refuses_the_rest():
 
     _, taps = jaxtap.grad_with_taps(loss, where="recall()")(X)
     assert_close((taps.intermediates["recall()"], taps.adjoints["recall()"]), ((2 * X, X), (np.ones(X.shape), None)))
-    assert "leaves [1] twice or without computing them" in taps.skipped["recall()"]["adjoints"]
-    with pytest.raises(ValueError, match=r"'recall\(\)'.*without computing them.*jaxtap.tap"):
+    assert "leaves [1] are arrays that come twice" in taps.skipped["recall()"]["adjoints"]
+    with pytest.raises(ValueError, match=r"'recall\(\)'.*other code holds too.*jaxtap.tap"):
         jaxtap.patch(loss, intermediates={"recall()": lambda pair: pair})(X)
 
 
-def test_a_function_still_writes_to_the_dict_that_it_is_given():
-    def remember(cache, x):
-        cache["last"] = cache["last"] + x
-        return 2 * x
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Cache:
+    last: jax.Array
+
+
+WATCHING = {
+    "values": lambda f, where: lambda x: jaxtap.transform(f, where=where, capture="intermediates")(x)[0],
+    "inputs": lambda f, where: lambda x: jaxtap.transform(f, where=where, capture="inputs")(x)[0],
+    "adjoints": lambda f, where: lambda x: jaxtap.value_and_grad_with_taps(f, where=where)(x)[0][0],
+    "edit": lambda f, where: jaxtap.patch(f, intermediates={where: lambda value: value}),
+}
+
+
+@pytest.mark.parametrize("watch", WATCHING.values(), ids=WATCHING)
+def test_a_watched_function_gets_its_arguments_as_they_are(watch):
+    masks = {}
+
+    def work(cache, query, key, masked, rows, table):
+        cache.last = cache.last + query
+        return (2 if query is key else 3) * masks.get(id(masked), 0) * query[rows] * np.cos(table)
 
     def fn(x):
-        cache = {"last": x}
-        return remember(cache, x) + cache["last"]
+        cache, masked = Cache(x), 2 * x
+        masks[id(masked)] = 5
+        weakref.finalize(masked, masks.pop, id(masked), None)  # As Keras keeps an array's mask.
+        return work(cache, x, x, masked, np.array([True, False]), np.ones(3)).sum() + cache.last.sum()
 
-    for capture in ("inputs", "intermediates"):
-        assert_close(jaxtap.transform(fn, where="remember()", capture=capture)(X)[0], 4 * X)
+    assert_close(jax.jit(watch(fn, "work()"))(X), fn(X))
+
+
+def test_inputs_in_a_container_have_adjoints_and_edits_at_the_call_alone():
+    def scaled(cache):
+        return 3 * cache.last
+
+    loss = lambda x: (scaled(Cache(x)) + x).sum()
+    _, taps = jaxtap.grad_with_taps(loss, where="scaled()", capture="input_adjoints")(X)
+    assert_close(taps.input_adjoints["scaled()"], Cache(np.full(X.shape, 3)))
+    assert_close(jaxtap.patch(loss, inputs={"scaled()": lambda cache: Cache(0 * cache.last)})(X), X.sum())
+
+
+def test_one_array_as_two_inputs_has_two_adjoints():
+    def attend(query, key):
+        return (query + 2 * key).sum()
+
+    _, taps = jaxtap.grad_with_taps(lambda x: attend(x, x), where="attend()", capture="input_adjoints")(X)
+    assert_close(taps.input_adjoints["attend()"], (np.ones(X.shape), np.full(X.shape, 2)))
+
+
+def test_a_frozen_argument_that_is_returned_has_an_adjoint():
+    _, taps = jaxtap.grad_with_taps(lambda w, x: (skip(x) * w).sum(), where="skip()")(X, XS[0])
+    assert_close(taps.adjoints["skip()"], X)
+
+
+@pytest.mark.parametrize("outer", [jaxtap.transform, jaxtap.grad_with_taps])
+def test_the_value_of_a_scope_does_not_depend_on_the_calls_that_are_selected(outer):
+    def first(x, unused):
+        return 1 * x
+
+    def fn(x):
+        h = x + 1
+        with jax.named_scope("scope"):
+            y, unused, h = 2 * x, 3 * x, skip(h)
+        return (first(y, unused) + h).sum()
+
+    assert_close(outer(fn, where=["scope", "skip()", "first()"])(X)[1].intermediates["scope"], 2 * X)
+
+
+@pytest.mark.parametrize("axes", [(None, 0), (1, 1)], ids=["shared", "own"])
+def test_a_backward_rule_below_vmaps_sees_one_example(axes):
+    def affine(w, x):
+        return jnp.tanh(w * x)
+
+    clip = lambda adjoints: jax.tree.map(lambda each: each / (1 + jnp.linalg.norm(each)), adjoints)
+    by_hand = jax.custom_vjp(affine)
+    by_hand.defvjp(lambda *args: jax.vjp(affine, *args), lambda pull, g: clip(pull(g)))
+    loss = lambda fn: lambda w, xs: energy(jax.vmap(jax.vmap(fn, (None, 0)), axes)(w, xs))
+    w = X[0] if axes[0] is None else X.T
+    rule = lambda call, adjoint: (clip(call.pullback(adjoint)[0]), call.weights)
+    found = jax.jit(jax.grad(jaxtap.patch(loss(affine), backward={"affine()": rule}), (0, 1)))(w, XS)
+    assert_close(found, jax.jit(jax.grad(loss(by_hand), (0, 1)))(w, XS))
+
+
+def test_a_backward_rule_below_a_vmap_inside_jax():
+    q = XS[None]
+    loss = lambda q: energy(jax.nn.dot_product_attention(q, q, q))
+    frozen = jaxtap.patch(loss, intermediates={"softmax()": jax.lax.stop_gradient})
+    ruled = jaxtap.patch(loss, backward={"softmax()": lambda call, adjoint: (None, None)})
+    default = jaxtap.patch(loss, backward={"softmax()": lambda call, adjoint: call.pullback(adjoint)})
+    assert_close(
+        *(jax.jit(lambda q, fs=fs: [jax.grad(f)(q) for f in fs])(q) for fs in ([ruled, default], [frozen, loss]))
+    )
 
 
 @decorated
@@ -174,8 +256,7 @@ def test_edits_and_backward_rules_of_a_call(fn):
     expected = jax.grad(loss)(X)
     assert_close(jax.grad(jaxtap.patch(loss, adjoints={"project()": lambda g: 3 * g}))(X), 3 * expected)
     rule = lambda call, g: (call.pullback(g)[0] + call.inputs * call.output, call.weights)
-    if fn is not MAPPED:  # A rule cannot apply under the function's own vmap.
-        assert_close(jax.grad(jaxtap.patch(loss, backward={"project()": rule}))(X), expected + X * y)
+    assert_close(jax.grad(jaxtap.patch(loss, backward={"project()": rule}))(X), expected + X * y)
 
 
 def test_calls_are_streamed_with_their_steps_and_adjoints():
@@ -232,6 +313,10 @@ def test_a_wildcard_leaves_out_libraries_and_entry_methods_and_calls_add_nothing
         "NnxNet.encode/gelu()",
     ]
     assert paths(NnxNet().encode, None, X) == paths(NnxNet().encode, "**", X) == ["NnxNet.encode"]
+
+
+def test_a_wildcard_leaves_out_what_jax_calls_for_an_einsum():
+    assert paths(lambda x: project(jnp.einsum("ij,ij->ij", x, x)), "*()", X) == ["project()"]
 
 
 def test_a_function_has_one_path_whether_or_not_a_librarys_namesake_is_seen():
@@ -361,6 +446,8 @@ def test_a_masked_softmax_is_what_the_call_returned(gradient, has_rule):
         ("@gelu", "'gelu()'"),
         ("porject()", "'project()'"),
         ("tanh", "'@tanh'"),
+        ("jax.nn.GELU", "'gelu()'"),
+        ("@dot", "'@dot_general'"),
     ],
 )
 def test_a_pattern_that_matches_nothing_suggests_an_op_or_a_call(where, meant):

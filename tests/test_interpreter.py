@@ -234,6 +234,7 @@ def test_a_site_in_any_other_body_is_captured_or_reported(holder, name, recwarn)
     fn = lambda x: tap(holder(name, x), "outer")
     y, taps = jax.jit(jaxtap.transform(fn))(X)
     assert_close((y, taps.intermediates["outer"]), (2 * X, 2 * X))
+    assert jax.make_jaxpr(jaxtap.transform(fn))(X).effects == jax.make_jaxpr(fn)(X).effects
     if "inner" in taps.intermediates:
         assert_close(taps.intermediates["inner"], 2 * X)
     else:
@@ -283,3 +284,25 @@ def test_jax_has_no_primitive_with_a_body_that_nobody_has_looked_at():
     found = set(primitives_bound_with_a_body())
     assert found >= REWRITTEN
     assert found <= REWRITTEN | REPORTED, "Give each new primitive a rule, or check that its sites are reported."
+
+
+# jaxtap turns these into constructs that it rewrites.
+HIJAX_REWRITTEN = {"RematTraced", "CustomVJPTraced", "CustomJVPTraced", "CustomRoot"}
+# These have their bodies among their parameters, where jaxtap looks for sites to report.
+HIJAX_REPORTED = {"Scan3", "OptRemat", "Fusible", "CustomRemat"}
+
+
+def hijax_primitives_with_a_body():
+    for path in pathlib.Path(jax.__file__).parent.rglob("*.py"):
+        text = path.read_text(encoding="utf-8")
+        for node in ast.walk(ast.parse(text)) if "HiPrim" in text else ():
+            if isinstance(node, ast.ClassDef) and any("HiPrim" in ast.unparse(base) for base in node.bases):
+                [constructor] = [each for each in node.body if getattr(each, "name", "") == "__init__"] or [None]
+                if constructor and re.search(r"jaxpr|traced", ast.unparse(constructor.args)):
+                    yield node.name
+
+
+def test_jax_has_no_hijax_primitive_with_a_body_that_nobody_has_looked_at():
+    found = set(hijax_primitives_with_a_body())
+    assert found >= {"RematTraced", "CustomVJPTraced"}
+    assert found <= HIJAX_REWRITTEN | HIJAX_REPORTED, "Describe each new one in constructs.py, or check its report."

@@ -319,3 +319,22 @@ def test_two_scans_of_one_body_keep_their_adjoints_apart():
     loss = lambda x: lax.scan(body, lax.scan(body, x, length=2)[0], length=2)[0]
     _, taps = jaxtap.transform(jax.grad(loss), where="doubled")(1.0)
     assert listed(taps.adjoints) == {"doubled#0": [8, 4], "doubled#1": [2, 1]}
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Particle:
+    def __init__(self, position, speed):
+        self.position, self.speed = position, speed
+
+    def tree_flatten_with_keys(self):
+        return [("position", self.position), ("speed", self.speed)], None
+
+    @classmethod
+    def tree_unflatten(cls, _, children):
+        return cls(*children)
+
+
+def test_a_carry_whose_keys_are_plain_strings_is_a_flat_tuple():
+    move = lambda _, particle: Particle(particle.position + particle.speed, 2 * particle.speed)
+    _, taps = jaxtap.transform(lambda speed: lax.fori_loop(0, 2, move, Particle(0.0, speed)).position)(1.0)
+    assert listed(taps.carries) == {"scan": ([1, 3], [2, 4])}

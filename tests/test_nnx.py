@@ -501,3 +501,14 @@ def test_a_linen_module_bridged_into_nnx_keeps_its_names():
     model = nnx.bridge.ToNNX(Mlp(), rngs=nnx.Rngs(0)).lazy_init(X)
     _, taps = jaxtap.transform(model, where="out")(X)
     assert_close(dict(taps.intermediates), {"ToNNX/Mlp/out": model(X)})
+
+
+def test_an_error_about_an_argument_does_not_say_that_it_is_closed_over():
+    def change_in_a_rule(model, x):
+        fn = jax.custom_vjp(lambda x: model.first.w.set_value(x.T @ x) or x)
+        fn.defvjp(lambda x: (x, None), lambda _, g: (g,))
+        return fn(x)
+
+    with pytest.raises(Exception, match="Cannot mutate") as caught:
+        jaxtap.transform(change_in_a_rule)(Pair(), X)
+    assert "closed over" not in "".join([str(caught.value), *getattr(caught.value, "__notes__", [])])

@@ -746,3 +746,12 @@ def test_a_value_that_one_edit_leaks_to_another_names_the_way_out(body, outer, u
 def test_one_edit_may_pass_a_value_to_another_in_the_same_body_or_within_it():
     fn = jax.jit(lambda x: jax.checkpoint(lambda x: tap(x, "second"))(tap(x, "first")))
     assert patch(fn, intermediates=passing_on(jnp.add))(1.0) == 3
+
+
+@pytest.mark.skipif(not hasattr(jax.custom_vjp, "defvjp_with_logs"), reason="This JAX has no backward logs.")
+def test_a_rule_that_calls_the_pullback_passes_on_what_custom_rules_log():
+    logged = jax.custom_vjp(lambda x: x)
+    logged.defvjp_with_logs(lambda x: (x, None), lambda _, g: ((g,), {"seen": g}))
+    wave = jax.named_scope("wave")(lambda x: jnp.sin(logged(x)))
+    _, logs = jax.grad(patch(wave, backward={"wave": lambda call, g: call.pullback(2 * g)}), with_logs=True)(1.0)
+    np.testing.assert_allclose(logs["seen"], 2 * np.cos(1), rtol=1e-6)

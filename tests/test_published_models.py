@@ -111,6 +111,22 @@ def test_generate_can_be_steered(generating):
     assert steered.tolist() == expected.tolist() != jax.jit(generate)(TOKENS).tolist()
 
 
+def test_a_watched_call_keeps_the_mask_that_keras_ties_to_an_array():
+    import keras
+
+    embedding, pooling = keras.layers.Embedding(4, 1, mask_zero=True), keras.layers.GlobalAveragePooling1D()
+    embedding.build()
+    embedding.set_weights([np.float32([[100], [1], [2], [3]])])
+
+    def head(hidden):
+        return pooling(hidden).sum()
+
+    (mean, _), taps = jaxtap.value_and_grad_with_taps(lambda w, tokens: w * head(embedding(tokens)), where="head()")(
+        1.0, jnp.array([[1, 2, 0]])
+    )
+    assert mean == taps.intermediates["head()"] == 1.5
+
+
 def test_each_layer_is_streamed_during_a_keras_fit():
     import keras
 

@@ -1,8 +1,10 @@
 """Every lowering against a Python unrolling, on random programs.
 
-JAXTAP_PROGRAMS sets how many programs each test tries, and JAXTAP_SEED which ones.
+JAXTAP_PROGRAMS sets how many programs each test tries, and JAXTAP_SEED which ones. A third of them run with
+JAX's flags for its next `remat` and custom derivatives.
 """
 
+import contextlib
 import dataclasses
 import os
 
@@ -11,6 +13,7 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import strategies as st
+from models import upgraded_jax
 from random_programs import MAX_STEPS, Construct, Unrolling, as_jax, blocks
 from stepping import step_through
 
@@ -27,7 +30,17 @@ def random_programs(count, **strategies):
         max_examples=count, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
     )
     strategies |= {"block": blocks(), "compiled": st.sampled_from([False] * 9 + [True])}
-    return lambda test: hypothesis.seed(seed)(settings(hypothesis.given(**strategies)(test)))
+
+    def decorate(test):
+        def with_flags(upgraded, arguments):
+            with upgraded_jax() if upgraded else contextlib.nullcontext():
+                test(**arguments)
+
+        with_flags.__name__ = test.__name__
+        given = hypothesis.given(st.sampled_from([False, False, True]), st.fixed_dictionaries(strategies))
+        return hypothesis.seed(seed)(settings(given(with_flags)))
+
+    return decorate
 
 
 def close(found, expected, message=""):

@@ -75,6 +75,8 @@ def test_an_init_on_its_own_or_of_another_model_is_selected():
     assert paths(Mlp().init, "hidden", jax.random.key(0), X) == ["Mlp/hidden"]
     other = lambda x: (nn.LayerNorm().init(jax.random.key(0), x), Mlp().apply(MLP, x))
     assert paths(other, "/*", X) == ["LayerNorm", "Mlp"]
+    probed = lambda x: Mlp(name="probe").init_with_output(jax.random.key(0), Mlp().apply(MLP, x))[0]
+    assert paths(probed, Mlp, X) == ["Mlp", "probe"]
 
 
 def test_the_same_holds_for_haiku():

@@ -9,6 +9,7 @@ from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from models import equations
 
 import jaxtap
 from jaxtap import tap
@@ -569,7 +570,44 @@ def test_bad_options(options, error, message):
 
 
 def test_a_site_that_cannot_be_streamed_is_not_passed_over_silently(log):
-    with pytest.raises(ValueError, match="condition of a while_loop"):
-        jaxtap.stream(lambda x: jax.lax.while_loop(lambda x: jaxtap.tap(x, "test") < 1, jnp.exp, x), log, where="test")(
-            0.7
-        )
+    with pytest.raises(ValueError, match="no code outside the scope uses"):
+        jaxtap.stream(lambda x: (jax.named_scope("unused")(jnp.exp)(x), x)[1], log, where="unused")(0.7)
+
+
+@pytest.mark.parametrize("buffer", [1, 2])
+@pytest.mark.parametrize("unroll", [4, True])
+def test_the_events_of_an_unrolled_scan_arrive_in_order(unroll, buffer):
+    fn = lambda xs: jax.lax.scan(lambda c, x: (c, jaxtap.tap(jnp.tanh(x @ x).sum(), "y")), 0.0, xs, unroll=unroll)[1]
+    events = []
+    jax.jit(jaxtap.stream(fn, events.append, where="y", buffer=buffer))(jnp.ones((16, 64, 64)))
+    jax.effects_barrier()
+    assert [event.step for event in events] == [(step,) for step in range(16)]
+
+
+@pytest.mark.parametrize("options", [{}, {"buffer": 1, "every": 2}, {"buffer": 3, "when": lambda x: x.sum() > 0}])
+@pytest.mark.parametrize("loop", ["scan", "while"])
+def test_a_loop_step_has_one_conditional_for_all_its_sites(loop, options):
+    def step(x):
+        return sum(jaxtap.tap(x[:size] + 1, f"site{size}").sum() for size in range(1, 5)) + x
+
+    scan = lambda x: jax.lax.scan(lambda x, _: (step(x), None), x, length=1000)[0]
+    fn = scan if loop == "scan" else lambda x: jax.lax.while_loop(lambda x: x[0] < 9, step, x)
+    jaxpr = jax.make_jaxpr(jaxtap.stream(fn, **options))(jnp.ones(4))
+    [body] = [
+        eqn.params.get("body_jaxpr") or eqn.params["jaxpr"] for eqn in equations(jaxpr) if eqn.primitive.name == loop
+    ]
+    assert [eqn.primitive.name for eqn in equations(body)].count("cond") == 1
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_shard_map_may_leave_two_axes_unmapped(kind):
+    mesh, stage = jax.make_mesh((2, 2, 1), ("stage", "data", "model"), (kind,) * 3), jax.sharding.PartitionSpec("stage")
+    fn = jax.shard_map(lambda x: jaxtap.tap(2 * x, "y"), in_specs=stage, out_specs=stage, axis_names={"stage"})
+    events, x = [], np.arange(8.0).reshape(2, 4)
+    with jax.set_mesh(mesh):
+        jax.jit(jaxtap.stream(fn, events.append))(jax.device_put(x, jax.sharding.PartitionSpec("stage", "data")))
+    jax.effects_barrier()
+    assert sorted((event.shard["stage"], event.value.tolist()) for event in events) == [
+        (0, [[0, 2, 4, 6]]),
+        (1, [[8, 10, 12, 14]]),
+    ]

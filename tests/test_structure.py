@@ -4,6 +4,7 @@ import ast
 import graphlib
 import pathlib
 import pickle
+import re
 
 import pytest
 
@@ -50,6 +51,12 @@ def test_no_import_runs_upward(imports):
 
 def test_no_import_runs_in_a_circle(imports):
     assert set(graphlib.TopologicalSorter(imports).static_order()) == set(imports)
+
+
+def test_only_two_files_know_a_primitive():
+    known = re.compile(r"primitive\.name *(==|!=|(not )?in\b)|\b(lax|primitives|compat)\.\w+_p\b")
+    files = {file.name for file in PACKAGE.rglob("*.py") if known.search(file.read_text())}
+    assert files == {"constructs.py", "primitives.py"}
 
 
 def test_taps_pickled_by_the_first_release_still_load():

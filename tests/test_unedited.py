@@ -193,14 +193,14 @@ def traced_before(fn, *args):
 def test_a_jaxpr_that_was_batched_beforehand_comes_with_a_warning():
     halve = lambda x: jax.lax.while_loop(lambda x: x > 1, jax.named_scope("half")(lambda x: x / 2), x)
     x = jnp.array([4.0, 2, 1])
-    with pytest.warns(jaxtap.JaxtapWarning, match="'half' was batched by vmap before jaxtap was called"):
+    with pytest.warns(jaxtap.JaxtapWarning, match="'half' was batched by vmap before jaxtap could"):
         _, taps = jaxtap.transform(traced_before(jax.vmap(halve), x), max_steps=2)(x)
     assert taps.carries["while"][0].tolist() == [[2, 1], [1, 0], [0, 0]]
     assert (taps.trip_counts["while"].tolist(), taps.intermediates["half"][0].tolist()) == ([2, 1, 0], [2, 1, 0.5])
 
 
 def test_a_jaxpr_that_was_differentiated_beforehand_has_its_sites_skipped():
-    with pytest.warns(jaxtap.JaxtapWarning, match="differentiated before jaxtap was called"):
+    with pytest.warns(jaxtap.JaxtapWarning, match="differentiated before jaxtap could"):
         _, taps = jaxtap.transform(traced_before(jax.grad(loss), X))(X)
     assert sorted(taps.skipped) == ["layer", "named", "scan"]
 
@@ -209,3 +209,40 @@ def test_a_scope_that_nothing_uses_is_reported_under_a_gradient_too():
     fn = jax.grad(lambda x: (layer(W, x), tap(x, "x").sum())[1])
     with pytest.warns(jaxtap.JaxtapWarning, match="no code outside the scope uses"):
         assert_taps(jaxtap.transform(fn)(X)[1], ({"x": X}, {"x": np.ones(X.shape)}))
+
+
+@pytest.mark.parametrize("name", [jax.named_scope("test")(jnp.abs), lambda x: tap(x, "test")], ids=["scope", "tag"])
+@pytest.mark.parametrize("outer", [jax.vmap, lambda f: lambda x: jax.jvp(f, (x[0],), (x[0],))], ids=["vmap", "jvp"])
+def test_a_site_in_a_loops_condition_is_reported_once_below_a_transformation(outer, name):
+    fn = outer(lambda x: jax.lax.while_loop(lambda x: name(x) < 5, lambda x: 2 * x, x))
+    with pytest.warns(jaxtap.JaxtapWarning, match="'test': it is in the condition"):
+        assert list(jaxtap.transform(fn, max_steps=3)(jnp.ones(2))[1].skipped) == ["test"]
+
+
+def test_a_scope_in_the_rule_of_a_custom_vmap_does_not_vanish():
+    wave = jax.custom_batching.custom_vmap(jax.named_scope("wave")(jnp.sin))
+    wave.def_vmap(lambda size, batched, x: (jax.named_scope("wave")(jnp.sin)(x), True))
+    with pytest.warns(jaxtap.JaxtapWarning, match="'wave' was batched"):
+        assert_close(jaxtap.transform(jax.vmap(wave))(X)[1].intermediates["wave"], np.sin(X))
+
+
+def test_a_custom_function_and_its_rules_get_python_arguments_as_under_a_plain_gradient():
+    head = jax.custom_vjp(lambda x, count, flag: x[:count])
+    head.defvjp(
+        lambda x, count, flag: (x[:count], flag) if flag else None,
+        lambda flag, g: (jnp.pad(g, (0, 1)) * (5 if flag else 1), None, None),
+    )
+    scale = jax.custom_jvp(lambda x, power: x**power)
+    scale.defjvp(lambda p, t: (p[0] ** p[1], t[0] * (7 if p[1] > 1 else 1)))
+    step = jax.jit(jax.grad(lambda x: scale(head(layer(W, x), 2, True), 2).sum()))
+    grad, taps = jaxtap.transform(step)(X[0])
+    assert_close((grad, taps.adjoints["layer"]), (step(X[0]), np.array([35, 35, 0])))
+
+
+@pytest.mark.filterwarnings("ignore::jaxtap.JaxtapWarning")
+def test_other_interpreters_still_run_a_vmap_with_a_scope():
+    from jax.experimental import jet, sparse
+
+    wave = jax.vmap(jax.named_scope("wave")(lambda x: jnp.sin(x)))
+    for fn in (sparse.sparsify(wave), lambda x: jet.jet(wave, (x,), ((x, x),))):
+        assert_close(jaxtap.transform(fn)(X)[0], fn(X))

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import Lowered, Runner, survey_call, wraps
+from jaxtap._api.pipeline import Lowered, Runner, survey_call
+from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.nnx_state import Packed
 from jaxtap._lowering.outputs import lower_to_outputs
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan

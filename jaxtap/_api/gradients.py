@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import Lowered, Runner, mark_all, trace, tracing, wraps
+from jaxtap._api.pipeline import Lowered, Runner, mark_all, trace, tracing
+from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.nnx_state import Packed
 from jaxtap._frontends.observe import is_stateful
 from jaxtap._lowering.outputs import lower_to_outputs

@@ -80,10 +80,12 @@ class Invocation:
         self.templates = [template for _, template in pieces]
         self.found = [leaf for leaves, _ in pieces for leaf in leaves]
         self.objects = [leaf for leaf in self.found if is_stateful(leaf)]
-        self.graph, state = nnx.split(self.objects, graph=True) if self.objects else (None, None)
+        # Hijax variables under a transformation cannot be split. They, and those that hold refs, change in place.
+        can_split = bool(self.objects) and not any(isinstance(node, Tracer) for node in nnx_state.nodes(self.objects))
+        self.graph, state = nnx.split(self.objects, graph=True) if can_split else (None, None)
         state_leaves, self.state = cut(state, _is_data)
-        # Variables that hold refs are changed in place, and need no help.
-        self.copies_objects = not any(isinstance(leaf, jax.Ref) for leaf in self.state.leaves)
+        has_refs = any(isinstance(leaf, jax.Ref) for leaf in self.state.leaves)
+        self.copies_objects = not self.objects or (can_split and not has_refs)
         self.leaves = [leaf for leaf in self.found if not is_stateful(leaf)] + state_leaves
         self.traced = [i for i, x in enumerate(self.leaves) if self.is_jitted or isinstance(x, jax.ShapeDtypeStruct)]
 

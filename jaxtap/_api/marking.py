@@ -3,12 +3,8 @@
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-import jax
-
-from jaxtap._api.pipeline import wraps
-from jaxtap._frontends.observe import mark_value
-from jaxtap._sites.labels import Call, Label
-from jaxtap._sites.session import begin_marking
+from jaxtap._api.wrapping import wraps
+from jaxtap._frontends.observe import mark_tag
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,12 +33,7 @@ def tap(value: R, name: str) -> R:
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"jaxtap.tap(value, name) needs a name that is a non-empty string, and got {name!r}.")
-    sessions = begin_marking()
-    if not sessions:
-        return value
-    call = Call("tag", name)
-    with jax.named_scope(Label(name, call, "silent")):
-        return mark_value(call, "intermediates", value, sessions[-1].needs)
+    return mark_tag(value, name)
 
 
 def instrument(fn: Callable[P, R]) -> Callable[P, R]:

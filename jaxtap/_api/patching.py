@@ -6,7 +6,8 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import Lowered, Runner, survey_call, wraps
+from jaxtap._api.pipeline import Lowered, Runner, survey_call
+from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.nnx_state import Packed
 from jaxtap._lowering.backward_rules import Rule
 from jaxtap._lowering.patches import lower_to_edits

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -122,13 +121,3 @@ class Runner:
             self._programs.move_to_end(key)
             if len(self._programs) > _CACHED_PROGRAMS:
                 self._programs.popitem(last=False)
-
-
-def wraps(fn: Any, caller: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Lends a wrapper the name, docstring and signature of `fn`, but none of a module's or `jit`'s attributes."""
-    if not callable(fn):
-        raise TypeError(
-            f"jaxtap.{caller} takes a function or a module, and got a {type(fn).__name__}. "
-            f"Write jaxtap.{caller}(fn)(*args), not jaxtap.{caller}(fn(*args))."
-        )
-    return functools.wraps(fn, updated=())

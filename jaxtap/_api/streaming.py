@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import Lowered, Runner, survey_call, wraps
+from jaxtap._api.pipeline import Lowered, Runner, survey_call
+from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.nnx_state import Packed
 from jaxtap._lowering.callbacks import Delivery, lower_to_callbacks
 from jaxtap._lowering.events import Event, Listener

@@ -1,9 +1,9 @@
 """Calls of plain Python functions as sites, for patterns such as `apply_rope()`.
 
-While a pattern asks for one, a profile function sees each function start and return. At the start it opens a scope
-and may replace the arguments. It cannot replace a result, so at the return it only leaves a request:
+While a pattern asks for one, a profile function sees each function start and return. It cannot replace a result, and
+to replace an argument could change what the function does. So it opens a scope, and leaves *requests* in the jaxpr:
 
-    def double(x):            x1 = alias x      # So that `return x` could be told from the caller's own `x`.
+    def double(x):            x1 = alias x      # Only for adjoints and edits: tells `return x` from the caller's `x`.
         return 2 * x          y = mul 2 x1
                               request y         # The annotator makes this a gate, and gives later readers its result.
 """
@@ -16,26 +16,27 @@ import fnmatch
 import functools
 import inspect
 import os
-import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
 import jax
 from jax.core import Tracer
 
-from jaxtap._frontends.observe import describe_value, holds_arrays, is_stateful, marked_inputs, running
+from jaxtap._frontends.frames import Slot, arguments, pass_instead, profiling
+from jaxtap._frontends.observe import describe_value, holds_arrays, is_stateful, running
 from jaxtap._interpreter import compat
 from jaxtap._sites import marks, session
 from jaxtap._sites.labels import Call, Label
 from jaxtap._sites.session import Needs
 from jaxtap._sites.sources import directories
-from jaxtap._sites.trees import bare, hides_tracers, is_array
+from jaxtap._sites.trees import bare, hides_tracers, is_array, is_inexact
 
 _JAXTAP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-_LIBRARIES = ("jax", "jaxlib", "numpy", "flax", "haiku", "equinox")
+_LIBRARIES = ("jax", "jaxlib", "numpy", "opt_einsum", "flax", "haiku", "equinox", "keras")
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # A function with a custom derivative is entered here, outside its rules. Within them it would have no adjoint.
 _CUSTOM_JVP, _CUSTOM_VJP = (compat.code_of(kind.__call__) for kind in (jax.custom_jvp, jax.custom_vjp))
@@ -67,39 +68,35 @@ def _own_code(fn: Any) -> CodeType | None:
     return getattr(fn, "__code__", None)
 
 
-def _arguments(frame: FrameType) -> dict[tuple[str, Any], Any]:
-    """The arguments of a function that has just started, in signature order, by parameter and place within it."""
-    code, (names, rest, keywords, values) = frame.f_code, inspect.getargvalues(frame)
-    positional = [name for name in names[: code.co_argcount] if name != names[0] or name not in ("self", "cls")]
-    given: dict[tuple[str, Any], Any] = {(name, None): values[name] for name in positional}
-    if rest is not None:
-        given |= {(rest, index): value for index, value in enumerate(values[rest])}
-    given |= {(name, None): values[name] for name in names[code.co_argcount :]}
-    if keywords is not None:
-        given |= {(keywords, name): value for name, value in values[keywords].items()}
-    return given
+def _aliased(call: Call, arguments: dict[Slot, Any], needs: Needs) -> dict[Slot, Any]:
+    """Gives arrays variables of their own, also within tuples, wherever the function could not tell."""
+    aliases: dict[int, Any] = {}
+
+    def can_alias(value: Any) -> bool:
+        if isinstance(value, Tracer):  # Keras keeps each array's mask by its identity, under a weak reference.
+            return is_array(value) and (compat.lowered(value) is not value or not weakref.getweakrefcount(value))
+        # The function may need a constant to stay one, so it is made a tracer only where an adjoint or edit needs it.
+        is_data = isinstance(value, jax.Array) and value.ndim > 0 and (needs.derivatives or needs.edits)
+        is_wanted = is_array(value) and (is_data or needs.inputs) and not compat.is_folding_constants()
+        return is_wanted and is_inexact(jax.typeof(value))
+
+    def aliased(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(aliased, value))
+        if not can_alias(value):
+            return value
+        if id(value) not in aliases or needs.inputs:  # Each input needs its own. Otherwise `query is key` stays true.
+            note = dataclasses.replace(marks.new_note(call, "inputs", bare(1), [value]), phase="alias")
+            [aliases[id(value)]] = marks.gate_p.bind(value, note=note)
+        return aliases[id(value)]
+
+    return {slot: aliased(value) for slot, value in arguments.items()}
 
 
-def _pass_instead(frame: FrameType, passed: dict[tuple[str, Any], Any]) -> None:
-    """Python writes these back to the function's variables when the profile function returns."""
-    variables = frame.f_locals
-    for (name, place), value in passed.items():
-        if place is None:
-            variables[name] = value
-        elif isinstance(place, str):
-            variables[name][place] = value
-        else:
-            variables[name] = (*variables[name][:place], value, *variables[name][place + 1 :])
-
-
-def _aliased(call: Call, value: Any) -> Any:
-    """A traced array under a new variable, also within tuples. A copy of any other container could be noticed."""
-    if type(value) is tuple:
-        return tuple(_aliased(call, item) for item in value)
-    if not (isinstance(value, Tracer) and is_array(value)):
-        return value
-    note = dataclasses.replace(marks.new_note(call, "inputs", bare(1), [value]), phase="alias")
-    return marks.gate_p.bind(value, note=note)[0]
+def _request(call: Call, slot: str, value: Any) -> None:
+    leaves, _, note = describe_value(call, slot, value)
+    constants = tuple((index, leaf) for index, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array))
+    marks.record(dataclasses.replace(note, phase="request", constants=constants), leaves)
 
 
 def _begins_module_call(code: CodeType) -> bool:
@@ -172,25 +169,26 @@ class _Watcher:
     def _start(self, frame: FrameType, calls: list[Call]) -> None:
         needs, stack = session.begin_marking()[-1].needs, contextlib.ExitStack()
         self._running.append((frame, calls, stack))
-        passed = _arguments(frame)
+        passed = arguments(frame)
         for call in calls:
             stack.enter_context(jax.named_scope(Label(call.name, call, "silent")))
-            if needs.inputs or needs.edits:
-                passed = stack.enter_context(marked_inputs(call, passed, needs))
-            else:
-                passed = {key: _aliased(call, value) for key, value in passed.items()}
-        _pass_instead(frame, passed)
+            if needs.edits or needs.derivatives or compat.is_differentiating():
+                passed = _aliased(call, passed, needs)
+                pass_instead(frame, passed)
+            if needs.inputs:
+                inputs = tuple(filter(holds_arrays, passed.values()))
+                _request(call, "inputs", inputs[0] if len(inputs) == 1 else inputs)
         if _is_custom_call(frame):
             stack.enter_context(session.running_user_code(calls[0].name.removesuffix("()").lstrip("_")))
 
     def _finish(self, result: Any) -> None:
         _, calls, stack = self._running.pop()
+        # A function such as `get_config` computes nothing, and is no site. Nor is one that raised.
+        is_named = calls[-1].name.removesuffix("()") in session.sessions()[-1].needs.calls
+        is_site = holds_arrays(result) or (is_named and hides_tracers(result) and not is_stateful(result))
         with stack:
-            # A function such as `get_config` computes nothing, and is no site. Nor is one that raised.
-            if holds_arrays(result) or (hides_tracers(result) and not is_stateful(result)):
-                for call in reversed(calls):
-                    leaves, _, note = describe_value(call, "intermediates", result)
-                    marks.record(dataclasses.replace(note, phase="request"), leaves)
+            for call in reversed(calls) if is_site else ():
+                _request(call, "intermediates", result)
 
 
 def _is_protocol(name: str) -> bool:
@@ -203,40 +201,6 @@ def _wants_softmax(needs: Needs) -> bool:
 
 
 @contextlib.contextmanager
-def _profiling(watcher: _Watcher) -> Iterator[Callable[[], bool]]:
-    """Installs the watcher beside whatever watches the thread already. Gives a test of whether it is still there."""
-    previous: Any = sys.getprofile()
-
-    def profile(frame: FrameType, event: str, arg: Any) -> None:
-        if callable(previous):
-            previous(frame, event, arg)
-        watcher.notice(frame, event, arg)
-
-    def trace(frame: FrameType, event: str, arg: Any) -> Any:
-        watcher.notice(frame, event, arg)
-        frame.f_trace_lines = False
-        return trace if watcher.is_following(frame) else None
-
-    # Before Python 3.12, cProfile takes the place of the profile function and cannot be called from Python.
-    is_cprofile = previous is not None and not callable(previous)
-    resume = getattr(previous, "enable") if is_cprofile else functools.partial(sys.setprofile, previous)  # noqa: B009
-    if is_cprofile and sys.gettrace() is None:
-        sys.settrace(trace)
-        try:
-            yield lambda: sys.gettrace() is trace
-        finally:
-            if sys.gettrace() is trace:
-                sys.settrace(None)
-        return
-    sys.setprofile(profile)
-    try:
-        yield lambda: sys.getprofile() is profile
-    finally:
-        if sys.getprofile() is profile:
-            resume()
-
-
-@contextlib.contextmanager
 def watching_calls(needs: Needs) -> Iterator[None]:
     """Makes the calls that `needs` asks for leave marks on this thread. If it asks for none, nothing is installed."""
     if not (needs.calls or _wants_softmax(needs)) or getattr(_thread, "is_watching", False):
@@ -244,7 +208,7 @@ def watching_calls(needs: Needs) -> Iterator[None]:
         return
     watcher, _thread.is_watching = _Watcher(), True
     try:
-        with _profiling(watcher) as is_installed:
+        with profiling(watcher) as is_installed:
             yield
             if not is_installed():
                 raise RuntimeError(

@@ -16,7 +16,7 @@ from jax.extend import source_info_util
 
 from jaxtap._errors import explain
 from jaxtap._interpreter import compat
-from jaxtap._sites import gaps, marks
+from jaxtap._sites import marks
 from jaxtap._sites.labels import Address, Call, Label
 from jaxtap._sites.session import Needs, Session, begin_marking
 from jaxtap._sites.trees import Template, cut, flatten, hides_tracers, is_array, is_inexact, is_number
@@ -83,7 +83,7 @@ def describe_value(call: Call, slot: str, value: Any) -> tuple[list[Any], Templa
     note = dataclasses.replace(marks.new_note(call, slot, template, leaves), gated=(), constants=constants)
     if slot == "intermediates" and (hiding := [leaf for leaf in template.leaves if _hides_arrays(leaf)]):
         kind = type(jax.typeof(hiding[0]) if isinstance(hiding[0], Tracer) else hiding[0]).__name__
-        note = dataclasses.replace(note, **{"caveat" if leaves else "problem": gaps.hides_arrays(kind)})
+        note = note.lacking(kind)
     return leaves, template, note
 
 
@@ -106,6 +106,16 @@ def mark_value(call: Call, slot: str, value: Any, needs: Needs, *, is_table: boo
     constants = tuple((index, number) for index, number in note.constants if index not in gated)
     marked = marks.mark(dataclasses.replace(note, gated=gated, constants=constants), leaves)
     return template.fill(marked) if gated else value
+
+
+def mark_tag(value: Any, name: str) -> Any:
+    """What `tap` does."""
+    sessions = begin_marking()
+    if not sessions:
+        return value
+    call = Call("tag", name)
+    with jax.named_scope(Label(name, call, "silent")):
+        return mark_value(call, "intermediates", value, sessions[-1].needs)
 
 
 def _hides_arrays(leaf: Any) -> bool:
@@ -131,7 +141,7 @@ def holds_arrays(value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def marked_inputs(call: Call, given: Mapping[Any, Any], needs: Needs) -> Iterator[dict[Any, Any]]:
+def _marked_inputs(call: Call, given: Mapping[Any, Any], needs: Needs) -> Iterator[dict[Any, Any]]:
     """Marks the arguments that hold arrays, which come in signature order. Gives those to pass in their place."""
     keys = [key for key, value in given.items() if holds_arrays(value)]
     if len(keys) == 1:
@@ -235,7 +245,7 @@ def observe(
         if session.needs.weights:
             mark_value(call, "weights", front_end.weights(module), session.needs)
         if session.needs.inputs:
-            passed = stack.enter_context(marked_inputs(call, _in_signature_order(method, args, kwargs), session.needs))
+            passed = stack.enter_context(_marked_inputs(call, _in_signature_order(method, args, kwargs), session.needs))
             args, kwargs = [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
         is_table = not (args and is_array(args[0])) and not holds_arrays((args, kwargs))
         try:

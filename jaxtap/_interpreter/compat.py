@@ -51,6 +51,9 @@ DIFFERENTIATIONS = ((ad, "linearize"), (ad, "jvp"))
 BATCHING = (batching, "batch")
 # A trace calls this for each value that it did not make.
 CONSTANTS = (partial_eval.DynamicJaxprTrace, "new_const")
+# And these for each call of a function with a custom derivative.
+CUSTOM_JVP_CALLS = (partial_eval.DynamicJaxprTrace, "process_custom_jvp_call")
+CUSTOM_VJP_CALLS = (partial_eval.DynamicJaxprTrace, "process_custom_vjp_call")
 
 _JAX_SOURCE = os.path.join(os.path.dirname(jax.__file__), "_src", "")
 
@@ -198,6 +201,11 @@ def classic_custom_calls() -> Iterator[None]:
 # Types.
 
 
+def initial_type(var: Var) -> Any:
+    """The type with which to trace a jaxpr's argument again. In 0.10, that of a mutable value has a state."""
+    return core.AvalQDD(var.aval, var.initial_qdd) if _IS_0_10 and var.aval.has_qdd else var.aval
+
+
 def vary(value: Any, axes: frozenset[str]) -> Any:
     """`value`, typed as differing between the shards of `axes`."""
     missing = tuple(sorted(axes - frozenset(jax.typeof(value).manual_axis_type.varying)))
@@ -221,14 +229,6 @@ def zeros(aval: Any) -> Any:
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
         return placed_like(jax.numpy.zeros(aval.shape, aval.dtype), aval)
     return ad_util.zeros_like_aval(aval)
-
-
-def cast_weakly(value: Any, aval: Any) -> Any:
-    """`value` with the dtype of `aval`, weak if that is."""
-    if jax.typeof(value).weak_type == aval.weak_type and jax.typeof(value).dtype == aval.dtype:
-        return value
-    params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
-    return jax.lax.convert_element_type_p.bind(value, **params)
 
 
 # Configuration.
@@ -276,8 +276,17 @@ def staging_trace() -> object | None:
     return next((trace for trace in _traces() if isinstance(trace, partial_eval.DynamicJaxprTrace)), None)
 
 
+def is_staging() -> bool:
+    """Whether primitives go straight into a jaxpr."""
+    return isinstance(core.trace_ctx.trace, partial_eval.DynamicJaxprTrace)
+
+
 def is_differentiating() -> bool:
     return any(isinstance(trace, JVPTrace | LinearizeTrace) for trace in _traces())
+
+
+def is_right_under_differentiation(trace: Any) -> bool:
+    return isinstance(trace.parent_trace, JVPTrace | LinearizeTrace)
 
 
 def is_staging_tracer(value: object) -> bool:
@@ -418,6 +427,11 @@ def is_jax_function(jaxpr: Jaxpr) -> bool:
 def is_jax_rule(rule: Any) -> bool:
     """Whether a custom call's rule is one of JAX's own."""
     return f" at {_JAX_SOURCE}" in rule.debug_info.func_src_info
+
+
+def is_defjvps_rule(rule: Any) -> bool:
+    """Whether a custom call's rule is JAX's wrapper around those of `defjvps`, which may be anyone's."""
+    return f" at {code_of(jax.custom_jvp.defjvps).co_filename}:" in rule.debug_info.func_src_info
 
 
 def is_within(fn: Callable[..., Any], eqn: JaxprEqn) -> bool:

@@ -75,6 +75,7 @@ class Construct:
     is_if_else: bool = False  # `lax.cond` stores its branches in the opposite order of their tracing.
     is_recomputation: bool = False  # The backward pass of a `remat`.
     has_user_rules: bool = False
+    may_close_over: bool = False  # Whether its rules could read values that are not its operands.
     solver: Solver | None = None
     # What `hijax.py` can turn it into. Until then it is opaque.
     classic_kind: Kind | None = None
@@ -116,8 +117,15 @@ def _custom(params: dict[str, Any]) -> Construct:
     # A user may also give rules to one of JAX's functions, such as `jnp.round`.
     is_jax = compat.is_jax_function(body) and compat.is_jax_rule(rule)
     solver = Solver(body, tuple(range(len(compat.opened(body).invars)))) if compat.is_old_root(body) else None
-    name = _function_name(body)
-    return Construct(Kind.CUSTOM, name, (body,), consts=params["num_consts"], has_user_rules=not is_jax, solver=solver)
+    return Construct(
+        Kind.CUSTOM,
+        _function_name(body),
+        (body,),
+        consts=params["num_consts"],
+        has_user_rules=not is_jax,
+        may_close_over=not is_jax or compat.is_defjvps_rule(rule),
+        solver=solver,
+    )
 
 
 def _cond(params: dict[str, Any]) -> Construct:
@@ -183,7 +191,9 @@ def _hijax(params: dict[str, Any]) -> Construct:
     if kind in (compat.HiCustomJvp, compat.HiCustomVjp) and is_classic:
         is_jax = compat.is_jax_function(bodies[0])
         name = _function_name(bodies[0])
-        return Construct(Kind.OPAQUE, name, bodies, has_user_rules=not is_jax, classic_kind=Kind.CUSTOM)
+        return Construct(
+            Kind.OPAQUE, name, bodies, has_user_rules=not is_jax, may_close_over=not is_jax, classic_kind=Kind.CUSTOM
+        )
     return Construct(Kind.OPAQUE if bodies else Kind.PLAIN, compat.hijax_p.name, bodies)
 
 
@@ -203,20 +213,14 @@ CONSTRUCTS: dict[Primitive, Callable[[dict[str, Any]], Construct]] = {
 }
 
 
-def _jaxprs_in(value: Any, *, is_static: bool = False) -> Iterator[Jaxpr]:
-    """The jaxprs in a parameter. Equinox's primitives, such as lineax's, keep theirs in the static part of a pytree."""
+def _jaxprs_in(value: Any) -> Iterator[Jaxpr]:
     if compat.is_jaxpr(value):
         yield value
     elif isinstance(value, jax.stages.Traced):
         yield value.jaxpr
-    elif isinstance(value, tuple | list):
+    elif isinstance(value, tuple):
         for item in value:
-            yield from _jaxprs_in(item, is_static=is_static)
-    elif isinstance(value, jax.tree_util.PyTreeDef):
-        yield from _jaxprs_in([value.node_data(), value.children()], is_static=True)
-    elif is_static and dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-        yield from _jaxprs_in(fields, is_static=True)
+            yield from _jaxprs_in(item)
 
 
 def construct_of(eqn: JaxprEqn) -> Construct:

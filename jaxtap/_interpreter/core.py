@@ -110,7 +110,7 @@ class Staged:
 
     @property
     def in_avals(self) -> list[AbstractValue]:
-        return [var.aval for var in self.jaxpr.invars[len(self.consts) :]]
+        return in_avals(self.jaxpr)[len(self.consts) :]
 
     @property
     def avals(self) -> Any:
@@ -130,7 +130,7 @@ def stage(fn: Callable[..., Any], avals: Sequence[AbstractValue], like: Jaxpr | 
 
 
 def in_avals(jaxpr: Jaxpr) -> list[AbstractValue]:
-    return [var.aval for var in compat.opened(jaxpr).invars]
+    return [compat.initial_type(var) for var in compat.opened(jaxpr).invars]
 
 
 def bind(eqn: JaxprEqn, args: Sequence[Value], params: dict[str, Any] | None = None) -> list[Value]:
@@ -205,6 +205,10 @@ class Interpreter:
     def traceback(self, eqn: JaxprEqn) -> Any:
         """The traceback that an equation is bound with."""
         return eqn.source_info.traceback
+
+    def moved_condition(self, *, is_first: bool) -> contextlib.AbstractContextManager[object]:
+        """A scope for the condition of a `while` loop that tracks lanes, which runs before the loop and in its body."""
+        return contextlib.nullcontext()
 
     def carry(self, loop: JaxprEqn, carry: list[Value], frame: Frame) -> list[Value]:
         """Sees the carry at the end of a loop's body."""

@@ -1,5 +1,8 @@
 """The primitives without a body that some pass has to know."""
 
+from typing import Any
+
+import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 from jax.nn import softmax
@@ -34,3 +37,11 @@ def op_name(eqn: JaxprEqn) -> str:
     if eqn.primitive is lax.div_p and compat.is_within(softmax, eqn):
         return "softmax"  # It may have no equation of its own.
     return construct_of(eqn).name
+
+
+def cast_weakly(value: Any, aval: Any) -> Any:
+    """`value` with the dtype of `aval`, weak if that is."""
+    if jax.typeof(value).weak_type == aval.weak_type and jax.typeof(value).dtype == aval.dtype:
+        return value
+    params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
+    return lax.convert_element_type_p.bind(value, **params)

@@ -164,7 +164,8 @@ def _while(
 
     # Each list is empty or has one entry, so that a loop carries nothing that it has no use for.
     first_step = [np.int32(0)] if interpreter.counts_steps(construct) else []
-    first_mask = [predicate(init)] if masked else []
+    with interpreter.moved_condition(is_first=True):
+        first_mask = [predicate(init)] if masked else []
 
     def rewritten(*values: Any) -> tuple[list[Any], Harvest]:
         step, mask, carry = _split(values, len(first_step), len(first_mask))
@@ -186,7 +187,8 @@ def _while(
         kept, _ = store.add(kept, harvest)
         if mask:
             stepped = [select_leading(mask[0], new, old) for new, old in zip(stepped, carry, strict=True)]
-            mask = [predicate(stepped)]
+            with interpreter.moved_condition(is_first=False):
+                mask = [predicate(stepped)]
         return stepped, kept, [index + 1 for index in step], mask
 
     carry, kept, _, _ = jax.lax.while_loop(proceeds, advance, (init, store.start(), first_step, first_mask))

@@ -17,6 +17,7 @@ from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Staged, stage
 from jaxtap._interpreter.stripping import without
 from jaxtap._lowering.backward_taps import is_zero, reverse_mode_only
+from jaxtap._lowering.batched_rules import Batch, Pullback
 from jaxtap._lowering.edits import conformed, leaves_like
 from jaxtap._lowering.events import is_send
 from jaxtap._sites.labels import Label, hidden
@@ -70,6 +71,7 @@ class CustomDerivative:
     inputs: Template
     weights: Template
     output: Template
+    batch: Batch  # How the function's own `vmap`s batch the site.
 
     def __call__(self, region: Staged, inputs: list[Any], weights: list[Any], rest: list[Any]) -> tuple[Any, Any]:
         """Runs a site's equations with the rule as their derivative.
@@ -129,19 +131,28 @@ class CustomDerivative:
         """The cotangents of the inputs and weights, and what custom rules logged when the rule called `pullback`."""
         inputs, weights, rest = values
         logs: dict[str, Any] = {}
-        what = f"The backward rule of {self.path!r}"
 
-        def pullback(adjoint: Any) -> tuple[Any, Any]:
+        def default(cotangents: list[Any]) -> list[Any]:
             # Only now, since a rule may exist because JAX cannot take the default derivative.
             with jax.named_scope(Label("jaxtap", role="recomputed")), interpreting():
                 _, pull = jax.vjp(lambda *both: run(*both, rest)[0], inputs, weights)
-                given = _cotangents(self.output, adjoint, outputs, f"The adjoint for the pullback of {self.path!r}")
-                found, logged = compat.pull_back(pull, given)
+                found, logged = compat.pull_back(pull, cotangents)
             logs.update(logged)
-            return (
-                self.inputs.present(list(map(_adjoint_or_none, found[0], inputs))),
-                self.weights.present(list(map(_adjoint_or_none, found[1], weights))),
-            )
+            return [*found[0], *found[1]]
+
+        found = self.batch.map_rule(self._one_example, default, [*inputs, *weights], outputs, adjoints)
+        return (found[: len(inputs)], found[len(inputs) :]), logs
+
+    def _one_example(
+        self, default: Pullback, operands: list[Any], outputs: list[Any], adjoints: list[Any]
+    ) -> list[Any]:
+        count, what = len(self.inputs.holes), f"The backward rule of {self.path!r}"
+        inputs, weights = operands[:count], operands[count:]
+
+        def pullback(adjoint: Any) -> tuple[Any, Any]:
+            given = _cotangents(self.output, adjoint, outputs, f"The adjoint for the pullback of {self.path!r}")
+            found = list(map(_adjoint_or_none, default(given), operands))
+            return self.inputs.present(found[:count]), self.weights.present(found[count:])
 
         call = BackwardCall(
             self.inputs.present(inputs), self.weights.present(weights), self.output.present(outputs), pullback
@@ -155,8 +166,7 @@ class CustomDerivative:
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"{what} must return (input_adjoints, weight_adjoints). Either may be None, for zeros.")
         for_inputs = _cotangents(self.inputs, result[0], inputs, f"{what}, for the inputs,")
-        for_weights = _cotangents(self.weights, result[1], weights, f"{what}, for the weights,")
-        return (for_inputs, for_weights), logs
+        return for_inputs + _cotangents(self.weights, result[1], weights, f"{what}, for the weights,")
 
     @staticmethod
     def _add_defaults(run: Any, values: Any, results: Any, cotangents: Any, moving: list[int], by_rule: Any) -> Any:

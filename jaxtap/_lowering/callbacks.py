@@ -24,6 +24,7 @@ from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.events import Block, Channel, Listener, send
 from jaxtap._lowering.plan import Item, Plan
 from jaxtap._lowering.values import Reading, per_example
+from jaxtap._reducers.operands import settled
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.trees import is_key
 
@@ -197,7 +198,7 @@ class _Streamer(Lowering):
         reading = dataclasses.replace(
             reading, levels=tuple(None if each is None else levels for each in reading.levels)
         )
-        operands = [jax.lax.stop_gradient(operand) for operand in operands]
+        operands = [jax.lax.stop_gradient(settled(operand)) for operand in operands]
         value = reading.leaves(operands, self.reduce, str(item))
         ran = reading.mask(operands, levels)
         conditions = []

@@ -17,6 +17,7 @@ from jaxtap._errors import explain
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import Axis, Kind
 from jaxtap._interpreter.lanes import select_leading
+from jaxtap._interpreter.primitives import cast_weakly
 from jaxtap._lowering.values import lanes_back, lanes_first
 from jaxtap._sites.labels import Label
 from jaxtap._sites.marks import Note, levels_of
@@ -57,7 +58,7 @@ def conformed(new: Any, aval: Any, what: str) -> Any:
         raise ValueError(
             f"{what} varies over {sorted(lost)}, where the site is replicated. Reduce it with jax.lax.pmean."
         )
-    return compat.placed_like(compat.cast_weakly(new, aval), aval)
+    return compat.placed_like(cast_weakly(new, aval), aval)
 
 
 def _shard_index(axis: Axis, aval: Any) -> Any:
@@ -154,7 +155,7 @@ class Edit:
                 continue
             if isinstance(leaf, Tracer) or not np.array_equal(leaf, dict(note.constants).get(index)):  # pyright: ignore[reportArgumentType]
                 raise ValueError(
-                    f"{self.what} changes leaf {index}, which is a Python number or has no adjoint. Leave it as it is."
+                    f"{self.what} changes leaf {index}, which is a constant or has no adjoint. Leave it as it is."
                 )
 
     def _replaced(self, note: Note, leaves: list[Any], steps: Sequence[Any], replacement: Any) -> list[Any]:

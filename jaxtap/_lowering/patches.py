@@ -16,6 +16,7 @@ from jaxtap._interpreter.core import Environment, Frame, Position, Staged, last_
 from jaxtap._lowering.backward_rules import CustomDerivative
 from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
+from jaxtap._lowering.batched_rules import Batch
 from jaxtap._lowering.edits import Edit
 from jaxtap._lowering.plan import layout_warnings
 from jaxtap._paths import listed
@@ -125,12 +126,17 @@ class _Patcher(Lowering):
     def _plan_region(self, node: Node, rule: Any) -> None:
         _refuse("backward", node, node.problem_with("inputs"))
         inputs, weights, output = node.values["inputs"], node.values.get("weights"), node.values["intermediates"]
-        is_batched = any(axis is not None for spot in (inputs, output) for lanes in spot.note.lanes for axis in lanes)
-        _refuse("backward", node, gaps.RULE_UNDER_VMAP if is_batched else None)
+        _refuse("backward", node, gaps.RULE_UNDER_VMAP if node.was_batched_before else None)
         _refuse("backward", node, gaps.TWO_RULES if inputs.position in self.regions else None)
         assert output.gate is not None
         weights_template = weights.note.template if weights else cut({}, bool)[1]
-        derivative = CustomDerivative(rule, node.path, inputs.note.template, weights_template, output.note.template)
+        lanes = [
+            () if spot is None else spot.note.lanes[: len(spot.note.present)] for spot in (inputs, weights, output)
+        ]
+        batch = Batch((*lanes[0], *lanes[1]), lanes[2])
+        derivative = CustomDerivative(
+            rule, node.path, inputs.note.template, weights_template, output.note.template, batch
+        )
         indices = weights and weights.position[-1], inputs.position[-1], output.position[-1], output.gate[-1]
         self.regions[inputs.position] = _Region(derivative, *indices)
 

@@ -140,6 +140,8 @@ def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) ->
     attribute, value = ADJOINT_OF[slot], node.values[slot]
     inexact = [index for index, aval in enumerate(value.note.avals) if is_inexact(aval)]
     if plan.request.streams and _awaits_outer_pass(plan, value):
+        if value.note.borrowed:
+            plan.skipped[node][attribute] = gaps.borrowed(value.note.borrowed)
         if value.place.in_custom_call:
             plan.skipped[node][attribute] = gaps.BYPASSED
         elif set(inexact) & set(value.note.gated) and not value.place.in_while:
@@ -245,8 +247,8 @@ def layout_warnings(nodes: Sequence[Node]) -> list[str]:
     if not (paths := [node.path for node in nodes if node.was_batched_before]):
         return []
     message = (
-        f"The jaxpr that holds {listed(paths, 4)} was batched by vmap before jaxtap was called. The batch axis may be "
-        "anywhere and is reduced with the rest, and a batched cond shows both branches and has no `ran`. To fix it, "
-        "give jaxtap the function that was traced."
+        f"The jaxpr that holds {listed(paths, 4)} was batched by vmap before jaxtap could see it. The batch axis may "
+        "be anywhere and is reduced with the rest, and a batched cond shows both branches and has no `ran`. To fix "
+        "it, give jaxtap the function that was traced."
     )
     return [message]

@@ -12,10 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat, primitives
 from jaxtap._interpreter.core import bind
+from jaxtap._reducers.operands import settled
 
 NO_LABEL = np.iinfo(np.int32).max
 # A label for each element of a value, or `None` if no element has one.
@@ -41,17 +43,22 @@ def is_ref(value: Any) -> bool:
 def is_finite(value: Any) -> bool:
     if not is_floating(value):
         return True
+    value = settled(value)
     # A large array is not worth fetching, and a small one is not worth a compilation.
     return bool(jnp.isfinite(value).all() if np.size(value) > 2**18 else np.isfinite(np.asarray(value)).all())
 
 
+def on_host(value: Any) -> np.ndarray:
+    return np.asarray(settled(value))
+
+
 def holds_nan(value: Any) -> bool:
-    return not is_finite(value) and bool(np.isnan(np.asarray(value)).any())
+    return not is_finite(value) and bool(np.isnan(on_host(value)).any())
 
 
 def restricted(value: Any, labels: Labels, test: Callable[[Any], Any]) -> Labels:
     """The labels of the elements that pass `test`."""
-    if labels is None or not (passes := test(np.asarray(value))).any():
+    if labels is None or not (passes := test(on_host(value))).any():
         return None
     return np.where(passes, labels, NO_LABEL)
 
@@ -62,18 +69,23 @@ def flow(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[Labels]) -> li
     shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
     if not present:
         return [np.full(shape, NO_LABEL, np.int32) for shape in shapes]
-    # The first three cases only save time: probing gives the same answers.
+    # The first two cases and that of moving only save time: probing gives the same answers.
     if eqn.primitive in primitives.ELEMENTWISE:
         return [functools.reduce(np.minimum, present, np.full(shapes[0], NO_LABEL, np.int32))]
     if eqn.primitive is primitives.SUM:
         return [present[0].min(tuple(eqn.params["axes"]), initial=NO_LABEL)]
+    # No stand-in can be made for an unreduced operand, and an impure equation cannot run twice.
+    if is_impure(eqn) or any(map(_is_unreduced, [*eqn.invars, *eqn.outvars])):
+        return [np.full(shape, min(each.min() for each in present), np.int32) for shape in shapes]
     if eqn.primitive in primitives.MOVING:
         return _moved(eqn, operands, labels)
-    if is_impure(eqn):
-        return [np.full(shape, min(each.min() for each in present), np.int32) for shape in shapes]
     if eqn.primitive in primitives.SORTING:  # Probing would reorder the results.
         return _sorted(eqn, labels, shapes)
     return _probed(eqn, operands, labels, shapes)
+
+
+def _is_unreduced(atom: Any) -> bool:
+    return isinstance(atom.aval, ShapedArray) and bool(atom.aval.sharding.spec.unreduced)
 
 
 def is_impure(eqn: JaxprEqn) -> bool:

@@ -14,7 +14,8 @@ from jax.core import Tracer
 from jax.extend.core import Literal
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import mark_all, trace, tracing, wraps
+from jaxtap._api.pipeline import mark_all, trace, tracing
+from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.observe import is_stateful
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Frame, Position, Staged, stage

@@ -16,7 +16,7 @@ from jax.interpreters import ad
 from jaxtap._interpreter import compat, primitives
 from jaxtap._interpreter.constructs import CALLS, LOOPS, Construct, Kind, construct_of
 from jaxtap._interpreter.core import Frame, Interpreter, Position, bind, last_uses
-from jaxtap._nan.flow import NO_LABEL, Labels, flow, is_finite, is_impure, is_ref, is_spread, restricted
+from jaxtap._nan.flow import NO_LABEL, Labels, flow, is_finite, is_impure, is_ref, is_spread, on_host, restricted
 from jaxtap._sites import marks
 from jaxtap._sites.places import is_loop_site
 from jaxtap._sites.trees import is_key
@@ -108,7 +108,7 @@ def _stacked(rows: Sequence[Value]) -> Value:
 def _is_as_spoiled(array: Any, before: Value) -> bool:
     if before.labels is None:
         return is_finite(array)
-    new, old = np.asarray(array), np.asarray(before.array)
+    new, old = on_host(array), on_host(before.array)
     return bool((np.isnan(new) == np.isnan(old)).all() and (np.isinf(new) == np.isinf(old)).all())
 
 
@@ -148,13 +148,13 @@ class Search:
     def _given(self, array: Any, origin: Origin) -> Value:
         if is_finite(array):
             return Value(array)
-        return Value(array, np.where(np.isfinite(np.asarray(array)), NO_LABEL, self._new(origin)).astype(np.int32))
+        return Value(array, np.where(np.isfinite(on_host(array)), NO_LABEL, self._new(origin)).astype(np.int32))
 
     def _constant(self, array: Any, at: _At) -> Value:
         if is_finite(array):
             return Value(array)
         # `jnp.median` and others pass a NaN on by testing for it and returning one of their own.
-        if at.given_nan is not None and np.isnan(np.asarray(array)).all():
+        if at.given_nan is not None and np.isnan(on_host(array)).all():
             return Value(array, np.full(np.shape(array), at.given_nan, np.int32))
         return self._given(array, Origin("constant", at.position, at.step))
 
@@ -216,7 +216,7 @@ class Search:
             return flow(eqn, operands, [restricted(*arg, test) for arg in args])
 
         values = [
-            Value(result, None if finite[index] else self._labels(np.asarray(result), index, reaching, at))
+            Value(result, None if finite[index] else self._labels(on_host(result), index, reaching, at))
             for index, result in enumerate(results)
         ]
         if eqn.primitive is primitives.SELECT and (label := first_nan(args)) is not None and label != first_nan(values):

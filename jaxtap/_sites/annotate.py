@@ -11,16 +11,18 @@ a run of equations under one scope or as one equation. With each equation's name
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import fnmatch
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+from jax.core import ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Atom, Jaxpr, OpenJaxpr
@@ -35,7 +37,6 @@ from jaxtap._interpreter.core import (
     Staged,
     Value,
     bind,
-    last_uses,
     primal_replaced,
     replaced,
     stage,
@@ -49,10 +50,12 @@ from jaxtap._sites.carries import user_carry
 from jaxtap._sites.custom_rules import closed_over, trace_rule
 from jaxtap._sites.labels import Call, Label, hidden
 from jaxtap._sites.places import Place, locate
+from jaxtap._sites.requests import Requests, is_alias, is_request, is_within
 from jaxtap._sites.session import Needs
 from jaxtap._sites.solvers import as_forward_solve
-from jaxtap._sites.spans import Span, find_spans, free_variables
-from jaxtap._sites.trees import bare, is_array_type
+from jaxtap._sites.spans import Span, computed, find_spans, free_variables, last_readers
+from jaxtap._sites.trees import bare, cut, is_array_type
+from jaxtap._sites.unreachable import deferred_body, may_defer_a_body
 
 
 def site_of(eqn: JaxprEqn, construct: Construct, place: Place, needs: Needs) -> Call | None:
@@ -104,18 +107,20 @@ class Annotator(Interpreter):
         for span in find_spans(jaxpr.eqns, places, outer):
             starts[span.start].append(span)
             stops[span.stop - 1].insert(0, span)
-        last_use = last_uses(jaxpr) if starts else {}
-        definitions = functools.cache(lambda: {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars})
+        last_use, requests = last_readers(jaxpr) if starts else {}, Requests(jaxpr)
+        calls: list[tuple[Call, dict[Var, Value]]] = []  # The running ones, with their arguments as they are outside.
         self.environments.append(env)
         for index, eqn in enumerate(jaxpr.eqns):
             here = frame.at(index)
             self.places[here.position] = places[index]
             for span in starts.get(index, ()):
                 self._open(span, jaxpr.eqns[span.start : span.stop], env, frame)
-            if _is_request(eqn):
-                self._grant(eqn, definitions(), env, here)
+            if is_request(eqn):
+                calls.append(self._grant(eqn, requests, env, here))
             else:
                 self.execute(eqn, env, here)
+            while calls and not any(is_within(calls[-1][0], each) for each in jaxpr.eqns[index + 1 : index + 2]):
+                env.update(calls.pop()[1])
             for span in stops.get(index, ()):
                 self._close(span, jaxpr.eqns[span.start : span.stop], last_use, env, frame)
         self.environments.pop()
@@ -136,37 +141,35 @@ class Annotator(Interpreter):
         self, span: Span, eqns: Sequence[JaxprEqn], last_use: dict[Var, int], env: Environment, frame: Frame
     ) -> None:
         env.update(self.shadowed.pop(span, {}))
-        made = (var for eqn in eqns for var in eqn.outvars)
-        outputs = [var for var in made if last_use.get(var, -1) >= span.stop and is_array_type(var.aval)]
+        outputs = [var for var in computed(eqns) if last_use.get(var, -1) >= span.stop]
         self._mark_variables(span, "intermediates", outputs, eqns[-1], env, frame)
 
     def _mark_variables(
         self, span: Span, slot: str, variables: list[Var], near: JaxprEqn, env: Environment, frame: Frame
     ) -> None:
+        others = [var.aval for var in variables if not isinstance(var.aval, ShapedArray)]
+        variables = [var for var in variables if is_array_type(var.aval)]
         values, call = env.read(variables), self.labels[id(span.scope.entry)].name.call
         note = marks.new_note(call, slot, bare(len(values)), values, span.scope.vmaps)
-        if slot == "intermediates" and not values:
+        if others:
+            note = note.lacking(type(others[0]).__name__)
+        elif slot == "intermediates" and not values:
             note = dataclasses.replace(note, problem=gaps.UNUSED_SCOPE)
         with self.source(near, span.scope.depth + 1):
             env.write(variables, self._mark(note, values, frame))
 
-    def _grant(self, request: JaxprEqn, definitions: dict[Var, JaxprEqn], env: Environment, frame: Frame) -> None:
-        """Marks what a Python function returned. The equations after it read the marked values."""
-        note = request.params["note"]
-
-        def is_own(atom: Any) -> bool:
-            if isinstance(atom, Literal) or atom not in definitions or request.invars.count(atom) > 1:
-                return False
-            entries = definitions[atom].source_info.name_stack.stack
-            return any(getattr(entry.name, "call", None) is note.call for entry in entries)
-
+    def _grant(
+        self, request: JaxprEqn, requests: Requests, env: Environment, frame: Frame
+    ) -> tuple[Call, dict[Var, Value]]:
+        """Marks a Python function's arguments or result for the equations after it. Returns what to undo at its end."""
+        note = requests.granted(request)
         atoms = note.split(request.invars)[0]
-        gated = tuple(index for index, atom in enumerate(atoms) if is_own(atom))
-        borrowed = tuple(index for index in note.present if index not in gated and index not in dict(note.constants))
-        note = dataclasses.replace(note, phase="value", gated=gated, borrowed=borrowed)
+        gated = [atoms[index] for index in note.gated]
+        outside = {var: env[var] for var in gated if not requests.is_own(note.call, var)}
         with self.source(request):
             marked = self._mark(note, env.read(atoms), frame)
-        env.write([atoms[index] for index in gated], [marked[index] for index in gated])
+        env.write(gated, [marked[index] for index in note.gated])
+        return note.call, outside
 
     def _mark(self, note: marks.Note, leaves: list[Value], frame: Frame) -> list[Value]:
         note, guards = self._guarded(note, frame)
@@ -181,7 +184,7 @@ class Annotator(Interpreter):
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         if marks.is_mark(eqn):
-            if eqn.params["note"].phase == "alias":
+            if is_alias(eqn):
                 return args
             leaves, guards, spares = eqn.params["note"].split(args)
             note, more = self._guarded(eqn.params["note"], frame)
@@ -191,6 +194,24 @@ class Annotator(Interpreter):
         call = site_of(eqn, construct, place, self.needs) if place.markable else None
         eqn = self._rewritable(eqn, construct, place)
         self.constructs[frame.position] = construct_of(eqn)
+        with self._around_opaque(eqn, self.constructs[frame.position], place):
+            return self._site(call, eqn, construct, args, frame)
+
+    def _around_opaque(self, eqn: JaxprEqn, construct: Construct, place: Place) -> AbstractContextManager[object]:
+        """A scope that keeps sites from vanishing where this pass cannot go."""
+        if construct.kind is Kind.OPAQUE and place.markable and self._holds_work(construct, True):
+            # A transformation may put the user's rule in its place, as `vmap` does with a `custom_vmap`.
+            return jax.named_scope(Label("jaxtap", role="unmarked"))
+        if place.markable and (body := deferred_body(eqn)) is not None:
+            label = Label(construct.name, role="silent")
+            label.body = body
+            return jax.named_scope(label)
+        return contextlib.nullcontext()
+
+    def _site(
+        self, call: Call | None, eqn: JaxprEqn, construct: Construct, args: list[Value], frame: Frame
+    ) -> list[Value]:
+        """Evaluates an equation, with marks if it is a loop, a tag or an op."""
         if call is None:
             return super().equation(eqn, args, frame)
         if call.kind == "loop":
@@ -233,8 +254,13 @@ class Annotator(Interpreter):
         if position not in self.loops:
             return carry
         indices, template = user_carry(loop)
+        others = [aval for index in indices if not isinstance(aval := jax.typeof(carry[index]), ShapedArray)]
+        if others:
+            is_array = lambda index: isinstance(jax.typeof(carry[index]), ShapedArray)
+            indices, template = cut(template.fill(indices), is_array)
         leaves = [carry[index] for index in indices]
         note = marks.new_note(self.loops[position], "carries", template, leaves, len(self.places[position].vmaps))
+        note = note.lacking(type(others[0]).__name__) if others else note
         guards, masks = frame.context.guards, []
         if self.constructs[position].is_batched_loop and len(note.sizes) == len(sizes := guards[-1].mask.shape):
             # Here the layout is known after all: every carry starts with the axes of the predicate.
@@ -258,7 +284,9 @@ class Annotator(Interpreter):
 
     def _holds_work(self, construct: Construct, markable: bool) -> bool:
         """Whether there may be a site to mark within a construct, a mark to guard, or a rule to wrap."""
-        if construct.has_user_rules and (self.finds_closures or (markable and self.wraps_rules)):
+        if (construct.may_close_over and self.finds_closures) or (
+            construct.has_user_rules and markable and self.wraps_rules
+        ):
             return True
         needs_guards = construct.is_batched_loop or (self.tracks_lanes and construct.kind in (Kind.BRANCH, Kind.WHILE))
         if (needs_guards or construct.classic_kind or construct.solver) and self._may_hold_marks(construct):
@@ -285,7 +313,7 @@ class Annotator(Interpreter):
         return self.has_work[key]
 
     def _is_work(self, eqn: JaxprEqn, place: Place) -> bool:
-        if any(scope.markable for scope in place.scopes) or _is_request(eqn):
+        if any(scope.markable for scope in place.scopes) or is_request(eqn) or may_defer_a_body(eqn):
             return True
         construct = construct_of(eqn)
         is_site = place.markable and site_of(eqn, construct, place, self.needs) is not None
@@ -294,9 +322,9 @@ class Annotator(Interpreter):
     def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Value], frame: Frame) -> list[Value]:
         construct = self.constructs[frame.position]
         place = self.places[frame.position].inside(construct, 0)
-        is_wrapped = construct.has_user_rules and not place.hidden
-        closure = closed_over(eqn, self._is_in_reach) if is_wrapped and self.finds_closures else []
-        marks_rules = is_wrapped and self.wraps_rules
+        may_close_over = construct.may_close_over and self.finds_closures
+        closure = closed_over(eqn, self._is_in_reach) if may_close_over else []
+        marks_rules = construct.has_user_rules and self.wraps_rules and not place.hidden
         if not (marks_rules or closure):
             return super().custom_call(eqn, primal, args, frame)
         with hidden():
@@ -323,10 +351,6 @@ class Annotator(Interpreter):
 
     def counts_steps(self, loop: Construct) -> bool:
         return loop.kind is Kind.SCAN and self._holds_rules(loop)
-
-
-def _is_request(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is marks.record_p and eqn.params["note"].phase == "request"
 
 
 def annotate(program: Staged, annotator: Annotator, guards: tuple[Guard, ...] = ()) -> Staged:

@@ -35,7 +35,7 @@ def closed_over(eqn: JaxprEqn, is_in_reach: Callable[[Var], bool]) -> list[Var]:
 
     def differentiate(*args: Value) -> None:
         def call(*values: Value) -> list[Value]:
-            with session.running_user_code(construct.name):
+            with compat.own_tracebacks(), session.running_user_code(construct.name):
                 return [
                     result for result in bind(eqn, replaced(args, moving, values)) if is_inexact(jax.typeof(result))
                 ]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 IN_CONDITION = "it is in the condition of a while_loop; compute it in the body and carry it"
 UNBOUNDED = "its while_loop has no fixed length; pass max_steps=N to keep the first N steps, or use jaxtap.stream"
 DIFFERENTIATED_BEFORE = (
-    "it is in a jaxpr that was differentiated before jaxtap was called; give jaxtap the function that was traced"
+    "it is in a jaxpr that was differentiated before jaxtap could see it; give jaxtap the function that was traced"
 )
 TRACED_BEFORE = "it was traced before jaxtap asked for this value"
 BOUND_BEFORE = "its method was bound before jaxtap began to trace; use a lambda that calls the method"
@@ -29,8 +29,8 @@ def hides_arrays(kind: str) -> str:
 
 def borrowed(leaves: Sequence[int]) -> str:
     return (
-        f"the function returns its leaves {list(leaves)} twice or without computing them, so their uses cannot be "
-        "told from others; name the result with jaxtap.tap"
+        f"its leaves {list(leaves)} are arrays that come twice or that other code holds too, so their uses cannot be "
+        "told apart; name the value with jaxtap.tap"
     )
 
 
@@ -58,7 +58,7 @@ EDIT_BYPASSED = (
     "it is inside a function with a custom derivative, which would ignore the edit; patch that function's result"
 )
 NOT_REACHED = "the function's own backward pass does not reach it"
-NO_ARRAY = "its value holds no array"
+NO_ARRAY = "its value holds no array, or only constants that jaxtap cannot replace; name it with jaxtap.tap"
 NO_ADJOINT = "its value is not floating point, so it has no adjoint"
-RULE_UNDER_VMAP = "the function applies vmap to it; patch inside that vmap"
+RULE_UNDER_VMAP = "a vmap batched it before jaxtap could see it; patch inside that vmap"
 TWO_RULES = "two patterns give it a rule; keep one"

@@ -9,9 +9,11 @@ from typing import Literal
 
 import jax
 
+from jaxtap._interpreter.compat import Jaxpr
+
 # An attribute path from an outermost module, or just a name.
 Address = tuple[str, ...]
-Role = Literal["name", "silent", "marked", "unmarked", "hidden", "recomputed"]
+Role = Literal["name", "silent", "marked", "unmarked", "hidden", "recomputed", "condition"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +43,7 @@ class Label(str):
 
     call: Call | None
     role: Role
+    body: Jaxpr | None = None  # What the primitive below it will run, if its parameters do not show that.
 
     def __new__(cls, text: str, call: Call | None = None, role: Role = "name") -> Label:
         """`role` is one of:
@@ -51,6 +54,7 @@ class Label(str):
         - "unmarked": the ones below it do not, whatever is above.
         - "hidden": nothing below it is a site.
         - "recomputed": the values below it were recorded before; their adjoints are new.
+        - "condition": what is below it was the condition of a `while` loop, and has been moved to its body.
         """
         label = super().__new__(cls, text)
         label.call, label.role = call, role

@@ -55,7 +55,9 @@ class Note:
     gated: tuple[int, ...] = ()  # The leaves that pass the gate, or in the later phases that had a tangent.
     problem: str | None = None  # Why the operands cannot be used.
     caveat: str | None = None  # What they lack.
-    borrowed: tuple[int, ...] = ()  # The leaves of a function's result that others hold too, so no gate can have them.
+    borrowed: tuple[
+        int, ...
+    ] = ()  # The leaves of a function's arguments or result that others hold too, so no gate can have them.
     constants: tuple[tuple[int, Any], ...] = ()  # The leaves that are Python numbers.
     spmd: bool = False  # Whether a `vmap` with `spmd_axis_name` encloses it.
     instance: int | None = None  # Tells apart the calls of a jaxpr that is evaluated several times.
@@ -73,6 +75,11 @@ class Note:
         """The `vmap`s for which each present leaf is captured with an axis: a mask gives it the lanes that it lacks."""
         lanes = self.lanes[: len(self.present)]
         return tuple(union(len(self.sizes), [levels_of(each), self.guard_levels()]) for each in lanes)
+
+    def lacking(self, kind: str) -> Note:
+        """The note for a value that also has arrays in an object of this kind, such as a ref or a hijax value."""
+        reason = gaps.hides_arrays(kind)
+        return dataclasses.replace(self, caveat=reason) if self.present else dataclasses.replace(self, problem=reason)
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """Leaves, guards and spares."""

@@ -81,8 +81,9 @@ class Place:
         """This place, further under a name stack."""
         if not stack:
             return self
-        scopes, axes, passes, entries = list(self.scopes), list(self.axes), self.passes, set(self.entries)
-        marked, hidden, recomputed, vmaps = self.marked, self.hidden, self.recomputed, len(self.vmaps)
+        scopes, axes, entries = list(self.scopes), list(self.axes), set(self.entries)
+        marked, hidden, recomputed = self.marked, self.hidden, self.recomputed
+        passes, problem, vmaps = self.passes, self.problem, len(self.vmaps)
         for depth, entry in enumerate(stack):
             if id(entry) in entries:  # The backward pass of `remat` repeats the stack that it was called under.
                 continue
@@ -95,15 +96,25 @@ class Place:
                 elif name in ("jvp", "transpose"):
                     passes, marked = (*passes, entry), False
             elif isinstance(name, Label):
-                marked = name.role == "marked" or (marked and name.role != "unmarked")
+                marked = name.role == "marked" or (marked and name.role not in ("unmarked", "condition"))
+                problem = problem or (gaps.IN_CONDITION if name.role == "condition" else None)
                 hidden |= name.role == "hidden"
                 recomputed |= name.role == "recomputed"
                 if name.call is not None:
                     scopes.append(Scope(entry, False, vmaps, depth))
             elif not (marked or hidden or _is_library_scope(entry, eqn, depth == len(stack) - 1)):
-                scopes.append(Scope(entry, not (passes or self.problem), vmaps, depth))
-        changes = {"scopes": tuple(scopes), "axes": tuple(axes), "entries": frozenset(entries)}
-        return dataclasses.replace(self, passes=passes, marked=marked, hidden=hidden, recomputed=recomputed, **changes)
+                scopes.append(Scope(entry, not (passes or problem), vmaps, depth))
+        return dataclasses.replace(
+            self,
+            scopes=tuple(scopes),
+            axes=tuple(axes),
+            entries=frozenset(entries),
+            passes=passes,
+            marked=marked,
+            hidden=hidden,
+            recomputed=recomputed,
+            problem=problem,
+        )
 
     def inside(self, construct: Construct, body: int) -> Place:
         """The place of one of the bodies of a construct that lies here."""
@@ -146,12 +157,18 @@ def walk(jaxpr: Jaxpr, position: Position = (), outer: Place | None = None) -> I
     """Every equation at any depth, in the order of tracing, each before those within it."""
     jaxpr, outer = compat.opened(jaxpr), outer or Place()
     last_use = functools.cache(lambda: last_uses(jaxpr))
+    deferred: set[int] = set()  # The labels whose bodies have been walked.
     for index, (eqn, place) in enumerate(zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)):
         construct = construct_of(eqn)
         yield Visit((*position, index), eqn, construct, place)
         # Linearizing a `while` loop computes its values in a new loop, and leaves the old one behind, unused.
         if construct.kind is Kind.WHILE and place.passes and not any(var in last_use() for var in eqn.outvars):
             place = dataclasses.replace(place, recomputed=True)
+        for entry in eqn.source_info.name_stack.stack:
+            if isinstance(entry.name, Label) and entry.name.body is not None and id(entry) not in deferred:
+                deferred.add(id(entry))
+                opaque = place.inside(Construct(Kind.OPAQUE, entry.name), 0)
+                yield from walk(entry.name.body, (*position, index, -1), opaque)
         for body_index, body in construct.in_call_order():
             yield from walk(body, (*position, index, body_index), place.inside(construct, body_index))
 

@@ -22,7 +22,7 @@ Where = Entry | Iterable[Entry] | None
 def describe(node: Node) -> Site:
     spot = node.values.get(node.main_slot)
     shape = None if spot is None or spot.problem else _shape(spot)
-    source = (node.eqn and user_line(node.eqn)) or definition(node.call.module_type)
+    source = (node.eqn and user_line(node.eqn, with_column=True)) or definition(node.call.module_type)
     return Site(node.path, node.call.kind, node.call.module_type, shape, source)
 
 
@@ -115,7 +115,7 @@ class Matcher:
             paths = listed(nearest(self.text or str(self), [node.path for node in survey.sites]))
             advice.append(f"The nearest paths are {paths}. jaxtap.sites(fn)(*args) lists them all.")
         else:
-            advice.append("The function has no sites: it calls no module, jax.named_scope, loop or jaxtap.tap.")
+            advice.append("The function calls no module, jax.named_scope, loop or jaxtap.tap.")
         if self.needs.ops:
             advice.append("With where='@*' it lists the ops.")
         if self.needs.calls or not survey.sites:

@@ -20,18 +20,18 @@ def directories(packages: Sequence[str]) -> tuple[str, ...]:
     return tuple(os.path.join(os.path.dirname(file), "") for file in files if file)
 
 
-def _line(code: CodeType, offset: int) -> str:
+def _line(code: CodeType, offset: int, with_column: bool) -> str:
     line, _, column, _ = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
-    position = f"{line or code.co_firstlineno}" if column is None else f"{line}:{column}"
+    position = f"{line}:{column}" if with_column and column is not None else line or code.co_firstlineno
     return f"{code.co_filename}:{position} ({code.co_qualname.rpartition('<locals>.')[2]})"
 
 
-def user_line(eqn: JaxprEqn, outside: Sequence[str] = _FRAMEWORKS) -> str:
+def user_line(eqn: JaxprEqn, outside: Sequence[str] = _FRAMEWORKS, *, with_column: bool = False) -> str:
     """The innermost file, line and function that belongs neither to Python nor to those packages. Else empty."""
     excluded, python = directories(outside), os.path.dirname(os.__file__)
     for code, offset in compat.frames(eqn):
         if not code.co_filename.startswith(excluded) and os.path.dirname(code.co_filename) != python:
-            return _line(code, offset)
+            return _line(code, offset, with_column)
     return ""
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
+from jaxtap._interpreter.compat import OpenJaxpr
 from jaxtap._sites.places import Place, Scope
+from jaxtap._sites.requests import is_alias, is_request
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,8 +47,26 @@ def _is_inlined_again(first: JaxprEqn, eqn: JaxprEqn) -> bool:
     return is_copy and list(map(id, new.name_stack.stack)) == list(map(id, old.name_stack.stack))
 
 
-def free_variables(eqns: Sequence[JaxprEqn]) -> list[Any]:
+def free_variables(eqns: Sequence[JaxprEqn]) -> list[Var]:
     """What flows into some equations, in order of first use."""
     made = {var for eqn in eqns for var in eqn.outvars}
-    atoms = (atom for eqn in eqns for atom in eqn.invars)
+    atoms = (atom for eqn in eqns if not is_request(eqn) for atom in eqn.invars)
     return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal) and atom not in made))
+
+
+def computed(eqns: Sequence[JaxprEqn]) -> list[Var]:
+    """What some equations make, in order. An alias of what flows in is not made, or a value would depend on `where`."""
+    made: dict[Var, None] = {}
+    for eqn in eqns:
+        if not is_alias(eqn) or (isinstance(eqn.invars[0], Var) and eqn.invars[0] in made):
+            made.update(dict.fromkeys(eqn.outvars))
+    return list(made)
+
+
+def last_readers(jaxpr: OpenJaxpr) -> dict[Var, int]:
+    """As `last_uses`, without the reading that a selected call adds: its requests, and aliases that nothing reads."""
+    last = {atom: len(jaxpr.eqns) for atom in jaxpr.outvars if isinstance(atom, Var)}
+    for index, eqn in reversed(list(enumerate(jaxpr.eqns))):
+        if not (is_request(eqn) or (is_alias(eqn) and eqn.outvars[0] not in last)):
+            last |= {atom: index for atom in eqn.invars if isinstance(atom, Var) and atom not in last}
+    return last

@@ -28,12 +28,17 @@ def _names(jaxpr: Jaxpr) -> set[str]:
 
 
 def _stem(name: str) -> str:
-    return unnumbered(name).removeprefix("@").removesuffix("()")
+    """`gelu` for `jax.nn.GELU()#1` and for `@gelu`."""
+    return unnumbered(name).removeprefix("@").removesuffix("()").rpartition(".")[2].lower()
 
 
 def suggest(pattern: str, survey: Survey) -> list[str]:
     """Patterns like this one that end in an op or a call. A call comes before the op of the same name."""
-    parent, slash, last = pattern.rpartition("/")
-    names = _names(survey.jaxpr) - {unnumbered(last)}
-    stems = difflib.get_close_matches(_stem(last), {_stem(name) for name in names}, n=1, cutoff=0.75)
-    return [parent + slash + name for stem in stems for name in (f"{stem}()", f"@{stem}") if name in names]
+    *outer, last = pattern.split("/")
+    parents = [part for part in outer if not unnumbered(part).endswith("()")]  # Calls add nothing to paths.
+    names, wanted = _names(survey.jaxpr), _stem(last)
+    stems = {_stem(name) for name in names}
+    containing = sorted(stem for stem in stems if len(wanted) > 2 and wanted in stem.split("_"))
+    closest = (difflib.get_close_matches(wanted, stems, n=1, cutoff=0.75) or containing)[:1]
+    meant = sorted((name for name in names if _stem(name) in closest), key=lambda name: name.startswith("@"))
+    return [each for name in meant if (each := "/".join([*parents, name])) != pattern]

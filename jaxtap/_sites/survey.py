@@ -202,7 +202,9 @@ class Survey:
         if note.phase == "adjoint":
             self._pair(spot)
         elif not any(_repeats(spot, node.values.get(note.slot)) for node in self._instances[call]):
-            self._resolve(place, eqn, call)
+            parent = self._resolve(place, eqn, call)
+            if not self._instances[call]:  # Another interpreter, such as `sparsify`, has dropped its scope.
+                self._node_of_call(call, parent, place, call)
             node = self._instances[call][-1]
             node.values[note.slot], node.eqn = spot, eqn
             self._touch(node, place)
@@ -294,11 +296,15 @@ class Survey:
 
     def _find_spare_inits(self) -> None:
         """`generate` runs a model's `init` only to shape its cache. Those values come from random weights."""
-        applied = {node.call.module_type for node in self._nodes if not node.call.is_init}
+
+        def model(node: Node) -> tuple[type | None, str]:
+            return node.call.module_type, node.call.name.partition(".")[0]
+
+        applied = {model(node) for node in self._nodes if not node.call.is_init}
         for node in self._nodes:
             if node.parent is not None and node.parent.spare_init is not None:
                 node.spare_init = node.parent.spare_init
-            elif node.call.is_init and node.call.module_type in applied:
+            elif node.call.is_init and model(node) in applied:
                 is_outermost = not any(outer.call.is_init for outer in node.lineage()[:-1])
                 node.spare_init = node if is_outermost else None
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,14 +22,17 @@ from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import OpenJaxpr
-from jaxtap._interpreter.core import Environment, Frame, stage
+from jaxtap._interpreter.core import Environment, Frame, replaced, stage
 from jaxtap._interpreter.effect import tap_effect
 from jaxtap._sites import kept_values, session
 from jaxtap._sites.annotate import Annotator
-from jaxtap._sites.labels import Label
+from jaxtap._sites.labels import Label, hidden
 from jaxtap._sites.places import Place
 from jaxtap._sites.replacing import Replacements, Shared
 from jaxtap._sites.trees import cut
+
+# The running traces of functions that a transformation is about to get.
+_before_transforms: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class _Replay(Annotator):
@@ -43,6 +47,9 @@ class _Replay(Annotator):
         own = eqn.source_info.traceback
         return own + self.caller if own is not None and len(self.environments) == 1 else own
 
+    def moved_condition(self, *, is_first: bool) -> contextlib.AbstractContextManager[object]:
+        return hidden() if is_first else jax.named_scope(Label("jaxtap", role="condition"))
+
     def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
         super().equations(jaxpr, env, frame)
         if not frame.position:
@@ -55,6 +62,7 @@ def _marked_first(fn: Callable[..., Any], *args: Any) -> Any:
 
     def traced() -> list[Any]:
         session.own_trace()
+        _before_transforms.add(compat.staging_trace())
         with compat.own_tracebacks():
             outputs, template = cut(fn(*args), compat.is_made_by_running_trace)
         templates.append(template)
@@ -68,13 +76,14 @@ def _marked_first(fn: Callable[..., Any], *args: Any) -> Any:
         return templates[0].fill(replay.run(program.jaxpr, program.consts, Frame()))
 
 
-def _can_trace() -> bool:
-    return bool(session.sessions()) and compat.staging_trace() is not None and not compat.is_folding_constants()
+def _should_mark_first() -> bool:
+    """Not at compile time, where values are real. Nor within an interpreter such as `jet`, which knows no marks."""
+    return session.is_running_user_code() and compat.is_staging() and not compat.is_folding_constants()
 
 
 def _differentiation(original: Callable[..., Any]) -> Callable[..., Any]:
     def differentiate(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if session.is_running_user_code() and _can_trace():
+        if _should_mark_first():
             fn = functools.wraps(fn, updated=())(functools.partial(_marked_first, fn))
         return original(fn, *args, **kwargs)
 
@@ -83,20 +92,45 @@ def _differentiation(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _batching(original: Callable[..., Any]) -> Callable[..., Any]:
     def batch(fn: Any, *args: Any, **kwargs: Any) -> Any:
-        if session.is_running_user_code() and _can_trace():
+        if _should_mark_first():
             fn = linear_util.transformation2(_marked_first)(fn)
         return original(fn, *args, **kwargs)
 
     return batch
 
 
+def _keeping_python_arguments(original: Callable[..., Any], *, stride: int) -> Callable[..., Any]:
+    """Under a gradient, a custom function and its rule get a Python argument as it is, and may branch on it.
+
+    Tracing would make it a tracer. A `custom_vjp`'s forward rule takes a flag after each argument, hence `stride`.
+    """
+
+    def process(trace: Any, primitive: Any, fn: Any, rule: Any, *rest: Any, **params: Any) -> Any:
+        constants = {index: arg for index, arg in enumerate(rest[-1]) if not isinstance(arg, jax.Array)}
+        if constants and trace in _before_transforms and compat.is_right_under_differentiation(trace):
+            fn = _with_arguments(fn, tuple(constants.items()))
+            rule = _with_arguments(rule, tuple((stride * index, arg) for index, arg in constants.items()))
+        return original(trace, primitive, fn, rule, *rest, **params)
+
+    return process
+
+
+def _with_arguments(fn: Any, constants: tuple[tuple[int, Any], ...]) -> Any:
+    indices, values = zip(*constants, strict=True)
+    return linear_util.transformation2(lambda inner, *args: inner(*replaced(args, indices, values)))(fn)
+
+
 @Shared
 @contextlib.contextmanager
 def marking_before_transforms() -> Iterator[None]:
     """On a thread without a session, each replacement only calls the original."""
-    replaced = [(*place, _differentiation) for place in compat.DIFFERENTIATIONS]
-    replaced.append((*compat.BATCHING, _batching))
+    wrappers: dict[tuple[Any, str], Callable[..., Any]] = {
+        **dict.fromkeys(compat.DIFFERENTIATIONS, _differentiation),
+        compat.BATCHING: _batching,
+        compat.CUSTOM_JVP_CALLS: functools.partial(_keeping_python_arguments, stride=1),
+        compat.CUSTOM_VJP_CALLS: functools.partial(_keeping_python_arguments, stride=2),
+    }
     with kept_values.reading, Replacements() as replacements:
-        for owner, name, replacement in replaced:
-            replacements.replace(owner, name, replacement(getattr(owner, name)))
+        for (owner, name), wrap in wrappers.items():
+            replacements.replace(owner, name, wrap(getattr(owner, name)))
         yield

@@ -1,0 +1,115 @@
+"""Checks, on a JAX or Flax that jaxtap was not tested with, what it cannot check by importing a name.
+
+jaxtap also leans on behaviour: that a name stack keeps the very objects that it is given, how a carry's paths are
+spelled, what differentiation hoists out of a scan. Each program here shows one such thing in its paths and shapes.
+They are only traced.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax
+import flax.linen as nn
+import jax
+import numpy as np
+from flax import nnx
+from jax import lax
+
+from jaxtap._api.invocation import Invocation
+from jaxtap._api.pipeline import survey_call
+from jaxtap._errors import warn
+from jaxtap._frontends.observe import mark_tag
+from jaxtap._sites.selection import describe
+from jaxtap._sites.session import Needs
+
+# The pairs of JAX and Flax that continuous integration runs.
+TESTED = (("0.10.2", "0.12.8"), ("0.12.1", "0.12.12"))
+
+
+class Check(NamedTuple):
+    subject: str
+    program: Callable[[jax.Array], Any]
+    # For each site in order: its path, its shape, and how many records its adjoint has.
+    expected: list[tuple[str, Any, int]]
+
+
+def _scopes(x: jax.Array) -> jax.Array:
+    wave = jax.named_scope("wave")(lambda x: lax.sin(x))
+    return lax.cond(True, lambda: wave(wave(x)), lambda: wave(jax.numpy.einsum("i->", x)) + x)
+
+
+def _carry(x: jax.Array) -> Any:
+    return lax.fori_loop(0, 3, lambda _, carry: {"h": lax.sin(carry["h"])}, {"h": x})
+
+
+def _invariant(x: jax.Array) -> jax.Array:
+    def loss(x: jax.Array) -> jax.Array:
+        return lax.scan(lambda h, _: (h * mark_tag(x, "w"), None), x, length=3)[0]
+
+    return jax.vmap(jax.grad(loss))(x)
+
+
+class _Cell(nn.Module):
+    def __call__(self, h: jax.Array, _: None) -> tuple[jax.Array, None]:
+        return lax.sin(h), None
+
+
+def _linen(x: jax.Array) -> Any:
+    return nn.scan(_Cell, length=3)(name="cell").apply({}, x, None)
+
+
+class _Inner(nnx.Module):
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return lax.sin(x)
+
+
+class _Outer(nnx.Module):
+    def __init__(self) -> None:
+        self.inner = _Inner()
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return nnx.merge(*nnx.split(self.inner))(x)
+
+
+CHECKS = (
+    Check("scopes and branches", _scopes, [("wave#0", (2,), 0), ("wave#1", (2,), 0), ("wave#2", (), 0)]),
+    Check("the structure of carries", _carry, [("scan", {"h": (3, 2)}, 0)]),
+    Check("loops under vmap and grad", _invariant, [("w", (2, 3), 1), ("scan", (2, 3), 1)]),
+    Check("Linen's scan", _linen, [("cell", ((3, 2), None), 0), ("scan", (3, 2), 0)]),
+    Check("copies of NNX modules", lambda x: _Outer()(x), [("_Outer/inner", (2,), 0), ("_Outer", (2,), 0)]),
+)
+
+
+def _found(program: Callable[[jax.Array], Any]) -> Any:
+    try:
+        _, survey = survey_call(Invocation(program, [jax.ShapeDtypeStruct((2,), np.float32)], {}), Needs())
+        return [(node.path, describe(node).shape, len(node.adjoints[node.main_slot])) for node in survey.sites]
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def differences() -> list[str]:
+    """A line for each check that fails."""
+    results = [(check, _found(check.program)) for check in CHECKS]
+    return [
+        f"{check.subject}: expected {check.expected}, found {found}"
+        for check, found in results
+        if found != check.expected
+    ]
+
+
+_is_due = threading.Lock()  # Taken by the first caller, and never given back.
+
+
+def run_once() -> None:
+    versions = jax.__version__, flax.__version__
+    if versions in TESTED or not _is_due.acquire(blocking=False):
+        return
+    if found := differences():
+        tested = " or ".join(f"JAX {pair[0]} with Flax {pair[1]}" for pair in TESTED)
+        warn(
+            f"JAX {versions[0]} with Flax {versions[1]} differs from what jaxtap knows, so captured values may be "
+            f"wrong or missing. Upgrade jaxtap, or use {tested}. The differences:"
+            + "".join(f"\n  {line}" for line in found)
+        )

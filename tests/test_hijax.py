@@ -1,0 +1,114 @@
+"""JAX's next `remat` and custom derivatives, and values of hijax types."""
+
+import dataclasses
+
+import jax
+import jax.ad_checkpoint
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.experimental import hijax
+from models import W, X, assert_close, energy, layer, upgraded_jax
+
+import jaxtap
+from jaxtap import tap
+
+
+def model():
+    """Made anew, since 0.10 reads its flags when a function is decorated."""
+    clipped = jax.custom_vjp(lambda x: tap(2 * x, "primal"))
+    clipped.defvjp(lambda x: (tap(2 * x, "primal"), None), lambda _, g: (layer(W, jnp.clip(g, -1, 1)),))
+    rounded = jax.custom_jvp(jax.named_scope("round")(lambda x: jnp.round(x)))
+    rounded.defjvp(lambda primals, tangents: (rounded(*primals), 3 * tangents[0]))
+    policy = jax.checkpoint_policies.save_only_these_names("kept")
+    block = jax.checkpoint(lambda x: jax.nn.relu(jax.ad_checkpoint.checkpoint_name(layer(W, x), "kept")), policy=policy)
+    return lambda x: energy(jax.lax.scan(lambda h, _: (block(h) + rounded(clipped(h)), None), x, length=2)[0])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [jaxtap.transform, jaxtap.grad_with_taps, lambda f, **options: jaxtap.transform(jax.vmap(jax.grad(f)), **options)],
+    ids=["forward", "gradient_call", "vmap_of_grad"],
+)
+@pytest.mark.parametrize("where", [None, ["@relu", "relu()", "@tanh"]], ids=["default", "ops"])
+def test_the_flags_change_no_path_and_no_value(wrap, where):
+    expected = jax.jit(wrap(model(), where=where))(X)
+    with upgraded_jax():
+        assert "_prim" in jax.make_jaxpr(jax.checkpoint(jnp.sin))(X).eqns[0].params
+        assert_close(jax.jit(wrap(model(), where=where))(X), expected)
+
+
+def test_edits_streams_and_nans_under_the_flags():
+    def answers():
+        events, root = [], jax.checkpoint(jax.named_scope("root")(lambda x: jnp.sqrt(x)))
+        edits = {"intermediates": {"kept": jnp.sin}, "backward": {"layer": lambda call, g: call.pullback(2 * g)}}
+        grad = jax.jit(jax.grad(jaxtap.stream(jaxtap.patch(model(), **edits), events.append, where="kept")))(X)
+        jax.effects_barrier()
+        report = jaxtap.find_nan(root)(-1.0)
+        return grad, {(event.kind, event.step, report.path, report.operation): event.value for event in events}
+
+    expected = answers()
+    with upgraded_jax():
+        assert_close(answers(), expected)
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    content: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class BoxType(hijax.HiType):
+    def lo_ty(self):
+        return [jax.typeof(X)]
+
+    def lower_val(self, box):
+        return [box.content]
+
+    def raise_val(self, content):
+        return Box(content)
+
+
+class Convert(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
+    def __init__(self, *, to_box):
+        source, target = (jax.typeof(X), BoxType())[:: 1 if to_box else -1]
+        self.in_avals, self.out_aval, self.params = (source,), target, {"to_box": to_box}
+        super().__init__()
+
+    def expand(self, value):
+        return Box(value) if self.to_box else value.content
+
+
+hijax.register_hitype(Box, lambda _: BoxType())
+box, unbox = Convert(to_box=True), Convert(to_box=False)
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["bare", "jit_inside"])
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit_outside"])
+def test_a_hijax_value_goes_in_and_out_and_through_a_loop(outer, inner):
+    def fn(boxed):
+        return jax.lax.fori_loop(0, 2, lambda _, boxed: box(tap(2 * unbox(boxed), "twice")), boxed)
+
+    with pytest.warns(jaxtap.JaxtapWarning, match="'scan': it has arrays in a BoxType"):
+        result, taps = outer(jaxtap.transform(inner(fn)))(Box(X))
+    assert_close((result.content, taps.intermediates["twice"]), (4 * X, np.stack([2 * X, 4 * X])))
+
+
+@pytest.mark.parametrize(
+    "name", [lambda x: tap(box(x), "boxed"), jax.named_scope("boxed")(lambda x: box(x))], ids=["tag", "scope"]
+)
+def test_a_hijax_value_at_a_site_is_skipped(name):
+    with pytest.warns(jaxtap.JaxtapWarning, match="'boxed': it has arrays in a BoxType"):
+        assert_close(jaxtap.transform(lambda x: unbox(name(x)))(X)[0], X)
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit_outside"])
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["bare", "jit_inside"])
+def test_nnx_variables_in_hijax_mode_work_where_they_work_under_jit(inner, outer):
+    with nnx.var_defaults(hijax=True):
+        linear = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    call = lambda linear, x: linear(x)
+    expected = jax.jit(call)(linear, X)
+    result, taps = outer(jaxtap.transform(inner(call)))(linear, X)
+    assert_close((result, taps.intermediates["Linear"]), (expected, expected))

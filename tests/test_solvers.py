@@ -1,0 +1,132 @@
+"""Sites in the forward solve of implicit solvers, and loops within JAX's own functions."""
+
+import jax
+import jax.numpy as jnp
+import lineax
+import numpy as np
+import pytest
+from jax import lax
+from jax.scipy.sparse.linalg import cg
+from models import assert_close, equations
+
+import jaxtap
+from jaxtap import tap
+
+EIGENVALUES = jnp.array([1.0, 2, 3])
+
+
+def square_root(a):
+    residual = lambda y: tap(y * y - a, "residual")
+    newton = lambda f, y: lax.fori_loop(0, 2, lambda _, y: y - f(y) / (2 * y), y)
+    return lax.custom_root(residual, jnp.ones_like(a), newton, lambda g, y: y / g(jnp.ones_like(y)))
+
+
+def halved(b):
+    """Solves 2x = b by two steps of an iteration that starts at b."""
+    double = lambda x: tap(2 * x, "residual")
+    iterate = lambda matvec, b: lax.fori_loop(0, 2, lambda _, x: x + (b - matvec(x)) / 4, b)
+    return lax.custom_linear_solve(double, b, iterate, symmetric=True)
+
+
+SOLVERS = {"root": (square_root, [-3, 2.25], [2.5, 2.05]), "linear": (halved, [8, 6], [3, 2.5])}
+solvers = pytest.mark.parametrize(("solve", "residuals", "carries"), SOLVERS.values(), ids=SOLVERS)
+
+
+@solvers
+@pytest.mark.parametrize(
+    "outer",
+    [lambda f: f, jax.grad, lambda f: lambda x: jax.jvp(f, (x,), (x,)), jax.hessian, lambda f: jax.grad(jax.jit(f))],
+    ids=["bare", "grad", "jvp", "hessian", "grad_of_jit"],
+)
+def test_the_forward_solve_is_captured_once(outer, solve, residuals, carries):
+    result, taps = jax.jit(jaxtap.transform(outer(solve)))(4.0)
+    assert_close(result, jax.jit(outer(solve))(4.0))
+    assert_close(
+        ({**taps.intermediates}, {**taps.carries}), ({"residual": np.array(residuals)}, {"scan": np.array(carries)})
+    )
+
+
+@solvers
+def test_the_implicit_derivative_stays_in_force_and_bypasses_the_sites(solve, residuals, carries):
+    expected = jax.grad(solve)(4.0)
+    grad, taps = jaxtap.grad_with_taps(lambda a: solve(tap(a, "a")))(4.0)
+    outside = jax.grad(lambda a: jaxtap.transform(solve)(a)[0])(4.0)
+    assert_close((grad, taps.adjoints["a"], outside, taps.carries["scan"]), (*[expected] * 3, np.array(carries)))
+    assert "bypasses" in taps.skipped["residual"]["adjoints"]
+
+
+@solvers
+def test_a_batched_solve_has_a_row_for_each_example(solve, residuals, carries):
+    _, taps = jaxtap.transform(jax.vmap(jax.grad(solve)))(jnp.full(3, 4.0))
+    assert_close(taps.carries["scan"], np.tile(carries, (3, 1)))
+
+
+@solvers
+def test_a_solve_is_streamed_once_and_takes_an_edit(solve, residuals, carries):
+    events = []
+    jax.grad(jaxtap.stream(solve, events.append, where="scan", capture="carries"))(4.0)
+    jax.effects_barrier()
+    assert_close([event.value for event in events], carries)
+    assert jaxtap.patch(solve, carries={"scan": jnp.ones_like})(4.0) == 1
+
+
+@solvers
+def test_a_captured_solve_leaves_no_effect(solve, residuals, carries):
+    jaxpr = jax.make_jaxpr(jaxtap.transform(solve))(4.0)
+    assert not jaxpr.effects
+    assert not [eqn for eqn in equations(jaxpr) if "jaxtap" in eqn.primitive.name]
+
+
+@pytest.mark.filterwarnings("ignore::jaxtap.JaxtapWarning")
+def test_a_linear_solve_of_tangents_can_still_be_transposed():
+    fn = jax.custom_jvp(lambda x: x / 2)
+    fn.defjvp(lambda primals, tangents: (primals[0] / 2, halved(tangents[0])))
+    grad, taps = jaxtap.grad_with_taps(lambda x: fn(tap(x, "x")))(4.0)
+    assert grad == taps.adjoints["x"] == jax.grad(fn)(4.0)
+
+
+def conjugate_gradients(b):
+    with jax.named_scope("solve"):
+        return cg(lambda v: EIGENVALUES * v, b)[0].sum()
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.grad, jax.jit], ids=["bare", "grad", "jit"])
+def test_a_loop_within_jax_is_a_site_through_the_function_that_the_user_called(outer):
+    b = jnp.array([1.0, 1, 0])  # It takes a step for each eigenvalue that it has a part of.
+    result, taps = jaxtap.transform(outer(conjugate_gradients), where="cg()/while", max_steps=4)(b)
+    assert_close(result, outer(conjugate_gradients)(b))
+    assert dict(taps.trip_counts) == {"solve/cg()/while": 2}
+    assert taps.carries["while"][-1].tolist() == [1, 2, 0, 0]  # Its own counter.
+    assert [site.path for site in jaxtap.sites(outer(conjugate_gradients))(b)] == ["solve"]
+
+
+def test_each_example_has_its_own_count_and_no_other_loop_is_renumbered():
+    def fn(b):
+        return lax.while_loop(lambda x: x < 1, jnp.exp, jax.vmap(conjugate_gradients)(b).sum())
+
+    _, taps = jaxtap.transform(fn, where=["cg()/while", "/while"], capture="trip_counts")(jnp.tri(3))
+    assert {path: count.tolist() for path, count in taps.trip_counts.items()} == {
+        "solve/cg()/while": [1, 2, 3],
+        "while": 0,
+    }
+
+
+def matrix_free(product):
+    def solve(b):
+        operator = lineax.FunctionLinearOperator(product, jax.eval_shape(lambda: b), lineax.positive_semidefinite_tag)
+        return lineax.linear_solve(operator, b, lineax.CG(1e-4, 1e-4)).value
+
+    return solve
+
+
+@pytest.mark.parametrize(
+    "name", [lambda v: tap(2 * v, "product"), jax.named_scope("product")(lambda v: 2 * v)], ids=["tag", "scope"]
+)
+def test_a_site_that_a_primitive_runs_only_when_compiled_is_reported(name):
+    with pytest.warns(jaxtap.JaxtapWarning, match="inside linear_solve"):
+        _, taps = jax.eval_shape(jaxtap.transform(matrix_free(lambda v: name(v))), EIGENVALUES)
+    assert any("product" in path for path in taps.skipped)
+
+
+def test_an_operator_without_a_site_is_not_reported():
+    assert not jax.eval_shape(jaxtap.transform(matrix_free(lambda v: 2 * v)), EIGENVALUES)[1].skipped
