@@ -9,7 +9,7 @@ from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import Lowered, Runner, survey_call
 from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.nnx_state import Packed
-from jaxtap._lowering.backward_rules import Rule
+from jaxtap._lowering.backward_rules import BackwardRule
 from jaxtap._lowering.patches import lower_to_edits
 from jaxtap._sites.selection import Matcher, needs_of
 from jaxtap._sites.session import Needs
@@ -26,7 +26,7 @@ def patch(
     inputs: Mapping[Any, Any] | None = None,
     carries: Mapping[Any, Any] | None = None,
     adjoints: Mapping[Any, Any] | None = None,
-    backward: Mapping[Any, Rule] | None = None,
+    backward: Mapping[Any, BackwardRule] | None = None,
 ) -> Callable[P, R]:
     """Edits the values or the gradients inside a function.
 
@@ -58,7 +58,8 @@ def patch(
         >>> float(jaxtap.patch(net, intermediates={"hidden": lambda h: -h})(3.0))
         -5.0
     """
-    decorate, patches = wraps(fn, "patch"), {}
+    decorate = wraps(fn, "patch")
+    patches = {}
     given = {"inputs": inputs, "intermediates": intermediates, "carries": carries, "adjoints": adjoints}
     for keyword, edits in (given | {"backward": backward}).items():
         if edits is not None and not isinstance(edits, Mapping):

@@ -24,6 +24,7 @@ from jaxtap._sites.annotate import Annotator, annotate
 from jaxtap._sites.session import Needs, Session
 from jaxtap._sites.survey import Survey
 from jaxtap._sites.transforms import marking_before_transforms
+from jaxtap._sites.work import Work
 
 _CACHED_PROGRAMS = 32
 
@@ -57,7 +58,7 @@ def trace(invocation: Invocation, call: Callable[[Any], tuple[Any, Packed]] | No
     packs = []
 
     def flat(*arrays: Any) -> Any:
-        session.own_trace()
+        session.trace_is_uncached()
         with compat.own_tracebacks(), session.running_user_code():
             outputs, packed = (call or invocation.call)(arrays)
         packs.append(packed)
@@ -69,11 +70,11 @@ def trace(invocation: Invocation, call: Callable[[Any], tuple[Any, Packed]] | No
 def mark_all(program: Program, opened: Session, *, tracks_lanes: bool = False, wraps_rules: bool = False) -> Program:
     """Adds the marks of plain scopes, loops and ops. Within another session, anything may yet be applied to them."""
     is_nested = opened.depth > 0
-    annotator = Annotator(opened.needs, tracks_lanes=tracks_lanes or is_nested, wraps_rules=wraps_rules or is_nested)
+    work = Work.for_program(opened.needs, tracks_lanes=tracks_lanes or is_nested, wraps_rules=wraps_rules or is_nested)
     # A program of modules alone has all its marks, and unless it is transformed later it needs no label to say so.
-    if not annotator.wraps_rules and not annotator.finds_work(program.staged.jaxpr, True):
+    if not work.wraps_rules and not work.is_in_jaxpr(program.staged.jaxpr):
         return program
-    return Program(annotate(program.staged, annotator), program.packed)
+    return Program(annotate(program.staged, Annotator(work)), program.packed)
 
 
 def survey_call(invocation: Invocation, needs: Needs, *, tracks_lanes: bool = False) -> tuple[Program, Survey]:

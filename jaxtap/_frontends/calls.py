@@ -33,7 +33,7 @@ from jaxtap._sites import marks, session
 from jaxtap._sites.labels import Call, Label
 from jaxtap._sites.session import Needs
 from jaxtap._sites.sources import directories
-from jaxtap._sites.trees import bare, hides_tracers, is_array, is_inexact
+from jaxtap._sites.trees import hides_tracers, is_array, is_inexact, one_or_tuple
 
 _JAXTAP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _LIBRARIES = ("jax", "jaxlib", "numpy", "opt_einsum", "flax", "haiku", "equinox", "keras")
@@ -86,17 +86,17 @@ def _aliased(call: Call, arguments: dict[Slot, Any], needs: Needs) -> dict[Slot,
         if not can_alias(value):
             return value
         if id(value) not in aliases or needs.inputs:  # Each input needs its own. Otherwise `query is key` stays true.
-            note = dataclasses.replace(marks.new_note(call, "inputs", bare(1), [value]), phase="alias")
-            [aliases[id(value)]] = marks.gate_p.bind(value, note=note)
+            mark = dataclasses.replace(marks.new_mark(call, "inputs", one_or_tuple(1), [value]), phase="alias")
+            [aliases[id(value)]] = marks.gate_p.bind(value, mark=mark)
         return aliases[id(value)]
 
     return {slot: aliased(value) for slot, value in arguments.items()}
 
 
 def _request(call: Call, slot: str, value: Any) -> None:
-    leaves, _, note = describe_value(call, slot, value)
+    leaves, _, mark = describe_value(call, slot, value)
     constants = tuple((index, leaf) for index, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array))
-    marks.record(dataclasses.replace(note, phase="request", constants=constants), leaves)
+    marks.record(dataclasses.replace(mark, phase="request", constants=constants), leaves)
 
 
 def _begins_module_call(code: CodeType) -> bool:

@@ -76,23 +76,23 @@ def is_stateful(value: object) -> bool:
     return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
-def describe_value(call: Call, slot: str, value: Any) -> tuple[list[Any], Template, marks.Note]:
-    """The arrays and numbers in a Python value, the rest of it, and the note for a mark that gates none of them."""
+def describe_value(call: Call, slot: str, value: Any) -> tuple[list[Any], Template, marks.MarkParams]:
+    """The arrays and numbers in a Python value, the rest of it, and the parameters for a mark without a gate."""
     leaves, template = cut(value, lambda leaf: is_array(leaf) or is_number(leaf), is_stateful, named=True)
     constants = tuple((index, leaf) for index, leaf in enumerate(leaves) if is_number(leaf))
-    note = dataclasses.replace(marks.new_note(call, slot, template, leaves), gated=(), constants=constants)
+    mark = dataclasses.replace(marks.new_mark(call, slot, template, leaves), gated=(), constants=constants)
     if slot == "intermediates" and (hiding := [leaf for leaf in template.leaves if _hides_arrays(leaf)]):
         kind = type(jax.typeof(hiding[0]) if isinstance(hiding[0], Tracer) else hiding[0]).__name__
-        note = note.lacking(kind)
-    return leaves, template, note
+        mark = mark.lacking(kind)
+    return leaves, template, mark
 
 
-def mark_value(call: Call, slot: str, value: Any, needs: Needs, *, is_table: bool = False) -> Any:
+def mark_value(call: Call, slot: str, value: Any, needs: Needs, *, is_made_from_no_array: bool = False) -> Any:
     """Marks the arrays in a Python value, and returns it with the marked ones.
 
-    `is_table` says that it was made from no array, so that NumPy arrays in it should stay such.
+    `is_made_from_no_array` says that it was made from no array, so that NumPy arrays in it should stay such.
     """
-    leaves, template, note = describe_value(call, slot, value)
+    leaves, template, mark = describe_value(call, slot, value)
 
     def is_gated(leaf: Any) -> bool:
         # The code that follows may need a constant to stay one: for a shape, an index or an `if`.
@@ -100,11 +100,13 @@ def mark_value(call: Call, slot: str, value: Any, needs: Needs, *, is_table: boo
             return isinstance(leaf, Tracer)
         if is_number(leaf):
             return call.kind == "tag" and is_inexact(jax.typeof(leaf))
-        return needs.edits or (is_inexact(jax.typeof(leaf)) and not (is_table and isinstance(leaf, np.ndarray)))
+        return needs.edits or (
+            is_inexact(jax.typeof(leaf)) and not (is_made_from_no_array and isinstance(leaf, np.ndarray))
+        )
 
     gated = () if slot == "weights" else tuple(index for index, leaf in enumerate(leaves) if is_gated(leaf))
-    constants = tuple((index, number) for index, number in note.constants if index not in gated)
-    marked = marks.mark(dataclasses.replace(note, gated=gated, constants=constants), leaves)
+    constants = tuple((index, number) for index, number in mark.constants if index not in gated)
+    marked = marks.insert(dataclasses.replace(mark, gated=gated, constants=constants), leaves)
     return template.fill(marked) if gated else value
 
 
@@ -127,9 +129,9 @@ def _hides_arrays(leaf: Any) -> bool:
 def report_unseen(module: Any, name: str, addresses: Mapping[int, Address], problem: str) -> None:
     """Makes a module call that could not be intercepted show up as skipped."""
     call = Call("module", name, module_type=type(module), addresses=addresses)
-    note = marks.new_note(call, "intermediates", cut(None, bool)[1], [])
+    mark = marks.new_mark(call, "intermediates", cut(None, bool)[1], [])
     with jax.named_scope(Label(name, call, "silent")):
-        marks.record(dataclasses.replace(note, problem=problem), [])
+        marks.record(dataclasses.replace(mark, problem=problem), [])
 
 
 def with_method(address: Address, method: str) -> Address:
@@ -194,6 +196,25 @@ def replacing_scopes(names: Sequence[str], label: Label) -> Iterator[None]:
         yield
 
 
+def _new_calls(front_end: FrontEnd, module: Any, name: str, method: Callable[..., Any]) -> dict[Session, Running]:
+    """For each session to which a method's call is a new one, and not a helper of the call that is running."""
+    function = getattr(method, "func", getattr(method, "__func__", method))
+    entered = {}
+    for session in begin_marking():
+        caller = running(session)[-1] if running(session) else None
+        # A method that is entered again is recursion, and a call of its own.
+        could_continue = caller is not None and caller.front_end is front_end and caller.function is not function
+        if not (caller and could_continue and front_end.is_helper(module, name, caller)):
+            entered[session] = Running(front_end, module, name, function, front_end.address(module, session))
+    return entered
+
+
+def _name_in_error(error: Exception, session: Session, method: str) -> None:
+    """Only the innermost module adds its path."""
+    if not any(_PATH_HINT in text for text in (str(error), *getattr(error, "__notes__", ()))):
+        explain(error, f"{_PATH_HINT} {'/'.join(with_method(_module_path(running(session)), method))}.")
+
+
 def observe(
     front_end: FrontEnd,
     module: Any,
@@ -216,14 +237,7 @@ def observe(
         kwargs: Its keyword arguments.
         scopes: The named scopes that the library has opened for this call.
     """
-    entered: dict[Session, Running] = {}
-    function = getattr(method, "func", getattr(method, "__func__", method))
-    for session in begin_marking():
-        caller = running(session)[-1] if running(session) else None
-        # A method that is entered again is recursion, and a call of its own.
-        could_continue = caller is not None and caller.front_end is front_end and caller.function is not function
-        if not (caller and could_continue and front_end.is_helper(module, name, caller)):
-            entered[session] = Running(front_end, module, name, function, front_end.address(module, session))
+    entered = _new_calls(front_end, module, name, method)
     if not entered:
         with replacing_scopes(scopes, Label(name, role="name" if scopes else "silent")):
             return run(*args, **kwargs)
@@ -247,16 +261,19 @@ def observe(
         if session.needs.inputs:
             passed = stack.enter_context(_marked_inputs(call, _in_signature_order(method, args, kwargs), session.needs))
             args, kwargs = [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
-        is_table = not (args and is_array(args[0])) and not holds_arrays((args, kwargs))
+        is_made_from_no_array = not (args and is_array(args[0])) and not holds_arrays((args, kwargs))
         try:
             result = run(*args, **kwargs)
         except Exception as error:
-            if not any(_PATH_HINT in text for text in (str(error), *getattr(error, "__notes__", ()))):
-                explain(error, f"{_PATH_HINT} {'/'.join(with_method(_module_path(running(session)), name))}.")
+            _name_in_error(error, session, name)
             raise
         # A method such as `get_config` computes nothing, and is no site.
         is_site = name == "__call__" or holds_arrays(result) or hides_tracers(result)
-        return mark_value(call, "intermediates", result, session.needs, is_table=is_table) if is_site else result
+        return (
+            mark_value(call, "intermediates", result, session.needs, is_made_from_no_array=is_made_from_no_array)
+            if is_site
+            else result
+        )
 
 
 def _module_path(callers: Sequence[Running]) -> Address:

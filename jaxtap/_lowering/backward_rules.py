@@ -42,7 +42,7 @@ class BackwardCall:
     pullback: Callable[[Any], tuple[Any, Any]]
 
 
-Rule = Callable[[BackwardCall, Any], tuple[Any, Any]]
+BackwardRule = Callable[[BackwardCall, Any], tuple[Any, Any]]
 
 
 def _adjoint_or_none(cotangent: Any, primal: Any) -> Any:
@@ -66,7 +66,7 @@ def _cotangents(template: Template, adjoint: Any, primals: Sequence[Any], what: 
 
 @dataclasses.dataclass(frozen=True)
 class CustomDerivative:
-    rule: Rule
+    rule: BackwardRule
     path: str
     inputs: Template
     weights: Template

@@ -63,7 +63,7 @@ class Blockers:
         state = max(results, default=_UNUSED)
         if marks.is_mark(eqn):
             if state.through:
-                self.blocked[eqn.params["note"].call, eqn.params["note"].slot] = state.through
+                self.blocked[eqn.params["mark"].call, eqn.params["mark"].slot] = state.through
             return results
         if eqn.primitive is STOP_GRADIENT:
             return []

@@ -23,7 +23,7 @@ from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.events import Block, Channel, Listener, send
 from jaxtap._lowering.plan import Item, Plan
-from jaxtap._lowering.values import Reading, per_example
+from jaxtap._lowering.values import LeafLayout, per_example
 from jaxtap._reducers.operands import settled
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.trees import is_key
@@ -123,16 +123,16 @@ class _Streamer(Lowering):
         self.routes: list[_Route] = []
         mapped_outside = jax.sharding.get_abstract_mesh().manual_axes
         for item in plan.items:
-            spot = item.readings[0].spot
-            axes = [axis for axis in spot.place.axes if axis.kind is not Kind.VMAP]
+            record = item.layouts[0].record
+            axes = [axis for axis in record.enclosure.axes if axis.kind is not Kind.VMAP]
             mesh_axes = (*mapped_outside, *(name for axis in axes for name, _ in axis.mesh_axes))
             last_shard_map = max((i for i, axis in enumerate(axes) if axis.kind not in LOOPS), default=0)
-            channel = Channel(delivery.listener, item.node.path, item.attribute, mesh_axes, spot.note.template)
+            channel = Channel(delivery.listener, item.node.path, item.attribute, mesh_axes, record.mark.template)
             if item.deferred:
-                assert spot.gate is not None
-                self.after[spot.gate].append(functools.partial(self._tap, item, channel))
+                assert record.gate is not None
+                self.after[record.gate].append(functools.partial(self._tap, item, channel))
             else:
-                self.before[spot.position].append(functools.partial(self._record, item, len(self.routes)))
+                self.before[record.position].append(functools.partial(self._record, item, len(self.routes)))
                 self.routes.append(_Route(channel, sum(axis.kind in LOOPS for axis in axes[:last_shard_map])))
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
@@ -161,7 +161,7 @@ class _Streamer(Lowering):
     def _record(self, item: Item, key: int, operands: list[Any], frame: Frame) -> None:
         route, steps = self.routes[key], frame.context.steps
         with hidden():
-            row, is_due = self._row(item, item.readings[0], operands, steps, route.channel)
+            row, is_due = self._row(item, item.layouts[0], operands, steps, route.channel)
             is_sent_at_once = self.delivery.buffer == 1 and is_due is True
             if len(steps) > route.unbuffered_loops and not is_sent_at_once:
                 frame.harvest[key] = row
@@ -169,16 +169,16 @@ class _Streamer(Lowering):
                 _flush([(route.channel, row)], is_due)
 
     def _tap(self, item: Item, channel: Channel, operands: list[Any], frame: Frame) -> list[Any]:
-        value = item.readings[0].spot
-        note = value.note.keep(value.note.gated)
-        leaves, guards, _ = note.split(operands)
+        value = item.layouts[0].record
+        mark = value.mark.keep(value.mark.gated)
+        leaves, guards, _ = mark.split(operands)
 
         def on_adjoint(adjoints: dict[int, Any], context: Any) -> dict[int, Any]:
             steps, guards = context
             reached = sorted(adjoints)
-            reading = Reading(dataclasses.replace(value, note=note.keep(reached)), item.readings[0].levels)
+            layout = LeafLayout(dataclasses.replace(value, mark=mark.keep(reached)), item.layouts[0].levels)
             with hidden():
-                row, is_due = self._row(item, reading, [*map(adjoints.get, reached), *guards], steps, channel)
+                row, is_due = self._row(item, layout, [*map(adjoints.get, reached), *guards], steps, channel)
                 _flush([(channel, row)], is_due)
             return adjoints
 
@@ -190,19 +190,17 @@ class _Streamer(Lowering):
             return [*tap_backward(leaves, (frame.context.steps, guards), on_adjoint, message), *guards]
 
     def _row(
-        self, item: Item, reading: Reading, operands: Sequence[Any], steps: Sequence[Any], channel: Channel
+        self, item: Item, layout: LeafLayout, operands: Sequence[Any], steps: Sequence[Any], channel: Channel
     ) -> tuple[Block, Any]:
         """A block of one row, and whether that row is an event."""
-        note, levels = reading.spot.note, reading.all_levels
+        mark, levels = layout.record.mark, layout.all_levels
         # An event has one shape, so here a leaf gets every lane that the others have.
-        reading = dataclasses.replace(
-            reading, levels=tuple(None if each is None else levels for each in reading.levels)
-        )
+        layout = dataclasses.replace(layout, levels=tuple(None if each is None else levels for each in layout.levels))
         operands = [jax.lax.stop_gradient(settled(operand)) for operand in operands]
-        value = reading.leaves(operands, self.reduce, str(item))
-        ran = reading.mask(operands, levels)
+        value = layout.leaves(operands, self.reduce, str(item))
+        ran = layout.mask(operands, levels)
         conditions = []
-        if note.guards or self.delivery.when is not None:
+        if mark.guards or self.delivery.when is not None:
             passes = ran if self.delivery.when is None else ran & self._passes(item, value, sum(levels))
             conditions.append(lane_max(jnp.any(passes)))
         if steps and self.delivery.every not in (None, 1):
@@ -221,7 +219,7 @@ class _Streamer(Lowering):
         assert when is not None
 
         def checked(example: Any) -> Any:
-            verdict = jnp.asarray(when(item.readings[0].spot.note.template.present(example)))
+            verdict = jnp.asarray(when(item.layouts[0].record.mark.template.present(example)))
             if verdict.shape or verdict.dtype != np.bool_:
                 raise TypeError(f"it returned {verdict.dtype}{list(verdict.shape)}")
             return verdict

@@ -19,9 +19,9 @@ from jaxtap._interpreter.constructs import Axis, Kind
 from jaxtap._interpreter.lanes import select_leading
 from jaxtap._interpreter.primitives import cast_weakly
 from jaxtap._lowering.values import lanes_back, lanes_first
+from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import Label
-from jaxtap._sites.marks import Note, levels_of
-from jaxtap._sites.places import Place
+from jaxtap._sites.marks import MarkParams, levels_of
 from jaxtap._sites.session import running_user_code
 from jaxtap._sites.trees import Template, is_array, is_inexact, is_number
 
@@ -69,9 +69,9 @@ def _shard_index(axis: Axis, aval: Any) -> Any:
     return index
 
 
-def _unreached(note: Note) -> list[int]:
+def _unreached(mark: MarkParams) -> list[int]:
     """The leaves of an adjoint that JAX knows to be zero. They have no operand."""
-    return [index for index in note.gated if index not in note.present and is_inexact(note.avals[index])]
+    return [index for index in mark.gated if index not in mark.present and is_inexact(mark.avals[index])]
 
 
 def _takes_step(fn: Any) -> bool:
@@ -88,36 +88,36 @@ class Edit:
 
     change: Any
     what: str  # Names the edit and its site, to begin a message.
-    place: Place
+    enclosure: Enclosure
 
-    def __call__(self, note: Note, leaves: Sequence[Any], steps: Sequence[Any], replacements: Any) -> list[Any]:
+    def __call__(self, mark: MarkParams, leaves: Sequence[Any], steps: Sequence[Any], replacements: Any) -> list[Any]:
         """The new operands of a gate whose leaves are `leaves`."""
-        lanes = note.lanes[: len(leaves)]
+        lanes = mark.lanes[: len(leaves)]
         old = list(map(lanes_first, leaves, lanes))
         # What an edit computes gets a path component of its own, so that it renumbers no site of the model.
         with jax.named_scope(Label.group("edit")), compat.own_tracebacks():
             if callable(self.change):
-                new = self._mapped(note, old, tuple(steps))
+                new = self._mapped(mark, old, tuple(steps))
             else:
-                new = self._replaced(note, old, steps, replacements[self.change])
+                new = self._replaced(mark, old, steps, replacements[self.change])
         return list(map(lanes_back, new, lanes))
 
-    def _mapped(self, note: Note, leaves: list[Any], steps: tuple[Any, ...]) -> list[Any]:
+    def _mapped(self, mark: MarkParams, leaves: list[Any], steps: tuple[Any, ...]) -> list[Any]:
         def one_example(*examples: Any) -> tuple[Any, ...]:
-            present = dict(zip(note.present, examples, strict=True))
-            unreached = _unreached(note)
+            present = dict(zip(mark.present, examples, strict=True))
+            unreached = _unreached(mark)
             # What an edit makes of these zeros is computed at once, to see that it is still zero.
             with jax.ensure_compile_time_eval() if unreached else contextlib.nullcontext():
-                zeros = {index: jnp.zeros(note.avals[index].shape, note.avals[index].dtype) for index in unreached}
-                given = [(dict(note.constants) | zeros | present).get(index) for index in range(len(note.avals))]
-                new = leaves_like(note.template, self._call(note.template.present(given), steps), self.what)
-            self._check_absent(note, new)
+                zeros = {index: jnp.zeros(mark.avals[index].shape, mark.avals[index].dtype) for index in unreached}
+                given = [(dict(mark.constants) | zeros | present).get(index) for index in range(len(mark.avals))]
+                new = leaves_like(mark.template, self._call(mark.template.present(given), steps), self.what)
+            self._check_absent(mark, new)
             return tuple(conformed(new[index], jax.typeof(old), self.what) for index, old in present.items())
 
         fn = one_example
-        for level in reversed(range(len(note.sizes))):
-            axes = tuple(None if lanes[level] is None else 0 for lanes in note.lanes[: len(leaves)])
-            fn = jax.vmap(fn, axes, axes, note.names[level]) if 0 in axes else fn
+        for level in reversed(range(len(mark.sizes))):
+            axes = tuple(None if lanes[level] is None else 0 for lanes in mark.lanes[: len(leaves)])
+            fn = jax.vmap(fn, axes, axes, mark.names[level]) if 0 in axes else fn
         try:
             return list(fn(*leaves))
         except ValueError as error:
@@ -140,11 +140,11 @@ class Edit:
             raise ValueError(f"{self.what} {_LEAKED}")
         return result
 
-    def _check_absent(self, note: Note, new: Sequence[Any]) -> None:
+    def _check_absent(self, mark: MarkParams, new: Sequence[Any]) -> None:
         """Refuses a change to a leaf that does not pass the gate, since it could not take effect."""
-        unreached = _unreached(note)
+        unreached = _unreached(mark)
         for index, leaf in enumerate(new):
-            if index in note.present or leaf is None:
+            if index in mark.present or leaf is None:
                 continue
             if index in unreached and (isinstance(leaf, Tracer) or np.any(leaf)):
                 raise ValueError(
@@ -153,33 +153,36 @@ class Edit:
                 )
             if index in unreached or (isinstance(leaf, Tracer) and not callable(self.change)):
                 continue
-            if isinstance(leaf, Tracer) or not np.array_equal(leaf, dict(note.constants).get(index)):  # pyright: ignore[reportArgumentType]
+            if isinstance(leaf, Tracer) or not np.array_equal(leaf, dict(mark.constants).get(index)):  # pyright: ignore[reportArgumentType]
                 raise ValueError(
                     f"{self.what} changes leaf {index}, which is a constant or has no adjoint. Leave it as it is."
                 )
 
-    def _replaced(self, note: Note, leaves: list[Any], steps: Sequence[Any], replacement: Any) -> list[Any]:
-        rows = leaves_like(note.template, replacement, self.what)
-        self._check_absent(note, rows)
+    def _replaced(self, mark: MarkParams, leaves: list[Any], steps: Sequence[Any], replacement: Any) -> list[Any]:
+        rows = leaves_like(mark.template, replacement, self.what)
+        self._check_absent(mark, rows)
         return [
             old if rows[index] is None else self._row(rows[index], old, levels_of(lanes), steps)
-            for index, old, lanes in zip(note.present, leaves, note.lanes, strict=False)
+            for index, old, lanes in zip(mark.present, leaves, mark.lanes, strict=False)
         ]
 
-    def _row(self, rows: Any, old: Any, levels: Sequence[bool], steps: Sequence[Any]) -> Any:
-        """This step's and this shard's part of a replacement. Past its last row, a `while` loop goes unedited."""
-        axes, aval = self.place.leading_axes(levels), jax.typeof(old)
-        if all(axis.kind is Kind.VMAP for axis in axes) or not is_array(rows):
-            if any(axis.kind is not Kind.VMAP for axis in axes) and is_number(rows):
-                raise ValueError(f"{self.what} is one number, but needs a row for each step. Or give a function.")
-            return conformed(rows, aval, self.what)
-        lane_sizes = iter(aval.shape)
-        shape = [next(lane_sizes) if axis.kind is Kind.VMAP else axis.size for axis in axes] + list(lane_sizes)
+    def _check_rows(self, rows: Any, axes: Sequence[Axis], aval: Any) -> None:
+        sizes = iter(aval.shape)  # Those of the `vmap`s come first.
+        shape = [next(sizes) if axis.kind is Kind.VMAP else axis.size for axis in axes] + list(sizes)
         if len(shape) != rows.ndim or any(size not in (None, n) for size, n in zip(shape, rows.shape, strict=True)):
             raise ValueError(
                 f"{self.what} has the shape {list(rows.shape)}, but Taps would hold {shape}, with a row for each step "
                 "or shard. Give it that shape, or give a function."
             )
+
+    def _row(self, rows: Any, old: Any, levels: Sequence[bool], steps: Sequence[Any]) -> Any:
+        """This step's and this shard's part of a replacement. Past its last row, a `while` loop goes unedited."""
+        axes, aval = self.enclosure.leading_axes(levels), jax.typeof(old)
+        if all(axis.kind is Kind.VMAP for axis in axes) or not is_array(rows):
+            if any(axis.kind is not Kind.VMAP for axis in axes) and is_number(rows):
+                raise ValueError(f"{self.what} is one number, but needs a row for each step. Or give a function.")
+            return conformed(rows, aval, self.what)
+        self._check_rows(rows, axes, aval)
         if rows.size == 0:
             return old
         step, is_covered, position = iter(steps), None, 0

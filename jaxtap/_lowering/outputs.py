@@ -20,12 +20,12 @@ from jaxtap._interpreter.core import Frame, Harvest, Position, Staged, Store
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.plan import Item, Plan, is_while_loop
 from jaxtap._lowering.timing import roots, timings
-from jaxtap._lowering.values import Reading, masked, reduce_leaf
+from jaxtap._lowering.values import LeafLayout, masked, reduce_leaf
+from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.marks import Levels
-from jaxtap._sites.places import Place
-from jaxtap._sites.survey import Node, Spot
-from jaxtap._sites.trees import Template, bare
+from jaxtap._sites.survey import Node, RecordRef
+from jaxtap._sites.trees import Template, one_or_tuple
 from jaxtap._taps.contents import ATTRIBUTES, PathMap, Summary
 from jaxtap._taps.taps import Taps
 
@@ -60,9 +60,9 @@ class _Rows(Store):
             return self._each(lambda count: count, lambda rows: jax.lax.slice_in_dim(rows, 0, self.max_steps), state[0])
 
 
-def _arranged(tree: Any, place: Place, levels: Levels) -> Any:
+def _arranged(tree: Any, enclosure: Enclosure, levels: Levels) -> Any:
     """Loops add their axes outside those of all vmaps. This puts each where it belongs."""
-    leading = place.leading_axes(levels)
+    leading = enclosure.leading_axes(levels)
     order = sorted(range(len(leading)), key=lambda index: leading[index].kind is Kind.VMAP)
     if order == sorted(order):
         return tree
@@ -90,90 +90,109 @@ class _Capture(Lowering):
         self.counters: dict[Position, set[int]] = {}
         self.loops: dict[Position, bool] = {}  # Whether each runs in reverse.
         self.outputs = [self._plan_item(item) for item in plan.items]
-        captured = {item.node: item.node.values for item in plan.items}
-        if self.request.by_name and "ran" in self.request.attributes:
-            captured = {node: node.values for node in plan.sites}
-        spots = {
-            node: values.get(node.main_slot) or next(iter(values.values()), None) for node, values in captured.items()
-        }
-        spots = {node: spot for node, spot in spots.items() if spot and not plan.problem_with(spot)}
-        self.outputs += [self._plan_ran(node, spot) for node, spot in spots.items() if self._is_conditional(spot)]
-        # A loop's count shows whether `max_steps` cut off the sites in it, so it comes with them.
-        enclosing = {spot.position[:end] for spot in spots.values() for end in range(1, len(spot.position), 2)}
-        selected = set(plan.sites) if "trip_counts" in self.request.attributes else set()
-        for node in filter(is_while_loop, plan.survey.sites):
-            if (spot := node.values.get("carries")) and (node in selected or spot.position[:-2] in enclosing):
-                self._plan_trip_count(node, spot)
+        records = self._captured_records()
+        self.outputs += [
+            self._plan_ran(node, record) for node, record in records.items() if self._is_conditional(record)
+        ]
+        self._plan_trip_counts(list(records.values()))
 
-    def _harvest(self, spot: Spot, read: Callable[[list[Any]], Any]) -> int:
+    def _captured_records(self) -> dict[Node, RecordRef]:
+        """One record for each site that has something captured, or whose mask was asked for."""
+        wants_masks = self.request.by_name and "ran" in self.request.attributes
+        records = {}
+        for node in self.plan.sites if wants_masks else (item.node for item in self.plan.items):
+            record = node.values.get(node.main_slot) or next(iter(node.values.values()), None)
+            if record is not None and not self.plan.problem_with(record):
+                records[node] = record
+        return records
+
+    def _plan_trip_counts(self, captured: Sequence[RecordRef]) -> None:
+        # A loop's count shows whether `max_steps` cut off the sites in it, so it comes with them.
+        enclosing = {record.position[:end] for record in captured for end in range(1, len(record.position), 2)}
+        selected = set(self.plan.sites) if "trip_counts" in self.request.attributes else set()
+        for node in filter(is_while_loop, self.plan.survey.sites):
+            if (record := node.values.get("carries")) and (node in selected or record.position[:-2] in enclosing):
+                self._plan_trip_count(node, record)
+
+    def _harvest(self, record: RecordRef, read: Callable[[list[Any]], Any]) -> int:
         key = next(self.keys)
 
         def action(operands: list[Any], frame: Frame) -> None:
             with hidden():
                 frame.harvest[key] = read(operands)
 
-        self.before[spot.position].append(action)
+        self.before[record.position].append(action)
         return key
 
     def _plan_item(self, item: Item) -> _Output:
         # The parts of a sum can be reduced only once they are added up.
-        early, late = (self.request.reduce, None) if len(item.readings) == 1 else (None, self.request.reduce)
-        keys = [self._harvest(r.spot, functools.partial(r.leaves, reduce=early, site=str(item))) for r in item.readings]
-        first = item.readings[0]
-        place = first.spot.place
-        is_masked = late is not None and self._is_conditional(first.spot)
+        early, late = (self.request.reduce, None) if len(item.layouts) == 1 else (None, self.request.reduce)
+        keys = [
+            self._harvest(r.record, functools.partial(r.leaves, reduce=early, site=str(item))) for r in item.layouts
+        ]
+        first = item.layouts[0]
+        enclosure = first.record.enclosure
+        is_masked = late is not None and self._is_conditional(first.record)
         masks = {
-            levels: self._harvest(first.spot, functools.partial(first.mask, levels=levels))
+            levels: self._harvest(first.record, functools.partial(first.mask, levels=levels))
             for levels in (first.levels if is_masked else ())
             if levels is not None
         }
 
         def leaf(harvest: Harvest, index: int) -> tuple[Any, int]:
             parts = [
-                (_arranged(harvest[key][index], place, levels), levels)
-                for key, reading in zip(keys, item.readings, strict=True)
-                if (levels := reading.levels[index]) is not None
+                (_arranged(harvest[key][index], enclosure, levels), levels)
+                for key, layout in zip(keys, item.layouts, strict=True)
+                if (levels := layout.levels[index]) is not None
             ]
             if not parts:
                 return None, 0
             value, levels = functools.reduce(jnp.add, [part for part, _ in parts]), parts[0][1]
-            leading = len(place.leading_axes(levels))
+            leading = len(enclosure.leading_axes(levels))
             if late is not None:
-                whole = sum(_bytes(part, place.axes) for part, _ in parts)
+                whole = sum(_bytes(part, enclosure.axes) for part, _ in parts)
                 self.temporary[f"{item}, whose parts are stored whole until they are summed"] += whole
                 value = reduce_leaf(late, value, leading, str(item))
-                value = masked(_arranged(harvest[masks[levels]], place, levels), value) if levels in masks else value
+                value = (
+                    masked(_arranged(harvest[masks[levels]], enclosure, levels), value) if levels in masks else value
+                )
             return value, leading
 
         def assemble(harvest: Harvest) -> list[tuple[Any, int]]:
             return [leaf(harvest, index) for index in range(len(first.levels))]
 
-        return _Output(item.attribute, item.node, place.axes, first.spot.note.template, assemble)
+        return _Output(item.attribute, item.node, enclosure.axes, first.record.mark.template, assemble)
 
     @staticmethod
-    def _is_conditional(spot: Spot) -> bool:
-        return bool(spot.place.in_branch or spot.place.in_while or spot.note.guards)
+    def _is_conditional(record: RecordRef) -> bool:
+        return bool(record.enclosure.in_branch or record.enclosure.in_while or record.mark.guards)
 
-    def _plan_ran(self, node: Node, spot: Spot) -> _Output:
-        reading = Reading.of_value(spot)
-        key = self._harvest(spot, lambda operands: reading.mask(operands, reading.all_levels))
-        return self._leading_only("ran", node, key, spot.place, reading.all_levels)
+    def _plan_ran(self, node: Node, record: RecordRef) -> _Output:
+        layout = LeafLayout.of_value(record)
+        key = self._harvest(record, lambda operands: layout.mask(operands, layout.all_levels))
+        return self._leading_only("ran", node, key, record.enclosure, layout.all_levels)
 
-    def _plan_trip_count(self, node: Node, spot: Spot) -> None:
-        outer = dataclasses.replace(spot, place=dataclasses.replace(spot.place, axes=spot.place.axes[:-1]))
+    def _plan_trip_count(self, node: Node, record: RecordRef) -> None:
+        outer = dataclasses.replace(
+            record, enclosure=dataclasses.replace(record.enclosure, axes=record.enclosure.axes[:-1])
+        )
         if problem := self.plan.problem_with(outer):
             self.plan.skipped[node]["trip_counts"] = problem
             return
-        reading, levels = Reading.of_value(spot), spot.note.guard_levels()
-        key = self._harvest(spot, lambda operands: reading.mask(operands, levels).astype(np.int32))
-        self.counters[spot.position[:-2]] = {key}
-        self.outputs.append(self._leading_only("trip_counts", node, key, outer.place, levels))
+        layout, levels = LeafLayout.of_value(record), record.mark.guard_levels()
+        key = self._harvest(record, lambda operands: layout.mask(operands, levels).astype(np.int32))
+        self.counters[record.position[:-2]] = {key}
+        self.outputs.append(self._leading_only("trip_counts", node, key, outer.enclosure, levels))
 
     @staticmethod
-    def _leading_only(attribute: str, node: Node, key: int, place: Place, levels: Levels) -> _Output:
-        leading = len(place.leading_axes(levels))
+    def _leading_only(attribute: str, node: Node, key: int, enclosure: Enclosure, levels: Levels) -> _Output:
+        leading = len(enclosure.leading_axes(levels))
         return _Output(
-            attribute, node, place.axes, bare(1), lambda harvest: [(_arranged(harvest[key], place, levels), leading)]
+            attribute,
+            node,
+            enclosure.axes,
+            one_or_tuple(1),
+            lambda harvest: [(_arranged(harvest[key], enclosure, levels), leading)],
         )
 
     def counts_steps(self, loop: Construct) -> bool:

@@ -21,10 +21,10 @@ from jaxtap._lowering.edits import Edit
 from jaxtap._lowering.plan import layout_warnings
 from jaxtap._paths import listed
 from jaxtap._sites import gaps
-from jaxtap._sites.marks import Note
+from jaxtap._sites.marks import MarkParams
 from jaxtap._sites.selection import Matcher
 from jaxtap._sites.spans import free_variables
-from jaxtap._sites.survey import Node, Spot, Survey
+from jaxtap._sites.survey import Node, RecordRef, Survey
 from jaxtap._sites.trees import cut, is_inexact
 
 # For each keyword of `patch`: its entries, in order.
@@ -82,42 +82,42 @@ class _Patcher(Lowering):
     def _plan(self, keyword: str, node: Node, change: Any) -> None:
         slot = "inputs" if keyword == "inputs" else node.main_slot
         _refuse(keyword, node, node.problem_with(slot))
-        spot, what = node.values[slot], f"The `{keyword}` edit of {node.path!r}"
-        _refuse(keyword, node, gaps.borrowed(spot.note.borrowed) if spot.note.borrowed else None)
-        if keyword == "adjoints" and spot.place.passes:
+        record, what = node.values[slot], f"The `{keyword}` edit of {node.path!r}"
+        _refuse(keyword, node, gaps.borrowed(record.mark.borrowed) if record.mark.borrowed else None)
+        if keyword == "adjoints" and record.enclosure.passes:
             adjoints = node.adjoints[slot]
             _refuse(keyword, node, None if adjoints else gaps.NOT_REACHED)
             _refuse(keyword, node, gaps.REPEATED if node.ambiguous else None)
             for adjoint in adjoints:
                 _refuse(keyword, node, adjoint.problem)
-                self._edit_at(adjoint, node, adjoint.note, Edit(change, what, adjoint.place))
+                self._edit_at(adjoint, node, adjoint.mark, Edit(change, what, adjoint.enclosure))
             return
-        _refuse(keyword, node, gaps.EDIT_TOO_LATE if spot.place.passes else None)
-        _refuse(keyword, node, None if spot.gate else gaps.NO_ARRAY)
-        note = spot.note.keep(spot.note.gated)
+        _refuse(keyword, node, gaps.EDIT_TOO_LATE if record.enclosure.passes else None)
+        _refuse(keyword, node, None if record.gate else gaps.NO_ARRAY)
+        mark = record.mark.keep(record.mark.gated)
         if keyword not in ("adjoints", "backward"):
-            self._edit_at(spot, node, note, Edit(change, what, spot.place))
+            self._edit_at(record, node, mark, Edit(change, what, record.enclosure))
             return
-        _refuse(keyword, node, gaps.EDIT_BYPASSED if spot.place.in_custom_call else None)
-        has_adjoint = any(is_inexact(note.avals[index]) for index in note.present)
+        _refuse(keyword, node, gaps.EDIT_BYPASSED if record.enclosure.in_custom_call else None)
+        has_adjoint = any(is_inexact(mark.avals[index]) for index in mark.present)
         _refuse(keyword, node, None if has_adjoint else gaps.NO_ADJOINT)
         if keyword == "backward":
             self._plan_region(node, change)
             return
-        assert spot.gate is not None
-        if spot.gate not in self.adjoint_edits:
-            edits = self.adjoint_edits[spot.gate] = []
-            self.after[spot.gate].append(functools.partial(_tap, note, edits))
-        self.adjoint_edits[spot.gate].append(Edit(change, what, spot.place))
+        assert record.gate is not None
+        if record.gate not in self.adjoint_edits:
+            edits = self.adjoint_edits[record.gate] = []
+            self.after[record.gate].append(functools.partial(_tap, mark, edits))
+        self.adjoint_edits[record.gate].append(Edit(change, what, record.enclosure))
 
-    def _edit_at(self, spot: Spot, node: Node, note: Note, edit: Edit) -> None:
+    def _edit_at(self, record: RecordRef, node: Node, mark: MarkParams, edit: Edit) -> None:
         def action(operands: list[Any], frame: Frame) -> list[Any]:
-            leaves, guards, _ = note.split(operands)
-            return [*edit(note, leaves, frame.context.steps, frame.context.operands), *guards]
+            leaves, guards, _ = mark.split(operands)
+            return [*edit(mark, leaves, frame.context.steps, frame.context.operands), *guards]
 
-        assert spot.gate is not None
-        self.before[spot.gate].append(action)
-        self.edited[spot.gate] = node
+        assert record.gate is not None
+        self.before[record.gate].append(action)
+        self.edited[record.gate] = node
 
     def check_bypass(self, position: Position) -> None:
         node = self.edited[self.acts_within(position)[0]]
@@ -129,13 +129,14 @@ class _Patcher(Lowering):
         _refuse("backward", node, gaps.RULE_UNDER_VMAP if node.was_batched_before else None)
         _refuse("backward", node, gaps.TWO_RULES if inputs.position in self.regions else None)
         assert output.gate is not None
-        weights_template = weights.note.template if weights else cut({}, bool)[1]
+        weights_template = weights.mark.template if weights else cut({}, bool)[1]
         lanes = [
-            () if spot is None else spot.note.lanes[: len(spot.note.present)] for spot in (inputs, weights, output)
+            () if record is None else record.mark.lanes[: len(record.mark.present)]
+            for record in (inputs, weights, output)
         ]
         batch = Batch((*lanes[0], *lanes[1]), lanes[2])
         derivative = CustomDerivative(
-            rule, node.path, inputs.note.template, weights_template, output.note.template, batch
+            rule, node.path, inputs.mark.template, weights_template, output.mark.template, batch
         )
         indices = weights and weights.position[-1], inputs.position[-1], output.position[-1], output.gate[-1]
         self.regions[inputs.position] = _Region(derivative, *indices)
@@ -157,13 +158,13 @@ class _Patcher(Lowering):
         self, region: _Region, eqns: Sequence[JaxprEqn], last_use: Any, env: Environment, frame: Frame
     ) -> None:
         def leaves_of(record: int | None) -> list[Any]:
-            return [] if record is None else eqns[record].params["note"].split(eqns[record].invars)[0]
+            return [] if record is None else eqns[record].params["mark"].split(eqns[record].invars)[0]
 
         span = range(region.inputs + 1, region.stop)
         inner, gate = eqns[span.start : span.stop], eqns[region.stop]
         inputs, weights = leaves_of(region.inputs), leaves_of(region.weights)
         # The output as the gate takes it, and as the record does for the constants that bypass the gate.
-        gated: dict[int, Any] = dict(zip(gate.params["note"].present, gate.invars, strict=False))
+        gated: dict[int, Any] = dict(zip(gate.params["mark"].present, gate.invars, strict=False))
         outputs = [gated.get(index, atom) for index, atom in enumerate(leaves_of(region.output))]
         named = {atom for atom in inputs + weights if not isinstance(atom, Literal)}
         rest = [var for var in free_variables([*inner, gate]) if var not in named]
@@ -187,16 +188,16 @@ class _Patcher(Lowering):
             env.write(gate.outvars, self.equation(gate, passed, frame.at(region.stop)))
 
 
-def _tap(note: Note, edits: Sequence[Edit], operands: list[Any], frame: Frame) -> list[Any]:
+def _tap(mark: MarkParams, edits: Sequence[Edit], operands: list[Any], frame: Frame) -> list[Any]:
     """Applies edits of an adjoint for a differentiation outside."""
-    leaves, guards, _ = note.split(operands)
+    leaves, guards, _ = mark.split(operands)
     inexact = [index for index, leaf in enumerate(leaves) if is_inexact(jax.typeof(leaf))]
     avals = [jax.typeof(leaves[index]).to_ct_aval() for index in inexact]
 
     def apply_edits(*adjoints: Any) -> list[Any]:
         values = list(adjoints)
         for edit in edits:
-            values = edit(note.keep(inexact, constants=()), values, frame.context.steps, frame.context.operands)
+            values = edit(mark.keep(inexact, constants=()), values, frame.context.steps, frame.context.operands)
         return values
 
     # Traced now, while all that the edits close over is in reach.

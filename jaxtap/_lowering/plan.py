@@ -9,13 +9,13 @@ from collections.abc import Mapping, Sequence
 
 from jaxtap._errors import warn
 from jaxtap._interpreter.constructs import Kind
-from jaxtap._lowering.values import Reading, Reduce
+from jaxtap._lowering.values import LeafLayout, Reduce
 from jaxtap._paths import listed
 from jaxtap._sites import gaps
 from jaxtap._sites.labels import Call
 from jaxtap._sites.selection import Matcher, Selection, Where
 from jaxtap._sites.session import Needs
-from jaxtap._sites.survey import Node, Spot, Survey
+from jaxtap._sites.survey import Node, RecordRef, Survey
 from jaxtap._sites.trees import is_inexact
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
 
@@ -84,11 +84,11 @@ class Probing:
 
 @dataclasses.dataclass(frozen=True)
 class Item:
-    """One attribute of one site. Its value is the sum of its readings."""
+    """One attribute of one site. Its value is the sum of its layouts' values."""
 
     node: Node
     attribute: str
-    readings: tuple[Reading, ...]
+    layouts: tuple[LeafLayout, ...]
     deferred: bool = False  # An adjoint that only a differentiation outside the wrapper can give.
 
     def __str__(self) -> str:
@@ -103,9 +103,9 @@ class Plan:
     items: list[Item] = dataclasses.field(default_factory=list)
     skipped: dict[Node, dict[str, str]] = dataclasses.field(default_factory=lambda: defaultdict(dict))
 
-    def problem_with(self, spot: Spot) -> str | None:
-        is_unbounded = spot.place.in_while and self.request.max_steps is None and not self.request.streams
-        return spot.problem or (gaps.UNBOUNDED if is_unbounded else None)
+    def problem_with(self, record: RecordRef) -> str | None:
+        is_unbounded = record.enclosure.in_while and self.request.max_steps is None and not self.request.streams
+        return record.problem or (gaps.UNBOUNDED if is_unbounded else None)
 
 
 def make_plan(survey: Survey, request: Request, probing: Probing | None = None) -> Plan:
@@ -127,8 +127,8 @@ def make_plan(survey: Survey, request: Request, probing: Probing | None = None) 
                 if problem:
                     plan.skipped[node][attribute] = problem
                 elif attribute == slot:
-                    plan.items.append(Item(node, slot, (Reading.of_value(node.values[slot]),)))
-                    if caveat := node.values[slot].note.caveat:
+                    plan.items.append(Item(node, slot, (LeafLayout.of_value(node.values[slot]),)))
+                    if caveat := node.values[slot].mark.caveat:
                         plan.skipped[node][slot] = caveat
                 else:
                     _plan_adjoint(plan, node, slot, probing)
@@ -138,30 +138,30 @@ def make_plan(survey: Survey, request: Request, probing: Probing | None = None) 
 
 def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) -> None:
     attribute, value = ADJOINT_OF[slot], node.values[slot]
-    inexact = [index for index, aval in enumerate(value.note.avals) if is_inexact(aval)]
+    inexact = [index for index, aval in enumerate(value.mark.avals) if is_inexact(aval)]
     if plan.request.streams and _awaits_outer_pass(plan, value):
-        if value.note.borrowed:
-            plan.skipped[node][attribute] = gaps.borrowed(value.note.borrowed)
-        if value.place.in_custom_call:
+        if value.mark.borrowed:
+            plan.skipped[node][attribute] = gaps.borrowed(value.mark.borrowed)
+        if value.enclosure.in_custom_call:
             plan.skipped[node][attribute] = gaps.BYPASSED
-        elif set(inexact) & set(value.note.gated) and not value.place.in_while:
-            plan.items.append(Item(node, attribute, (Reading.of_zero_adjoint(value),), deferred=True))
+        elif set(inexact) & set(value.mark.gated) and not value.enclosure.in_while:
+            plan.items.append(Item(node, attribute, (LeafLayout.of_zero_adjoint(value),), deferred=True))
         return
-    readings = _find_adjoint(plan, node, slot, probing, has_adjoint=bool(inexact))
-    if isinstance(readings, str):
-        plan.skipped[node][attribute] = readings
+    layouts = _find_adjoint(plan, node, slot, probing, has_adjoint=bool(inexact))
+    if isinstance(layouts, str):
+        plan.skipped[node][attribute] = layouts
         return
     if inexact or not plan.request.streams:
-        plan.items.append(Item(node, attribute, readings))
-    if borrowed := [index for index in inexact if index in value.note.borrowed]:
+        plan.items.append(Item(node, attribute, layouts))
+    if borrowed := [index for index in inexact if index in value.mark.borrowed]:
         plan.skipped[node][attribute] = gaps.borrowed(borrowed)
-    elif lacking := [index for index in inexact if all(reading.levels[index] is None for reading in readings)]:
+    elif lacking := [index for index in inexact if all(layout.levels[index] is None for layout in layouts)]:
         plan.skipped[node][attribute] = gaps.constant_leaves(lacking)
 
 
-def _awaits_outer_pass(plan: Plan, value: Spot) -> bool:
+def _awaits_outer_pass(plan: Plan, value: RecordRef) -> bool:
     """Whether only a differentiation outside the wrapper can give a value's adjoint."""
-    if not value.place.passes:
+    if not value.enclosure.passes:
         return True
     # Under the function's own `jvp`, the gate still lies on the way of a backward pass from outside.
     has_gate_beside_it = value.gate is not None and value.gate[:-1] == value.position[:-1]
@@ -170,31 +170,31 @@ def _awaits_outer_pass(plan: Plan, value: Spot) -> bool:
 
 def _find_adjoint(
     plan: Plan, node: Node, slot: str, probing: Probing | None, *, has_adjoint: bool
-) -> tuple[Reading, ...] | str:
+) -> tuple[LeafLayout, ...] | str:
     """The parts whose sum is an adjoint, or the reason why it is skipped."""
-    value, spots, key = node.values[slot], node.adjoints[slot], (node.call, slot)
+    value, records, key = node.values[slot], node.adjoints[slot], (node.call, slot)
     if node.ambiguous:
         return gaps.REPEATED
     if probing is not None and key in probing.blocked and has_adjoint:
         return gaps.blocked(probing.blocked[key])
     is_probed = probing is not None and key in probing.probed
     if probing is not None:  # Only jaxtap's own backward pass counts, which is the outermost.
-        spots = [spot for spot in spots if spot.place.passes[0].name == "transpose"]
-    if not spots and (is_probed or not has_adjoint):
-        return (Reading.of_zero_adjoint(value),)
-    if not spots:
+        records = [record for record in records if record.enclosure.passes[0].name == "transpose"]
+    if not records and (is_probed or not has_adjoint):
+        return (LeafLayout.of_zero_adjoint(value),)
+    if not records:
         return gaps.NOT_COMPUTED if probing is None else gaps.BYPASSED
-    if problem := next(filter(None, map(plan.problem_with, spots)), None):
+    if problem := next(filter(None, map(plan.problem_with, records)), None):
         return problem
-    readings = tuple(Reading.of_adjoint(spot, value) for spot in spots)
-    return readings if len(readings) == 1 or _can_be_summed(plan, readings, is_probed) else gaps.SEVERAL_PASSES
+    layouts = tuple(LeafLayout.of_adjoint(record, value) for record in records)
+    return layouts if len(layouts) == 1 or _can_be_summed(plan, layouts, is_probed) else gaps.SEVERAL_PASSES
 
 
-def _can_be_summed(plan: Plan, readings: Sequence[Reading], is_probed: bool) -> bool:
+def _can_be_summed(plan: Plan, layouts: Sequence[LeafLayout], is_probed: bool) -> bool:
     """Whether several records are parts of one adjoint. Recomputing a value or splitting a gate makes such."""
-    places = [reading.spot.place for reading in readings]
-    is_one_pass = is_probed or len({place.transposes for place in places}) == 1
-    is_aligned = len({tuple((axis.kind, axis.size) for axis in place.axes) for place in places}) == 1
+    enclosures = [layout.record.enclosure for layout in layouts]
+    is_one_pass = is_probed or len({enclosure.transposes for enclosure in enclosures}) == 1
+    is_aligned = len({tuple((axis.kind, axis.size) for axis in enclosure.axes) for enclosure in enclosures}) == 1
     return is_one_pass and is_aligned and not plan.request.streams
 
 
@@ -207,35 +207,39 @@ def _reasons(plan: Plan, nodes: Sequence[Node]) -> str:
 
 
 def _report(plan: Plan, by_entry: Mapping[Matcher, Sequence[Node]]) -> None:
-    request, captured = plan.request, defaultdict(set)
+    captured: dict[Node, set[str]] = {}
     for item in plan.items:
-        captured[item.node].add(item.attribute)
-    wants_values = any(map(request.wants, ADJOINT_OF))
+        captured.setdefault(item.node, set()).add(item.attribute)
     for matcher, nodes in by_entry.items():
-        is_counted = request.by_name and "trip_counts" in request.attributes and any(map(is_while_loop, nodes))
-        if wants_values and not is_counted and not any(node in captured for node in nodes):
-            kinds = " or ".join(sorted({node.call.kind for node in nodes}))
-            other = f" A {kinds} site has no {listed(request.attributes)}; change `capture` or `where`."
-            raise ValueError(f"Nothing can be captured for {matcher}.{_reasons(plan, nodes) or other}")
-
-    def is_lacking(node: Node) -> bool:
-        # A stream has no `skipped` to look in, so it also warns of an adjoint that is computed and not sent.
-        is_withheld = request.streams and not {gaps.SEVERAL_PASSES, gaps.REPEATED}.isdisjoint(
-            plan.skipped[node].values()
-        )
-        return (
-            is_withheld
-            or node not in captured
-            or (request.by_name and not captured[node].issuperset(plan.skipped[node]))
-        )
-
+        if not any(node in captured for node in nodes):
+            _refuse_empty_entry(plan, matcher, nodes)
     messages = []
-    if lacking := [node for node in plan.skipped if is_lacking(node)]:
-        where = "No events will come" if request.streams else "`taps.skipped` lists what could not be captured"
+    if lacking := [node for node in plan.skipped if _deserves_warning(plan, node, captured.get(node, set()))]:
+        where = "No events will come" if plan.request.streams else "`taps.skipped` lists what could not be captured"
         messages.append(f"{where} for {len(lacking)} selected site(s):{_reasons(plan, lacking)}")
     messages.extend(layout_warnings(list(captured)))
     if messages:
         warn("\n".join(messages))
+
+
+def _refuse_empty_entry(plan: Plan, matcher: Matcher, nodes: Sequence[Node]) -> None:
+    """Raises for an entry of `where` that yields no value, unless only masks or trip counts were asked of it."""
+    request = plan.request
+    wants_values = any(map(request.wants, ADJOINT_OF))
+    is_counted = request.by_name and "trip_counts" in request.attributes and any(map(is_while_loop, nodes))
+    if wants_values and not is_counted:
+        kinds = " or ".join(sorted({node.call.kind for node in nodes}))
+        article = "An" if kinds.startswith("op") else "A"
+        other = f" {article} {kinds} site has no {listed(request.attributes)}; change `capture` or `where`."
+        raise ValueError(f"Nothing can be captured for {matcher}.{_reasons(plan, nodes) or other}")
+
+
+def _deserves_warning(plan: Plan, node: Node, captured: set[str]) -> bool:
+    skipped = plan.skipped[node]
+    if not captured or (plan.request.by_name and not captured.issuperset(skipped)):
+        return True
+    # A stream has no `skipped` to look in, so it also warns of an adjoint that is computed and not sent.
+    return plan.request.streams and not {gaps.SEVERAL_PASSES, gaps.REPEATED}.isdisjoint(skipped.values())
 
 
 def is_while_loop(node: Node) -> bool:

@@ -20,7 +20,7 @@ from jaxtap._lowering.blockers import Blockers
 from jaxtap._lowering.plan import Probing, Request
 from jaxtap._sites import marks
 from jaxtap._sites.labels import Call
-from jaxtap._sites.session import Session, own_trace
+from jaxtap._sites.session import Session, trace_is_uncached
 from jaxtap._sites.survey import Survey
 from jaxtap._taps.contents import ADJOINT_OF
 
@@ -28,8 +28,8 @@ from jaxtap._taps.contents import ADJOINT_OF
 class _Prober(Interpreter):
     def __init__(self, survey: Survey, probed: frozenset[tuple[Call, str]], blockers: Blockers) -> None:
         self.probed, self.detached = probed, blockers.detached
-        spots = [(node.order, spot) for node in survey.sites for spot in node.values.values()]
-        self.instances = {position: order for order, spot in spots for position in (spot.gate, spot.position)}
+        records = [(node.order, record) for node in survey.sites for record in node.values.values()]
+        self.instances = {position: order for order, record in records for position in (record.gate, record.position)}
         around_detached = {each[:end] for each in self.detached for end in range(1, len(each), 2)}
         self.containers = (survey.containers if probed else set()) | around_detached
 
@@ -37,11 +37,11 @@ class _Prober(Interpreter):
         return frame.position in self.containers and construct.kind not in (Kind.WHILE, Kind.CUSTOM)
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
-        note = eqn.params["note"] if marks.is_mark(eqn) else None
-        if note is not None and note.phase == "value" and (note.call, note.slot) in self.probed:
+        mark = eqn.params["mark"] if marks.is_mark(eqn) else None
+        if mark is not None and mark.phase == "value" and (mark.call, mark.slot) in self.probed:
             probe = [frame.context.operands] if eqn.primitive is marks.gate_p else []
-            note = dataclasses.replace(note, instance=self.instances.get(frame.position))
-            return bind(eqn, [*args, *probe], {"note": note})
+            mark = dataclasses.replace(mark, instance=self.instances.get(frame.position))
+            return bind(eqn, [*args, *probe], {"mark": mark})
         if operands := self.detached.get(frame.position):
             args = replaced(args, operands, [jax.lax.stop_gradient(args[index]) for index in operands])
         return super().equation(eqn, args, frame)
@@ -50,16 +50,16 @@ class _Prober(Interpreter):
 def differentiate(program: Staged, wrt: Sequence[int], request: Request, session: Session) -> tuple[Staged, Probing]:
     """A program that returns the results of `program` and their gradients, with a record of each adjoint."""
     survey = Survey(program.jaxpr, session)
-    spots = {
-        (node.call, slot): spot
+    records = {
+        (node.call, slot): record
         for node in request.selection.matching(survey.sites)
-        for slot, spot in node.values.items()
-        if ADJOINT_OF.get(slot) in request.attributes and not (spot.problem or spot.place.in_custom_call)
+        for slot, record in node.values.items()
+        if ADJOINT_OF.get(slot) in request.attributes and not (record.problem or record.enclosure.in_custom_call)
     }
 
     def attempt(blockers: Blockers) -> tuple[Staged, Probing]:
-        blocked = blockers.blocked | {key: "while_loop" for key, spot in spots.items() if spot.place.in_while}
-        probed = frozenset(spots.keys() - blocked.keys())
+        blocked = blockers.blocked | {key: "while_loop" for key, record in records.items() if record.enclosure.in_while}
+        probed = frozenset(records.keys() - blocked.keys())
         prober = _Prober(survey, probed, blockers)
 
         def gradients(*args: Any) -> tuple[list[Any], list[Any]]:
@@ -68,7 +68,7 @@ def differentiate(program: Staged, wrt: Sequence[int], request: Request, session
                 results = prober.run(program.jaxpr, values, Frame(context=Context(operands=probe)))
                 return results[0], results
 
-            own_trace()
+            trace_is_uncached()
             (found, _), results = jax.grad(loss, (0, 1), has_aux=True)([args[index] for index in wrt], np.float32(0))
             return results, found
 

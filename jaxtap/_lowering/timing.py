@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from jaxtap._interpreter.constructs import LOOPS, Axis, Kind
 from jaxtap._interpreter.core import Position
 from jaxtap._lowering.plan import Plan
-from jaxtap._lowering.values import Reading
+from jaxtap._lowering.values import LeafLayout
 from jaxtap._paths import unnumbered
 from jaxtap._sites.survey import Node
 from jaxtap._taps.contents import Loop, Timing
@@ -24,30 +24,30 @@ def timings(
         counts: For each attribute of each site, how many leading axes each of its arrays has.
     """
     # A sum is complete with its last part.
-    readings = {(item.attribute, item.node): item.readings[-1] for item in plan.items}
-    for attribute, node in counts.keys() - readings.keys():  # `ran` and `trip_counts`.
-        spot = node.values.get(node.main_slot) or next(iter(node.values.values()))
-        readings[attribute, node] = Reading.of_value(spot)
-    positions = sorted({*loops, *(reading.spot.position for reading in readings.values())})
+    layouts = {(item.attribute, item.node): item.layouts[-1] for item in plan.items}
+    for attribute, node in counts.keys() - layouts.keys():  # `ran` and `trip_counts`.
+        record = node.values.get(node.main_slot) or next(iter(node.values.values()))
+        layouts[attribute, node] = LeafLayout.of_value(record)
+    positions = sorted({*loops, *(layout.record.position for layout in layouts.values())})
     clock = {position: moment for moment, position in enumerate(positions)}
     found = []
     for (attribute, node), leading in counts.items():
-        reading = readings[attribute, node]
-        position, axes = reading.spot.position, reading.spot.place.axes
+        layout = layouts[attribute, node]
+        position, axes = layout.record.position, layout.record.enclosure.axes
         around = [position[:end] for end in range(len(position)) if position[:end] in loops]
         if attribute == "trip_counts":  # It has no axis for its own loop.
             around, axes = around[:-1], axes[:-1]
         if len(around) == sum(axis.kind in LOOPS for axis in axes):
-            moment = None if reading.is_zero else clock[position]
+            moment = None if layout.is_zero else clock[position]
             enclosing = tuple(Loop(clock[loop], loops[loop]) for loop in around)
-            letters = tuple(_letters(axes, reading, count) for count in leading)
+            letters = tuple(_letters(axes, layout, count) for count in leading)
             found.append((attribute, node.path, Timing(moment, enclosing, letters)))
     return tuple(found)
 
 
-def _letters(axes: Sequence[Axis], reading: Reading, count: int) -> str:
+def _letters(axes: Sequence[Axis], layout: LeafLayout, count: int) -> str:
     """What the `count` leading axes of an array are. It has none for a `vmap` that does not batch it."""
-    for levels in filter(None, reading.levels):
+    for levels in filter(None, layout.levels):
         is_batched = iter(levels)
         kept = [axis for axis in axes if axis.kind is not Kind.VMAP or next(is_batched)]
         if len(kept) == count:

@@ -13,7 +13,7 @@ from jaxtap._interpreter import compat
 from jaxtap._interpreter.lanes import select_leading
 from jaxtap._reducers.operands import settled
 from jaxtap._sites.marks import Lanes, Levels, levels_of, union
-from jaxtap._sites.survey import Spot
+from jaxtap._sites.survey import RecordRef
 from jaxtap._sites.trees import is_inexact, is_key
 
 Reduce = Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None
@@ -66,65 +66,66 @@ def reduce_leaf(reduce: Reduce, array: Any, leading_axes: int, site: str) -> Any
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class LeafLayout:
     """How to read the value or the adjoint at one record. All of it is known before the program runs."""
 
-    spot: Spot
+    record: RecordRef
     levels: tuple[Levels | None, ...]  # Of each leaf; `None` for one that has no adjoint.
     is_zero: bool = False  # Read an adjoint of zeros at the record of the value.
 
     @classmethod
-    def of_value(cls, spot: Spot) -> Reading:
-        return cls(spot, spot.note.levels_with_guards())
+    def of_value(cls, record: RecordRef) -> LeafLayout:
+        return cls(record, record.mark.levels_with_guards())
 
     @classmethod
-    def of_zero_adjoint(cls, spot: Spot) -> Reading:
-        levels, note = cls.of_value(spot).levels, spot.note
-        has_adjoint = [index in note.gated and is_inexact(aval) for index, aval in enumerate(note.avals)]
-        return cls(spot, tuple(each if has else None for each, has in zip(levels, has_adjoint, strict=True)), True)
+    def of_zero_adjoint(cls, record: RecordRef) -> LeafLayout:
+        levels, mark = cls.of_value(record).levels, record.mark
+        has_adjoint = [index in mark.gated and is_inexact(aval) for index, aval in enumerate(mark.avals)]
+        return cls(record, tuple(each if has else None for each, has in zip(levels, has_adjoint, strict=True)), True)
 
     @classmethod
-    def of_adjoint(cls, spot: Spot, value: Spot) -> Reading:
+    def of_adjoint(cls, record: RecordRef, value: RecordRef) -> LeafLayout:
         """An adjoint has the lanes of its value, even where JAX found it to be the same in all of them."""
-        note, count = spot.note, len(spot.note.sizes)
-        forward = {axis.key: level for level, axis in enumerate(value.place.vmaps)}
-        shared = [forward.get(axis.key) for axis in spot.place.vmaps]
-        own = dict(zip(note.present, map(levels_of, note.lanes), strict=False))
-        # A zero that JAX never made has the lanes that only the backward pass adds, as under `jacobian`.
+        mark, count = record.mark, len(record.mark.sizes)
+        forward = {axis.key: level for level, axis in enumerate(value.enclosure.vmaps)}
+        shared = [forward.get(axis.key) for axis in record.enclosure.vmaps]
+        own = dict(zip(mark.present, map(levels_of, mark.lanes), strict=False))
+        # Under `jacobian` each adjoint has an axis over the outputs. A leaf that the backward pass does not reach has
+        # no operand to show that, so it takes the axis from the other leaves.
         backward_only = tuple(has and at is None for has, at in zip(union(count, [*own.values()]), shared, strict=True))
         levels = []
         for index, value_levels in enumerate(cls.of_value(value).levels):
             inherited = tuple(at is not None and value_levels is not None and value_levels[at] for at in shared)
-            combined = union(count, [own.get(index, backward_only), inherited, note.guard_levels()])
-            levels.append(combined if index in note.gated else None)
-        return cls(spot, tuple(levels))
+            combined = union(count, [own.get(index, backward_only), inherited, mark.guard_levels()])
+            levels.append(combined if index in mark.gated else None)
+        return cls(record, tuple(levels))
 
     @property
     def all_levels(self) -> Levels:
-        note = self.spot.note
-        return union(len(note.sizes), [note.guard_levels(), *(each for each in self.levels if each is not None)])
+        mark = self.record.mark
+        return union(len(mark.sizes), [mark.guard_levels(), *(each for each in self.levels if each is not None)])
 
     def mask(self, operands: Sequence[Any], levels: Levels) -> Any:
         """Which lanes really ran."""
-        note = self.spot.note
-        mask = widen(jnp.array(True), (False,) * len(levels), levels, note.sizes)
-        for guard, lanes in zip(note.split(operands)[1], note.lanes[len(note.present) :], strict=True):
-            mask = mask & widen(lanes_first(guard, lanes), levels_of(lanes), levels, note.sizes)
+        mark = self.record.mark
+        mask = widen(jnp.array(True), (False,) * len(levels), levels, mark.sizes)
+        for guard, lanes in zip(mark.split(operands)[1], mark.lanes[len(mark.present) :], strict=True):
+            mask = mask & widen(lanes_first(guard, lanes), levels_of(lanes), levels, mark.sizes)
         return mask
 
     def leaves(self, operands: Sequence[Any], reduce: Reduce, site: str) -> list[Any]:
         """Each leaf with its lanes in front, reduced, and zero in the lanes that did not run."""
-        note = self.spot.note
-        present = {} if self.is_zero else dict(zip(note.present, zip(operands, note.lanes, strict=False), strict=False))
+        mark = self.record.mark
+        present = {} if self.is_zero else dict(zip(mark.present, zip(operands, mark.lanes, strict=False), strict=False))
         leaves = []
         for index, levels in enumerate(self.levels):
             if levels is None:
                 leaves.append(None)
                 continue
-            array, lanes = present.get(index) or (compat.zeros(note.avals[index]), (None,) * len(levels))
-            array = widen(lanes_first(settled(array), lanes), levels_of(lanes), levels, note.sizes)
+            array, lanes = present.get(index) or (compat.zeros(mark.avals[index]), (None,) * len(levels))
+            array = widen(lanes_first(settled(array), lanes), levels_of(lanes), levels, mark.sizes)
             leaf = reduce_leaf(reduce, array, sum(levels), site)
-            leaves.append(masked(self.mask(operands, levels), leaf) if note.guards else leaf)
+            leaves.append(masked(self.mask(operands, levels), leaf) if mark.guards else leaf)
         return leaves
 
 

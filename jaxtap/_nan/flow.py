@@ -20,8 +20,9 @@ from jaxtap._interpreter.core import bind
 from jaxtap._reducers.operands import settled
 
 NO_LABEL = np.iinfo(np.int32).max
-# A label for each element of a value, or `None` if no element has one.
-Labels = np.ndarray | None
+# A label for each element of a value: for `[1, nan]`, `NO_LABEL` and the number of that NaN's origin. `None` if all of
+# it is finite.
+OriginLabels = np.ndarray | None
 
 
 @functools.cache
@@ -56,14 +57,14 @@ def holds_nan(value: Any) -> bool:
     return not is_finite(value) and bool(np.isnan(on_host(value)).any())
 
 
-def restricted(value: Any, labels: Labels, test: Callable[[Any], Any]) -> Labels:
+def restricted(value: Any, labels: OriginLabels, test: Callable[[Any], Any]) -> OriginLabels:
     """The labels of the elements that pass `test`."""
     if labels is None or not (passes := test(on_host(value))).any():
         return None
     return np.where(passes, labels, NO_LABEL)
 
 
-def flow(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[Labels]) -> list[np.ndarray]:
+def flow(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[OriginLabels]) -> list[np.ndarray]:
     """For each element of each result, the lowest label among the elements of the operands that it depends on."""
     present = [each for each in labels if each is not None]
     shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
@@ -102,10 +103,10 @@ def is_spread(value: Any) -> bool:
     return isinstance(value, jax.Array) and len(value.sharding.device_set) > 1
 
 
-def _moved(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[Labels]) -> list[np.ndarray]:
+def _moved(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[OriginLabels]) -> list[np.ndarray]:
     """Moves the labels as the values were moved. They travel as floats, which a `gather` may fill with NaN."""
 
-    def stand_in(operand: Any, each: Labels) -> Any:
+    def stand_in(operand: Any, each: OriginLabels) -> Any:
         if not is_floating(operand):
             return operand
         ranks = np.full(np.shape(operand), len(known)) if each is None else np.searchsorted(known, each)
@@ -116,7 +117,7 @@ def _moved(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[Labels]) -> 
     return [known[np.where(np.abs(ranks) < len(known), ranks, -1).astype(int)].astype(np.int32) for ranks in moved]
 
 
-def _sorted(eqn: JaxprEqn, labels: Sequence[Labels], shapes: Sequence[Any]) -> list[np.ndarray]:
+def _sorted(eqn: JaxprEqn, labels: Sequence[OriginLabels], shapes: Sequence[Any]) -> list[np.ndarray]:
     """Each sorted row takes the lowest label that it had."""
     axis = eqn.params.get("dimension", eqn.params.get("axis", -1))
     lowest = [NO_LABEL if each is None else each.min(axis, keepdims=True) for each in labels]
@@ -131,7 +132,7 @@ def _harmless(like: np.ndarray) -> np.ndarray:
     return ones.astype(like.dtype)
 
 
-def _probed(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[Labels], shapes: Sequence[Any]) -> list[Any]:
+def _probed(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[OriginLabels], shapes: Sequence[Any]) -> list[Any]:
     """Evaluates the equation with the labelled elements up to some label kept, and all the others made harmless."""
     known = np.unique(np.concatenate([each[each != NO_LABEL] for each in labels if each is not None]))
     tainted = {i: np.asarray(operand) for i, operand in enumerate(operands) if not is_finite(operand)}

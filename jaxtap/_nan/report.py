@@ -20,9 +20,9 @@ from jaxtap._frontends.observe import is_stateful
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Frame, Position, Staged, stage
 from jaxtap._interpreter.dispatch import dispatch
+from jaxtap._nan.descriptions import Descriptions
 from jaxtap._nan.flow import holds_nan, is_finite, is_ref
 from jaxtap._nan.search import Origin, Search, Silent, Step, first_nan
-from jaxtap._nan.terms import Terms
 from jaxtap._sites import session
 from jaxtap._sites.survey import Survey
 from jaxtap._sites.trees import is_array
@@ -141,7 +141,9 @@ def _find(invocation: Invocation) -> NanReport | None:
         nan = search.origins[label]
         infinity = None if nan.infinity is None else search.origins[nan.infinity]
         if (step := nan.unexamined or (infinity and infinity.unexamined)) is None:
-            return _report(nan, infinity, search.hidden.get(label), Terms(staged.jaxpr), Survey(staged.jaxpr, opened))
+            return _report(
+                nan, infinity, search.discarded.get(label), Descriptions(staged.jaxpr), Survey(staged.jaxpr, opened)
+            )
         required.add(step)
 
 
@@ -189,25 +191,32 @@ def _given_report(subject: str, origin: Origin) -> NanReport:
     return NanReport("forward", "", (), origin.kind, "", origin.argument, _text=f"{subject} was already in {where}.")
 
 
-def _origin_report(subject: str, origin: Origin, terms: Terms, survey: Survey) -> NanReport:
+def _origin_report(subject: str, origin: Origin, descriptions: Descriptions, survey: Survey) -> NanReport:
     if not origin.position:
         return _given_report(subject, origin)
     position, step = origin.position, origin.step
-    direction = "backward" if terms.is_backward(position) else "forward"
-    path, source = survey.path_at(terms.place(position)), terms.source(position)
-    operation, is_derivative = terms.operation(position)
-    text = f"{subject} began in the {direction} pass" + f", in {path!r}" * bool(path)
-    text += f", at loop step {', '.join(map(str, step))}" * bool(step)
+    direction = "backward" if descriptions.is_backward(position) else "forward"
+    path, source = survey.path_at(descriptions.enclosure(position)), descriptions.source(position)
+    operation, is_derivative = descriptions.operation(position)
+    where = [f"{subject} began in the {direction} pass"]
+    if path:
+        where.append(f"in {path!r}")
+    if step:
+        where.append(f"at loop step {', '.join(map(str, step))}")
     maker = f"the derivative of {operation}" if is_derivative else operation
-    text += f". It is a constant in {maker}" if origin.kind == "constant" else f". It was made by {maker}"
-    return NanReport(direction, path, step, operation, source, _text=text + f", at {source}" * bool(source) + ".")
+    how = [f"It is a constant in {maker}" if origin.kind == "constant" else f"It was made by {maker}"]
+    if source:
+        how.append(f"at {source}")
+    return NanReport(direction, path, step, operation, source, _text=f"{', '.join(where)}. {', '.join(how)}.")
 
 
-def _report(nan: Origin, infinity: Origin | None, mask: Position | None, terms: Terms, survey: Survey) -> NanReport:
-    report = _origin_report("The NaN", nan, terms, survey)
-    cause = infinity and _origin_report("It came from an infinity that", infinity, terms, survey)
-    lines = [str(report), *[str(cause)] * bool(cause)]
-    is_masked = mask is not None and nan.kind == "computed" and not terms.is_backward(mask)
-    if is_masked and terms.differentiates and report.direction == "forward":
+def _report(
+    nan: Origin, infinity: Origin | None, mask: Position | None, descriptions: Descriptions, survey: Survey
+) -> NanReport:
+    report = _origin_report("The NaN", nan, descriptions, survey)
+    cause = infinity and _origin_report("It came from an infinity that", infinity, descriptions, survey)
+    lines = [str(report), str(cause)] if cause else [str(report)]
+    is_masked = mask is not None and nan.kind == "computed" and not descriptions.is_backward(mask)
+    if is_masked and descriptions.differentiates and report.direction == "forward":
         lines.append(_WHERE_HINT)
     return dataclasses.replace(report, infinity=cause, _text="\n".join(lines))

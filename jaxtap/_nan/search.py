@@ -1,4 +1,8 @@
-"""Evaluates a jaxpr one primitive at a time, and knows for each NaN and infinity where it began."""
+"""Evaluates a jaxpr one primitive at a time, and knows for each NaN and infinity where it began.
+
+In `b = log a; c = select_n m b 0; d = sqrt e; c + d`, both `log` and `sqrt` may make NaNs. Each element carries the
+label of its origin through the later equations, so if the `select_n` discards the first, only `sqrt` is blamed.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +20,13 @@ from jax.interpreters import ad
 from jaxtap._interpreter import compat, primitives
 from jaxtap._interpreter.constructs import CALLS, LOOPS, Construct, Kind, construct_of
 from jaxtap._interpreter.core import Frame, Interpreter, Position, bind, last_uses
-from jaxtap._nan.flow import NO_LABEL, Labels, flow, is_finite, is_impure, is_ref, is_spread, on_host, restricted
+from jaxtap._nan.flow import NO_LABEL, OriginLabels, flow, is_finite, is_impure, is_ref, is_spread, on_host, restricted
 from jaxtap._sites import marks
-from jaxtap._sites.places import is_loop_site
+from jaxtap._sites.enclosures import is_loop_site
 from jaxtap._sites.trees import is_key
 
-# After this many of a loop's steps have been taken apart, those that leave its carry as spoiled as it was are not.
+# Taking a step apart is slow. After this many of a loop's, a step whose carry has its NaNs and infinities just where
+# the last one had them is run as a whole.
 _PATIENCE = 200
 
 # One step of a loop: the loop's position, and the index in it and in each loop around it.
@@ -42,7 +47,7 @@ class Origin:
 
 class Value(NamedTuple):
     array: Any
-    labels: Labels = None
+    labels: OriginLabels = None
 
 
 class _At(NamedTuple):
@@ -121,12 +126,12 @@ class Search:
 
     Attributes:
         origins: Those of the last run. A label is an index into them.
-        hidden: For each label that a `select_n` has discarded, the position of the first.
+        discarded: For each label that a `select_n` has discarded, the position of the first.
     """
 
     def __init__(self) -> None:
         self.origins: list[Origin] = []
-        self.hidden: dict[int, Position] = {}
+        self.discarded: dict[int, Position] = {}
         self._compiled: dict[int, Callable[..., list[Any]]] = {}
         self._last_uses: dict[int, dict[Any, int]] = {}
         self._examined: dict[Position, int] = {}
@@ -137,7 +142,7 @@ class Search:
         self, jaxpr: Any, args: Sequence[Any], origins: Sequence[Origin], required: Collection[Step]
     ) -> list[Value]:
         """The results of `jaxpr`. `origins` stand for its arguments, and the `required` steps are taken apart."""
-        self.origins, self.hidden, self._examined, self._written, self._required = [], {}, {}, {}, required
+        self.origins, self.discarded, self._examined, self._written, self._required = [], {}, {}, {}, required
         with np.errstate(all="ignore"):
             return self._body(jaxpr, list(map(self._given, args, origins)), _At())
 
@@ -220,7 +225,7 @@ class Search:
             for index, result in enumerate(results)
         ]
         if eqn.primitive is primitives.SELECT and (label := first_nan(args)) is not None and label != first_nan(values):
-            self.hidden.setdefault(label, at.position)
+            self.discarded.setdefault(label, at.position)
         return values
 
     def _through_refs(self, args: list[Value], results: list[Any]) -> list[Value]:

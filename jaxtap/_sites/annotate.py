@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import fnmatch
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -25,8 +24,8 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.compat import Atom, Jaxpr, OpenJaxpr
-from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, construct_of, equations_within
+from jaxtap._interpreter.compat import Atom, OpenJaxpr
+from jaxtap._interpreter.constructs import Construct, Kind, construct_of
 from jaxtap._interpreter.core import (
     Context,
     Environment,
@@ -44,67 +43,38 @@ from jaxtap._interpreter.core import (
 from jaxtap._interpreter.derivative_rules import following, is_jvp_call, wrap_rules
 from jaxtap._interpreter.effect import tap_effect
 from jaxtap._interpreter.hijax import as_classic
-from jaxtap._interpreter.primitives import op_name
 from jaxtap._sites import gaps, marks, session
 from jaxtap._sites.carries import user_carry
 from jaxtap._sites.custom_rules import closed_over, trace_rule
+from jaxtap._sites.enclosures import Enclosure, locate
 from jaxtap._sites.labels import Call, Label, hidden
-from jaxtap._sites.places import Place, locate
 from jaxtap._sites.requests import Requests, is_alias, is_request, is_within
 from jaxtap._sites.session import Needs
 from jaxtap._sites.solvers import as_forward_solve
 from jaxtap._sites.spans import Span, computed, find_spans, free_variables, last_readers
-from jaxtap._sites.trees import bare, cut, is_array_type
-from jaxtap._sites.unreachable import deferred_body, may_defer_a_body
-
-
-def site_of(eqn: JaxprEqn, construct: Construct, place: Place, needs: Needs) -> Call | None:
-    """The loop, tag or wanted op that an equation is."""
-    if construct.kind is Kind.TAG:
-        return Call("tag", construct.name)
-    if construct.kind in LOOPS:
-        is_within_jax = compat.is_from_numerics(eqn)
-        if needs.jax_loops or not is_within_jax:
-            return Call("loop", construct.name, is_unlisted=is_within_jax)
-    if not needs.ops or place.in_jax_function or marks.is_mark(eqn) or not eqn.outvars or construct.is_inline:
-        return None
-    name = op_name(eqn)
-    # A rule that calls its own function, or a `jit` of that, is the same op.
-    if name == place.custom_call or any(scope.entry.name == f"@{name}" for scope in place.scopes):
-        return None
-    return Call("op", f"@{name}") if any(fnmatch.fnmatchcase(name, op) for op in needs.ops) else None
+from jaxtap._sites.trees import cut, is_array_type, one_or_tuple
+from jaxtap._sites.unreachable import deferred_body
+from jaxtap._sites.work import Work, site_of
 
 
 class Annotator(Interpreter):
-    def __init__(self, needs: Needs, *, tracks_lanes: bool, wraps_rules: bool, root: Place | None = None) -> None:
-        """Prepares to annotate one program.
-
-        Args:
-            needs: The optional marks to make.
-            tracks_lanes: Whether marks must stay right under a `vmap` that is applied later.
-            wraps_rules: Whether to annotate custom derivative rules too, should they run later.
-            root: The place of the whole program.
-        """
-        self.needs = needs
-        self.tracks_lanes = tracks_lanes
-        self.root = root or Place()
-        self.wraps_rules = wraps_rules
-        # Rules that close over the program's values need help only if they are going to run.
-        self.finds_closures = needs.derivatives or compat.is_differentiating()
-        self.places: dict[Position, Place] = {}
+    def __init__(self, work: Work, root: Enclosure | None = None) -> None:
+        """`root` is what surrounds the whole program."""
+        self.work, self.needs, self.tracks_lanes = work, work.needs, work.tracks_lanes
+        self.root = root or Enclosure()
+        self.enclosures: dict[Position, Enclosure] = {}
         self.constructs: dict[Position, Construct] = {}
         self.loops: dict[Position, Call] = {}
         self.environments: list[Mapping[Var, Value]] = []  # Of the jaxprs around the current equation.
         self.labels: dict[int, Any] = {}  # The name stack entry that replaces each plain one.
         self.shadowed: dict[Span, dict[Var, Value]] = {}  # Inputs as they are outside their scope.
-        self.has_work: dict[tuple[int, bool], bool] = {}
 
     def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
         parent, outer = frame.position[:-1], self.root
         if frame.position:
-            outer = self.places[parent].inside(self.constructs[parent], frame.position[-1])
-        places, starts, stops = locate(jaxpr, outer), defaultdict(list), defaultdict(list)
-        for span in find_spans(jaxpr.eqns, places, outer):
+            outer = self.enclosures[parent].inside(self.constructs[parent], frame.position[-1])
+        enclosures, starts, stops = locate(jaxpr, outer), defaultdict(list), defaultdict(list)
+        for span in find_spans(jaxpr.eqns, enclosures, outer):
             starts[span.start].append(span)
             stops[span.stop - 1].insert(0, span)
         last_use, requests = last_readers(jaxpr) if starts else {}, Requests(jaxpr)
@@ -112,7 +82,7 @@ class Annotator(Interpreter):
         self.environments.append(env)
         for index, eqn in enumerate(jaxpr.eqns):
             here = frame.at(index)
-            self.places[here.position] = places[index]
+            self.enclosures[here.position] = enclosures[index]
             for span in starts.get(index, ()):
                 self._open(span, jaxpr.eqns[span.start : span.stop], env, frame)
             if is_request(eqn):
@@ -150,59 +120,61 @@ class Annotator(Interpreter):
         others = [var.aval for var in variables if not isinstance(var.aval, ShapedArray)]
         variables = [var for var in variables if is_array_type(var.aval)]
         values, call = env.read(variables), self.labels[id(span.scope.entry)].name.call
-        note = marks.new_note(call, slot, bare(len(values)), values, span.scope.vmaps)
+        mark = marks.new_mark(call, slot, one_or_tuple(len(values)), values, span.scope.vmaps)
         if others:
-            note = note.lacking(type(others[0]).__name__)
+            mark = mark.lacking(type(others[0]).__name__)
         elif slot == "intermediates" and not values:
-            note = dataclasses.replace(note, problem=gaps.UNUSED_SCOPE)
+            mark = dataclasses.replace(mark, problem=gaps.UNUSED_SCOPE)
         with self.source(near, span.scope.depth + 1):
-            env.write(variables, self._mark(note, values, frame))
+            env.write(variables, self._mark(mark, values, frame))
 
     def _grant(
         self, request: JaxprEqn, requests: Requests, env: Environment, frame: Frame
     ) -> tuple[Call, dict[Var, Value]]:
         """Marks a Python function's arguments or result for the equations after it. Returns what to undo at its end."""
-        note = requests.granted(request)
-        atoms = note.split(request.invars)[0]
-        gated = [atoms[index] for index in note.gated]
-        outside = {var: env[var] for var in gated if not requests.is_own(note.call, var)}
+        mark = requests.granted(request)
+        atoms = mark.split(request.invars)[0]
+        gated = [atoms[index] for index in mark.gated]
+        outside = {var: env[var] for var in gated if not requests.is_own(mark.call, var)}
         with self.source(request):
-            marked = self._mark(note, env.read(atoms), frame)
-        env.write(gated, [marked[index] for index in note.gated])
-        return note.call, outside
+            marked = self._mark(mark, env.read(atoms), frame)
+        env.write(gated, [marked[index] for index in mark.gated])
+        return mark.call, outside
 
-    def _mark(self, note: marks.Note, leaves: list[Value], frame: Frame) -> list[Value]:
-        note, guards = self._guarded(note, frame)
-        return marks.mark(note, leaves, guards)
+    def _mark(self, mark: marks.MarkParams, leaves: list[Value], frame: Frame) -> list[Value]:
+        mark, guards = self._guarded(mark, frame)
+        return marks.insert(mark, leaves, guards)
 
-    def _guarded(self, note: marks.Note, frame: Frame) -> tuple[marks.Note, list[Any]]:
+    def _guarded(self, mark: marks.MarkParams, frame: Frame) -> tuple[marks.MarkParams, list[Any]]:
         """Adds the guards of the enclosing branches and loops to a mark."""
         # A mask that a `vmap` had batched before jaxtap was called cannot be lined up with the value's axes.
         masks = [guard.mask for guard in frame.context.guards if not guard.is_batched]
-        unbatched = (None,) * len(note.sizes)
-        return dataclasses.replace(note, lanes=(*note.lanes, *[unbatched] * len(masks))), masks
+        unbatched = (None,) * len(mark.sizes)
+        return dataclasses.replace(mark, lanes=(*mark.lanes, *[unbatched] * len(masks))), masks
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         if marks.is_mark(eqn):
             if is_alias(eqn):
                 return args
-            leaves, guards, spares = eqn.params["note"].split(args)
-            note, more = self._guarded(eqn.params["note"], frame)
-            return bind(eqn, [*leaves, *guards, *more, *spares], {"note": note})
-        place = self.places[frame.position]
+            leaves, guards, probes = eqn.params["mark"].split(args)
+            mark, more = self._guarded(eqn.params["mark"], frame)
+            return bind(eqn, [*leaves, *guards, *more, *probes], {"mark": mark})
+        enclosure = self.enclosures[frame.position]
         construct = construct_of(eqn)
-        call = site_of(eqn, construct, place, self.needs) if place.markable else None
-        eqn = self._rewritable(eqn, construct, place)
+        call = site_of(eqn, construct, enclosure, self.needs) if enclosure.markable else None
+        eqn = self._rewritable(eqn, construct, enclosure)
         self.constructs[frame.position] = construct_of(eqn)
-        with self._around_opaque(eqn, self.constructs[frame.position], place):
+        with self._around_opaque(eqn, self.constructs[frame.position], enclosure):
             return self._site(call, eqn, construct, args, frame)
 
-    def _around_opaque(self, eqn: JaxprEqn, construct: Construct, place: Place) -> AbstractContextManager[object]:
+    def _around_opaque(
+        self, eqn: JaxprEqn, construct: Construct, enclosure: Enclosure
+    ) -> AbstractContextManager[object]:
         """A scope that keeps sites from vanishing where this pass cannot go."""
-        if construct.kind is Kind.OPAQUE and place.markable and self._holds_work(construct, True):
+        if construct.kind is Kind.OPAQUE and enclosure.markable and self.work.is_within(construct, markable=True):
             # A transformation may put the user's rule in its place, as `vmap` does with a `custom_vmap`.
             return jax.named_scope(Label("jaxtap", role="unmarked"))
-        if place.markable and (body := deferred_body(eqn)) is not None:
+        if enclosure.markable and (body := deferred_body(eqn)) is not None:
             label = Label(construct.name, role="silent")
             label.body = body
             return jax.named_scope(label)
@@ -223,21 +195,18 @@ class Annotator(Interpreter):
             args = [*args[: own.start], *self._mark_list(call, "inputs", args[own], eqn.invars[own], frame)]
         return self._mark_list(call, "intermediates", super().equation(eqn, args, frame), eqn.outvars, frame)
 
-    def _rewritable(self, eqn: JaxprEqn, construct: Construct, place: Place) -> JaxprEqn:
+    def _rewritable(self, eqn: JaxprEqn, construct: Construct, enclosure: Enclosure) -> JaxprEqn:
         """An equation that the interpreter can enter in place of an opaque one, if there is one and work in it."""
         if construct.classic_kind is Kind.TAG:
             return as_classic(eqn, construct)
-        if (
-            place.hidden
-            or not (construct.classic_kind or construct.solver)
-            or not self._holds_work(construct, place.markable)
-        ):
+        can_convert = construct.classic_kind is not None or construct.solver is not None
+        if not can_convert or enclosure.hidden or not self.work.is_within(construct, markable=enclosure.markable):
             return eqn
         if construct.solver is None:
             return as_classic(eqn, construct)
         # In a JVP rule a linear solve may be applied to tangents, and then JAX must be able to transpose it.
         is_on_tangents = construct.solver.is_linear and session.is_in_jvp_rule()
-        return as_forward_solve(eqn, construct) if place.markable and not is_on_tangents else eqn
+        return as_forward_solve(eqn, construct) if enclosure.markable and not is_on_tangents else eqn
 
     def _mark_list(
         self, call: Call, slot: str, values: list[Value], atoms: Sequence[Atom], frame: Frame
@@ -245,9 +214,9 @@ class Annotator(Interpreter):
         """Marks the arrays among an equation's operands or results."""
         indices = [index for index, atom in enumerate(atoms) if is_array_type(atom.aval)]
         leaves = [values[index] for index in indices]
-        note = marks.new_note(call, slot, bare(len(leaves)), leaves, len(self.places[frame.position].vmaps))
+        mark = marks.new_mark(call, slot, one_or_tuple(len(leaves)), leaves, len(self.enclosures[frame.position].vmaps))
         with jax.named_scope(Label(call.name, call, "silent")):
-            return replaced(values, indices, self._mark(note, leaves, frame))
+            return replaced(values, indices, self._mark(mark, leaves, frame))
 
     def carry(self, loop: JaxprEqn, carry: list[Value], frame: Frame) -> list[Value]:
         position = frame.position[:-1]
@@ -256,75 +225,30 @@ class Annotator(Interpreter):
         indices, template = user_carry(loop)
         others = [aval for index in indices if not isinstance(aval := jax.typeof(carry[index]), ShapedArray)]
         if others:
-            is_array = lambda index: isinstance(jax.typeof(carry[index]), ShapedArray)
-            indices, template = cut(template.fill(indices), is_array)
+            indices, template = cut(template.fill(indices), lambda i: isinstance(jax.typeof(carry[i]), ShapedArray))
         leaves = [carry[index] for index in indices]
-        note = marks.new_note(self.loops[position], "carries", template, leaves, len(self.places[position].vmaps))
-        note = note.lacking(type(others[0]).__name__) if others else note
-        guards, masks = frame.context.guards, []
-        if self.constructs[position].is_batched_loop and len(note.sizes) == len(sizes := guards[-1].mask.shape):
-            # Here the layout is known after all: every carry starts with the axes of the predicate.
-            avals = tuple(aval.update(shape=aval.shape[len(sizes) :], sharding=None) for aval in note.avals)
-            note = dataclasses.replace(
-                note,
-                sizes=sizes,
-                names=(None,) * len(sizes),
-                avals=avals,
-                lanes=(tuple(range(len(sizes))),) * (len(leaves) + 1),
-            )
-            masks = [guards[-1].mask]
-        note, more = self._guarded(note, frame)
-        marked = dict(zip(indices, marks.mark(note, leaves, [*masks, *more]), strict=True))
-        return [marked.get(index, value) for index, value in enumerate(carry)]
+        mark = marks.new_mark(self.loops[position], "carries", template, leaves, len(self.enclosures[position].vmaps))
+        if others:
+            mark = mark.lacking(type(others[0]).__name__)
+        own_mask = [frame.context.guards[-1].mask] if self.constructs[position].is_batched_loop else []
+        if own_mask and own_mask[0].ndim == len(mark.sizes):
+            mark = _laid_out_like(own_mask[0], mark)
+        else:
+            own_mask = []
+        mark, masks = self._guarded(mark, frame)
+        return replaced(carry, indices, marks.insert(mark, leaves, [*own_mask, *masks]))
 
     def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
-        if frame.position in self.loops or (frame.context.guards and self._may_hold_marks(construct)):
+        if frame.position in self.loops or (frame.context.guards and self.work.may_hold_marks(construct)):
             return True
-        return self._holds_work(construct, self.places[frame.position].markable)
-
-    def _holds_work(self, construct: Construct, markable: bool) -> bool:
-        """Whether there may be a site to mark within a construct, a mark to guard, or a rule to wrap."""
-        if (construct.may_close_over and self.finds_closures) or (
-            construct.has_user_rules and markable and self.wraps_rules
-        ):
-            return True
-        needs_guards = construct.is_batched_loop or (self.tracks_lanes and construct.kind in (Kind.BRANCH, Kind.WHILE))
-        if (needs_guards or construct.classic_kind or construct.solver) and self._may_hold_marks(construct):
-            return True
-        return any(self.finds_work(body, markable) for body in construct.bodies)
-
-    def _may_hold_marks(self, construct: Construct) -> bool:
-        """Whether there are marks within a construct, or may be once a custom derivative rule runs."""
-        inner = (eqn for body in construct.bodies for eqn, _ in equations_within(body))
-        has_effect = any(tap_effect in body.effects for body in construct.bodies)
-        return has_effect or self._holds_rules(construct) or any(map(marks.is_mark, inner))
-
-    def _holds_rules(self, construct: Construct) -> bool:
-        inner = (each for body in construct.bodies for _, each in equations_within(body))
-        return self.wraps_rules and (construct.has_user_rules or any(each.has_user_rules for each in inner))
-
-    def finds_work(self, jaxpr: Jaxpr, markable: bool) -> bool:
-        """Whether this pass would change a jaxpr."""
-        jaxpr = compat.opened(jaxpr)
-        key = id(jaxpr), markable
-        if key not in self.has_work:
-            outer = Place(marked=not markable, in_jax_function=compat.is_jax_function(jaxpr) and not self.needs.ops)
-            self.has_work[key] = any(map(self._is_work, jaxpr.eqns, locate(jaxpr, outer)))
-        return self.has_work[key]
-
-    def _is_work(self, eqn: JaxprEqn, place: Place) -> bool:
-        if any(scope.markable for scope in place.scopes) or is_request(eqn) or may_defer_a_body(eqn):
-            return True
-        construct = construct_of(eqn)
-        is_site = place.markable and site_of(eqn, construct, place, self.needs) is not None
-        return is_site or (bool(construct.bodies) and self._holds_work(construct, place.markable))
+        return self.work.is_within(construct, markable=self.enclosures[frame.position].markable)
 
     def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Value], frame: Frame) -> list[Value]:
         construct = self.constructs[frame.position]
-        place = self.places[frame.position].inside(construct, 0)
-        may_close_over = construct.may_close_over and self.finds_closures
+        enclosure = self.enclosures[frame.position].inside(construct, 0)
+        may_close_over = construct.may_close_over and self.work.finds_closures
         closure = closed_over(eqn, self._is_in_reach) if may_close_over else []
-        marks_rules = construct.has_user_rules and self.wraps_rules and not place.hidden
+        marks_rules = construct.has_user_rules and self.work.wraps_rules and not enclosure.hidden
         if not (marks_rules or closure):
             return super().custom_call(eqn, primal, args, frame)
         with hidden():
@@ -332,7 +256,9 @@ class Annotator(Interpreter):
         # With the step as an operand, differentiation cannot move the call and its marks out of a scan.
         steps = frame.context.steps if tap_effect in primal.jaxpr.effects else ()
         extras, structure = jax.tree.flatten((successors, frame.context.guards, steps))
-        root = Place(axes=tuple(place.vmaps), marked=not (marks_rules and place.markable), custom_call=construct.name)
+        root = Enclosure(
+            axes=tuple(enclosure.vmaps), marked=not (marks_rules and enclosure.markable), custom_call=construct.name
+        )
         is_jvp = is_jvp_call(eqn)
 
         def run_rule(rule: Callable[[], Any], extras: Sequence[Value]) -> Any:
@@ -350,7 +276,15 @@ class Annotator(Interpreter):
         return next(env[var] for env in reversed(self.environments) if var in env)
 
     def counts_steps(self, loop: Construct) -> bool:
-        return loop.kind is Kind.SCAN and self._holds_rules(loop)
+        return loop.kind is Kind.SCAN and self.work.holds_rules(loop)
+
+
+def _laid_out_like(predicate: Value, mark: marks.MarkParams) -> marks.MarkParams:
+    """In a `while` loop that was batched before jaxtap saw it, each carry starts with the axes of the predicate."""
+    count = predicate.ndim
+    avals = tuple(aval.update(shape=aval.shape[count:], sharding=None) for aval in mark.avals)
+    lanes = (tuple(range(count)),) * (len(avals) + 1)  # The predicate is its first guard.
+    return dataclasses.replace(mark, sizes=predicate.shape, names=(None,) * count, avals=avals, lanes=lanes)
 
 
 def annotate(program: Staged, annotator: Annotator, guards: tuple[Guard, ...] = ()) -> Staged:
@@ -364,18 +298,20 @@ def annotate(program: Staged, annotator: Annotator, guards: tuple[Guard, ...] = 
     return stage(annotated, program.in_avals, program.jaxpr)
 
 
-def _run_rule(rule: Callable[[], Any], root: Place, guards: tuple[Guard, ...], successors: dict[Var, Value]) -> Any:
+def _run_rule(rule: Callable[[], Any], root: Enclosure, guards: tuple[Guard, ...], successors: dict[Var, Value]) -> Any:
     """Runs a custom derivative rule with `successors` for what it closes over, and with marks if anyone wants them."""
     sessions = session.begin_marking()
     if not (sessions or successors):
         return rule()
     program, template = trace_rule(rule, root.custom_call or "", successors)
-    if sessions:
-        annotator = Annotator(sessions[-1].needs, tracks_lanes=True, wraps_rules=True, root=root)
-    else:
-        annotator, guards = Annotator(Needs(), tracks_lanes=False, wraps_rules=False, root=Place(marked=True)), ()
     # A rule may call its own function, whose rule closes over the same values and runs in a higher derivative.
+    finds_closures = bool(successors) or compat.is_differentiating()
+    if sessions:
+        work = Work(sessions[-1].needs, tracks_lanes=True, wraps_rules=True, finds_closures=finds_closures)
+        annotator = Annotator(work, root)
+    else:
+        work = Work(Needs(), tracks_lanes=False, wraps_rules=False, finds_closures=finds_closures)
+        annotator, guards = Annotator(work, Enclosure(marked=True)), ()
     annotator.environments.append(successors)
-    annotator.finds_closures = bool(successors) or compat.is_differentiating()
     with session.interpreting():
         return template.fill(annotate(program, annotator, guards)())

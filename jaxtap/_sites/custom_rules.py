@@ -40,7 +40,7 @@ def closed_over(eqn: JaxprEqn, is_in_reach: Callable[[Var], bool]) -> list[Var]:
                     result for result in bind(eqn, replaced(args, moving, values)) if is_inexact(jax.typeof(result))
                 ]
 
-        session.own_trace()
+        session.trace_is_uncached()
         primals = [args[index] for index in moving]
         if is_jvp_call(eqn):
             jax.jvp(call, primals, primals)

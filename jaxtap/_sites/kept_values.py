@@ -57,7 +57,7 @@ def standing_in(may_close_over: Callable[[Var], bool]) -> Iterator[dict[Var, Any
     """While a rule is traced: gives the variables that it closes over, each with its stand-in."""
     _thread.rules.append((may_close_over, {}))
     try:
-        with reading:
+        with exchanging:
             yield _thread.rules[-1][1]
     finally:
         _thread.rules.pop()
@@ -85,7 +85,7 @@ def _exchanged(tracer: Any, trace: Any) -> Any:
 
 @Shared
 @contextlib.contextmanager
-def reading() -> Iterator[None]:
+def exchanging() -> Iterator[None]:
     """Makes traces exchange kept values. On a thread where jaxtap is not at work, it changes nothing."""
     owner, name = compat.CONSTANTS
     original = getattr(owner, name)

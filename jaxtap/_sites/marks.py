@@ -3,6 +3,9 @@
 A *gate* is an identity on a site's value. Edits happen there, and its transpose is where the adjoint passes.
 A *record* follows each gate. It has no result, and an effect keeps it in the forward pass, once, under any
 transformation. Captures and events are made from records. Both vanish when a program is lowered.
+
+    b = gate a; record b        in the forward pass
+    g = gate h; record g        what `jax.grad` makes of that gate in the backward pass, where `h` is the adjoint of `b`
 """
 
 from __future__ import annotations
@@ -38,8 +41,8 @@ def union(count: int, levels: Sequence[Levels]) -> Levels:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Note:
-    """What a mark's operands are. They are the leaves in `present`, then the guards, then perhaps one spare."""
+class MarkParams:
+    """What a mark's operands are. They are the leaves in `present`, then the guards, then perhaps a probe."""
 
     call: Call
     slot: str  # "intermediates", "inputs", "carries" or "weights"
@@ -61,7 +64,7 @@ class Note:
     constants: tuple[tuple[int, Any], ...] = ()  # The leaves that are Python numbers.
     spmd: bool = False  # Whether a `vmap` with `spmd_axis_name` encloses it.
     instance: int | None = None  # Tells apart the calls of a jaxpr that is evaluated several times.
-    splits: int = 0  # How often linearization has put it on the primal side.
+    times_linearized: int = 0  # How often linearization has put it on the primal side.
 
     @property
     def guards(self) -> int:
@@ -76,18 +79,18 @@ class Note:
         lanes = self.lanes[: len(self.present)]
         return tuple(union(len(self.sizes), [levels_of(each), self.guard_levels()]) for each in lanes)
 
-    def lacking(self, kind: str) -> Note:
-        """The note for a value that also has arrays in an object of this kind, such as a ref or a hijax value."""
+    def lacking(self, kind: str) -> MarkParams:
+        """The parameters for a value that also has arrays in an object of this kind, such as a ref or a hijax value."""
         reason = gaps.hides_arrays(kind)
         return dataclasses.replace(self, caveat=reason) if self.present else dataclasses.replace(self, problem=reason)
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-        """Leaves, guards and spares."""
+        """Leaves, guards and probes."""
         leaves, end = len(self.present), len(self.lanes)
         return list(operands[:leaves]), list(operands[leaves:end]), list(operands[end:])
 
-    def keep(self, indices: Sequence[int], **changes: Any) -> Note:
-        """The note for some of the present leaves."""
+    def keep(self, indices: Sequence[int], **changes: Any) -> MarkParams:
+        """The parameters for some of the present leaves."""
         lanes = tuple(self.lanes[i] for i in indices) + self.lanes[len(self.present) :]
         return dataclasses.replace(self, present=tuple(self.present[i] for i in indices), lanes=lanes, **changes)
 
@@ -104,66 +107,66 @@ def is_mark(eqn: JaxprEqn) -> bool:
     return eqn.primitive is gate_p or eqn.primitive is record_p
 
 
-def record(note: Note, operands: Sequence[Any]) -> None:
+def record(mark: MarkParams, operands: Sequence[Any]) -> None:
     # Without an operand, partial evaluation could not be made to leave a record in its loop.
     with compat.staging_constants():
-        record_p.bind(*(operands or [True]), note=note)
+        record_p.bind(*(operands or [True]), mark=mark)
 
 
-def mark(note: Note, leaves: Sequence[Any], guards: Sequence[Any] = ()) -> list[Any]:
+def insert(mark: MarkParams, leaves: Sequence[Any], guards: Sequence[Any] = ()) -> list[Any]:
     """Passes the leaves in `note.gated` through a gate, and records all of them."""
     leaves = list(leaves)
-    if note.gated:
-        passed = gate_p.bind(*(leaves[i] for i in note.gated), *guards, note=note.keep(note.gated))
-        leaves = replaced(leaves, note.gated, passed)
-    record(note, [*leaves, *guards])
+    if mark.gated:
+        passed = gate_p.bind(*(leaves[i] for i in mark.gated), *guards, mark=mark.keep(mark.gated))
+        leaves = replaced(leaves, mark.gated, passed)
+    record(mark, [*leaves, *guards])
     return leaves
 
 
-def new_note(call: Call, slot: str, template: Template, leaves: Sequence[Any], vmaps: int = 0) -> Note:
-    """The note for a whole value, which `vmaps` enclosing `vmap`s have batched already."""
+def new_mark(call: Call, slot: str, template: Template, leaves: Sequence[Any], vmaps: int = 0) -> MarkParams:
+    """The parameters for a whole value, which `vmaps` enclosing `vmap`s have batched already."""
     every, unknown = tuple(range(len(leaves))), (None,) * vmaps
     avals = tuple(map(jax.typeof, leaves))
-    return Note(call, slot, template.emptied(), avals, every, (unknown,) * len(leaves), unknown, gated=every)
+    return MarkParams(call, slot, template.emptied(), avals, every, (unknown,) * len(leaves), unknown, gated=every)
 
 
-def _identity(*operands: Any, note: Note) -> list[Any]:
-    return list(operands[: len(note.present)])
+def _identity(*operands: Any, mark: MarkParams) -> list[Any]:
+    return list(operands[: len(mark.present)])
 
 
 gate_p.def_impl(_identity)
 gate_p.def_abstract_eval(_identity)
-mlir.register_lowering(gate_p, lambda _, *operands, note: _identity(*operands, note=note))
-record_p.def_impl(lambda *_, note: [])
-record_p.def_effectful_abstract_eval(lambda *_, note: ([], {tap_effect}))
-mlir.register_lowering(record_p, lambda *_, note: [])
+mlir.register_lowering(gate_p, lambda _, *operands, mark: _identity(*operands, mark=mark))
+record_p.def_impl(lambda *_, mark: [])
+record_p.def_effectful_abstract_eval(lambda *_, mark: ([], {tap_effect}))
+mlir.register_lowering(record_p, lambda *_, mark: [])
 
 
-def _gate_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, note: Note) -> tuple[list[Any], list[Any]]:
-    """Marks the tangents too. A spare operand with a tangent is a probe: it puts every leaf on the backward path."""
-    leaves, guards, _ = note.split(primals)
-    dots, _, probe = note.split(tangents)
+def _gate_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, mark: MarkParams) -> tuple[list[Any], list[Any]]:
+    """Marks the tangents too. A probe with a tangent puts every leaf on the backward path."""
+    leaves, guards, _ = mark.split(primals)
+    dots, _, probe = mark.split(tangents)
     probe = [dot for dot in probe if type(dot) is not ad.Zero]
-    if note.phase != "value":
-        return gate_p.bind(*primals, note=note), dots
-    outputs = gate_p.bind(*([*leaves, *guards] if probe else primals), note=note)
+    if mark.phase != "value":
+        return gate_p.bind(*primals, mark=mark), dots
+    outputs = gate_p.bind(*([*leaves, *guards] if probe else primals), mark=mark)
     active = [
         i for i, dot in enumerate(dots) if is_inexact(jax.typeof(leaves[i])) and (probe or type(dot) is not ad.Zero)
     ]
     if not active:
         return outputs, dots
-    tangent_note = note.keep(active, phase="tangent", constants=(), gated=tuple(note.present[i] for i in active))
-    marked = gate_p.bind(*(ad.instantiate_zeros(dots[i]) for i in active), *guards, *probe, note=tangent_note)
+    tangent_mark = mark.keep(active, phase="tangent", constants=(), gated=tuple(mark.present[i] for i in active))
+    marked = gate_p.bind(*(ad.instantiate_zeros(dots[i]) for i in active), *guards, *probe, mark=tangent_mark)
     return outputs, replaced(dots, active, marked)
 
 
-def _gate_transpose(cotangents: Sequence[Any], *operands: Any, note: Note) -> list[Any]:
-    leaves, guards, _ = note.split(operands)
+def _gate_transpose(cotangents: Sequence[Any], *operands: Any, mark: MarkParams) -> list[Any]:
+    leaves, guards, _ = mark.split(operands)
     reached = [i for i, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
-    if note.phase == "tangent" and reached:
-        adjoint_note = note.keep(reached, phase="adjoint")
-        adjoints = gate_p.bind(*(cotangents[i] for i in reached), *guards, note=adjoint_note)
-        record(adjoint_note, [*adjoints, *guards])
+    if mark.phase == "tangent" and reached:
+        adjoint_mark = mark.keep(reached, phase="adjoint")
+        adjoints = gate_p.bind(*(cotangents[i] for i in reached), *guards, mark=adjoint_mark)
+        record(adjoint_mark, [*adjoints, *guards])
         cotangents = replaced(cotangents, reached, adjoints)
     linear = [ct if ad.is_undefined_primal(leaf) else None for leaf, ct in zip(leaves, cotangents, strict=True)]
     return linear + [None] * (len(operands) - len(leaves))
@@ -171,54 +174,56 @@ def _gate_transpose(cotangents: Sequence[Any], *operands: Any, note: Note) -> li
 
 ad.primitive_jvps[gate_p] = _gate_jvp
 ad.primitive_transposes[gate_p] = _gate_transpose
-ad.primitive_jvps[record_p] = lambda primals, _, *, note: (record_p.bind(*primals, note=note), [])
-ad.primitive_transposes[record_p] = lambda _, *operands, note: [None] * len(operands)
+ad.primitive_jvps[record_p] = lambda primals, _, *, mark: (record_p.bind(*primals, mark=mark), [])
+ad.primitive_transposes[record_p] = lambda _, *operands, mark: [None] * len(operands)
 
 
-def _batched(note: Note, vmap: Any, dims: Sequence[int | None]) -> Note:
+def _batched(mark: MarkParams, vmap: Any, dims: Sequence[int | None]) -> MarkParams:
     def shifted(lanes: Lanes, dim: int | None) -> Lanes:
         return dim, *(axis if axis is None or dim is None else axis + (axis >= dim) for axis in lanes)
 
-    lanes, spmd = tuple(map(shifted, note.lanes, dims)), note.spmd or vmap.spmd_name is not None
+    lanes, spmd = tuple(map(shifted, mark.lanes, dims)), mark.spmd or vmap.spmd_name is not None
     return dataclasses.replace(
-        note, lanes=lanes, sizes=(vmap.size, *note.sizes), names=(vmap.name, *note.names), spmd=spmd
+        mark, lanes=lanes, sizes=(vmap.size, *mark.sizes), names=(vmap.name, *mark.names), spmd=spmd
     )
 
 
-def _gate_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, note: Note) -> tuple[Any, Any]:
-    return gate_p.bind(*operands, note=_batched(note, axis, dims)), dims[: len(note.present)]
+def _gate_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, mark: MarkParams) -> tuple[Any, Any]:
+    return gate_p.bind(*operands, mark=_batched(mark, axis, dims)), dims[: len(mark.present)]
 
 
-def _record_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, note: Note) -> tuple[Any, Any]:
-    return record_p.bind(*operands, note=_batched(note, axis, dims)), []
+def _record_vmap(
+    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, mark: MarkParams
+) -> tuple[Any, Any]:
+    return record_p.bind(*operands, mark=_batched(mark, axis, dims)), []
 
 
 batching.fancy_primitive_batchers[gate_p] = _gate_vmap
 batching.fancy_primitive_batchers[record_p] = _record_vmap
 
 
-def _gate_partial_eval(trace: Any, *operands: Any, note: Note) -> list[Any]:
+def _gate_partial_eval(trace: Any, *operands: Any, mark: MarkParams) -> list[Any]:
     """Splits a gate, so that one unknown leaf does not make the others unknown."""
-    leaves, guards, spares = note.split([trace.to_jaxpr_tracer(operand) for operand in operands])
+    leaves, guards, probes = mark.split([trace.to_jaxpr_tracer(operand) for operand in operands])
     known = [i for i, leaf in enumerate(leaves) if leaf.is_known()]
-    if note.phase == "tangent" or len(known) in (0, len(leaves)):
-        return trace.default_process_primitive(gate_p, operands, {"note": note})
+    if mark.phase == "tangent" or len(known) in (0, len(leaves)):
+        return trace.default_process_primitive(gate_p, operands, {"mark": mark})
     for part in (known, [i for i in range(len(leaves)) if i not in known]):
-        part_operands = [*(leaves[i] for i in part), *guards, *spares]
-        passed = trace.default_process_primitive(gate_p, part_operands, {"note": note.keep(part)})
+        part_operands = [*(leaves[i] for i in part), *guards, *probes]
+        passed = trace.default_process_primitive(gate_p, part_operands, {"mark": mark.keep(part)})
         leaves = replaced(leaves, part, passed)
     return leaves
 
 
-def _record_partial_eval(trace: Any, *operands: Any, note: Note) -> list[Any]:
+def _record_partial_eval(trace: Any, *operands: Any, mark: MarkParams) -> list[Any]:
     tracers = [trace.to_jaxpr_tracer(operand) for operand in operands]
     if compat.is_hoisting():
-        return stay_in_loop(trace, record_p, tracers, {"note": note})
+        return stay_in_loop(trace, record_p, tracers, {"mark": mark})
     if all(tracer.is_known() for tracer in tracers):
-        note = dataclasses.replace(note, splits=note.splits + 1)
+        mark = dataclasses.replace(mark, times_linearized=mark.times_linearized + 1)
     else:
-        tracers, note = [True], dataclasses.replace(note, present=(), lanes=(), problem=gaps.DEPENDS_ON_TANGENTS)
-    return trace.default_process_primitive(record_p, tracers, {"note": note})
+        tracers, mark = [True], dataclasses.replace(mark, present=(), lanes=(), problem=gaps.DEPENDS_ON_TANGENTS)
+    return trace.default_process_primitive(record_p, tracers, {"mark": mark})
 
 
 pe.custom_partial_eval_rules[gate_p] = _gate_partial_eval
@@ -233,7 +238,7 @@ def _gate_dce(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None
     if len(kept) in (0, len(used)):
         return used_operands, eqn if kept else None
     invars = [var for var, is_used in zip(eqn.invars, used_operands, strict=True) if is_used]
-    params = {"note": eqn.params["note"].keep(kept)}
+    params = {"mark": eqn.params["mark"].keep(kept)}
     return used_operands, eqn.replace(invars=invars, outvars=[eqn.outvars[i] for i in kept], params=params)
 
 

@@ -17,11 +17,11 @@ from jaxtap._sites.labels import Call
 
 
 def is_request(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is marks.record_p and eqn.params["note"].phase == "request"
+    return eqn.primitive is marks.record_p and eqn.params["mark"].phase == "request"
 
 
 def is_alias(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is marks.gate_p and eqn.params["note"].phase == "alias"
+    return eqn.primitive is marks.gate_p and eqn.params["mark"].phase == "alias"
 
 
 def is_within(call: Call, eqn: JaxprEqn) -> bool:
@@ -40,28 +40,28 @@ class Requests:
 
     @functools.cached_property
     def _results(self) -> dict[Call, list[Atom]]:
-        requests = [(eqn.params["note"], eqn.invars) for eqn in self._jaxpr.eqns if is_request(eqn)]
-        return {note.call: list(atoms) for note, atoms in requests if note.slot == "intermediates"}
+        requests = [(eqn.params["mark"], eqn.invars) for eqn in self._jaxpr.eqns if is_request(eqn)]
+        return {mark.call: list(atoms) for mark, atoms in requests if mark.slot == "intermediates"}
 
     def is_own(self, call: Call, var: Var) -> bool:
         """Whether a call computed a variable, or has it as an alias."""
         return var in self._definitions and is_within(call, self._definitions[var])
 
-    def granted(self, request: JaxprEqn) -> marks.Note:
-        """The note for the mark that takes a request's place."""
-        note: marks.Note = request.params["note"]
-        atoms = note.split(request.invars)[0]
+    def granted(self, request: JaxprEqn) -> marks.MarkParams:
+        """The parameters for the mark that takes a request's place."""
+        mark: marks.MarkParams = request.params["mark"]
+        atoms = mark.split(request.invars)[0]
         constants = {index: atom.val for index, atom in enumerate(atoms) if isinstance(atom, Literal)}
-        constants |= dict(note.constants)
+        constants |= dict(mark.constants)
 
         def can_pass_gate(var: Var) -> bool:
             # An argument is gated only until the call returns, which would undo the gate if it is returned as well.
-            is_kept_argument = note.slot == "inputs" and var not in self._results.get(note.call, ())
-            return atoms.count(var) == 1 and (is_kept_argument or self.is_own(note.call, var))
+            is_kept_argument = mark.slot == "inputs" and var not in self._results.get(mark.call, ())
+            return atoms.count(var) == 1 and (is_kept_argument or self.is_own(mark.call, var))
 
-        variables = [index for index in note.present if index not in constants]
+        variables = [index for index in mark.present if index not in constants]
         gated = tuple(index for index in variables if can_pass_gate(atoms[index]))
         borrowed = tuple(index for index in variables if index not in gated)
         return dataclasses.replace(
-            note, phase="value", gated=gated, borrowed=borrowed, constants=tuple(constants.items())
+            mark, phase="value", gated=gated, borrowed=borrowed, constants=tuple(constants.items())
         )

@@ -12,7 +12,7 @@ from jaxtap._paths import compile_pattern, listed, nearest, unnumbered
 from jaxtap._sites.session import Needs
 from jaxtap._sites.sources import definition, user_line
 from jaxtap._sites.suggestions import suggest
-from jaxtap._sites.survey import Node, Spot, Survey
+from jaxtap._sites.survey import Node, RecordRef, Survey
 from jaxtap._taps.site import Site
 
 Entry = str | re.Pattern[str] | type | Site | Callable[[Site], bool]
@@ -20,19 +20,19 @@ Where = Entry | Iterable[Entry] | None
 
 
 def describe(node: Node) -> Site:
-    spot = node.values.get(node.main_slot)
-    shape = None if spot is None or spot.problem else _shape(spot)
+    record = node.values.get(node.main_slot)
+    shape = None if record is None or record.problem else _shape(record)
     source = (node.eqn and user_line(node.eqn, with_column=True)) or definition(node.call.module_type)
     return Site(node.path, node.call.kind, node.call.module_type, shape, source)
 
 
-def _shape(spot: Spot) -> Any:
-    note, shapes = spot.note, []
-    vmap_sizes = dict(zip(spot.place.vmaps, note.sizes, strict=True))
-    for aval, levels in zip(note.avals, note.levels_with_guards(), strict=True):
-        leading = [vmap_sizes.get(axis, axis.size) for axis in spot.place.leading_axes(levels)]
+def _shape(record: RecordRef) -> Any:
+    mark, shapes = record.mark, []
+    vmap_sizes = dict(zip(record.enclosure.vmaps, mark.sizes, strict=True))
+    for aval, levels in zip(mark.avals, mark.levels_with_guards(), strict=True):
+        leading = [vmap_sizes.get(axis, axis.size) for axis in record.enclosure.leading_axes(levels)]
         shapes.append((*leading, *aval.shape))
-    return note.template.present(shapes)
+    return mark.template.present(shapes)
 
 
 def _needs_of(pattern: str) -> Needs:

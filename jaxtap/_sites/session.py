@@ -139,7 +139,7 @@ def is_in_jvp_rule() -> bool:
     return _thread.is_in_jvp_rule
 
 
-def own_trace() -> None:
+def trace_is_uncached() -> None:
     """Says that jaxtap started the running trace, so that no cache will hold it."""
     _thread.marked_traces.add(compat.staging_trace())
 

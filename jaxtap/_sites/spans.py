@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxtap._interpreter.compat import OpenJaxpr
-from jaxtap._sites.places import Place, Scope
+from jaxtap._sites.enclosures import Enclosure, Scope
 from jaxtap._sites.requests import is_alias, is_request
 
 
@@ -19,12 +19,12 @@ class Span:
     stop: int = 0
 
 
-def find_spans(eqns: Sequence[JaxprEqn], places: Sequence[Place], outer: Place) -> list[Span]:
+def find_spans(eqns: Sequence[JaxprEqn], enclosures: Sequence[Enclosure], outer: Enclosure) -> list[Span]:
     """The spans of one jaxpr, outer scopes before the ones within them."""
     spans: list[Span] = []
     running: list[Span] = []
-    for index, place in enumerate([*places, outer]):
-        scopes = [scope for scope in place.scopes[len(outer.scopes) :] if scope.markable]
+    for index, enclosure in enumerate([*enclosures, outer]):
+        scopes = [scope for scope in enclosure.scopes[len(outer.scopes) :] if scope.markable]
         shared = 0
         while shared < min(len(scopes), len(running)) and running[shared].scope.entry is scopes[shared].entry:
             shared += 1

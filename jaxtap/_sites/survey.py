@@ -24,19 +24,19 @@ from jaxtap._interpreter.compat import Jaxpr
 from jaxtap._interpreter.constructs import Construct, Kind
 from jaxtap._interpreter.core import Position
 from jaxtap._sites import gaps, marks
-from jaxtap._sites.annotate import site_of
+from jaxtap._sites.enclosures import Enclosure, walk
 from jaxtap._sites.labels import Address, Call, Label
-from jaxtap._sites.places import Place, walk
 from jaxtap._sites.session import Session
+from jaxtap._sites.work import site_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Spot:
+class RecordRef:
     """One record in the jaxpr."""
 
     position: Position
-    note: marks.Note
-    place: Place
+    mark: marks.MarkParams
+    enclosure: Enclosure
     gate: Position | None
     problem: str | None
 
@@ -53,8 +53,8 @@ class Node:
     path: str = ""
     order: int = 0
     problem: str | None = None  # Why it has no marks.
-    values: dict[str, Spot] = dataclasses.field(default_factory=dict)
-    adjoints: dict[str, list[Spot]] = dataclasses.field(default_factory=lambda: defaultdict(list))
+    values: dict[str, RecordRef] = dataclasses.field(default_factory=dict)
+    adjoints: dict[str, list[RecordRef]] = dataclasses.field(default_factory=lambda: defaultdict(list))
     # If it is part of an `init` that runs beside the same model's `apply`: the outermost module of that.
     spare_init: Node | None = None
     ambiguous: bool = False  # Some adjoint belongs to this call or to a twin.
@@ -92,7 +92,7 @@ class Node:
     @property
     def was_batched_before(self) -> bool:
         """Whether it is in a jaxpr that a `vmap` had made before jaxtap was called."""
-        return any(None in spot.note.sizes for spot in self.values.values())
+        return any(None in record.mark.sizes for record in self.values.values())
 
     def problem_with(self, slot: str) -> str | None:
         if slot in self.values:
@@ -114,15 +114,15 @@ class Node:
         return "/".join(self.address[shared:])
 
 
-def _repeats(spot: Spot, first: Spot | None) -> bool:
+def _repeats(record: RecordRef, first: RecordRef | None) -> bool:
     """Whether a record is only the backward pass computing a value again, as it does for `remat` and `while`."""
     if first is None:
         return False
-    derivatives = [[id(entry) for entry in each.place.passes if entry.name == "jvp"] for each in (spot, first)]
-    is_later = len(spot.place.transposes) > len(first.place.transposes)
+    derivatives = [[id(entry) for entry in each.enclosure.passes if entry.name == "jvp"] for each in (record, first)]
+    is_later = len(record.enclosure.transposes) > len(first.enclosure.transposes)
     # Linearization splits off a `while` loop's primal part, and leaves the whole loop on the other side.
-    is_leftover = spot.place.in_while and spot.note.splits < first.note.splits
-    return spot.place.recomputed or is_leftover or (is_later and derivatives[0] == derivatives[1])
+    is_leftover = record.enclosure.in_while and record.mark.times_linearized < first.mark.times_linearized
+    return record.enclosure.recomputed or is_leftover or (is_later and derivatives[0] == derivatives[1])
 
 
 class Survey:
@@ -147,10 +147,10 @@ class Survey:
         self.jaxpr = jaxpr
         self.sites = sorted((node for node in self._nodes if node.finished or node.problem), key=lambda n: n.order)
 
-    def path_at(self, place: Place) -> str:
-        """The path of the innermost module or scope around a place, forward or backward."""
+    def path_at(self, enclosure: Enclosure) -> str:
+        """The path of the innermost module or scope in an enclosure, forward or backward."""
         node = None
-        for scope in place.scopes:
+        for scope in enclosure.scopes:
             name = scope.entry.name
             if not isinstance(name, Label):
                 node = self._plain.get((node, id(scope.entry)), node)
@@ -160,121 +160,128 @@ class Survey:
 
     def _read(self, jaxpr: Jaxpr) -> None:
         previous = None
-        for position, eqn, construct, place in walk(jaxpr):
+        for position, eqn, construct, enclosure in walk(jaxpr):
             if marks.is_mark(eqn):
                 self.containers.update(position[:end] for end in range(1, len(position), 2))
-                self._visit_mark(eqn, position, place)
+                self._visit_mark(eqn, position, enclosure)
                 continue
-            if place is not previous:
-                self.differentiates |= bool(place.transposes)
-            if not (place.marked or place.hidden or place.markable):
-                self._visit_unmarked(eqn, construct, place, place is not previous)
-            previous = place
+            if enclosure is not previous:
+                self.differentiates |= bool(enclosure.transposes)
+            if not (enclosure.marked or enclosure.hidden or enclosure.markable):
+                self._visit_unmarked(eqn, construct, enclosure, enclosure is not previous)
+            previous = enclosure
 
-    def _visit_unmarked(self, eqn: JaxprEqn, construct: Construct, place: Place, is_new_place: bool) -> None:
+    def _visit_unmarked(
+        self, eqn: JaxprEqn, construct: Construct, enclosure: Enclosure, is_new_enclosure: bool
+    ) -> None:
         """Notes the scopes, loops and ops that could not be given marks."""
-        call = None if place.transposes else site_of(eqn, construct, place, self._session.needs)
+        call = None if enclosure.transposes else site_of(eqn, construct, enclosure, self._session.needs)
         if call is not None and construct.kind is Kind.WHILE:  # Linearization makes two of it.
-            loop = compat.opened(construct.bodies[0]).debug_info.func_src_info, place.entries
+            loop = compat.opened(construct.bodies[0]).debug_info.func_src_info, enclosure.entries
             call = None if loop in self._unmarked_loops else call
             self._unmarked_loops.add(loop)
-        has_plain_scope = is_new_place and any(not isinstance(scope.entry.name, Label) for scope in place.scopes)
+        has_plain_scope = is_new_enclosure and any(
+            not isinstance(scope.entry.name, Label) for scope in enclosure.scopes
+        )
         if call is not None or has_plain_scope:
-            parent = self._resolve(place, eqn, None)
+            parent = self._resolve(enclosure, eqn, None)
             if call is not None and (call.kind != "loop" or not call.is_unlisted):
                 node = self._add(call, parent, (call.name,), eqn)
-                node.problem = place.problem or gaps.DIFFERENTIATED_BEFORE
-                self._touch(node, place)
+                node.problem = enclosure.problem or gaps.DIFFERENTIATED_BEFORE
+                self._touch(node, enclosure)
 
-    def _visit_mark(self, eqn: JaxprEqn, position: Position, place: Place) -> None:
-        note: marks.Note = eqn.params["note"]
-        call = note.call
-        is_part_of_an_op = call.kind == "op" and place.in_jax_function
-        is_unasked_loop = call.kind == "loop" and call.is_unlisted and self._asked_through(place) is None
-        if place.hidden or is_part_of_an_op or is_unasked_loop or call.address(self._session.depth) is None:
+    def _visit_mark(self, eqn: JaxprEqn, position: Position, enclosure: Enclosure) -> None:
+        mark: marks.MarkParams = eqn.params["mark"]
+        call = mark.call
+        is_part_of_an_op = call.kind == "op" and enclosure.in_jax_function
+        is_unasked_loop = call.kind == "loop" and call.is_unlisted and self._asked_through(enclosure) is None
+        if enclosure.hidden or is_part_of_an_op or is_unasked_loop or call.address(self._session.depth) is None:
             return
         if eqn.primitive is marks.gate_p:
-            if note.phase != "value" or note.present == note.gated:  # Differentiation may have split it.
-                self._gates[call, note.slot, note.phase] = position
+            if mark.phase != "value" or mark.present == mark.gated:  # Differentiation may have split it.
+                self._gates[call, mark.slot, mark.phase] = position
             return
-        gate = self._gates.pop((call, note.slot, note.phase), None)
-        spot = Spot(position, note, place, gate, self._problem(note, place))
-        if note.phase == "adjoint":
-            self._pair(spot)
-        elif not any(_repeats(spot, node.values.get(note.slot)) for node in self._instances[call]):
-            parent = self._resolve(place, eqn, call)
+        gate = self._gates.pop((call, mark.slot, mark.phase), None)
+        record = RecordRef(position, mark, enclosure, gate, self._problem(mark, enclosure))
+        if mark.phase == "adjoint":
+            self._pair(record)
+        elif not any(_repeats(record, node.values.get(mark.slot)) for node in self._instances[call]):
+            parent = self._resolve(enclosure, eqn, call)
             if not self._instances[call]:  # Another interpreter, such as `sparsify`, has dropped its scope.
-                self._node_of_call(call, parent, place, call)
+                self._node_of_call(call, parent, enclosure, call)
             node = self._instances[call][-1]
-            node.values[note.slot], node.eqn = spot, eqn
-            self._touch(node, place)
+            node.values[mark.slot], node.eqn = record, eqn
+            self._touch(node, enclosure)
 
-    def _problem(self, note: marks.Note, place: Place) -> str | None:
-        if place.problem or note.problem:
-            return place.problem or note.problem
-        if len(note.sizes) != len(place.vmaps):
+    def _problem(self, mark: marks.MarkParams, enclosure: Enclosure) -> str | None:
+        if enclosure.problem or mark.problem:
+            return enclosure.problem or mark.problem
+        if len(mark.sizes) != len(enclosure.vmaps):
             return gaps.UNCLEAR_VMAPS
-        kinds = [axis.kind for axis in place.axes]
-        if note.spmd and Kind.SHARD_MAP in kinds[kinds.index(Kind.VMAP) :]:
+        kinds = [axis.kind for axis in enclosure.axes]
+        if mark.spmd and Kind.SHARD_MAP in kinds[kinds.index(Kind.VMAP) :]:
             return gaps.SPLIT_EXAMPLES
         return None
 
-    def _pair(self, adjoint: Spot) -> None:
+    def _pair(self, adjoint: RecordRef) -> None:
         """Finds the site of an adjoint. A call has several only if its jaxpr was evaluated several times."""
-        slot, nodes = adjoint.note.slot, self._instances[adjoint.note.call]
+        slot, nodes = adjoint.mark.slot, self._instances[adjoint.mark.call]
         nodes = [node for node in nodes if slot in node.values]
-        if adjoint.note.instance is not None:
-            nodes = [node for node in nodes if node.values[slot].note.instance == adjoint.note.instance]
+        if adjoint.mark.instance is not None:
+            nodes = [node for node in nodes if node.values[slot].mark.instance == adjoint.mark.instance]
         if len(nodes) > 1:
-            overlap = [len(node.values[slot].place.entries & adjoint.place.entries) for node in nodes]
+            overlap = [len(node.values[slot].enclosure.entries & adjoint.enclosure.entries) for node in nodes]
             nodes = [node for node, shared in zip(nodes, overlap, strict=True) if shared == max(overlap)]
         for node in nodes:
             node.adjoints[slot].append(adjoint)
             node.ambiguous |= len(nodes) > 1
 
-    def _resolve(self, place: Place, eqn: JaxprEqn, recorded: Call | None) -> Node | None:
-        """Makes sure that every scope around a place has its node, and returns the innermost that is in paths."""
+    def _resolve(self, enclosure: Enclosure, eqn: JaxprEqn, recorded: Call | None) -> Node | None:
+        """Makes sure that every scope in an enclosure has its node, and returns the innermost that is in paths."""
         parent = None
-        for scope in place.scopes:
+        for scope in enclosure.scopes:
             name = scope.entry.name
             if isinstance(name, Label):
                 assert name.call is not None
-                node = self._node_of_call(name.call, parent, place, recorded)
+                node = self._node_of_call(name.call, parent, enclosure, recorded)
             elif (node := self._plain.get((parent, id(scope.entry)))) is None:
-                node = self._add(Call("scope", name), self._parent_for_new(parent, place), (name,), eqn)
-                node.problem = place.problem or gaps.DIFFERENTIATED_BEFORE
+                node = self._add(Call("scope", name), self._parent_for_new(parent, enclosure), (name,), eqn)
+                node.problem = enclosure.problem or gaps.DIFFERENTIATED_BEFORE
                 self._plain[parent, id(scope.entry)] = node
             if node is not None and node.call.is_in_paths:
                 parent = node
         if parent is not None and recorded is None:
-            self._touch(parent, place)
+            self._touch(parent, enclosure)
         return parent
 
-    def _node_of_call(self, call: Call, parent: Node | None, place: Place, recorded: Call | None) -> Node | None:
+    def _node_of_call(
+        self, call: Call, parent: Node | None, enclosure: Enclosure, recorded: Call | None
+    ) -> Node | None:
         address, known = call.address(self._session.depth), self._instances[call]
         if address is None:
             return None
-        # The backward pass runs under the scopes of calls that have finished; the forward pass only to repeat them.
-        repeats = recorded is not None and (call is recorded or not place.transposes)
+        # A finished call's scope comes up again around its adjoints, which belong to it. If it comes up in the forward
+        # pass, its jaxpr is being evaluated a second time, and that is another site.
+        repeats = recorded is not None and (call is recorded or not enclosure.transposes)
         if not known or (repeats and known[-1].finished):
             if call.kind == "loop" and call.is_unlisted:
-                if (function := self._asked_through(place)) is None:
+                if (function := self._asked_through(enclosure)) is None:
                     return None
                 parent = self._instances[function][-1]
             elif call.kind != "tag":
-                parent = self._parent_for_new(parent, place)
+                parent = self._parent_for_new(parent, enclosure)
             known.append(self._add(call, parent, address))
-            known[-1].backward = bool(place.transposes)
+            known[-1].backward = bool(enclosure.transposes)
         return known[-1]
 
-    def _asked_through(self, place: Place) -> Call | None:
+    def _asked_through(self, enclosure: Enclosure) -> Call | None:
         """For a loop within JAX: the function that the user called, if a pattern such as `cg()/while` names it."""
-        calls = (getattr(scope.entry.name, "call", None) for scope in place.scopes)
+        calls = (getattr(scope.entry.name, "call", None) for scope in enclosure.scopes)
         return next((call for call in calls if call and call.kind == "call" and call.is_from_jax), None)
 
-    def _parent_for_new(self, parent: Node | None, place: Place) -> Node | None:
+    def _parent_for_new(self, parent: Node | None, enclosure: Enclosure) -> Node | None:
         """What first appears in the backward pass comes from a custom rule, and must renumber nothing."""
-        if not place.transposes or (parent is not None and parent.backward):
+        if not enclosure.transposes or (parent is not None and parent.backward):
             return parent
         if parent not in self._backward:
             self._backward[parent] = self._add(Call("group", "backward"), parent, ("backward",))
@@ -285,12 +292,12 @@ class Survey:
         self._nodes.append(Node(call, parent, address, eqn, backward=parent is not None and parent.backward))
         return self._nodes[-1]
 
-    def _touch(self, node: Node, place: Place) -> None:
+    def _touch(self, node: Node, enclosure: Enclosure) -> None:
         """Moves a node, and then the unmarked scopes around it, to the end of the order."""
         current: Node | None = node
         while current is not None:
             is_open = current.problem is not None or (current is node and node.eqn is not None)
-            if is_open and (current.backward or not place.transposes):
+            if is_open and (current.backward or not enclosure.transposes):
                 current.order = next(self._clock)
             current = current.parent
 

@@ -26,10 +26,11 @@ from jaxtap._interpreter.core import Environment, Frame, replaced, stage
 from jaxtap._interpreter.effect import tap_effect
 from jaxtap._sites import kept_values, session
 from jaxtap._sites.annotate import Annotator
+from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import Label, hidden
-from jaxtap._sites.places import Place
 from jaxtap._sites.replacing import Replacements, Shared
 from jaxtap._sites.trees import cut
+from jaxtap._sites.work import Work
 
 # The running traces of functions that a transformation is about to get.
 _before_transforms: weakref.WeakSet[object] = weakref.WeakSet()
@@ -39,7 +40,8 @@ class _Replay(Annotator):
     """Evaluates a function's jaxpr in place of the function, with marks."""
 
     def __init__(self, needs: session.Needs) -> None:
-        super().__init__(needs, tracks_lanes=True, wraps_rules=True, root=Place(custom_call=session.custom_function()))
+        work = Work.for_program(needs, tracks_lanes=True, wraps_rules=True)
+        super().__init__(work, Enclosure(custom_call=session.custom_function()))
         self.caller = compat.current_traceback()
 
     def traceback(self, eqn: JaxprEqn) -> Any:
@@ -61,7 +63,7 @@ def _marked_first(fn: Callable[..., Any], *args: Any) -> Any:
     templates = []
 
     def traced() -> list[Any]:
-        session.own_trace()
+        session.trace_is_uncached()
         _before_transforms.add(compat.staging_trace())
         with compat.own_tracebacks():
             outputs, template = cut(fn(*args), compat.is_made_by_running_trace)
@@ -70,7 +72,7 @@ def _marked_first(fn: Callable[..., Any], *args: Any) -> Any:
 
     program = stage(traced, [])
     replay = _Replay(session.sessions()[-1].needs)
-    if tap_effect in program.jaxpr.effects or replay.finds_work(program.jaxpr, True):
+    if tap_effect in program.jaxpr.effects or replay.work.is_in_jaxpr(program.jaxpr):
         session.begin_marking()
     with session.interpreting(), jax.named_scope(Label("jaxtap", role="marked")):
         return templates[0].fill(replay.run(program.jaxpr, program.consts, Frame()))
@@ -130,7 +132,7 @@ def marking_before_transforms() -> Iterator[None]:
         compat.CUSTOM_JVP_CALLS: functools.partial(_keeping_python_arguments, stride=1),
         compat.CUSTOM_VJP_CALLS: functools.partial(_keeping_python_arguments, stride=2),
     }
-    with kept_values.reading, Replacements() as replacements:
+    with kept_values.exchanging, Replacements() as replacements:
         for (owner, name), wrap in wrappers.items():
             replacements.replace(owner, name, wrap(getattr(owner, name)))
         yield

@@ -152,6 +152,6 @@ def is_key(aval: Any) -> bool:
     return jnp.issubdtype(aval.dtype, jax.dtypes.prng_key)
 
 
-def bare(count: int) -> Template:
+def one_or_tuple(count: int) -> Template:
     """One value bare, any other number as a tuple."""
     return cut(0 if count == 1 else (0,) * count, lambda _: True)[1]

@@ -37,7 +37,7 @@ def deferred_body(eqn: JaxprEqn) -> Jaxpr | None:
         return None
 
     def implementation(*args: object) -> None:
-        session.own_trace()
+        session.trace_is_uncached()
         with compat.own_tracebacks(), session.running_user_code():
             eqn.primitive.impl(*args, **eqn.params)
 

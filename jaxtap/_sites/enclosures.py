@@ -1,7 +1,7 @@
 """Reads name stacks: under which scopes, loops and transformations each equation lies.
 
-JAX gives each equation a stack such as `vmap(transpose(jvp(block/attn)))`, which begins anew in each body. A `Place`
-joins those of all enclosing bodies: here the scopes `block` and `attn`, one `vmap` axis, and a backward pass.
+JAX gives each equation a stack such as `vmap(transpose(jvp(block/attn)))`, which begins anew in each body. An
+`Enclosure` joins those of all enclosing bodies: here the scopes `block` and `attn`, one `vmap`, and a backward pass.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class Scope(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
+class Enclosure:
     """What surrounds an equation, across all enclosing jaxprs."""
 
     scopes: tuple[Scope, ...] = ()
@@ -77,8 +77,8 @@ class Place:
         batches = iter(is_batched)
         return [axis for axis in self.axes if axis.kind is not Kind.VMAP or next(batches)]
 
-    def under(self, stack: Sequence[Any], eqn: JaxprEqn) -> Place:
-        """This place, further under a name stack."""
+    def under(self, stack: Sequence[Any], eqn: JaxprEqn) -> Enclosure:
+        """This enclosure, further under a name stack."""
         if not stack:
             return self
         scopes, axes, entries = list(self.scopes), list(self.axes), set(self.entries)
@@ -116,8 +116,8 @@ class Place:
             problem=problem,
         )
 
-    def inside(self, construct: Construct, body: int) -> Place:
-        """The place of one of the bodies of a construct that lies here."""
+    def inside(self, construct: Construct, body: int) -> Enclosure:
+        """The enclosure of one of the bodies of a construct that lies here."""
         if construct.kind is Kind.OPAQUE:
             return self._out_of_reach(gaps.in_opaque_body(construct.name), in_jax_function=True)
         if construct.kind is Kind.WHILE and body == 1:
@@ -131,7 +131,7 @@ class Place:
             custom_call=construct.name if construct.kind is Kind.CUSTOM else self.custom_call,
         )
 
-    def _out_of_reach(self, problem: str, in_jax_function: bool) -> Place:
+    def _out_of_reach(self, problem: str, in_jax_function: bool) -> Enclosure:
         return dataclasses.replace(self, problem=self.problem or problem, marked=False, in_jax_function=in_jax_function)
 
 
@@ -139,7 +139,7 @@ class Visit(NamedTuple):
     position: Position
     eqn: JaxprEqn
     construct: Construct
-    place: Place
+    enclosure: Enclosure
 
 
 def is_recomputation(entry: Any) -> bool:
@@ -153,55 +153,55 @@ def _is_library_scope(entry: Any, eqn: JaxprEqn, is_innermost: bool) -> bool:
     return is_einsum or is_recomputation(entry) or entry.name.startswith("eqx.")
 
 
-def walk(jaxpr: Jaxpr, position: Position = (), outer: Place | None = None) -> Iterator[Visit]:
+def walk(jaxpr: Jaxpr, position: Position = (), outer: Enclosure | None = None) -> Iterator[Visit]:
     """Every equation at any depth, in the order of tracing, each before those within it."""
-    jaxpr, outer = compat.opened(jaxpr), outer or Place()
+    jaxpr, outer = compat.opened(jaxpr), outer or Enclosure()
     last_use = functools.cache(lambda: last_uses(jaxpr))
     deferred: set[int] = set()  # The labels whose bodies have been walked.
-    for index, (eqn, place) in enumerate(zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)):
+    for index, (eqn, enclosure) in enumerate(zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)):
         construct = construct_of(eqn)
-        yield Visit((*position, index), eqn, construct, place)
+        yield Visit((*position, index), eqn, construct, enclosure)
         # Linearizing a `while` loop computes its values in a new loop, and leaves the old one behind, unused.
-        if construct.kind is Kind.WHILE and place.passes and not any(var in last_use() for var in eqn.outvars):
-            place = dataclasses.replace(place, recomputed=True)
+        if construct.kind is Kind.WHILE and enclosure.passes and not any(var in last_use() for var in eqn.outvars):
+            enclosure = dataclasses.replace(enclosure, recomputed=True)
         for entry in eqn.source_info.name_stack.stack:
             if isinstance(entry.name, Label) and entry.name.body is not None and id(entry) not in deferred:
                 deferred.add(id(entry))
-                opaque = place.inside(Construct(Kind.OPAQUE, entry.name), 0)
+                opaque = enclosure.inside(Construct(Kind.OPAQUE, entry.name), 0)
                 yield from walk(entry.name.body, (*position, index, -1), opaque)
         for body_index, body in construct.in_call_order():
-            yield from walk(body, (*position, index, body_index), place.inside(construct, body_index))
+            yield from walk(body, (*position, index, body_index), enclosure.inside(construct, body_index))
 
 
-def locate(jaxpr: OpenJaxpr, outer: Place) -> list[Place]:
-    """The place of each equation of a jaxpr whose own place is `outer`."""
-    places, known = [], {}
+def locate(jaxpr: OpenJaxpr, outer: Enclosure) -> list[Enclosure]:
+    """The enclosure of each equation of a jaxpr whose own enclosure is `outer`."""
+    enclosures, known = [], {}
     for index, eqn in enumerate(jaxpr.eqns):
         stack = eqn.source_info.name_stack.stack
         key = tuple(map(id, stack))
         if key not in known:
             known[key] = outer.under(stack, eqn)
-        places.append(known[key])
-        if len(places[-1].passes) > len(outer.passes) and kind_of(eqn) is Kind.SCAN:
-            _restore_hoisted(jaxpr.eqns, index, places, outer)
-    return places
+        enclosures.append(known[key])
+        if len(enclosures[-1].passes) > len(outer.passes) and kind_of(eqn) is Kind.SCAN:
+            _restore_hoisted(jaxpr.eqns, index, enclosures, outer)
+    return enclosures
 
 
-def _restore_hoisted(eqns: Sequence[JaxprEqn], index: int, places: list[Place], outer: Place) -> None:
+def _restore_hoisted(eqns: Sequence[JaxprEqn], index: int, enclosures: list[Enclosure], outer: Enclosure) -> None:
     """Finds the equations that differentiation moved out of the scan at `index`, and gives them its scopes back.
 
     They stand right before it, with name stacks and tracebacks that begin at its body. Left so, a piece of a
     scope in the loop would pass for a whole scope outside.
     """
-    scan = places[index]
+    scan = enclosures[index]
     root = compat.callers(eqns[index])[-1:]
     for before in reversed(range(index)):
         eqn = eqns[before]
-        has_own_pass = len(places[before].passes) > len(outer.passes)
+        has_own_pass = len(enclosures[before].passes) > len(outer.passes)
         if has_own_pass or eqn.primitive is record_p or compat.callers(eqn)[-1:] == root:
             return
         if not is_mark(eqn):
-            places[before] = scan.under(eqn.source_info.name_stack.stack, eqn)
+            enclosures[before] = scan.under(eqn.source_info.name_stack.stack, eqn)
 
 
 def is_loop_site(eqn: JaxprEqn) -> bool:

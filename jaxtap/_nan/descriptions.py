@@ -16,14 +16,14 @@ from jaxtap._interpreter.constructs import Kind, construct_of, kind_of
 from jaxtap._interpreter.core import Position
 from jaxtap._interpreter.primitives import PREPARING, op_name
 from jaxtap._sites import marks
-from jaxtap._sites.places import Place, is_recomputation, walk
+from jaxtap._sites.enclosures import Enclosure, is_recomputation, walk
 from jaxtap._sites.sources import directories, user_line
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Entry:
     eqn: JaxprEqn
-    place: Place
+    enclosure: Enclosure
     parent: _Entry | None
     call: JaxprEqn  # The equation itself, or the call of JAX's function that it is part of.
     expression: Hashable  # The expression that made that call. Its derivative has the same.
@@ -32,7 +32,7 @@ class _Entry:
 
     @property
     def is_transposed(self) -> bool:
-        return bool(self.place.transposes) and not self.recomputed
+        return bool(self.enclosure.transposes) and not self.recomputed
 
     @property
     def signature(self) -> Hashable:
@@ -40,7 +40,7 @@ class _Entry:
         return self.expression, tuple(compat.frames(self.eqn)), self.eqn.primitive, self.repeat
 
 
-class Terms:
+class Descriptions:
     """The descriptions of all equations of a jaxpr."""
 
     def __init__(self, jaxpr: Any) -> None:
@@ -51,15 +51,15 @@ class Terms:
         self._read(jaxpr)
         self._primal.update(entry.signature for entry in self._first.values())
         self._find_primal(jaxpr, (), [True] * len(jaxpr.outvars))
-        self.differentiates = any(entry.place.transposes for entry in self._entries.values())
+        self.differentiates = any(entry.enclosure.transposes for entry in self._entries.values())
 
-    def place(self, position: Position) -> Place:
-        return self._entries[position].place
+    def enclosure(self, position: Position) -> Enclosure:
+        return self._entries[position].enclosure
 
     def is_backward(self, position: Position) -> bool:
         """Whether an equation is there for a gradient's sake, though JAX may run it beside the forward pass."""
         entry = self._entries[position]
-        is_residual = self.differentiates and bool(entry.place.passes) and entry.signature not in self._primal
+        is_residual = self.differentiates and bool(entry.enclosure.passes) and entry.signature not in self._primal
         return entry.is_transposed or is_residual
 
     def operation(self, position: Position) -> tuple[str, bool]:
@@ -85,7 +85,7 @@ class Terms:
 
     def _read(self, jaxpr: Any) -> None:
         runs: dict[Position, tuple[Hashable, Counter[Any]]] = {}  # For each body: its last expression's primitives.
-        for position, eqn, _, place in walk(jaxpr):
+        for position, eqn, _, enclosure in walk(jaxpr):
             parent = self._entries.get(position[:-2])
             call, expression = eqn, tuple(frame for frame in compat.frames(eqn) if not self._is_jax(frame[0]))
             # `pmap` is a `jit` of JAX's around a `shard_map` of the user's function.
@@ -104,7 +104,7 @@ class Terms:
             counts = runs[position[:-1]][1]
             counts[eqn.primitive] += 1
             entry = self._entries[position] = _Entry(
-                eqn, place, parent, call, expression, recomputed, counts[eqn.primitive]
+                eqn, enclosure, parent, call, expression, recomputed, counts[eqn.primitive]
             )
             if expression and not (entry.is_transposed or marks.is_mark(eqn) or eqn.primitive in PREPARING):
                 self._first.setdefault(expression, entry)
@@ -117,7 +117,7 @@ class Terms:
             entry, operands = self._entries[*position, index], [v for v in eqn.invars if not isinstance(v, Literal)]
             used.update(operands)
             results = [var in needed or var not in used for var in eqn.outvars]
-            if entry.place.transposes or (results and not any(results)):
+            if entry.enclosure.transposes or (results and not any(results)):
                 continue
             self._primal.add(entry.signature)
             needed.update(operands)
