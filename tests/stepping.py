@@ -57,5 +57,5 @@ def apply(eqn, args):
             )
             carry, rows[i] = results[:carried], results[carried:]
         return [*carry, *map(np.stack, zip(*rows, strict=True))]
-    results = eqn.primitive.bind(*args, **params)
+    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
     return results if eqn.primitive.multiple_results else [results]

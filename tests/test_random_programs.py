@@ -27,7 +27,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*selected site:jaxtap.JaxtapWar
 def random_programs(count, **strategies):
     count, seed = int(os.environ.get("JAXTAP_PROGRAMS", count)), int(os.environ.get("JAXTAP_SEED", 0))
     settings = hypothesis.settings(
-        max_examples=count, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+        max_examples=count,
+        deadline=None,
+        phases=["generate"],
+        database=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
     )
     strategies |= {"block": blocks(), "compiled": st.sampled_from([False] * 9 + [True])}
 
