@@ -20,6 +20,7 @@ import jax
 import jaxlib
 import linen_steps
 import nnx_steps
+import repeated_calls
 from absl import app, flags, logging
 from measuring import Cost, cells, measure
 from workloads import BATCH, CONTEXT, WIDTH, Workload, check_agreement
@@ -27,7 +28,7 @@ from workloads import BATCH, CONTEXT, WIDTH, Workload, check_agreement
 USUAL_BLOCKS = {"scanned": 4, "unrolled": 3, "lstm": 64}
 USUAL_STREAM = 1000
 PEER = "jax-tap==0.3.1"
-GROUPS = [*USUAL_BLOCKS, "streaming"]
+GROUPS = [*USUAL_BLOCKS, "streaming", "repeated"]
 
 QUICK = flags.DEFINE_bool("quick", False, "Check that everything runs, with small sizes and too few rounds to trust.")
 ONLY = flags.DEFINE_multi_enum("only", GROUPS, GROUPS, "What to measure.")
@@ -118,6 +119,9 @@ def main(_: Sequence[str]) -> None:
         training(kinds)
     if "streaming" in ONLY.value:
         streaming()
+    if "repeated" in ONLY.value:
+        repeated_calls.print_times(2 if QUICK.value else 12, rounds()[0])
+        repeated_calls.print_growth(110 if QUICK.value else 3000)
     print(f"\nThe run took {time.perf_counter() - start:.0f} s.")
 
 

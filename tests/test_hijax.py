@@ -60,6 +60,8 @@ class Box:
 
 @dataclasses.dataclass(frozen=True)
 class BoxType(hijax.HiType):
+    mat = None  # The `scan` of 0.10 reads this of every type.
+
     def lo_ty(self):
         return [jax.typeof(X)]
 

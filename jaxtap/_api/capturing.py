@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import Lowered, Runner, survey_call
+from jaxtap._api.pipeline import survey_call
+from jaxtap._api.running import Job, Lowered, Marked, run
 from jaxtap._api.wrapping import wraps
-from jaxtap._frontends.nnx_state import Packed
+from jaxtap._lowering.options import Options
 from jaxtap._lowering.outputs import lower_to_outputs
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
 from jaxtap._lowering.values import Reduce
@@ -86,16 +87,26 @@ def transform(
     return functools.partial(_transform, request=request) if fn is None else _transform(fn, request)
 
 
-def _transform(fn: Callable[..., Any], request: Request) -> Callable[..., tuple[Any, Taps]]:
-    run = Runner(options=request.reduce)
+class _Capture(Job):
+    def __init__(self, request: Request) -> None:
+        self.request, self.marking, self.options = request, request.needs, (request.reduce,)
 
-    def build(invocation: Invocation) -> tuple[Lowered, Packed]:
-        program, survey = survey_call(invocation, request.needs)
-        return lower_to_outputs(program.staged, make_plan(survey, request)), program.packed
+    def mark(self, invocation: Invocation) -> Marked:
+        return Marked(*survey_call(invocation, self.request.needs))
+
+    def key(self, marked: Marked) -> Hashable:
+        return self.request.key(marked.survey)
+
+    def lower(self, marked: Marked, options: Options) -> Lowered:
+        return lower_to_outputs(marked.program.staged, make_plan(marked.survey, self.request), options)
+
+
+def _transform(fn: Callable[..., Any], request: Request) -> Callable[..., tuple[Any, Taps]]:
+    job = _Capture(request)
 
     @wraps(fn, "transform")
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
-        return run(Invocation(fn, args, kwargs), build)
+        return run(job, Invocation(fn, args, kwargs))
 
     return tapped
 

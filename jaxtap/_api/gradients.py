@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,10 +11,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import Lowered, Runner, mark_all, trace, tracing
+from jaxtap._api.pipeline import Program, mark_all, trace, tracing
+from jaxtap._api.running import Job, Lowered, Marked, run
 from jaxtap._api.wrapping import wraps
-from jaxtap._frontends.nnx_state import Packed
 from jaxtap._frontends.observe import is_stateful
+from jaxtap._lowering.options import Options
 from jaxtap._lowering.outputs import lower_to_outputs
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
 from jaxtap._lowering.probes import differentiate
@@ -88,6 +90,52 @@ def _kind(value: Any) -> str:
     return f"a {type(value).__name__}"
 
 
+def _checked_argnum(entry: object) -> int | nnx.DiffState:
+    if isinstance(entry, nnx.DiffState):
+        return entry
+    if isinstance(entry, bool) or not isinstance(entry, numbers.Integral):
+        raise TypeError(f"`argnums` must be integers or nnx.DiffState, and has {entry!r}.")
+    return int(entry)
+
+
+class _Gradient(Job):
+    def __init__(self, request: Request, invocation: Invocation, variables: Sequence[int], has_aux: bool) -> None:
+        positions = {index: position for position, index in enumerate(invocation.traced)}
+        self.request, self.has_aux = request, has_aux
+        self.wrt = tuple(positions[index] for index in variables)
+        self.needs = request.needs | Needs(derivatives=True)
+        self.marking, self.options = (self.needs, self.wrt, has_aux, request.attributes), (request.reduce,)
+
+    def mark(self, invocation: Invocation) -> Marked:
+        def call(arrays: Sequence[Any]) -> Any:
+            return invocation.call(arrays, lambda result: _checked(result, self.has_aux))
+
+        with tracing(self.needs) as session:
+            program = mark_all(trace(invocation, call), session, wraps_rules=True)
+            forward = Survey(program.staged.jaxpr, session)
+            selected = self.request.selection.matching(forward.sites)
+            staged, probing = differentiate(program.staged, self.wrt, forward, selected, self.request.attributes)
+        return Marked(Program(staged, program.packed), Survey(staged.jaxpr, session), (forward, selected, probing))
+
+    def can_use(self, marked: Marked) -> bool:
+        """Only the selected sites were put on the backward path."""
+        forward, selected, _ = marked.details
+        return self.request.selection.matching(forward.sites) == selected
+
+    def key(self, marked: Marked) -> Hashable:
+        return self.request.key(marked.survey)
+
+    def lower(self, marked: Marked, options: Options) -> Lowered:
+        plan = make_plan(marked.survey, self.request, marked.details[2])
+        capture = lower_to_outputs(marked.program.staged, plan, options)
+
+        def lowered(*arrays: Any) -> tuple[Any, Any]:
+            (outputs, gradients), taps = capture(*arrays)
+            return outputs, (gradients, taps)
+
+        return lowered
+
+
 def value_and_grad_with_taps(
     fn: Callable[..., Any],
     argnums: Argnums = 0,
@@ -123,27 +171,9 @@ def value_and_grad_with_taps(
         >>> float(value), float(grad), float(taps.adjoints["y"])
         (9.0, 18.0, 6.0)
     """
-    request, run = Request.checked(where, capture, reduce, max_steps, max_bytes), Runner(options=reduce)
-    is_single = not isinstance(argnums, Sequence)
-    entries = tuple(argnums) if isinstance(argnums, Sequence) else (argnums,)
-
-    def build(invocation: Invocation, variables: list[int]) -> tuple[Lowered, Packed]:
-        wrt = [invocation.traced.index(index) for index in variables]
-
-        def call(arrays: Sequence[Any]) -> Any:
-            return invocation.call(arrays, lambda result: _checked(result, has_aux))
-
-        with tracing(request.needs | Needs(derivatives=True)) as session:
-            program = mark_all(trace(invocation, call), session, wraps_rules=True)
-            staged, probing = differentiate(program.staged, wrt, request, session)
-        plan = make_plan(Survey(staged.jaxpr, session), request, probing)
-        capture = lower_to_outputs(staged, plan)
-
-        def lowered(*arrays: Any) -> tuple[Any, Any]:
-            (outputs, gradients), taps = capture(*arrays)
-            return outputs, (gradients, taps)
-
-        return lowered, program.packed
+    request = Request.checked(where, capture, reduce, max_steps, max_bytes)
+    is_single = not isinstance(argnums, Iterable)
+    entries = tuple(map(_checked_argnum, argnums if isinstance(argnums, Iterable) else (argnums,)))
 
     @wraps(fn, "value_and_grad_with_taps")
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
@@ -151,7 +181,7 @@ def value_and_grad_with_taps(
         trees = _gradient_trees(invocation, entries, len(args))
         variables = sorted({leaf.index for leaf in jax.tree.leaves(trees)})
         invocation.also_trace(variables)
-        value, (gradients, taps) = run(invocation, lambda invocation: build(invocation, variables))
+        value, (gradients, taps) = run(_Gradient(request, invocation, variables, has_aux), invocation)
         by_index = dict(zip(variables, gradients, strict=True))
         trees = jax.tree.map(lambda leaf: by_index[leaf.index], trees)
         return (value, trees[0] if is_single else tuple(trees)), taps

@@ -48,6 +48,42 @@ def _aval(leaf: Any) -> Any:
     return jax.typeof(leaf)
 
 
+def _typed(values: Sequence[Any]) -> Hashable:
+    """`1`, `1.0` and `True` are equal, but trace differently."""
+    return tuple((type(value), value) for value in values)
+
+
+def _owner_and_method(fn: Any) -> tuple[Any, str | None]:
+    """A module's bound method is looked up again while tracing, so that the call is seen."""
+    owner, name = getattr(fn, "__self__", None), getattr(getattr(fn, "__func__", None), "__name__", "")
+    is_method = owner is not None and _frontends.is_module(owner) and hasattr(type(owner), name)
+    return (owner, name) if is_method else (fn, None)
+
+
+def _jit_behind(fn: Any) -> tuple[Any, bool]:
+    """The function from `jax.jit` that `fn` is or calls, else `None`, and whether it traces Python numbers."""
+    if (filtered := _frontends.filtered_jit(fn)) is not None:
+        return filtered if compat.is_jitted(filtered) else None, False
+    jitted = nnx_state.without_nnx_jit(fn)
+    return (jitted, True) if compat.is_jitted(jitted) else (None, False)
+
+
+def _are_static(jitted: Any, count: int, kwargs: Mapping[str, Any]) -> list[bool]:
+    """For the function and each argument, whether `jit` takes it as a whole."""
+    positions, names = ((), ()) if jitted is None else compat.static_arguments(jitted)
+    return [
+        False,
+        *(i in positions or i - count in positions for i in range(count)),
+        *(name in names for name in kwargs),
+    ]
+
+
+def _cut_part(part: Any, is_static: bool) -> tuple[list[Any], Template]:
+    if is_static:
+        return cut(part, lambda _: False, lambda _: True)
+    return cut(part, lambda leaf: _is_data(leaf) or is_stateful(leaf), is_stateful)
+
+
 class Invocation:
     """A function and its arguments.
 
@@ -60,34 +96,29 @@ class Invocation:
         while isinstance(fn, functools.partial) and type(fn) is functools.partial:
             self.bound_args += len(fn.args)
             fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
-        self.method = None
-        owner, name = getattr(fn, "__self__", None), getattr(getattr(fn, "__func__", None), "__name__", "")
-        if owner is not None and _frontends.is_module(owner) and hasattr(type(owner), name):
-            fn, self.method = owner, name
-        self.keywords, self.parts = tuple(kwargs), [fn, *args, *kwargs.values()]
+        fn, self.method = _owner_and_method(fn)
+        self.keywords = tuple(kwargs)
+        self.parts = [fn, *args, *kwargs.values()]
+        self.jitted, traces_numbers = _jit_behind(fn)
 
-        static = compat.static_arguments(nnx_state.without_nnx_jit(fn))
-        self.is_jitted = static is not None
-        positions, names = static or ((), ())
-        is_static = [False, *(i in positions or i - len(args) in positions for i in range(len(args)))]
-        is_static += [name in names for name in kwargs]
-        pieces = [
-            cut(part, lambda _: False, lambda _: True)
-            if fixed
-            else cut(part, lambda leaf: is_stateful(leaf) or _is_data(leaf), is_stateful)
-            for part, fixed in zip(self.parts, is_static, strict=True)
-        ]
+        pieces = list(
+            map(_cut_part, self.parts, _are_static(self.jitted if traces_numbers else None, len(args), kwargs))
+        )
         self.templates = [template for _, template in pieces]
         self.found = [leaf for leaves, _ in pieces for leaf in leaves]
-        self.objects = [leaf for leaf in self.found if is_stateful(leaf)]
+        self.objects = list(filter(is_stateful, self.found))
         # Hijax variables under a transformation cannot be split. They, and those that hold refs, change in place.
         can_split = bool(self.objects) and not any(isinstance(node, Tracer) for node in nnx_state.nodes(self.objects))
         self.graph, state = nnx.split(self.objects, graph=True) if can_split else (None, None)
         state_leaves, self.state = cut(state, _is_data)
         has_refs = any(isinstance(leaf, jax.Ref) for leaf in self.state.leaves)
         self.copies_objects = not self.objects or (can_split and not has_refs)
-        self.leaves = [leaf for leaf in self.found if not is_stateful(leaf)] + state_leaves
-        self.traced = [i for i, x in enumerate(self.leaves) if self.is_jitted or isinstance(x, jax.ShapeDtypeStruct)]
+
+        self.leaves = [*itertools.filterfalse(is_stateful, self.found), *state_leaves] if self.objects else self.found
+        if self.jitted is None:
+            self.traced = [index for index, leaf in enumerate(self.leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
+        else:
+            self.traced = [index for index, leaf in enumerate(self.leaves) if traces_numbers or hasattr(leaf, "dtype")]
 
     def also_trace(self, indices: Sequence[int]) -> None:
         self.traced = sorted({*self.traced, *indices})
@@ -100,16 +131,18 @@ class Invocation:
     def avals(self) -> list[Any]:
         return list(map(_aval, self.arrays))
 
-    def key(self, extra: Any) -> Hashable | None:
-        """What the trace depends on, if the function is jitted. Any other could read anything."""
-        if not (self.is_jitted and self.copies_objects):
+    def key(self) -> Hashable | None:
+        """What the trace of a jitted function depends on, beside that function. `None` for any other."""
+        if self.jitted is None or not self.copies_objects:
             return None
-
-        def typed(template: Template) -> Hashable:
-            return template, tuple(map(type, template.leaves))
-
-        arguments = tuple(map(typed, [*self.templates, self.state])), tuple(map(is_stateful, self.found))
-        key = arguments, self.keywords, self.graph, tuple(self.traced), tuple(self.avals), compat.configuration(), extra
+        # The key must not hold the function, or JAX's cache would never let go of it.
+        is_own_key = nnx_state.without_nnx_jit(self.parts[0]) is self.jitted
+        templates = [*self.templates[1 if is_own_key else 0 :], self.state]
+        static = tuple((each.structure, each.holes, _typed(each.static_leaves())) for each in templates)
+        traced = set(self.traced)
+        numbers = _typed([leaf for index, leaf in enumerate(self.leaves) if index not in traced])
+        objects = tuple(map(is_stateful, self.found)) if self.objects else ()
+        key = static, numbers, objects, self.keywords, self.graph, tuple(self.traced), tuple(self.avals)
         try:
             hash(key)
         except TypeError:
@@ -165,6 +198,7 @@ class Invocation:
 
     def result(self, arrays: Sequence[Any], packed: nnx_state.Packed) -> Any:
         """What the function returned. Its changes to NNX objects take effect now."""
+        nnx_state.consume_static_cache()
         originals = nnx_state.nodes(self.objects if self.copies_objects else [])
         result, changes = packed.unpack(arrays, originals)
         nnx_state.apply_changes(originals, changes)

@@ -1,22 +1,52 @@
 """`patch`: edits to a function's values and gradients, from outside."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import Lowered, Runner, survey_call
+from jaxtap._api.pipeline import survey_call
+from jaxtap._api.running import Job, Lowered, Marked, run
 from jaxtap._api.wrapping import wraps
-from jaxtap._frontends.nnx_state import Packed
 from jaxtap._lowering.backward_rules import BackwardRule
-from jaxtap._lowering.patches import lower_to_edits
+from jaxtap._lowering.options import Options
+from jaxtap._lowering.patches import find_targets, lower_to_edits
 from jaxtap._sites.selection import Matcher, needs_of
 from jaxtap._sites.session import Needs
 from jaxtap._sites.trees import is_array, is_number
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class _Patch(Job):
+    def __init__(self, entries: Sequence[tuple[str, Matcher, Any]], needs: Needs) -> None:
+        self.entries = [(keyword, matcher) for keyword, matcher, _ in entries]
+        self.options = [edit for _, _, edit in entries]
+        self.marking = self.needs = needs | needs_of(matcher for _, matcher in self.entries)
+
+    def mark(self, invocation: Invocation) -> Marked:
+        return Marked(*survey_call(invocation, self.needs))
+
+    def key(self, marked: Marked) -> Hashable:
+        return find_targets(marked.survey, self.entries), tuple(map(callable, self.options))
+
+    def lower(self, marked: Marked, options: Options) -> Lowered:
+        return lower_to_edits(marked.program.staged, marked.survey, find_targets(marked.survey, self.entries), options)
+
+
+def _checked(keyword: str, edits: Mapping[Any, Any] | None) -> list[tuple[str, Matcher, Any]]:
+    if edits is not None and not isinstance(edits, Mapping):
+        raise TypeError(f"`{keyword}` must map patterns to edits, as in {{'blocks/0': edit}}, and is {edits!r}.")
+    entries = [(keyword, Matcher(entry), edit) for entry, edit in (edits or {}).items()]
+    for _, matcher, edit in entries:
+        if edit is None or (keyword == "backward" and not callable(edit)):
+            wanted = "rule(call, adjoint)" if keyword == "backward" else "a function or a replacement value"
+            raise TypeError(f"`{keyword}` must map {matcher} to {wanted}, not to {type(edit).__name__}.")
+        if not callable(edit) and not all(is_array(leaf) or is_number(leaf) for leaf in jax.tree.leaves(edit)):
+            raise TypeError(f"`{keyword}` maps {matcher} to {edit!r}. A replacement must be made of arrays.")
+    return entries
 
 
 def patch(
@@ -59,28 +89,14 @@ def patch(
         -5.0
     """
     decorate = wraps(fn, "patch")
-    patches = {}
     given = {"inputs": inputs, "intermediates": intermediates, "carries": carries, "adjoints": adjoints}
-    for keyword, edits in (given | {"backward": backward}).items():
-        if edits is not None and not isinstance(edits, Mapping):
-            raise TypeError(f"`{keyword}` must map patterns to edits, as in {{'blocks/0': edit}}, and is {edits!r}.")
-        patches[keyword] = [(Matcher(entry), edit) for entry, edit in (edits or {}).items()]
-        for matcher, edit in patches[keyword]:
-            if edit is None or (keyword == "backward" and not callable(edit)):
-                wanted = "rule(call, adjoint)" if keyword == "backward" else "a function or a replacement value"
-                raise TypeError(f"`{keyword}` must map {matcher} to {wanted}, not to {type(edit).__name__}.")
-            if not callable(edit) and not all(is_array(leaf) or is_number(leaf) for leaf in jax.tree.leaves(edit)):
-                raise TypeError(f"`{keyword}` maps {matcher} to {edit!r}. A replacement must be made of arrays.")
-    needs = Needs(inputs=bool(inputs or backward), weights=bool(backward), edits=True)
-    needs |= needs_of(matcher for entries in patches.values() for matcher, _ in entries)
-    run = Runner(caches=False)  # Edits are closures, which may have changed since the last call.
-
-    def build(invocation: Invocation) -> tuple[Lowered, Packed]:
-        program, survey = survey_call(invocation, needs)
-        return lower_to_edits(program.staged, survey, patches), program.packed
+    entries = [
+        entry for keyword, edits in (given | {"backward": backward}).items() for entry in _checked(keyword, edits)
+    ]
+    job = _Patch(entries, Needs(inputs=bool(inputs or backward), weights=bool(backward), edits=True))
 
     @decorate
     def patched(*args: Any, **kwargs: Any) -> Any:
-        return run(Invocation(fn, args, kwargs), build)[0]
+        return run(job, Invocation(fn, args, kwargs))[0]
 
     return patched

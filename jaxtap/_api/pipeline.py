@@ -1,16 +1,11 @@
-"""The steps that all wrappers share: trace, mark, and run what they make of it."""
+"""The steps that all wrappers share: trace a function, and mark its sites."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
-import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-
-import jax
-from jax.core import Tracer
 
 from jaxtap import _frontends
 from jaxtap._api.invocation import Invocation
@@ -18,15 +13,12 @@ from jaxtap._frontends.calls import watching_calls
 from jaxtap._frontends.nnx_state import Packed
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Staged, stage
-from jaxtap._interpreter.dispatch import as_arrays, dispatch
 from jaxtap._sites import session
 from jaxtap._sites.annotate import Annotator, annotate
 from jaxtap._sites.session import Needs, Session
 from jaxtap._sites.survey import Survey
 from jaxtap._sites.transforms import marking_before_transforms
 from jaxtap._sites.work import Work
-
-_CACHED_PROGRAMS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,10 +27,6 @@ class Program:
 
     staged: Staged
     packed: Packed
-
-
-# Takes the traced arguments. Returns the arrays that a `Packed` lacks, and whatever the wrapper adds.
-Lowered = Callable[..., tuple[Any, Any]]
 
 
 @contextlib.contextmanager
@@ -81,44 +69,3 @@ def survey_call(invocation: Invocation, needs: Needs, *, tracks_lanes: bool = Fa
     with tracing(needs) as opened:
         program = mark_all(trace(invocation), opened, tracks_lanes=tracks_lanes)
     return program, Survey(program.staged.jaxpr, opened)
-
-
-class Runner:
-    """Builds the program for each call and runs it. For a jitted function it keeps them, as `jit` does."""
-
-    def __init__(self, *, caches: bool = True, options: Any = ()) -> None:
-        """`options` is a pytree of the user's functions that become part of the program."""
-        self._caches, self._options = caches, jax.tree.leaves(options)
-        self._programs: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
-        self._lock = threading.Lock()
-
-    def __call__(
-        self, invocation: Invocation, build: Callable[[Invocation], tuple[Lowered, Packed]]
-    ) -> tuple[Any, Any]:
-        """The function's result, and what the wrapper adds to it."""
-        is_eager = compat.staging_trace() is None and not session.sessions()
-        key = invocation.key(self._closed_over()) if is_eager and self._caches else None
-        with session.room_to_recurse, session.interpreting():
-            program = self._programs.get(key)
-            if program is None:
-                lowered, packed = build(invocation)
-                if compat.staging_trace() is not None:  # Straight into the enclosing jaxpr, which saves a pass.
-                    outputs, added = as_arrays(lowered(*invocation.arrays))
-                    return invocation.result(outputs, packed), added
-                program = Program(stage(lowered, invocation.avals), packed)
-            if key is not None and not any(isinstance(const, Tracer) for const in program.staged.consts):
-                self._keep(key, program)
-            outputs, added = dispatch(program.staged, invocation.arrays)
-        return invocation.result(outputs, program.packed), added
-
-    def _closed_over(self) -> tuple[Any, ...]:
-        """A change to one of these makes a kept program stale. With a mutable one, none is kept."""
-        cells = (cell for fn in self._options for cell in getattr(fn, "__closure__", None) or ())
-        return tuple(cell.cell_contents for cell in cells)
-
-    def _keep(self, key: Hashable, program: Program) -> None:
-        with self._lock:
-            self._programs[key] = program
-            self._programs.move_to_end(key)
-            if len(self._programs) > _CACHED_PROGRAMS:
-                self._programs.popitem(last=False)

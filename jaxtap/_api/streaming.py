@@ -1,23 +1,50 @@
 """`stream`: taps that go to the host while the program runs."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import Lowered, Runner, survey_call
+from jaxtap._api.pipeline import survey_call
+from jaxtap._api.running import Job, Lowered, Marked, run
 from jaxtap._api.wrapping import wraps
-from jaxtap._frontends.nnx_state import Packed
+from jaxtap._interpreter import compat
 from jaxtap._lowering.callbacks import Delivery, lower_to_callbacks
 from jaxtap._lowering.events import Event, Listener
+from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Request, make_plan, positive_count
-from jaxtap._lowering.values import Reduce
+from jaxtap._lowering.values import Reduce, fixed_part
 from jaxtap._paths import listed
 from jaxtap._sites.selection import Where
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, VALUES
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class _Stream(Job):
+    def __init__(self, request: Request, delivery: Delivery) -> None:
+        self.request, self.delivery = request, delivery
+        self.marking, self.options = request.needs, (request.reduce, delivery.when)
+
+    def mark(self, invocation: Invocation) -> Marked:
+        return Marked(*survey_call(invocation, self.request.needs, tracks_lanes=True))
+
+    def key(self, marked: Marked) -> Hashable | None:
+        delivery = self.delivery
+        # A backward pass outside the wrapper calls the options on its adjoints, long after the program was lowered.
+        if compat.is_differentiating() and (delivery.when is not None or fixed_part(self.request.reduce) is True):
+            return None
+        return (
+            self.request.key(marked.survey),
+            delivery.listener,
+            delivery.every,
+            delivery.when is None,
+            delivery.buffer,
+        )
+
+    def lower(self, marked: Marked, options: Options) -> Lowered:
+        return lower_to_callbacks(marked.program.staged, make_plan(marked.survey, self.request), self.delivery, options)
 
 
 def stream(
@@ -69,22 +96,14 @@ def stream(
     request = dataclasses.replace(Request.checked(where, capture, reduce), streams=True)
     if not any(map(request.wants, ADJOINT_OF)):
         raise ValueError(f"`capture` names no kind of event. Choose from {listed(VALUES + ADJOINTS)}.")
-    positive_count("every", every)
-    positive_count("buffer", buffer)
+    every, buffer = positive_count("every", every), positive_count("buffer", buffer)
     for name, value in (("on_event", on_event), ("when", when)):
         if value is not None and not callable(value):
             raise TypeError(f"`{name}` must be a function of one argument, and is a {type(value).__name__}.")
-    delivery, run = (
-        Delivery(Listener(print if on_event is None else on_event), every, when, buffer),
-        Runner(options=(reduce, when)),
-    )
-
-    def build(invocation: Invocation) -> tuple[Lowered, Packed]:
-        program, survey = survey_call(invocation, request.needs, tracks_lanes=True)
-        return lower_to_callbacks(program.staged, make_plan(survey, request), delivery), program.packed
+    job = _Stream(request, Delivery(Listener(print if on_event is None else on_event), every, when, buffer))
 
     @decorate
     def streamed(*args: Any, **kwargs: Any) -> Any:
-        return run(Invocation(fn, args, kwargs), build)[0]
+        return run(job, Invocation(fn, args, kwargs))[0]
 
     return streamed

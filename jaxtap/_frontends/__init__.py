@@ -1,6 +1,7 @@
 """One front end for each model library. Each names module calls, and hands them to `observe`."""
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Iterator
@@ -10,9 +11,13 @@ from typing import Any
 _FRONT_ENDS = {"flax.linen": "linen", "flax.nnx": "nnx", "haiku": "haiku", "equinox": "equinox"}
 
 
+@functools.cache
+def _front_end(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}").FRONT_END
+
+
 def _loaded() -> list[Any]:
-    names = [name for library, name in _FRONT_ENDS.items() if library in sys.modules]
-    return [importlib.import_module(f"{__name__}.{name}").FRONT_END for name in names]
+    return [_front_end(name) for library, name in _FRONT_ENDS.items() if library in sys.modules]
 
 
 @contextlib.contextmanager
@@ -33,3 +38,8 @@ def adopt(arguments: Any) -> None:
 def is_module(value: object) -> bool:
     """Whether `value` is a module that its library calls through bound methods alone."""
     return any(front_end.owns_methods(value) for front_end in _loaded())
+
+
+def filtered_jit(fn: object) -> Any:
+    """The `jax.jit` function behind a library's own `jit`, if that traces arrays alone. Else `None`."""
+    return next((found for front_end in _loaded() if (found := front_end.filtered_jit(fn)) is not None), None)

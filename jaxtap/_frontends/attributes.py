@@ -109,6 +109,9 @@ class AttributeFrontEnd(FrontEnd):
             self._notice_unseen_caller(sys._getframe(1))
             return observe(self, module, name, bound, bound, args, kwargs)
 
+        for attribute in dir(method) if not inspect.isfunction(method) or vars(method) else ():
+            if not attribute.startswith("__"):  # Such as the `cache_clear` of `functools.cache`.
+                setattr(wrapper, attribute, getattr(method, attribute, None))
         wrapper.__dict__["__isabstractmethod__"] = getattr(method, "__isabstractmethod__", False)
         return wrapper
 

@@ -172,7 +172,7 @@ class _Watcher:
         passed = arguments(frame)
         for call in calls:
             stack.enter_context(jax.named_scope(Label(call.name, call, "silent")))
-            if needs.edits or needs.derivatives or compat.is_differentiating():
+            if session.wants_gates():
                 passed = _aliased(call, passed, needs)
                 pass_instead(frame, passed)
             if needs.inputs:

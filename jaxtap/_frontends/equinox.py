@@ -13,6 +13,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+from equinox._jit import _JitWrapper
 
 from jaxtap._frontends.attributes import AttributeFrontEnd
 from jaxtap._frontends.observe import Running
@@ -98,6 +99,9 @@ class _Equinox(AttributeFrontEnd):
     def is_helper(self, module: Any, method: str, caller: Running) -> bool:
         # A guessed origin is not enough here: a module may well call another of its class.
         return module is caller.module or (method != caller.method and super().is_helper(module, method, caller))
+
+    def filtered_jit(self, fn: Any) -> Any:
+        return fn._cached if isinstance(fn, _JitWrapper) else None
 
     def weights(self, module: Any) -> Any:
         nested: dict[Any, Any] = {}

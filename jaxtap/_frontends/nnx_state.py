@@ -9,6 +9,7 @@ from typing import Any
 
 from flax import nnx
 from flax.errors import TraceContextError
+from flax.nnx.graphlib import GRAPH_CONTEXT
 from flax.nnx.transforms.compilation import JitWrapped, SimpleJitWrapped
 
 from jaxtap._frontends.observe import is_stateful
@@ -21,6 +22,11 @@ def without_nnx_jit(fn: Any) -> Any:
     """The `jax.jit` function behind one from `nnx.jit`, if both take the same arguments. Else `fn`."""
     is_wrapper = isinstance(fn, JitWrapped | SimpleJitWrapped) and not getattr(fn, "partial_args", ())
     return fn.jitted_fn if is_wrapper else fn
+
+
+def consume_static_cache() -> None:
+    """`nnx.cached_partial` fails unless a transformation takes its cache, and a kept program runs none."""
+    GRAPH_CONTEXT.tmp_static_cache = None
 
 
 def nodes(objects: Sequence[Any]) -> list[Any]:

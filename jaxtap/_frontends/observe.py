@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,9 +18,11 @@ from jaxtap._errors import explain
 from jaxtap._interpreter import compat
 from jaxtap._sites import marks
 from jaxtap._sites.labels import Address, Call, Label
-from jaxtap._sites.session import Needs, Session, begin_marking
+from jaxtap._sites.session import Needs, Session, begin_marking, wants_gates
 from jaxtap._sites.trees import Template, cut, flatten, hides_tracers, is_array, is_inexact, is_number
 
+_STATEFUL_TYPES = (nnx.Pytree, nnx.Variable)
+_PLAIN_TYPES = frozenset({dict, list, tuple, compat.DeviceArray})  # `isinstance` is slow for a variable.
 _PATH_HINT = "jaxtap: this was raised in the module"
 
 
@@ -66,6 +68,9 @@ class FrontEnd:
     def adopt(self, arguments: Any) -> None:
         """Sees the arguments of the traced function."""
 
+    def filtered_jit(self, fn: Any) -> Any:
+        """The `jax.jit` function behind the library's own `jit`, if `fn` is from that and traces arrays alone."""
+
     def owns_methods(self, value: object) -> bool:
         """Whether a bound method of `value` must be looked up again to be intercepted."""
         return False
@@ -73,7 +78,7 @@ class FrontEnd:
 
 def is_stateful(value: object) -> bool:
     """Whether `value` is an NNX object. Those are known by identity, so they are never taken apart like pytrees."""
-    return isinstance(value, nnx.Pytree | nnx.Variable)
+    return type(value) not in _PLAIN_TYPES and isinstance(value, _STATEFUL_TYPES)
 
 
 def describe_value(call: Call, slot: str, value: Any) -> tuple[list[Any], Template, marks.MarkParams]:
@@ -87,10 +92,19 @@ def describe_value(call: Call, slot: str, value: Any) -> tuple[list[Any], Templa
     return leaves, template, mark
 
 
-def mark_value(call: Call, slot: str, value: Any, needs: Needs, *, is_made_from_no_array: bool = False) -> Any:
+def mark_value(
+    call: Call,
+    slot: str,
+    value: Any,
+    needs: Needs,
+    *,
+    is_made_from_no_array: bool = False,
+    untouched: Collection[int] = (),
+) -> Any:
     """Marks the arrays in a Python value, and returns it with the marked ones.
 
-    `is_made_from_no_array` says that it was made from no array, so that NumPy arrays in it should stay such.
+    `is_made_from_no_array` says that it was made from no array, so that NumPy arrays in it should stay such. The
+    arrays whose identities are in `untouched` get no gate.
     """
     leaves, template, mark = describe_value(call, slot, value)
 
@@ -104,7 +118,11 @@ def mark_value(call: Call, slot: str, value: Any, needs: Needs, *, is_made_from_
             is_inexact(jax.typeof(leaf)) and not (is_made_from_no_array and isinstance(leaf, np.ndarray))
         )
 
-    gated = () if slot == "weights" else tuple(index for index, leaf in enumerate(leaves) if is_gated(leaf))
+    gated = (
+        ()
+        if slot == "weights"
+        else tuple(index for index, leaf in enumerate(leaves) if id(leaf) not in untouched and is_gated(leaf))
+    )
     constants = tuple((index, number) for index, number in mark.constants if index not in gated)
     marked = marks.insert(dataclasses.replace(mark, gated=gated, constants=constants), leaves)
     return template.fill(marked) if gated else value
@@ -261,18 +279,25 @@ def observe(
         if session.needs.inputs:
             passed = stack.enter_context(_marked_inputs(call, _in_signature_order(method, args, kwargs), session.needs))
             args, kwargs = [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
-        is_made_from_no_array = not (args and is_array(args[0])) and not holds_arrays((args, kwargs))
+        arguments = flatten((args, kwargs), is_stateful)[0]
         try:
             result = run(*args, **kwargs)
         except Exception as error:
             _name_in_error(error, session, name)
             raise
         # A method such as `get_config` computes nothing, and is no site.
-        is_site = name == "__call__" or holds_arrays(result) or hides_tracers(result)
-        return (
-            mark_value(call, "intermediates", result, session.needs, is_made_from_no_array=is_made_from_no_array)
-            if is_site
-            else result
+        if not (name == "__call__" or holds_arrays(result) or hides_tracers(result)):
+            return result
+        # A gate makes a new object, and the caller may test whether it got its own argument back.
+        untouched = set() if wants_gates() else set(map(id, arguments))
+        is_made_from_no_array = not any(map(is_array, arguments))
+        return mark_value(
+            call,
+            "intermediates",
+            result,
+            session.needs,
+            is_made_from_no_array=is_made_from_no_array,
+            untouched=untouched,
         )
 
 

@@ -12,12 +12,25 @@ import contextlib
 import inspect
 import os
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType, FrameType
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import jax
-from jax._src import ad_checkpoint, ad_util, config, core, debugging, hijax, pjit, shard_map, sharding_impls
+from jax._src import (
+    ad_checkpoint,
+    ad_util,
+    array,
+    config,
+    core,
+    debugging,
+    hijax,
+    pjit,
+    shard_map,
+    sharding_impls,
+    util,
+)
 from jax._src import source_info_util as source_info
 from jax._src.core import Jaxpr as OpenJaxpr
 from jax._src.interpreters import ad, batching, partial_eval
@@ -31,11 +44,13 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 Jaxpr: TypeAlias = ClosedJaxpr | OpenJaxpr  # With its constants or without. After 0.10 these are one class.
 Atom: TypeAlias = Var | Literal
+T = TypeVar("T")
 TreeDef = Any  # `jax.tree_util.PyTreeDef`, which is no type to a checker.
 
 UNSPECIFIED = sharding_impls.UNSPECIFIED
 AbstractRef = jax.ref.AbstractRef
 DebugEffect = debugging.DebugEffect
+DeviceArray = array.ArrayImpl
 JitFunction = type(jax.jit(abs))
 
 add_any_p, pvary_p, reshard_p = ad_util.add_any_p, core.pvary_p, pjit.reshard_p
@@ -54,6 +69,9 @@ CONSTANTS = (partial_eval.DynamicJaxprTrace, "new_const")
 # And these for each call of a function with a custom derivative.
 CUSTOM_JVP_CALLS = (partial_eval.DynamicJaxprTrace, "process_custom_jvp_call")
 CUSTOM_VJP_CALLS = (partial_eval.DynamicJaxprTrace, "process_custom_vjp_call")
+# JAX's caches of traces. Each takes the traced function first, and keeps its entries for as long as that lives.
+TRACE_CACHES = ((partial_eval, "trace_to_jaxpr"), (pjit, "_infer_params_cached"), (ad_checkpoint, "_trace_to_jaxpr"))
+_jit_cache: Any = pjit._infer_params_cached
 
 _JAX_SOURCE = os.path.join(os.path.dirname(jax.__file__), "_src", "")
 
@@ -193,7 +211,10 @@ def hijax_backward(primitive: Any, residuals: Any, cotangents: Any) -> tuple[Any
 
 @contextlib.contextmanager
 def classic_custom_calls() -> Iterator[None]:
-    """Makes `custom_jvp` and `custom_vjp` bind their own primitives, whatever JAX's flags say."""
+    """Makes `custom_jvp` and `custom_vjp` bind their own primitives, whatever JAX's flags say.
+
+    jaxtap's own rules need that, since in 0.10 the hijax form of `custom_vjp` lacks symbolic zeros within a `remat`.
+    """
     with config.custom_vjp3(False), contextlib.nullcontext() if _IS_0_10 else config.custom_jvp3(False):
         yield
 
@@ -244,21 +265,35 @@ def staging_constants() -> contextlib.AbstractContextManager[None]:
     return config.eager_constant_folding(False)
 
 
-def configuration() -> Hashable:
-    """All that JAX's own caches key on beside the arguments: x64, the mesh, matmul precision and so on."""
-    return config.trace_context()
-
-
 def softmax_has_no_equation() -> bool:
     """Whether `jax.nn.softmax` leaves only the equations of its parts, as it does by default in 0.10."""
     return not config.softmax_custom_jvp.value
 
 
-def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]] | None:
-    """The static positions and keywords of a function from `jax.jit`. `None` for any other."""
-    if not isinstance(fn, JitFunction) or config.disable_jit.value:
-        return None
+def is_jitted(fn: Any) -> bool:
+    """One that was unpickled has lost all its attributes, and counts as a plain function."""
+    return isinstance(fn, JitFunction) and bool(vars(fn)) and not config.disable_jit.value
+
+
+def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The static positions and keywords of a function from `jax.jit`."""
     return tuple(fn._jit_info.static_argnums), tuple(fn._jit_info.static_argnames)
+
+
+def jit_cache_entry(fn: Any, key: Hashable) -> dict[Hashable, Any]:
+    """A dict that lasts as a trace of a jitted function does: until the function or JAX's caches go.
+
+    It also depends on all that such a trace does beside the arguments: x64, the mesh, matmul precision and so on.
+    """
+    entry = _jit_cache(fn._fun, key, None, None, pjit.get_ctx_mesh(False))
+    if entry.pjit_params is None:
+        entry.pjit_params = weakref.WeakKeyDictionary()
+    return entry.pjit_params.setdefault(fn, {})  # Several `jit`s may share one Python function.
+
+
+def cleared_with_jax(make: Callable[[], T]) -> Callable[[], T]:
+    """Keeps what `make` returns until `jax.clear_caches` is called."""
+    return util.cache(trace_context_in_key=False)(make)  # pyright: ignore[reportReturnType]
 
 
 # Traces and tracers.
@@ -281,8 +316,13 @@ def is_staging() -> bool:
     return isinstance(core.trace_ctx.trace, partial_eval.DynamicJaxprTrace)
 
 
+def derivative_order() -> int:
+    """How many differentiations are running."""
+    return sum(isinstance(trace, JVPTrace | LinearizeTrace) for trace in _traces())
+
+
 def is_differentiating() -> bool:
-    return any(isinstance(trace, JVPTrace | LinearizeTrace) for trace in _traces())
+    return derivative_order() > 0
 
 
 def is_right_under_differentiation(trace: Any) -> bool:
@@ -422,6 +462,13 @@ def is_jax_function(jaxpr: Jaxpr) -> bool:
     file = opened(jaxpr).debug_info.func_src_info.partition(" at ")[2]
     # The rest of JAX, such as `custom_gradient`, wraps the user's code.
     return file.startswith(_FUNCTIONS) and not file.startswith(_CONTROL_FLOW)
+
+
+def is_plain_jax_function(fn: Any) -> bool:
+    """Whether a Python function is one of JAX's numerical ones, and closes over none of the user's."""
+    fn = inspect.unwrap(fn)
+    file = getattr(getattr(fn, "__code__", None), "co_filename", "")
+    return file.startswith(_FUNCTIONS) and not file.startswith(_CONTROL_FLOW) and not fn.__closure__
 
 
 def is_jax_rule(rule: Any) -> bool:

@@ -6,16 +6,19 @@ are made operands of the call.
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
-from jax.core import eval_jaxpr
+import jax.numpy as jnp
+from jax.core import ShapedArray, eval_jaxpr
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import Staged, replaced
+from jaxtap._interpreter.constructs import construct_of
+from jaxtap._interpreter.core import Staged, bind, replaced, stage
 
 # Takes a rule that has its arguments bound, and the extra operands. Returns what the rule does.
 Wrapper = Callable[[Callable[[], Any], Sequence[Any]], Any]
@@ -24,6 +27,34 @@ Wrapper = Callable[[Callable[[], Any], Sequence[Any]], Any]
 def is_jvp_call(eqn: JaxprEqn) -> bool:
     """Whether a custom call has a `custom_jvp` rule, and not those of a `custom_vjp`."""
     return "jvp_jaxpr_fun" in eqn.params
+
+
+def stage_derivative(eqn: JaxprEqn, around_rules: Callable[[], AbstractContextManager[object]] = nullcontext) -> Staged:
+    """Traces the rules of a custom call, as for a derivative with respect to all its operands."""
+    consts = construct_of(eqn).consts
+    moving = [index for index, atom in enumerate(eqn.invars) if index >= consts and _has_tangent(atom.aval)]
+    results = [index for index, var in enumerate(eqn.outvars) if _has_tangent(var.aval)]
+
+    def derivative(*args: Any) -> Any:
+        primals, seeds = args[: len(eqn.invars)], list(args[len(eqn.invars) :])
+
+        def call(*values: Any) -> tuple[list[Any], list[Any]]:
+            with around_rules():
+                outputs = bind(eqn, replaced(primals, moving, values))
+            return [outputs[index] for index in results], outputs
+
+        if is_jvp_call(eqn):
+            return jax.jvp(call, [primals[index] for index in moving], seeds, has_aux=True)
+        _, pullback, outputs = jax.vjp(call, *(primals[index] for index in moving), has_aux=True)
+        return outputs, pullback(seeds)
+
+    tangents = [eqn.invars[index].aval.to_tangent_aval() for index in moving]
+    cotangents = [eqn.outvars[index].aval.to_ct_aval() for index in results]
+    return stage(derivative, [*(atom.aval for atom in eqn.invars), *(tangents if is_jvp_call(eqn) else cotangents)])
+
+
+def _has_tangent(aval: Any) -> bool:
+    return isinstance(aval, ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
 def following(extras: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
@@ -96,6 +127,41 @@ def call_with_derivative(staged: Staged, args: Sequence[Any], differentiate: Cal
         return outputs, dots + [SymbolicZero(jax.typeof(tap).to_tangent_aval()) for tap in outputs[len(dots) :]]
 
     call.defjvp(jvp, symbolic_zeros=True)
+    return call(*staged.consts, *args)
+
+
+@compat.classic_custom_calls()
+def call_with_vjp(
+    staged: Staged,
+    args: Sequence[Any],
+    function: Callable[..., list[Any]],
+    around_rerun: Callable[[], AbstractContextManager[object]],
+) -> list[Any]:
+    """As `call_with_derivative`, with the reverse derivative of `function`, which gives the results alone.
+
+    A `custom_jvp` would do, but JAX cannot batch the tangent of a `custom_vjp` within its rule.
+    """
+    jaxpr, count = staged.jaxpr, len(staged.consts)
+    call = jax.custom_vjp(lambda *operands: eval_jaxpr(jaxpr, (), *operands))
+
+    def forward(*primals: Any) -> tuple[list[Any], Any]:
+        values = [primal.value for primal in primals]
+        moving = {index: values[index] for index in range(count, len(values)) if primals[index].perturbed}
+        of_moving = lambda moving: function(*replaced(values, list(moving), list(moving.values()))[count:])
+        outputs, pullback = jax.vjp(of_moving, moving)
+        with around_rerun():
+            harvest = call(*map(jax.lax.stop_gradient, values))[len(outputs) :]
+        return outputs + harvest, (pullback, [()] * len(outputs))
+
+    def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, Any]:
+        pullback, outputs = residuals
+        given = [
+            ad.zeros_like_aval(each.aval) if type(each) is SymbolicZero else each for each in cotangents[: len(outputs)]
+        ]
+        [found], logs = compat.pull_back(pullback, given)
+        return tuple(found.get(index) for index in range(len(jaxpr.invars))), logs
+
+    compat.define_vjp(call, forward, backward)
     return call(*staged.consts, *args)
 
 

@@ -6,7 +6,6 @@ is therefore bound with the parameters of the first one seen that has the same s
 
 import collections
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,92 +13,49 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.compat import OpenJaxpr
 from jaxtap._interpreter.constructs import Kind, construct_of, equations_within
-from jaxtap._interpreter.core import Environment, Frame, Interpreter, Staged, bind
+from jaxtap._interpreter.core import Environment, Frame, Interpreter, Staged, Value, bind
+from jaxtap._interpreter.fingerprints import equation_key
 
 _MOST_EQUATIONS, _MOST_BYTES = 1024, 2**30
-# Parameters that only differentiation reads. They are closures, new at each trace.
-_DERIVATIVE_PARAMS = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"})
-
-_fingerprints: dict[bool, weakref.WeakKeyDictionary[Any, Hashable]] = {
-    differentiating: weakref.WeakKeyDictionary() for differentiating in (False, True)
-}
-
-
-class _Hashed:
-    """A large tuple that is hashed once."""
-
-    def __init__(self, *parts: Hashable) -> None:
-        self.parts, self.hash = parts, hash(parts)
-
-    def __hash__(self) -> int:
-        return self.hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Hashed) and self.parts == other.parts
-
-
-class _Identity:
-    """Equal only to itself. It holds the object, so that no other takes its address."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.value is other.value
-
-
-def _value_key(value: Any, differentiating: bool) -> Hashable:
-    if compat.is_jaxpr(value):
-        return _jaxpr_key(value, differentiating)
-    if isinstance(value, tuple | list):
-        return type(value), *(_value_key(item, differentiating) for item in value)
-    if isinstance(value, jax.Array):
-        return _Identity(value)
-    if isinstance(value, float | complex) or hasattr(value, "__array__"):  # By bytes: 0.0 is not -0.0.
-        array = np.asarray(value)
-        return array.dtype, array.shape, array.tobytes()
-    try:
-        hash(value)
-    except TypeError:
-        return _Identity(value)
-    return type(value), value
-
-
-def _equation_key(eqn: JaxprEqn, differentiating: bool) -> Hashable:
-    ignored = () if differentiating else _DERIVATIVE_PARAMS
-    params = [(name, _value_key(value, differentiating)) for name, value in eqn.params.items() if name not in ignored]
-    return eqn.primitive, eqn.ctx, *params
-
-
-def _jaxpr_key(jaxpr: Any, differentiating: bool) -> Hashable:
-    known = _fingerprints[differentiating]
-    if (key := known.get(jaxpr)) is not None:
-        return key
-    body, numbers = compat.opened(jaxpr), {}
-
-    def atoms(values: Sequence[Any]) -> Hashable:
-        return tuple(
-            (v.aval, _value_key(v.val, False) if isinstance(v, Literal) else numbers.setdefault(v, len(numbers)))
-            for v in values
-        )
-
-    head = atoms([*body.constvars, *body.invars]), _value_key(tuple(compat.consts_of(jaxpr)), False)
-    eqns = [(_equation_key(eqn, differentiating), atoms(eqn.invars), atoms(eqn.outvars)) for eqn in body.eqns]
-    known[jaxpr] = key = _Hashed(head, *eqns, atoms(body.outvars))
-    return key
+# JAX keeps their derivatives only within a `jit`. And an eager `shard_map` goes op by op, and lacks some of them.
+_NEED_JIT = (Kind.SCAN, Kind.WHILE, Kind.BRANCH, Kind.REMAT, Kind.SHARD_MAP)
 
 
 def _held_bytes(eqn: JaxprEqn) -> int:
     bodies = list(construct_of(eqn).bodies)
     bodies += [inner for body in bodies for _, construct in equations_within(body) for inner in construct.bodies]
     return sum(getattr(const, "nbytes", 0) for body in bodies for const in compat.consts_of(body))
+
+
+def _runner(eqn: JaxprEqn) -> Callable[..., list[Value]]:
+    """A function that binds an equation. Where `jax.jit` changes nothing else, it is the quickest way to call one."""
+    construct = construct_of(eqn)
+
+    def run(*args: Value) -> list[Value]:
+        return bind(eqn, args)
+
+    run.__name__ = construct.name
+    if construct.kind in _NEED_JIT:
+        return jax.jit(run)
+    if construct.kind is Kind.JIT and _has_default_placement(eqn.params):
+        donated = [index for index, is_donated in enumerate(eqn.params["donated_invars"]) if is_donated]
+        return jax.jit(run, donate_argnums=donated, keep_unused=eqn.params["keep_unused"])
+    return run
+
+
+def _has_default_placement(params: dict[str, Any]) -> bool:
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    layouts = (*params["in_layouts"], *params["out_layouts"])
+    return (
+        all(each is compat.UNSPECIFIED for each in shardings)
+        and not any(layouts)
+        and not params["compiler_options_kvs"]
+    )
 
 
 class _FirstSeen:
@@ -109,13 +65,11 @@ class _FirstSeen:
         self._entries: collections.OrderedDict[Hashable, tuple[Callable[..., Any], int]] = collections.OrderedDict()
         self._bytes, self._lock = 0, threading.Lock()
 
-    def like(self, eqn: JaxprEqn, differentiating: bool) -> Callable[..., Any]:
-        key = differentiating, _equation_key(eqn, differentiating)
+    def like(self, eqn: JaxprEqn, order: int) -> Callable[..., Any]:
+        key = order, equation_key(eqn, order)
         with self._lock:
             if key not in self._entries:
-                run = lambda *args: bind(eqn, args)
-                # Eager `shard_map` goes op by op, and lacks some of them.
-                self._entries[key] = jax.jit(run) if construct_of(eqn).kind is Kind.SHARD_MAP else run, _held_bytes(eqn)
+                self._entries[key] = _runner(eqn), _held_bytes(eqn)
                 self._bytes += self._entries[key][1]
             self._entries.move_to_end(key)
             while len(self._entries) > 1 and (len(self._entries) > _MOST_EQUATIONS or self._bytes > _MOST_BYTES):
@@ -123,51 +77,56 @@ class _FirstSeen:
             return self._entries[key][0]
 
 
-_first_seen = _FirstSeen()
+_first_seen = compat.cleared_with_jax(_FirstSeen)
 
 
-def _without_needed_donations(eqn: JaxprEqn, last_use: dict[Any, JaxprEqn | None]) -> JaxprEqn:
+def _without_needed_donations(eqn: JaxprEqn, dead: set[Var]) -> JaxprEqn:
     """`eqn`, donating nothing that is needed later: a tap may have made its operand a result."""
     donated = eqn.params.get("donated_invars", ())
     if not any(donated):
         return eqn
-    is_dead = [isinstance(atom, Literal) or last_use[atom] is eqn for atom in eqn.invars]
+    is_dead = [isinstance(atom, Literal) or atom in dead for atom in eqn.invars]
     return eqn.replace(params=eqn.params | {"donated_invars": tuple(map(min, donated, is_dead))})
 
 
-class _Dispatcher(Interpreter):
-    def __init__(self, differentiating: bool) -> None:
-        self.differentiating = differentiating
+class Executable(Interpreter):
+    """A program that is ready to run outside any `jit`, under the differentiations that are running now."""
 
-    def equations(self, jaxpr: Any, env: Environment, frame: Frame) -> None:
-        # Values are real here, so each is dropped after its last use.
-        last_use = {atom: eqn for eqn in jaxpr.eqns for atom in eqn.invars if not isinstance(atom, Literal)}
+    def __init__(self, program: Staged) -> None:
+        self.program = program
+        jaxpr, order = program.jaxpr, compat.derivative_order()
+        last_use: dict[Any, JaxprEqn | None] = {
+            atom: eqn for eqn in jaxpr.eqns for atom in eqn.invars if not isinstance(atom, Literal)
+        }
         last_use.update((atom, None) for atom in jaxpr.outvars if not isinstance(atom, Literal))
-        for eqn in jaxpr.eqns:
-            self.execute(_without_needed_donations(eqn, last_use), env, frame)
-            for atom in eqn.invars:
-                if not isinstance(atom, Literal) and last_use[atom] is eqn:
-                    env.pop(atom, None)
+        self._dead = [
+            {atom for atom in eqn.invars if isinstance(atom, Var) and last_use[atom] is eqn} for eqn in jaxpr.eqns
+        ]
+        self._runners = [
+            _first_seen().like(_without_needed_donations(eqn, dead), order) if construct_of(eqn).bodies else None
+            for eqn, dead in zip(jaxpr.eqns, self._dead, strict=True)
+        ]
 
-    def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
-        if not construct_of(eqn).bodies:
-            return bind(eqn, args)
-        return _first_seen.like(eqn, self.differentiating)(*args)
+    def __call__(self, consts: Sequence[Value], args: Sequence[Value]) -> Any:
+        return self.program.tree.unflatten(as_arrays(self.run(self.program.jaxpr, [*consts, *args], Frame())))
+
+    def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
+        for index, (eqn, dead) in enumerate(zip(jaxpr.eqns, self._dead, strict=True)):
+            self.execute(eqn, env, frame.at(index))
+            for var in dead:  # Values are real here, so each is dropped after its last use.
+                del env[var]
+
+    def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
+        runner = self._runners[frame.position[0]]
+        return bind(eqn, args) if runner is None else runner(*args)
 
 
 def as_arrays(results: Any) -> Any:
     """A result that is a constant of its jaxpr comes back as a NumPy or Python value."""
 
     def as_array(result: Any) -> Any:
-        aval = jax.typeof(result)
-        if isinstance(result, jax.Array) or not isinstance(aval, ShapedArray):
+        if isinstance(result, jax.Array) or not isinstance(aval := jax.typeof(result), ShapedArray):
             return result
         return np.asarray(result) if aval.dtype == jax.dtypes.float0 else jnp.asarray(result)
 
     return jax.tree.map(as_array, results)
-
-
-def dispatch(program: Staged, args: Sequence[Any]) -> Any:
-    """Evaluates `program` outside any `jit`."""
-    results = _Dispatcher(compat.is_differentiating()).run(program.jaxpr, [*program.consts, *args], Frame())
-    return program.tree.unflatten(as_arrays(results))

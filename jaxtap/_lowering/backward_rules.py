@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from jaxtap._lowering.backward_taps import is_zero, reverse_mode_only
 from jaxtap._lowering.batched_rules import Batch, Pullback
 from jaxtap._lowering.edits import conformed, leaves_like
 from jaxtap._lowering.events import is_send
+from jaxtap._lowering.options import Options
 from jaxtap._sites.labels import Label, hidden
 from jaxtap._sites.session import interpreting, running_user_code
 from jaxtap._sites.trees import Template, is_inexact
@@ -66,14 +68,16 @@ def _cotangents(template: Template, adjoint: Any, primals: Sequence[Any], what: 
 
 @dataclasses.dataclass(frozen=True)
 class CustomDerivative:
-    rule: BackwardRule
+    rule: int  # Its index among the options.
     path: str
     inputs: Template
     weights: Template
     output: Template
     batch: Batch  # How the function's own `vmap`s batch the site.
 
-    def __call__(self, region: Staged, inputs: list[Any], weights: list[Any], rest: list[Any]) -> tuple[Any, Any]:
+    def __call__(
+        self, options: Options, region: Staged, inputs: list[Any], weights: list[Any], rest: list[Any]
+    ) -> tuple[Any, Any]:
         """Runs a site's equations with the rule as their derivative.
 
         `region` takes the leaves of the inputs, those of the weights, and all else that flows in. It returns the
@@ -95,7 +99,11 @@ class CustomDerivative:
         output_avals = region.avals[0]
         adjoint_avals = [aval.to_ct_aval() if is_inexact(aval) else None for aval in output_avals]
         avals, structure = jax.tree.flatten((jax.tree.map(jax.typeof, operands), output_avals, adjoint_avals))
-        rule = stage(lambda *leaves: self._apply_rule(rerun, *structure.unflatten(leaves)), avals)
+
+        def apply_rule(values: Sequence[Any], *leaves: Any) -> Any:
+            return self._apply_rule(values[self.rule], rerun, *structure.unflatten(leaves))
+
+        rule = stage(functools.partial(options.call, object(), apply_rule), avals)
         closure, rule = rule.consts, rule.with_consts([])
 
         tied = [index for index, weight in enumerate(weights) if sum(weight is other for other in weights) > 1]
@@ -117,17 +125,20 @@ class CustomDerivative:
             by_rule, logs = rule.with_consts(rule_consts)(*jax.tree.leaves((values, results[0], adjoints)))
             return (self._add_defaults(rerun, values, results, cotangents, list(moving), by_rule), None), logs
 
-        call = jax.custom_vjp(lambda values, rule_consts: run(*values))
-        compat.define_vjp(call, forward, backward)
         message = (
             f"Forward-mode differentiation cannot pass {self.path!r}, whose derivative is a `backward` rule. "
             "Use reverse mode, or patch without the rule."
         )
         with hidden():
             guarded = tuple(reverse_mode_only(part, message) for part in operands)
-        return call(guarded, closure)
+        with compat.classic_custom_calls():
+            call = jax.custom_vjp(lambda values, rule_consts: run(*values))
+            compat.define_vjp(call, forward, backward)
+            return call(guarded, closure)
 
-    def _apply_rule(self, run: Any, values: Any, outputs: list[Any], adjoints: list[Any]) -> tuple[Any, Any]:
+    def _apply_rule(
+        self, rule: BackwardRule, run: Any, values: Any, outputs: list[Any], adjoints: list[Any]
+    ) -> tuple[Any, Any]:
         """The cotangents of the inputs and weights, and what custom rules logged when the rule called `pullback`."""
         inputs, weights, rest = values
         logs: dict[str, Any] = {}
@@ -140,11 +151,13 @@ class CustomDerivative:
             logs.update(logged)
             return [*found[0], *found[1]]
 
-        found = self.batch.map_rule(self._one_example, default, [*inputs, *weights], outputs, adjoints)
+        found = self.batch.map_rule(
+            functools.partial(self._one_example, rule), default, [*inputs, *weights], outputs, adjoints
+        )
         return (found[: len(inputs)], found[len(inputs) :]), logs
 
     def _one_example(
-        self, default: Pullback, operands: list[Any], outputs: list[Any], adjoints: list[Any]
+        self, rule: BackwardRule, default: Pullback, operands: list[Any], outputs: list[Any], adjoints: list[Any]
     ) -> list[Any]:
         count, what = len(self.inputs.holes), f"The backward rule of {self.path!r}"
         inputs, weights = operands[:count], operands[count:]
@@ -159,7 +172,7 @@ class CustomDerivative:
         )
         try:
             with running_user_code():
-                result = self.rule(call, self.output.present(adjoints))
+                result = rule(call, self.output.present(adjoints))
         except Exception as error:
             explain(error, f"jaxtap: this was raised by the backward rule of {self.path!r}.")
             raise

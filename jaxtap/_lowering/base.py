@@ -10,7 +10,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter.constructs import Construct, Kind, construct_of
 from jaxtap._interpreter.core import Context, Frame, Harvest, Interpreter, Position, Staged, bind
-from jaxtap._interpreter.derivative_rules import call_with_derivative, jvp_of
+from jaxtap._interpreter.derivative_rules import call_with_derivative, call_with_vjp, is_jvp_call, jvp_of
 from jaxtap._interpreter.stripping import without
 from jaxtap._sites import marks
 from jaxtap._sites.labels import hidden
@@ -66,14 +66,19 @@ class Lowering(Interpreter):
         if not self.acts_within(position):
             return super().custom_call(eqn, primal, args, frame)
 
-        def differentiate(primals: Any, tangents: Any, run: Callable[[], list[Any]]) -> tuple[list[Any], list[Any]]:
-            """By the user's rule. That yields no taps, so the function runs once more for them."""
+        def by_rule(*values: Any) -> list[Any]:
+            """The user's rule yields no taps, so the function runs once more for them."""
             self.check_bypass(position)
-            outputs, dots = jvp_of(lambda *values: bind(eqn, values), primals, tangents)
+            return bind(eqn, values)
+
+        def differentiate(primals: Any, tangents: Any, run: Callable[[], list[Any]]) -> tuple[list[Any], list[Any]]:
+            outputs, dots = jvp_of(by_rule, primals, tangents)
             with hidden():
                 return outputs + run()[len(outputs) :], dots
 
-        return call_with_derivative(primal, args, differentiate)
+        if is_jvp_call(eqn):
+            return call_with_derivative(primal, args, differentiate)
+        return call_with_vjp(primal, args, by_rule, hidden)
 
     def check_bypass(self, position: Position) -> None:
         """Called when a custom derivative rule is about to replace the function at `position`."""

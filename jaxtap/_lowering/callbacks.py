@@ -22,7 +22,8 @@ from jaxtap._interpreter.lanes import lane_max
 from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.events import Block, Channel, Listener, send
-from jaxtap._lowering.plan import Item, Plan
+from jaxtap._lowering.options import Options
+from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Item, Plan
 from jaxtap._lowering.values import LeafLayout, per_example
 from jaxtap._reducers.operands import settled
 from jaxtap._sites.labels import hidden
@@ -58,6 +59,8 @@ def _flush(blocks: Sequence[tuple[Channel, Block]], is_due: Any) -> None:
 
 def _capacity(row: Block, buffer: int | None) -> int:
     size = sum(aval.size * aval.dtype.itemsize for aval in jax.tree.leaves(row.value)) // row.ran.shape[0]
+    if buffer is not None and buffer * size > DEFAULT_MAX_BYTES:
+        raise ValueError(f"`buffer`={buffer:,} would take {buffer * size:,} bytes for one site. Give a smaller one.")
     return buffer or max(1, min(_BLOCK_ROWS, _BLOCK_BYTES // max(size, 1)))
 
 
@@ -70,6 +73,8 @@ class _Buffers(Store):
     def __init__(self, avals: Harvest, routes: Sequence[_Route], buffer: int | None, length: int | None, depth: int):
         self.avals, self.routes, self.depth = avals, routes, depth
         rows = {key: block.ran.shape[0] for key, block in avals.items()}
+        if buffer is not None and length is not None:
+            buffer = min(buffer, max(length, 1) * max(rows.values(), default=1))
         steps = {key: math.ceil(_capacity(block, buffer) / rows[key]) for key, block in avals.items()}
         # All rows of a short scan fit in one block, which the next loop out can go on filling.
         self.whole = {
@@ -117,9 +122,9 @@ def _appended(kept: Block, new: Block) -> Block:
 
 
 class _Streamer(Lowering):
-    def __init__(self, plan: Plan, delivery: Delivery) -> None:
+    def __init__(self, plan: Plan, delivery: Delivery, options: Options) -> None:
         super().__init__(plan.survey.containers)
-        self.reduce, self.delivery = plan.request.reduce, delivery
+        self.delivery, self.options = delivery, options  # The reducer, and `when`.
         self.routes: list[_Route] = []
         mapped_outside = jax.sharding.get_abstract_mesh().manual_axes
         for item in plan.items:
@@ -197,7 +202,7 @@ class _Streamer(Lowering):
         # An event has one shape, so here a leaf gets every lane that the others have.
         layout = dataclasses.replace(layout, levels=tuple(None if each is None else levels for each in layout.levels))
         operands = [jax.lax.stop_gradient(settled(operand)) for operand in operands]
-        value = layout.leaves(operands, self.reduce, str(item))
+        value = layout.leaves(operands, self.options, str(item))
         ran = layout.mask(operands, levels)
         conditions = []
         if mark.guards or self.delivery.when is not None:
@@ -215,17 +220,19 @@ class _Streamer(Lowering):
         return jax.tree.map(lambda leaf: compat.vary(leaf, frozenset(channel.mesh_axes)), row), is_due
 
     def _passes(self, item: Item, value: Any, lanes: int) -> Any:
-        when = self.delivery.when
-        assert when is not None
+        template = item.layouts[0].record.mark.template
 
-        def checked(example: Any) -> Any:
-            verdict = jnp.asarray(when(item.layouts[0].record.mark.template.present(example)))
+        def checked(when: Callable[[Any], Any], example: Any) -> Any:
+            verdict = jnp.asarray(when(template.present(example)))
             if verdict.shape or verdict.dtype != np.bool_:
                 raise TypeError(f"it returned {verdict.dtype}{list(verdict.shape)}")
             return verdict
 
+        def verdicts(values: Sequence[Any], value: Any) -> Any:
+            return per_example(functools.partial(checked, values[1]), lanes)(value)
+
         try:
-            return per_example(checked, lanes)(value)
+            return self.options.call(("when", template.structure, lanes), verdicts, value)
         except Exception as error:
             raise ValueError(
                 f"`when` failed on {item}: {type(error).__name__}: {error}\nIt must be a JAX function that takes the "
@@ -233,7 +240,9 @@ class _Streamer(Lowering):
             ) from error
 
 
-def lower_to_callbacks(program: Staged, plan: Plan, delivery: Delivery) -> Callable[..., tuple[Any, None]]:
+def lower_to_callbacks(
+    program: Staged, plan: Plan, delivery: Delivery, options: Options
+) -> Callable[..., tuple[Any, None]]:
     """A function that returns the results of `program`, and sends its taps to the host."""
-    streamer = _Streamer(plan, delivery)
+    streamer = _Streamer(plan, delivery, options)
     return lambda *args: (streamer.evaluate(program, args)[0], None)

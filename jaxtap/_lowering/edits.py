@@ -16,14 +16,21 @@ from jax.core import Tracer
 from jaxtap._errors import explain
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import Axis, Kind
+from jaxtap._interpreter.core import Context
 from jaxtap._interpreter.lanes import select_leading
 from jaxtap._interpreter.primitives import cast_weakly
+from jaxtap._lowering.options import Options
 from jaxtap._lowering.values import lanes_back, lanes_first
 from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import Label
 from jaxtap._sites.marks import MarkParams, levels_of
 from jaxtap._sites.session import running_user_code
 from jaxtap._sites.trees import Template, is_array, is_inexact, is_number
+
+
+class KeptValueError(ValueError):
+    """An edit has used a value from a trace that is over."""
+
 
 _LEAKED = (
     "uses a value that was kept from inside a jit, remat, loop, branch or vmap, and exists only there. If another "
@@ -82,16 +89,35 @@ def _takes_step(fn: Any) -> bool:
     return parameter is not None and parameter.default is parameter.empty
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Edit:
-    """A function of a site's value, or the index of a replacement among the program's extra operands."""
+    """One of the options of `patch`, at one gate."""
 
-    change: Any
+    index: int  # Among the options.
     what: str  # Names the edit and its site, to begin a message.
     enclosure: Enclosure
 
-    def __call__(self, mark: MarkParams, leaves: Sequence[Any], steps: Sequence[Any], replacements: Any) -> list[Any]:
-        """The new operands of a gate whose leaves are `leaves`."""
+    def __call__(self, options: Options, mark: MarkParams, leaves: Sequence[Any], context: Context) -> list[Any]:
+        """The new operands of a gate whose leaves are `leaves`. The context's operands are the replacements."""
+        steps = tuple(context.steps)
+        if self.index in context.operands:
+            return _Change(None, self.what, self.enclosure).apply(mark, leaves, steps, context.operands[self.index])
+
+        def edited(values: Sequence[Any], leaves: Sequence[Any], steps: Sequence[Any]) -> list[Any]:
+            return _Change(values[self.index], self.what, self.enclosure).apply(mark, leaves, steps)
+
+        return options.call(self, edited, list(leaves), steps)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Change:
+    change: Any  # A function of the site's value, or `None` for a replacement.
+    what: str
+    enclosure: Enclosure
+
+    def apply(
+        self, mark: MarkParams, leaves: Sequence[Any], steps: Sequence[Any], replacement: Any = None
+    ) -> list[Any]:
         lanes = mark.lanes[: len(leaves)]
         old = list(map(lanes_first, leaves, lanes))
         # What an edit computes gets a path component of its own, so that it renumbers no site of the model.
@@ -99,7 +125,7 @@ class Edit:
             if callable(self.change):
                 new = self._mapped(mark, old, tuple(steps))
             else:
-                new = self._replaced(mark, old, steps, replacements[self.change])
+                new = self._replaced(mark, old, steps, replacement)
         return list(map(lanes_back, new, lanes))
 
     def _mapped(self, mark: MarkParams, leaves: list[Any], steps: tuple[Any, ...]) -> list[Any]:
@@ -131,13 +157,13 @@ class Edit:
             with running_user_code():
                 result = self.change(value, **({"step": steps} if _takes_step(self.change) else {}))
         except jax.errors.UnexpectedTracerError as error:
-            raise ValueError(f"{self.what} {_LEAKED}") from error
+            raise KeptValueError(f"{self.what} {_LEAKED}") from error
         except Exception as error:
             explain(error, f"jaxtap: this was raised by {self.what[0].lower()}{self.what[1:]}.")
             raise
         used = [stale for stale in compat.escaped_constants() if id(stale) not in known]
         if used or any(map(compat.has_escaped, jax.tree.leaves(result))):
-            raise ValueError(f"{self.what} {_LEAKED}")
+            raise KeptValueError(f"{self.what} {_LEAKED}")
         return result
 
     def _check_absent(self, mark: MarkParams, new: Sequence[Any]) -> None:

@@ -56,11 +56,26 @@ class Event:
         return " ".join([self.kind, self.path, *where]) + f": {value.removeprefix('=')}"
 
 
+def _is_same_function(one: Any, other: Any) -> bool:
+    """Each `events.append` is a new object, equal to the others of the same list."""
+    return one is other or (hasattr(one, "__self__") and one == other)
+
+
 class Listener:
     """Calls the user's function with one event at a time, whichever thread they arrive on."""
 
     def __init__(self, on_event: Callable[[Event], object]) -> None:
         self._on_event, self._has_failed, self._lock = on_event, False, threading.RLock()
+
+    def __eq__(self, other: object) -> bool:
+        """Wrappers with the same `on_event` can share a compiled program."""
+        return isinstance(other, Listener) and _is_same_function(self._on_event, other._on_event)
+
+    def __hash__(self) -> int:
+        return id(getattr(self._on_event, "__self__", self._on_event))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Listener, (self._on_event,)
 
     def deliver(self, events: Sequence[Event]) -> None:
         with self._lock:

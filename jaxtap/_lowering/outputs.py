@@ -18,6 +18,7 @@ from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import Axis, Construct, Kind
 from jaxtap._interpreter.core import Frame, Harvest, Position, Staged, Store
 from jaxtap._lowering.base import Lowering
+from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Item, Plan, is_while_loop
 from jaxtap._lowering.timing import roots, timings
 from jaxtap._lowering.values import LeafLayout, masked, reduce_leaf
@@ -82,9 +83,10 @@ class _Output:
 
 
 class _Capture(Lowering):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, options: Options) -> None:
         super().__init__(plan.survey.containers)
         self.plan, self.request = plan, plan.request
+        self.reducing = None if plan.request.reduce is None else options
         self.keys = itertools.count()
         self.temporary: collections.Counter[str] = collections.Counter()  # Bytes that are stored but not returned.
         self.counters: dict[Position, set[int]] = {}
@@ -126,9 +128,9 @@ class _Capture(Lowering):
 
     def _plan_item(self, item: Item) -> _Output:
         # The parts of a sum can be reduced only once they are added up.
-        early, late = (self.request.reduce, None) if len(item.layouts) == 1 else (None, self.request.reduce)
+        early, late = (self.reducing, None) if len(item.layouts) == 1 else (None, self.reducing)
         keys = [
-            self._harvest(r.record, functools.partial(r.leaves, reduce=early, site=str(item))) for r in item.layouts
+            self._harvest(r.record, functools.partial(r.leaves, options=early, site=str(item))) for r in item.layouts
         ]
         first = item.layouts[0]
         enclosure = first.record.enclosure
@@ -250,9 +252,9 @@ def _check_size(sizes: dict[str, int], max_bytes: float | None) -> None:
     )
 
 
-def lower_to_outputs(program: Staged, plan: Plan) -> Callable[..., tuple[Any, Taps]]:
+def lower_to_outputs(program: Staged, plan: Plan, options: Options) -> Callable[..., tuple[Any, Taps]]:
     """A function that returns the results of `program`, and `Taps`."""
-    capture = _Capture(plan)
+    capture = _Capture(plan, options)
 
     def lowered(*args: Any) -> tuple[Any, Taps]:
         results, harvest = capture.evaluate(program, args)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.batched_rules import Batch
 from jaxtap._lowering.edits import Edit
+from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import layout_warnings
 from jaxtap._paths import listed
 from jaxtap._sites import gaps
@@ -27,8 +28,8 @@ from jaxtap._sites.spans import free_variables
 from jaxtap._sites.survey import Node, RecordRef, Survey
 from jaxtap._sites.trees import cut, is_inexact
 
-# For each keyword of `patch`: its entries, in order.
-Patches = Mapping[str, Sequence[tuple[Matcher, Any]]]
+# For each entry of `patch`, in order: its keyword, and the sites that it edits.
+Targets = tuple[tuple[str, tuple[Node, ...]], ...]
 
 _KINDS = {
     "intermediates": ("module", "scope", "tag", "op", "call"),
@@ -50,36 +51,38 @@ class _Region:
     stop: int
 
 
+def find_targets(survey: Survey, entries: Sequence[tuple[str, Matcher]]) -> Targets:
+    targets = []
+    for keyword, matcher in entries:
+        matches = matcher.select(survey)
+        if not (fitting := tuple(node for node in matches if node.call.kind in _KINDS[keyword])):
+            raise ValueError(
+                f"`{keyword}` edits sites of kind {listed(_KINDS[keyword])}, and {matcher} matches only "
+                f"{listed(node.path for node in matches)}, of kind {matches[0].call.kind!r}. Use another keyword."
+            )
+        targets.append((keyword, fitting))
+    return tuple(targets)
+
+
 def _refuse(keyword: str, node: Node, problem: str | None) -> None:
     if problem:
         raise ValueError(f"Cannot apply `{keyword}` at {node.path!r}: {problem}.")
 
 
 class _Patcher(Lowering):
-    def __init__(self, survey: Survey, patches: Patches) -> None:
+    def __init__(self, survey: Survey, targets: Targets, options: Options) -> None:
         super().__init__(survey.containers)
-        self.replacements: list[Any] = []
+        self.options = options
         self.regions: dict[Position, _Region] = {}
         self.edited: dict[Position, Node] = {}
         self.adjoint_edits: dict[Position, list[Edit]] = {}
-        nodes: dict[Node, None] = {}
-        for keyword, entries in patches.items():
-            for matcher, change in entries:
-                matches = matcher.select(survey)
-                if not (fitting := [node for node in matches if node.call.kind in _KINDS[keyword]]):
-                    raise ValueError(
-                        f"`{keyword}` edits sites of kind {listed(_KINDS[keyword])}, and {matcher} matches only "
-                        f"{listed(node.path for node in matches)}, a {matches[0].call.kind}. Use another keyword."
-                    )
-                if not callable(change):
-                    self.replacements.append(change)
-                for node in fitting:
-                    self._plan(keyword, node, change if callable(change) else len(self.replacements) - 1)
-                    nodes[node] = None
-        for message in layout_warnings(list(nodes)):
+        for index, (keyword, nodes) in enumerate(targets):
+            for node in nodes:
+                self._plan(keyword, node, index)
+        for message in layout_warnings(list({node: None for _, nodes in targets for node in nodes})):
             warn(message)
 
-    def _plan(self, keyword: str, node: Node, change: Any) -> None:
+    def _plan(self, keyword: str, node: Node, change: int) -> None:
         slot = "inputs" if keyword == "inputs" else node.main_slot
         _refuse(keyword, node, node.problem_with(slot))
         record, what = node.values[slot], f"The `{keyword}` edit of {node.path!r}"
@@ -107,13 +110,13 @@ class _Patcher(Lowering):
         assert record.gate is not None
         if record.gate not in self.adjoint_edits:
             edits = self.adjoint_edits[record.gate] = []
-            self.after[record.gate].append(functools.partial(_tap, mark, edits))
+            self.after[record.gate].append(functools.partial(_tap, self.options, mark, edits))
         self.adjoint_edits[record.gate].append(Edit(change, what, record.enclosure))
 
     def _edit_at(self, record: RecordRef, node: Node, mark: MarkParams, edit: Edit) -> None:
         def action(operands: list[Any], frame: Frame) -> list[Any]:
             leaves, guards, _ = mark.split(operands)
-            return [*edit(mark, leaves, frame.context.steps, frame.context.operands), *guards]
+            return [*edit(self.options, mark, leaves, frame.context), *guards]
 
         assert record.gate is not None
         self.before[record.gate].append(action)
@@ -123,7 +126,7 @@ class _Patcher(Lowering):
         node = self.edited[self.acts_within(position)[0]]
         raise ValueError(f"Cannot differentiate through the edit of {node.path!r}: {gaps.EDIT_BYPASSED}.")
 
-    def _plan_region(self, node: Node, rule: Any) -> None:
+    def _plan_region(self, node: Node, rule: int) -> None:
         _refuse("backward", node, node.problem_with("inputs"))
         inputs, weights, output = node.values["inputs"], node.values.get("weights"), node.values["intermediates"]
         _refuse("backward", node, gaps.RULE_UNDER_VMAP if node.was_batched_before else None)
@@ -180,7 +183,7 @@ class _Patcher(Lowering):
         staged = stage(run, [jax.typeof(value) for part in operands for value in part])
         # The equations have their whole name stacks already, so the call adds only a source line to them.
         with self.source(gate, 0):
-            results, side_results = region.derivative(staged, *operands)
+            results, side_results = region.derivative(self.options, staged, *operands)
         env.write(sides, side_results)
         # The gate comes next, and must get the results even where the site returns one of its inputs as it is.
         with self.source(gate), gate.ctx.manager:
@@ -188,7 +191,7 @@ class _Patcher(Lowering):
             env.write(gate.outvars, self.equation(gate, passed, frame.at(region.stop)))
 
 
-def _tap(mark: MarkParams, edits: Sequence[Edit], operands: list[Any], frame: Frame) -> list[Any]:
+def _tap(options: Options, mark: MarkParams, edits: Sequence[Edit], operands: list[Any], frame: Frame) -> list[Any]:
     """Applies edits of an adjoint for a differentiation outside."""
     leaves, guards, _ = mark.split(operands)
     inexact = [index for index, leaf in enumerate(leaves) if is_inexact(jax.typeof(leaf))]
@@ -197,7 +200,7 @@ def _tap(mark: MarkParams, edits: Sequence[Edit], operands: list[Any], frame: Fr
     def apply_edits(*adjoints: Any) -> list[Any]:
         values = list(adjoints)
         for edit in edits:
-            values = edit(mark.keep(inexact, constants=()), values, frame.context.steps, frame.context.operands)
+            values = edit(options, mark.keep(inexact, constants=()), values, frame.context)
         return values
 
     # Traced now, while all that the edits close over is in reach.
@@ -218,7 +221,17 @@ def _tap(mark: MarkParams, edits: Sequence[Edit], operands: list[Any], frame: Fr
     return [*tap_backward(leaves, closure, on_adjoint, message), *guards]
 
 
-def lower_to_edits(program: Staged, survey: Survey, patches: Patches) -> Callable[..., tuple[Any, None]]:
-    """A function that returns the results of `program` with the edits applied."""
-    patcher = _Patcher(survey, patches)
-    return lambda *args: (patcher.evaluate(program, args, patcher.replacements)[0], None)
+def lower_to_edits(
+    program: Staged, survey: Survey, targets: Targets, options: Options
+) -> Callable[..., tuple[Any, None]]:
+    """A function that returns the results of `program` with the edits applied. `options` has one for each target."""
+    patcher = _Patcher(survey, targets, options)
+
+    def patched(*args: Any) -> tuple[Any, None]:
+        return patcher.evaluate(program, args, options.call("replacements", _replacements))[0], None
+
+    return patched
+
+
+def _replacements(values: Sequence[Any]) -> dict[int, Any]:
+    return {index: value for index, value in enumerate(values) if not callable(value)}

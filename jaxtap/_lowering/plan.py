@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import numbers
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from jaxtap._errors import warn
 from jaxtap._interpreter.constructs import Kind
-from jaxtap._lowering.values import LeafLayout, Reduce
+from jaxtap._lowering.values import LeafLayout, Reduce, fixed_part
 from jaxtap._paths import listed
 from jaxtap._sites import gaps
 from jaxtap._sites.labels import Call
@@ -22,9 +22,13 @@ from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
 DEFAULT_MAX_BYTES = 8 * 2**30
 
 
-def positive_count(name: str, value: object) -> None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1):
-        raise ValueError(f"`{name}` must be a positive Python integer, and is {value!r}.")
+def positive_count(name: str, value: object) -> int | None:
+    """Steps and rows are counted in 32 bits."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) < 2**31 - 1:
+        raise ValueError(f"`{name}` must be a positive Python integer below 2**31, and is {value!r}.")
+    return int(value)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Request:
         reducers = reduce.values() if isinstance(reduce, Mapping) else [reduce]
         if reduce is not None and not (reducers and all(map(callable, reducers))):
             raise TypeError(f"`reduce` must be a function such as jaxtap.rms, or a dict of such, and is {reduce!r}.")
-        positive_count("max_steps", max_steps)
+        max_steps = positive_count("max_steps", max_steps)
         if max_bytes is not None and not (isinstance(max_bytes, numbers.Real) and max_bytes >= 0):
             raise ValueError(f"`max_bytes` must be a number of bytes or None, and is {max_bytes!r}.")
         attributes = tuple(name for name in ATTRIBUTES if name in names)
@@ -67,7 +71,21 @@ class Request:
 
     @property
     def needs(self) -> Needs:
-        return Needs(inputs=self.wants("inputs")) | self.selection.needs
+        return Needs(inputs=self.wants("inputs"), streams=self.streams) | self.selection.needs
+
+    def key(self, survey: Survey) -> Hashable:
+        """What a plan depends on, with the sites that `where` selects now."""
+        sites, by_entry = self.selection.select(survey)
+        entries = tuple(map(tuple, by_entry.values()))
+        return (
+            tuple(sites),
+            entries,
+            self.attributes,
+            self.by_name,
+            fixed_part(self.reduce),
+            self.max_steps,
+            self.max_bytes,
+        )
 
     def wants(self, slot: str) -> bool:
         """Whether the value in a slot, or its adjoint, is asked for."""
@@ -187,7 +205,9 @@ def _find_adjoint(
     if problem := next(filter(None, map(plan.problem_with, records)), None):
         return problem
     layouts = tuple(LeafLayout.of_adjoint(record, value) for record in records)
-    return layouts if len(layouts) == 1 or _can_be_summed(plan, layouts, is_probed) else gaps.SEVERAL_PASSES
+    if len(layouts) == 1 or _can_be_summed(plan, layouts, is_probed):
+        return layouts
+    return gaps.SEVERAL_PASSES if probing is None else gaps.UNALIGNED_PASSES
 
 
 def _can_be_summed(plan: Plan, layouts: Sequence[LeafLayout], is_probed: bool) -> bool:

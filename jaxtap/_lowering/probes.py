@@ -17,11 +17,11 @@ from jax.extend.core import JaxprEqn
 from jaxtap._interpreter.constructs import Construct, Kind
 from jaxtap._interpreter.core import Context, Frame, Interpreter, Staged, bind, replaced, stage
 from jaxtap._lowering.blockers import Blockers
-from jaxtap._lowering.plan import Probing, Request
+from jaxtap._lowering.plan import Probing
 from jaxtap._sites import marks
 from jaxtap._sites.labels import Call
-from jaxtap._sites.session import Session, trace_is_uncached
-from jaxtap._sites.survey import Survey
+from jaxtap._sites.session import trace_is_uncached
+from jaxtap._sites.survey import Node, Survey
 from jaxtap._taps.contents import ADJOINT_OF
 
 
@@ -47,14 +47,15 @@ class _Prober(Interpreter):
         return super().equation(eqn, args, frame)
 
 
-def differentiate(program: Staged, wrt: Sequence[int], request: Request, session: Session) -> tuple[Staged, Probing]:
+def differentiate(
+    program: Staged, wrt: Sequence[int], survey: Survey, selected: Sequence[Node], attributes: Sequence[str]
+) -> tuple[Staged, Probing]:
     """A program that returns the results of `program` and their gradients, with a record of each adjoint."""
-    survey = Survey(program.jaxpr, session)
     records = {
         (node.call, slot): record
-        for node in request.selection.matching(survey.sites)
+        for node in selected
         for slot, record in node.values.items()
-        if ADJOINT_OF.get(slot) in request.attributes and not (record.problem or record.enclosure.in_custom_call)
+        if ADJOINT_OF.get(slot) in attributes and not (record.problem or record.enclosure.in_custom_call)
     }
 
     def attempt(blockers: Blockers) -> tuple[Staged, Probing]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ import jax.numpy as jnp
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.lanes import select_leading
+from jaxtap._lowering.options import Options
+from jaxtap._reducers import absmax, rms, stats
 from jaxtap._reducers.operands import settled
 from jaxtap._sites.marks import Lanes, Levels, levels_of, union
 from jaxtap._sites.survey import RecordRef
@@ -44,18 +47,25 @@ def per_example(fn: Callable[..., Any], leading_axes: int) -> Callable[..., Any]
     return fn
 
 
-def reduce_leaf(reduce: Reduce, array: Any, leading_axes: int, site: str) -> Any:
-    if reduce is None:
+def fixed_part(reduce: Reduce) -> Hashable:
+    """A reducer itself if it always computes the same, so that later calls need not trace it again. Else `True`."""
+    return next((each for each in (None, rms, absmax, stats) if reduce is each), True)
+
+
+def reduce_leaf(options: Options | None, array: Any, leading_axes: int, site: str) -> Any:
+    """Applies the reducer, which is the first of the options, to each example."""
+    if options is None or options.values[0] is None:
         return jnp.asarray(array) if not isinstance(array, jax.Array) else array
     if is_key(jax.typeof(array)):
         return None
 
-    def reducer(value: Any) -> Any:
-        result = {name: fn(value) for name, fn in reduce.items()} if isinstance(reduce, Mapping) else reduce(value)
-        return jax.tree.map(jnp.asarray, result)
+    def reduced(values: Sequence[Any], array: Any) -> Any:
+        return per_example(functools.partial(_reduce_example, values[0]), leading_axes)(array)
 
     try:
-        return per_example(reducer, leading_axes)(jnp.asarray(array))
+        if fixed_part(options.values[0]) is not True:
+            return reduced(options.values, jnp.asarray(array))
+        return options.call(("reduce", leading_axes), reduced, jnp.asarray(array))
     except Exception as error:
         aval = jax.typeof(array)
         raise ValueError(
@@ -63,6 +73,11 @@ def reduce_leaf(reduce: Reduce, array: Any, leading_axes: int, site: str) -> Any
             f"{type(error).__name__}: {error}\nA reducer must be a JAX function that takes any one array. "
             "Change it, or leave this site out with `where`."
         ) from error
+
+
+def _reduce_example(reduce: Any, value: Any) -> Any:
+    result = {name: fn(value) for name, fn in reduce.items()} if isinstance(reduce, Mapping) else reduce(value)
+    return jax.tree.map(jnp.asarray, result)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +128,7 @@ class LeafLayout:
             mask = mask & widen(lanes_first(guard, lanes), levels_of(lanes), levels, mark.sizes)
         return mask
 
-    def leaves(self, operands: Sequence[Any], reduce: Reduce, site: str) -> list[Any]:
+    def leaves(self, operands: Sequence[Any], options: Options | None, site: str) -> list[Any]:
         """Each leaf with its lanes in front, reduced, and zero in the lanes that did not run."""
         mark = self.record.mark
         present = {} if self.is_zero else dict(zip(mark.present, zip(operands, mark.lanes, strict=False), strict=False))
@@ -124,7 +139,7 @@ class LeafLayout:
                 continue
             array, lanes = present.get(index) or (compat.zeros(mark.avals[index]), (None,) * len(levels))
             array = widen(lanes_first(settled(array), lanes), levels_of(lanes), levels, mark.sizes)
-            leaf = reduce_leaf(reduce, array, sum(levels), site)
+            leaf = reduce_leaf(options, array, sum(levels), site)
             leaves.append(masked(self.mask(operands, levels), leaf) if mark.guards else leaf)
         return leaves
 

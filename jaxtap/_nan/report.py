@@ -19,7 +19,7 @@ from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.observe import is_stateful
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Frame, Position, Staged, stage
-from jaxtap._interpreter.dispatch import dispatch
+from jaxtap._interpreter.dispatch import Executable
 from jaxtap._nan.descriptions import Descriptions
 from jaxtap._nan.flow import holds_nan, is_finite, is_ref
 from jaxtap._nan.search import Origin, Search, Silent, Step, first_nan
@@ -164,7 +164,7 @@ def _results(staged: Staged, inputs: Sequence[Any]) -> list[Any]:
     own = _with_own_refs(inputs)
     pairs = zip(plain.jaxpr.invars[len(plain.consts) :], own, strict=True)
     values = [jnp.copy(value) if var in donated and isinstance(value, jax.Array) else value for var, value in pairs]
-    results = dispatch(plain, values)
+    results = Executable(plain)(plain.consts, values)
     return [*results, *(ref[...] for ref in own if is_ref(ref))]
 
 

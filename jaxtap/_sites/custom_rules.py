@@ -13,44 +13,31 @@ an operand, and `trace_rule` gives it to the rule.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import jax
 from jax.core import Tracer
 from jax.extend.core import JaxprEqn, Var
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import construct_of
-from jaxtap._interpreter.core import Staged, Value, bind, replaced, stage
-from jaxtap._interpreter.derivative_rules import is_jvp_call
+from jaxtap._interpreter.core import Staged, Value, stage
+from jaxtap._interpreter.derivative_rules import stage_derivative
 from jaxtap._sites import kept_values, session
-from jaxtap._sites.trees import Template, cut, is_inexact
+from jaxtap._sites.trees import Template, cut
 
 
 def closed_over(eqn: JaxprEqn, is_in_reach: Callable[[Var], bool]) -> list[Var]:
     """The variables in reach that the rules of a custom call read, though they are not its operands."""
-    construct = construct_of(eqn)
-    moving = [index for index, atom in enumerate(eqn.invars) if index >= construct.consts and is_inexact(atom.aval)]
 
-    def differentiate(*args: Value) -> None:
-        def call(*values: Value) -> list[Value]:
-            with compat.own_tracebacks(), session.running_user_code(construct.name):
-                return [
-                    result for result in bind(eqn, replaced(args, moving, values)) if is_inexact(jax.typeof(result))
-                ]
-
-        session.trace_is_uncached()
-        primals = [args[index] for index in moving]
-        if is_jvp_call(eqn):
-            jax.jvp(call, primals, primals)
-        else:
-            results, pullback = jax.vjp(call, *primals)
-            pullback(results)
+    @contextlib.contextmanager
+    def as_user_code() -> Iterator[None]:  # JAX may keep these traces of the rules for their real run.
+        with compat.own_tracebacks(), session.running_user_code(construct_of(eqn).name):
+            yield
 
     # A rule that fails here, as one for inference only does, may never run. If it does, it fails again.
     with kept_values.standing_in(is_in_reach) as found, contextlib.suppress(Exception), session.interpreting():
-        stage(differentiate, [atom.aval for atom in eqn.invars])
+        stage_derivative(eqn, as_user_code)
     return list(found)
 
 

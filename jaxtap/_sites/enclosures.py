@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -153,8 +153,14 @@ def _is_library_scope(entry: Any, eqn: JaxprEqn, is_innermost: bool) -> bool:
     return is_einsum or is_recomputation(entry) or entry.name.startswith("eqx.")
 
 
-def walk(jaxpr: Jaxpr, position: Position = (), outer: Enclosure | None = None) -> Iterator[Visit]:
-    """Every equation at any depth, in the order of tracing, each before those within it."""
+def walk(
+    jaxpr: Jaxpr,
+    position: Position = (),
+    outer: Enclosure | None = None,
+    *,
+    skips: Callable[[Jaxpr], bool] = lambda _: False,
+) -> Iterator[Visit]:
+    """Every equation outside the bodies that `skips` picks, in the order of tracing, each before those within it."""
     jaxpr, outer = compat.opened(jaxpr), outer or Enclosure()
     last_use = functools.cache(lambda: last_uses(jaxpr))
     deferred: set[int] = set()  # The labels whose bodies have been walked.
@@ -170,7 +176,10 @@ def walk(jaxpr: Jaxpr, position: Position = (), outer: Enclosure | None = None) 
                 opaque = enclosure.inside(Construct(Kind.OPAQUE, entry.name), 0)
                 yield from walk(entry.name.body, (*position, index, -1), opaque)
         for body_index, body in construct.in_call_order():
-            yield from walk(body, (*position, index, body_index), enclosure.inside(construct, body_index))
+            if not skips(body):
+                yield from walk(
+                    body, (*position, index, body_index), enclosure.inside(construct, body_index), skips=skips
+                )
 
 
 def locate(jaxpr: OpenJaxpr, outer: Enclosure) -> list[Enclosure]:

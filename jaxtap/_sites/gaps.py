@@ -41,6 +41,7 @@ NOT_COMPUTED = (
 )
 BYPASSED = "a custom derivative rule bypasses it; tap the result of the custom function, or a value in its rule"
 SEVERAL_PASSES = "several backward passes reach it; jaxtap.grad_with_taps gives the total for one loss"
+UNALIGNED_PASSES = "several backward passes reach it, and their rows do not line up; tap a value outside their loops"
 REPEATED = "its jaxpr is evaluated several times, and the adjoints of those calls cannot be told apart"
 
 

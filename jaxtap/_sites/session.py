@@ -24,6 +24,7 @@ class Needs:
     inputs: bool = False
     weights: bool = False
     edits: bool = False
+    streams: bool = False
     derivatives: bool = False  # Whether jaxtap itself will differentiate the program.
     jax_loops: bool = False  # The loops within JAX's own functions.
     ops: tuple[str, ...] = ()  # Patterns for their names.
@@ -34,6 +35,7 @@ class Needs:
             inputs=self.inputs or other.inputs,
             weights=self.weights or other.weights,
             edits=self.edits or other.edits,
+            streams=self.streams or other.streams,
             derivatives=self.derivatives or other.derivatives,
             jax_loops=self.jax_loops or other.jax_loops,
             ops=self.ops + other.ops,
@@ -49,6 +51,7 @@ class Session:
     depth: int
     # Set while a library traces only to analyse dependencies, which a record would upset.
     muted: bool = False
+    differentiations: int = 0  # How many of the user's are running. Only the outermost session counts them.
     # Each front end's own state.
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -65,7 +68,7 @@ _wanted = jax.make_user_context(default_value=None)
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.sessions: list[Session] = []
-        self.token = next(_tokens)
+        self.token, self.shared_token = next(_tokens), next(_tokens)
         self.contexts = contextlib.ExitStack()
         self.is_in_jvp_rule = False
         self.marked_traces: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -90,9 +93,26 @@ def begin_marking() -> list[Session]:
         trace = compat.staging_trace()
         if trace is not None and trace not in _thread.marked_traces:
             _thread.marked_traces.add(trace)
-            _thread.token = next(_tokens)
-            _thread.contexts.enter_context(_cache_token(_thread.token))
+            _replace_token()
     return listening()
+
+
+def _replace_token() -> None:
+    _thread.token = next(_tokens)
+    _thread.contexts.enter_context(_cache_token(_thread.token))
+
+
+@contextlib.contextmanager
+def tracing_jax_function() -> Iterator[None]:
+    """One of JAX's functions gets no marks, so all sessions share its traces, under a token that stays."""
+    before = _thread.token
+    try:
+        with _cache_token(_thread.shared_token), interpreting():
+            yield
+    finally:
+        if _thread.token != before:  # It has called a module after all, as `jnp.piecewise` may.
+            _thread.shared_token = next(_tokens)
+            _replace_token()
 
 
 class _Wanted(NamedTuple):
@@ -139,6 +159,12 @@ def is_in_jvp_rule() -> bool:
     return _thread.is_in_jvp_rule
 
 
+def wants_gates() -> bool:
+    """Whether an adjoint or an edit may be wanted of a value that is marked now."""
+    needs = _thread.sessions[-1].needs
+    return needs.edits or needs.streams or needs.derivatives or _thread.sessions[0].differentiations > 0
+
+
 def trace_is_uncached() -> None:
     """Says that jaxtap started the running trace, so that no cache will hold it."""
     _thread.marked_traces.add(compat.staging_trace())
@@ -171,6 +197,7 @@ def open_session(needs: Needs) -> Iterator[Session]:
             yield session
         finally:
             outer.pop()
+            session.state.clear()
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Jaxpr
-from jaxtap._interpreter.constructs import Construct, Kind
+from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, construct_of
 from jaxtap._interpreter.core import Position
 from jaxtap._sites import gaps, marks
 from jaxtap._sites.enclosures import Enclosure, walk
@@ -108,7 +108,8 @@ class Node:
         shared = 0
         if module is not None and self.call.kind == "module":
             while shared < min(len(self.address) - 1, len(module.address)):
-                if self.address[shared] != module.address[shared].partition(".")[0]:
+                # The module's own name may end in its entry method, as `embed.attend` does.
+                if self.address[shared] not in (module.address[shared], module.address[shared].rpartition(".")[0]):
                     break
                 shared += 1
         return "/".join(self.address[shared:])
@@ -136,6 +137,7 @@ class Survey:
         self._backward: dict[Node | None, Node] = {}
         self._gates: dict[tuple[Call, str, str], Position] = {}
         self._unmarked_loops: set[tuple[str, frozenset[int]]] = set()
+        self._barren: dict[int, bool] = {}
         self._clock = itertools.count()
         self.differentiates = False
         self.containers: set[Position] = set()  # The equations that hold marks.
@@ -160,7 +162,7 @@ class Survey:
 
     def _read(self, jaxpr: Jaxpr) -> None:
         previous = None
-        for position, eqn, construct, enclosure in walk(jaxpr):
+        for position, eqn, construct, enclosure in walk(jaxpr, skips=self._is_barren):
             if marks.is_mark(eqn):
                 self.containers.update(position[:end] for end in range(1, len(position), 2))
                 self._visit_mark(eqn, position, enclosure)
@@ -170,6 +172,17 @@ class Survey:
             if not (enclosure.marked or enclosure.hidden or enclosure.markable):
                 self._visit_unmarked(eqn, construct, enclosure, enclosure is not previous)
             previous = enclosure
+
+    def _is_barren(self, body: Jaxpr) -> bool:
+        """Whether a body has no site wherever it is. Shared `jit`s within each other would take exponential time."""
+        if id(body) not in self._barren:
+            self._barren[id(body)] = not self._session.needs.ops and all(map(self._is_plain, body.eqns))
+        return self._barren[id(body)]
+
+    def _is_plain(self, eqn: JaxprEqn) -> bool:
+        construct = construct_of(eqn)
+        has_site = marks.is_mark(eqn) or construct.kind in (Kind.TAG, *LOOPS) or bool(eqn.source_info.name_stack.stack)
+        return not has_site and all(map(self._is_barren, construct.bodies))
 
     def _visit_unmarked(
         self, eqn: JaxprEqn, construct: Construct, enclosure: Enclosure, is_new_enclosure: bool

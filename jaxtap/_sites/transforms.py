@@ -29,6 +29,7 @@ from jaxtap._sites.annotate import Annotator
 from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import Label, hidden
 from jaxtap._sites.replacing import Replacements, Shared
+from jaxtap._sites.trace_caches import SessionCache
 from jaxtap._sites.trees import cut
 from jaxtap._sites.work import Work
 
@@ -85,9 +86,14 @@ def _should_mark_first() -> bool:
 
 def _differentiation(original: Callable[..., Any]) -> Callable[..., Any]:
     def differentiate(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if _should_mark_first():
-            fn = functools.wraps(fn, updated=())(functools.partial(_marked_first, fn))
-        return original(fn, *args, **kwargs)
+        if not _should_mark_first():
+            return original(fn, *args, **kwargs)
+        outermost = session.sessions()[0]
+        outermost.differentiations += 1
+        try:
+            return original(functools.wraps(fn, updated=())(functools.partial(_marked_first, fn)), *args, **kwargs)
+        finally:
+            outermost.differentiations -= 1
 
     return differentiate
 
@@ -128,6 +134,7 @@ def marking_before_transforms() -> Iterator[None]:
     """On a thread without a session, each replacement only calls the original."""
     wrappers: dict[tuple[Any, str], Callable[..., Any]] = {
         **dict.fromkeys(compat.DIFFERENTIATIONS, _differentiation),
+        **dict.fromkeys(compat.TRACE_CACHES, SessionCache),
         compat.BATCHING: _batching,
         compat.CUSTOM_JVP_CALLS: functools.partial(_keeping_python_arguments, stride=1),
         compat.CUSTOM_VJP_CALLS: functools.partial(_keeping_python_arguments, stride=2),

@@ -12,7 +12,7 @@ import numpy as np
 from jax.core import ShapedArray, Tracer
 from jax.tree_util import KeyPath
 
-from jaxtap._interpreter.compat import TreeDef
+from jaxtap._interpreter.compat import DeviceArray, TreeDef
 from jaxtap._sites import containers
 
 Predicate = Callable[[Any], bool]
@@ -102,6 +102,11 @@ class Template:
         leaves = self.structure.leaves_of(tree)
         return [leaves[hole] for hole in self.holes]
 
+    def static_leaves(self) -> list[Any]:
+        """The leaves that were left in."""
+        holes = set(self.holes)
+        return [leaf for index, leaf in enumerate(self.leaves) if index not in holes]
+
     def emptied(self) -> Template:
         """The same with `None` for every leaf that was left in, so that it holds on to nothing."""
         return Template(self.structure, (None,) * len(self.leaves), self.holes)
@@ -125,6 +130,8 @@ def is_array_type(aval: Any) -> bool:
 
 
 def is_array(value: Any) -> bool:
+    if type(value) is DeviceArray:  # By far the most common, and quick to tell.
+        return True
     if isinstance(value, np.ndarray):
         return jnp.issubdtype(value.dtype, jnp.number) or value.dtype == np.bool_
     return isinstance(value, jax.Array | Tracer) and is_array_type(jax.typeof(value))
@@ -139,7 +146,7 @@ def hides_tracers(value: Any) -> bool:
 def is_number(value: Any) -> bool:
     """Whether a value is a Python or NumPy scalar that JAX can hold."""
     if type(value) is int:
-        return abs(value) < 2**31
+        return abs(value) <= np.iinfo(jax.dtypes.canonicalize_dtype(int)).max
     return type(value) in (bool, float, complex) or isinstance(value, np.number | np.bool_)
 
 

@@ -1,0 +1,156 @@
+"""Runs a wrapper's call. For a jitted function it keeps what it builds, for as long as `jit` keeps its own trace.
+
+Two things are kept, in the entry of JAX's cache for the function and the types of its arguments:
+
+- The marked program, which all wrappers that need the same marks share.
+- Its lowerings, one for each selection of sites and each jaxpr that the user's options trace to.
+
+Any other function could read anything, so it is traced at each call. Even then nothing is compiled twice.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from jax.core import Tracer
+
+from jaxtap._api.invocation import Invocation
+from jaxtap._api.pipeline import Program
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.core import Value, stage
+from jaxtap._interpreter.dispatch import Executable, as_arrays
+from jaxtap._lowering.edits import KeptValueError
+from jaxtap._lowering.options import Options, Recorder, Traced, Use
+from jaxtap._sites import session
+from jaxtap._sites.survey import Survey
+
+_MOST_MARKED, _MOST_LOWERED = 16, 64
+
+# Takes the traced arguments. Returns the arrays that a `Packed` lacks, and whatever the wrapper adds.
+Lowered = Callable[..., tuple[Any, Any]]
+
+
+@dataclasses.dataclass(eq=False)
+class Marked:
+    program: Program
+    survey: Survey
+    details: Any = None  # What else the wrapper that made it needs.
+    lowerings: collections.deque[_Lowering] = dataclasses.field(
+        default_factory=lambda: collections.deque(maxlen=_MOST_LOWERED)
+    )
+
+
+class Job:
+    """What one kind of wrapper does with a function."""
+
+    marking: Hashable  # All that `mark` depends on, beside the function and its arguments.
+    options: Sequence[Any] = ()  # The user's functions and arrays that become part of the program.
+
+    def mark(self, invocation: Invocation) -> Marked:
+        raise NotImplementedError
+
+    def can_use(self, marked: Marked) -> bool:
+        """Whether a kept program with the same `marking` serves."""
+        return True
+
+    def key(self, marked: Marked) -> Hashable | None:
+        """All that `lower` depends on, beside the options. `None` if its program must not be kept."""
+        raise NotImplementedError
+
+    def lower(self, marked: Marked, options: Options) -> Lowered:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(eq=False)
+class _Lowering:
+    key: Hashable
+    executable: Executable
+    # Each use of the options: its key, its fingerprint, and which of the program's constants each of its own is.
+    uses: list[tuple[Hashable, Use, Hashable, list[int | None]]]
+
+    def consts(self, trace: Callable[[Hashable, Use], Traced | None]) -> list[Value] | None:
+        """The program's constants for this call's options, or `None` if those compute something else."""
+        consts = list(self.executable.program.consts)
+        for key, use, fingerprint, indices in self.uses:
+            traced = trace(key, use)
+            if traced is None or traced.fingerprint != fingerprint:
+                return None
+            for index, value in zip(indices, traced.staged.consts, strict=True):
+                if index is not None:
+                    consts[index] = value
+        return consts
+
+
+def run(job: Job, invocation: Invocation) -> tuple[Any, Any]:
+    """The function's result, and what the wrapper adds to it."""
+    with session.room_to_recurse, session.interpreting():
+        marked, is_kept = _marked(job, invocation)
+        if compat.staging_trace() is not None:  # Straight into the enclosing jaxpr, which saves a pass.
+            outputs, added = as_arrays(job.lower(marked, Options(job.options))(*invocation.arrays))
+        else:
+            executable, consts = _executable(job, marked, invocation, job.key(marked) if is_kept else None)
+            outputs, added = executable(consts, invocation.arrays)
+    return invocation.result(outputs, marked.program.packed), added
+
+
+def _marked(job: Job, invocation: Invocation) -> tuple[Marked, bool]:
+    """The marked program, and whether it is kept."""
+    # Within another wrapper each call needs marks of its own.
+    key = None if session.sessions() else invocation.key()
+    if key is None:
+        return job.mark(invocation), False
+    by_marking = compat.jit_cache_entry(invocation.jitted, key)
+    kept = by_marking.setdefault((job.marking, compat.is_differentiating()), collections.deque(maxlen=_MOST_MARKED))
+    for marked in list(kept):
+        if job.can_use(marked):
+            return marked, True
+    marked = job.mark(invocation)
+    if any(isinstance(const, Tracer) for const in marked.program.staged.consts):
+        return marked, False
+    kept.appendleft(marked)
+    return marked, True
+
+
+def _executable(
+    job: Job, marked: Marked, invocation: Invocation, key: Hashable | None
+) -> tuple[Executable, list[Value]]:
+    traces: dict[Hashable, Traced | None] = {}
+
+    def trace(use_key: Hashable, use: Use) -> Traced | None:
+        if use_key not in traces:
+            traces[use_key] = None
+            with contextlib.suppress(Exception):  # Lowering anew will say what is wrong, if anything is.
+                traces[use_key] = use.trace(job.options)
+        return traces[use_key]
+
+    key = key and (key, compat.derivative_order())
+    for lowering in list(marked.lowerings):
+        if key is not None and lowering.key == key and (consts := lowering.consts(trace)) is not None:
+            return lowering.executable, consts
+    try:
+        lowering, consts = _lower(job, marked, invocation, key)
+    except KeptValueError:  # One edit hands a value to another, so they cannot be traced apart.
+        program = stage(job.lower(marked, Options(job.options)), invocation.avals)
+        return Executable(program), program.consts
+    if key is not None:
+        marked.lowerings.appendleft(lowering)
+    return lowering.executable, consts
+
+
+def _lower(job: Job, marked: Marked, invocation: Invocation, key: Hashable) -> tuple[_Lowering, list[Value]]:
+    recorder = Recorder(job.options)
+    program = stage(job.lower(marked, recorder), invocation.avals)
+    indices = {id(const): index for index, const in enumerate(program.consts)}
+    uses = [
+        (use_key, use, traced.fingerprint, [indices.get(id(stand_in)) for stand_in in stand_ins])
+        for use_key, (use, traced, stand_ins) in recorder.uses.items()
+    ]
+    lowering = _Lowering(key, Executable(program), uses)
+    consts = lowering.consts(lambda use_key, _: recorder.uses[use_key][1])
+    assert consts is not None
+    recorder.close()
+    return lowering, consts

@@ -1,0 +1,104 @@
+"""The user's reducers, filters and edits within a program that may be kept for later calls.
+
+They are closures, so the same object may compute something else at the next call:
+
+    reduce=lambda hidden: head(hidden)      # `head` is trained between the calls.
+
+Each use of one is therefore traced apart, and the arrays and numbers that it reads become operands of the program.
+The next call traces the same uses again. If their jaxprs are unchanged, it runs the kept program on the new operands.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.core import Tracer
+from jax.extend.core import Literal, Var
+
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.core import Staged, Value, stage
+from jaxtap._interpreter.fingerprints import jaxpr_key, value_key
+from jaxtap._sites.trees import Template, cut, is_array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Use:
+    """One place where a program calls the options."""
+
+    fn: Callable[..., Any]  # Takes the options' values, and then the arguments.
+    arguments: Template
+    avals: tuple[Any, ...]
+
+    def trace(self, values: Sequence[Any]) -> Traced:
+        results = []
+
+        def flat(*leaves: Value) -> list[Value]:
+            arrays, rest = cut(self.fn(values, *self.arguments.fill(leaves)), is_array)
+            results.append(rest)
+            return arrays
+
+        staged, [rest] = _without_literals(stage(flat, self.avals)), results
+        order = compat.derivative_order()
+        return Traced(staged, rest, (jaxpr_key(staged.jaxpr, order), rest.structure, value_key(rest.leaves, order)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    staged: Staged
+    result: Template
+    fingerprint: Hashable
+
+
+def _without_literals(staged: Staged) -> Staged:
+    """Makes constants of the numbers that a function spells out, so that a sweep over one compiles once."""
+    numbers: dict[Var, Any] = {}
+
+    def replaced(atoms: Sequence[Any]) -> list[Any]:
+        variables = [Var(atom.aval) if isinstance(atom, Literal) else atom for atom in atoms]
+        numbers.update((var, atom.val) for var, atom in zip(variables, atoms, strict=True) if var is not atom)
+        return variables
+
+    eqns = [eqn.replace(invars=replaced(eqn.invars)) for eqn in staged.jaxpr.eqns]
+    outvars = replaced(staged.jaxpr.outvars)
+    jaxpr = staged.jaxpr.replace(invars=[*numbers, *staged.jaxpr.invars], eqns=eqns, outvars=outvars)
+    return Staged(jaxpr, [*numbers.values(), *staged.consts], staged.tree)
+
+
+class Options:
+    """Calls the options as they are, for a program that runs once."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = values
+
+    def call(self, key: Hashable, fn: Callable[..., Any], *args: Any) -> Any:
+        """`fn(self.values, *args)`, where `fn` closes over no traced value. Uses with equal keys must do the same."""
+        return fn(self.values, *args)
+
+
+class Recorder(Options):
+    """Notes each use, and gives the program a stand-in for each of that use's constants."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        super().__init__(values)
+        self.uses: dict[Hashable, tuple[Use, Traced, list[Tracer]]] = {}
+        self.is_open = True  # A derivative rule may run after the program is finished.
+
+    def close(self) -> None:
+        self.is_open = False
+        self.uses.clear()
+
+    def call(self, key: Hashable, fn: Callable[..., Any], *args: Any) -> Any:
+        if not self.is_open:
+            return super().call(key, fn, *args)
+        leaves, arguments = cut(args, is_array)
+        use = Use(fn, arguments, tuple(map(jax.typeof, leaves)))
+        key = key, arguments.structure, value_key(arguments.leaves, 0), use.avals, jax.sharding.get_abstract_mesh()
+        if key not in self.uses:
+            traced = use.trace(self.values)
+            variables = traced.staged.jaxpr.invars[: len(traced.staged.consts)]
+            self.uses[key] = use, traced, [compat.tracer_for(Var(var.aval)) for var in variables]
+        _, traced, stand_ins = self.uses[key]
+        return traced.result.fill(traced.staged.with_consts(stand_ins)(*leaves))
