@@ -17,7 +17,7 @@ from jaxtap._errors import explain
 from jaxtap._frontends import nnx_state
 from jaxtap._frontends.observe import is_stateful
 from jaxtap._interpreter import compat
-from jaxtap._sites.trees import Template, cut, hides_tracers, is_array, is_number
+from jaxtap._sites.trees import Template, cut, cut_sorted, hides_tracers, is_array, is_number
 
 _CONCRETE_HINT = (
     "jaxtap: it traces the function as jax.jit does, so Python control flow cannot depend on an array's value. "
@@ -43,6 +43,8 @@ def _is_result(leaf: Any) -> bool:
 
 
 def _aval(leaf: Any) -> Any:
+    if type(leaf) is compat.DeviceArray and type(leaf.sharding) is jax.sharding.SingleDeviceSharding:
+        return leaf.aval  # The same as below, and quicker.
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.make_jaxpr(lambda value: value)(leaf).in_avals[0]
     return jax.typeof(leaf)
@@ -78,10 +80,11 @@ def _are_static(jitted: Any, count: int, kwargs: Mapping[str, Any]) -> list[bool
     ]
 
 
-def _cut_part(part: Any, is_static: bool) -> tuple[list[Any], Template]:
+def _cut_part(part: Any, *, is_static: bool, is_jitted: bool) -> tuple[list[Any], Template]:
     if is_static:
         return cut(part, lambda _: False, lambda _: True)
-    return cut(part, lambda leaf: _is_data(leaf) or is_stateful(leaf), is_stateful)
+    cutter = cut_sorted if is_jitted else cut  # A `jit` would sort the keys anyway.
+    return cutter(part, lambda leaf: _is_data(leaf) or is_stateful(leaf), is_stateful)
 
 
 class Invocation:
@@ -101,9 +104,11 @@ class Invocation:
         self.parts = [fn, *args, *kwargs.values()]
         self.jitted, traces_numbers = _jit_behind(fn)
 
-        pieces = list(
-            map(_cut_part, self.parts, _are_static(self.jitted if traces_numbers else None, len(args), kwargs))
-        )
+        are_static = _are_static(self.jitted if traces_numbers else None, len(args), kwargs)
+        pieces = [
+            _cut_part(part, is_static=is_static, is_jitted=self.jitted is not None)
+            for part, is_static in zip(self.parts, are_static, strict=True)
+        ]
         self.templates = [template for _, template in pieces]
         self.found = [leaf for leaves, _ in pieces for leaf in leaves]
         self.objects = list(filter(is_stateful, self.found))

@@ -213,6 +213,9 @@ CONSTRUCTS: dict[Primitive, Callable[[dict[str, Any]], Construct]] = {
 }
 
 
+_PLAIN_TYPES = frozenset({int, bool, str, type(None)})  # Most parameters, and quicker to tell than by `isinstance`.
+
+
 def _jaxprs_in(value: Any) -> Iterator[Jaxpr]:
     if compat.is_jaxpr(value):
         yield value
@@ -220,7 +223,8 @@ def _jaxprs_in(value: Any) -> Iterator[Jaxpr]:
         yield value.jaxpr
     elif isinstance(value, tuple):
         for item in value:
-            yield from _jaxprs_in(item)
+            if type(item) not in _PLAIN_TYPES:
+                yield from _jaxprs_in(item)
 
 
 def construct_of(eqn: JaxprEqn) -> Construct:

@@ -67,11 +67,12 @@ class Matcher:
             )
 
     def matching(self, sites: Sequence[Node]) -> list[Node]:
-        candidates = list(filter(self._may_select, sites))
         entry = self.entry
         if isinstance(entry, str):
-            found = [node for node in candidates if self._regex.search(f"/{node.path}")]
-            return found or [node for node in candidates if node.alias and self._regex.search(f"/{node.alias}")]
+            search = self._regex.search
+            found = [node for node in sites if search(f"/{node.path}") and self._may_select(node)]
+            return found or [n for n in sites if n.alias and search(f"/{n.alias}") and self._may_select(n)]
+        candidates = list(filter(self._may_select, sites))
         if isinstance(entry, Site):
             return [node for node in candidates if node.path == entry.path]
         if isinstance(entry, re.Pattern):

@@ -116,7 +116,16 @@ def cut(
     tree: Any, wanted: Predicate, is_leaf: Predicate = _never, *, named: bool = False
 ) -> tuple[list[Any], Template]:
     """The wanted leaves of `tree`, and what is left of it."""
-    leaves, structure = flatten(tree, is_leaf, named=named)
+    return _cut_leaves(*flatten(tree, is_leaf, named=named), wanted)
+
+
+def cut_sorted(tree: Any, wanted: Predicate, is_leaf: Predicate) -> tuple[list[Any], Template]:
+    """A quicker `cut`, which sorts the keys of dicts as JAX does."""
+    leaves, treedef = jax.tree.flatten(tree, is_leaf)
+    return _cut_leaves(leaves, Structure(treedef, (None,) * len(leaves), ()), wanted)
+
+
+def _cut_leaves(leaves: list[Any], structure: Structure, wanted: Predicate) -> tuple[list[Any], Template]:
     holes = tuple(index for index, leaf in enumerate(leaves) if wanted(leaf))
     values = [leaves[hole] for hole in holes]
     for hole in holes:
