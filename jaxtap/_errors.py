@@ -1,13 +1,17 @@
 """The exception and the warning that jaxtap adds to Python's own."""
 
+import contextlib
+import contextvars
 import inspect
 import os
 import warnings
+from collections.abc import Iterator
 
 import flax
 import jax
 
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, jax.__file__, flax.__file__))
+_noted: contextvars.ContextVar[list[str]] = contextvars.ContextVar("noted")
 
 
 class NoMatchError(ValueError):
@@ -20,10 +24,21 @@ class JaxtapWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issues a `JaxtapWarning` that points at the user's line."""
+    _noted.get([]).append(message)
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, JaxtapWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def noting_warnings() -> Iterator[list[str]]:
+    """Gives the messages that `warn` issues meanwhile, so that a kept program can issue them again."""
+    token = _noted.set([])
+    try:
+        yield _noted.get()
+    finally:
+        _noted.reset(token)
 
 
 def explain(error: BaseException, hint: str) -> None:

@@ -21,13 +21,13 @@ W = normal(1, 3, 3)
 XS = normal(2, 4, 2, 3)
 
 
-def assert_close(found, expected, tol=1e-5):
+def assert_close(found, expected, tol=1e-5, atol=None):
     """Requires the same containers, shapes and numbers."""
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     assert jax.tree.leaves(expected), "there is nothing to compare"
     for (keys, one), other in zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True):
         assert np.shape(one) == np.shape(other), jax.tree_util.keystr(keys)
-        np.testing.assert_allclose(one, other, rtol=tol, atol=tol, err_msg=jax.tree_util.keystr(keys))
+        np.testing.assert_allclose(one, other, rtol=tol, atol=atol or tol, err_msg=jax.tree_util.keystr(keys))
 
 
 def stack(rows):

@@ -64,6 +64,7 @@ def spy(monkeypatch):
 
 
 def close(found, expected, rtol=1e-4, atol=1e-6):
+    assert jax.tree.leaves(found), "there is nothing to compare"
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=rtol, atol=atol), found, expected)
     assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, expected)
 

@@ -12,6 +12,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
+from models import assert_close
 
 import jaxtap
 from jaxtap import patch, tap
@@ -21,10 +22,7 @@ BATCH = jnp.array([[0.5, -1.0], [2.0, 0.25], [-0.5, 1.5]])
 
 
 def same(found, expected):
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
-    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        assert np.shape(a) == np.shape(b)
-        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5)
+    assert_close(found, expected, tol=1e-4, atol=1e-5)
 
 
 def same_with_gradients(found, expected, *args):

@@ -56,6 +56,7 @@ def close(found, expected, rtol=1e-5, atol=0):
         assert np.shape(a) == np.shape(b), where
         np.testing.assert_allclose(a, b, rtol=rtol, atol=atol, err_msg=where)
 
+    assert jax.tree.leaves(found), "there is nothing to compare"
     jax.tree.map_with_path(check, found, expected)
 
 

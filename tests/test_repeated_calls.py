@@ -1,6 +1,7 @@
 """Calling a wrapper again is never stale, compiles nothing new, and keeps nothing for ever."""
 
 import gc
+import itertools
 import weakref
 
 import cloudpickle
@@ -83,6 +84,29 @@ def test_replacements_and_gradient_edits_are_those_of_this_call():
         assert jaxtap.patch(model, intermediates={"hidden": scale * X})(X) == 6 * scale - 4
         edits = {"hidden": lambda g, scale=scale: scale * g}
         np.testing.assert_array_equal(jax.grad(jaxtap.patch(model, adjoints=edits))(X), [3 * scale] * 4)
+
+
+def test_an_option_with_a_state_runs_once_at_each_site_of_each_call():
+    model, counter = jax.jit(net), itertools.count(1)
+    tapped = jaxtap.transform(model, reduce=lambda value: value[0] * next(counter))
+    assert dict(tapped(X)[1].intermediates) == {"hidden": 3 * 1, "out": 2 * 2}
+    assert dict(tapped(X)[1].intermediates) == {"hidden": 3 * 3, "out": 2 * 4}
+    for op, expected in [(jnp.add, 18 + 4 * 5 - 4), (jnp.multiply, 18 * 6 - 4), (jnp.add, 18 + 4 * 7 - 4)]:
+        assert jaxtap.patch(model, intermediates={"hidden": lambda h, op=op: op(h, next(counter))})(X) == expected
+
+
+def test_built_in_reducers_are_told_apart_by_their_names_and_arguments():
+    model = jax.jit(net)
+    for name, edges in [("a", [-9, 0, 20]), ("b", [-9, 0, 20]), ("b", [-9, 10, 20])]:
+        taps = jaxtap.transform(model, where="hidden", reduce={name: jaxtap.histogram(edges)})(X)[1]
+        np.testing.assert_array_equal(taps.intermediates["hidden"][name], np.histogram(3 * X, edges)[0])
+
+
+def test_a_kept_program_warns_again_of_what_it_skips():
+    model = jax.jit(lambda x: jax.lax.while_loop(lambda x: x < 3, lambda x: x + 1, x))
+    for _ in range(2):
+        with pytest.warns(jaxtap.JaxtapWarning, match="max_steps"):
+            jaxtap.transform(model)(0.0)
 
 
 def test_a_predicate_selects_anew():

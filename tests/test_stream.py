@@ -9,7 +9,7 @@ from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from models import equations
+from models import assert_close, equations
 
 import jaxtap
 from jaxtap import tap
@@ -41,10 +41,7 @@ def log():
 
 
 def same(found, expected):
-    assert jax.tree.structure(found) == jax.tree.structure(expected)
-    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        assert np.shape(a) == np.shape(b)
-        np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)
+    assert_close(found, expected, atol=1e-6)
 
 
 def numbered(indices):

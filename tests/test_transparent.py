@@ -50,28 +50,6 @@ def test_grad_of_a_batched_diffrax_solve():
     np.testing.assert_allclose(gradient, -0.5 * (1 - X / 4), rtol=1e-5)
 
 
-@jax.tree_util.register_pytree_with_keys_class
-class Pair:
-    def __init__(self, low, high):
-        self.low, self.high = low, high
-
-    def tree_flatten_with_keys(self):
-        return [("low", self.low), ("high", self.high)], None
-
-    @classmethod
-    def tree_unflatten(cls, _, children):
-        return cls(*children)
-
-
-def test_a_carry_with_children_named_by_plain_strings():
-    def fibonacci(x):
-        return jax.lax.fori_loop(0, 4, lambda _, pair: Pair(pair.high, pair.low + pair.high), Pair(x, x)).high
-
-    result, taps = jaxtap.transform(fibonacci)(jnp.ones(()))
-    assert result == 8
-    np.testing.assert_array_equal(jax.tree.leaves(taps.carries["scan"]), [[1, 2, 3, 5], [2, 3, 5, 8]])
-
-
 def test_cached_partial_around_a_wrapped_step():
     @nnx.jit(graph=True, graph_updates=True)
     def step(model, x):

@@ -20,11 +20,12 @@ from jax.core import Tracer
 
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import Program
+from jaxtap._errors import noting_warnings, warn
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Value, stage
 from jaxtap._interpreter.dispatch import Executable, as_arrays
 from jaxtap._lowering.edits import KeptValueError
-from jaxtap._lowering.options import Options, Recorder, Traced, Use
+from jaxtap._lowering.options import Options, Recorder, Traces, Use
 from jaxtap._sites import session
 from jaxtap._sites.survey import Survey
 
@@ -69,17 +70,21 @@ class Job:
 class _Lowering:
     key: Hashable
     executable: Executable
-    # Each use of the options: its key, its fingerprint, and which of the program's constants each of its own is.
-    uses: list[tuple[Hashable, Use, Hashable, list[int | None]]]
+    # Each use of the options, its fingerprint, and which of the program's constants each of its own is.
+    uses: list[tuple[Use, Hashable, list[int | None]]]
+    warnings: list[str]
 
-    def consts(self, trace: Callable[[Hashable, Use], Traced | None]) -> list[Value] | None:
-        """The program's constants for this call's options, or `None` if those compute something else."""
+    def fits(self, traces: Traces) -> bool:
+        """Whether this call's options compute what the program does."""
+        with contextlib.suppress(Exception):  # Lowering anew will say what is wrong, and at which site.
+            return all(traces.of(use).fingerprint == fingerprint for use, fingerprint, _ in self.uses)
+        return False
+
+    def consts(self, traces: Traces) -> list[Value]:
+        """The program's constants, with those of this call's options."""
         consts = list(self.executable.program.consts)
-        for key, use, fingerprint, indices in self.uses:
-            traced = trace(key, use)
-            if traced is None or traced.fingerprint != fingerprint:
-                return None
-            for index, value in zip(indices, traced.staged.consts, strict=True):
+        for use, _, indices in self.uses:
+            for index, value in zip(indices, traces.of(use).staged.consts, strict=True):
                 if index is not None:
                     consts[index] = value
         return consts
@@ -118,39 +123,30 @@ def _marked(job: Job, invocation: Invocation) -> tuple[Marked, bool]:
 def _executable(
     job: Job, marked: Marked, invocation: Invocation, key: Hashable | None
 ) -> tuple[Executable, list[Value]]:
-    traces: dict[Hashable, Traced | None] = {}
-
-    def trace(use_key: Hashable, use: Use) -> Traced | None:
-        if use_key not in traces:
-            traces[use_key] = None
-            with contextlib.suppress(Exception):  # Lowering anew will say what is wrong, if anything is.
-                traces[use_key] = use.trace(job.options)
-        return traces[use_key]
-
-    key = key and (key, compat.derivative_order())
+    traces, key = Traces(job.options), key and (key, compat.derivative_order())
     for lowering in list(marked.lowerings):
-        if key is not None and lowering.key == key and (consts := lowering.consts(trace)) is not None:
-            return lowering.executable, consts
+        if key is not None and lowering.key == key and lowering.fits(traces):
+            for message in lowering.warnings:
+                warn(message)
+            return lowering.executable, lowering.consts(traces)
     try:
-        lowering, consts = _lower(job, marked, invocation, key)
+        lowering = _lower(job, marked, invocation, key, traces)
     except KeptValueError:  # One edit hands a value to another, so they cannot be traced apart.
         program = stage(job.lower(marked, Options(job.options)), invocation.avals)
         return Executable(program), program.consts
     if key is not None:
         marked.lowerings.appendleft(lowering)
-    return lowering.executable, consts
+    return lowering.executable, lowering.consts(traces)
 
 
-def _lower(job: Job, marked: Marked, invocation: Invocation, key: Hashable) -> tuple[_Lowering, list[Value]]:
-    recorder = Recorder(job.options)
-    program = stage(job.lower(marked, recorder), invocation.avals)
+def _lower(job: Job, marked: Marked, invocation: Invocation, key: Hashable, traces: Traces) -> _Lowering:
+    recorder = Recorder(traces)
+    with noting_warnings() as warnings:
+        program = stage(job.lower(marked, recorder), invocation.avals)
     indices = {id(const): index for index, const in enumerate(program.consts)}
     uses = [
-        (use_key, use, traced.fingerprint, [indices.get(id(stand_in)) for stand_in in stand_ins])
-        for use_key, (use, traced, stand_ins) in recorder.uses.items()
+        (use, traced.fingerprint, [indices.get(id(stand_in)) for stand_in in stand_ins])
+        for use, traced, stand_ins in recorder.uses
     ]
-    lowering = _Lowering(key, Executable(program), uses)
-    consts = lowering.consts(lambda use_key, _: recorder.uses[use_key][1])
-    assert consts is not None
     recorder.close()
-    return lowering, consts
+    return _Lowering(key, Executable(program), uses, warnings)

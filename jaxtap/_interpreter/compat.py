@@ -117,7 +117,7 @@ def consts_of(jaxpr: Jaxpr) -> Sequence[Any]:
 
 
 def closed(jaxpr: Jaxpr) -> Jaxpr:
-    return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, ())  # 0.10
+    return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(opened(jaxpr), ())  # 0.10
 
 
 def is_jaxpr(value: object) -> TypeGuard[Jaxpr]:

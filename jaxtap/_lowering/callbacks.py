@@ -232,7 +232,7 @@ class _Streamer(Lowering):
             return per_example(functools.partial(checked, values[1]), lanes)(value)
 
         try:
-            return self.options.call(("when", template.structure, lanes), verdicts, value)
+            return self.options.call(("when", str(item)), verdicts, value)
         except Exception as error:
             raise ValueError(
                 f"`when` failed on {item}: {type(error).__name__}: {error}\nIt must be a JAX function that takes the "

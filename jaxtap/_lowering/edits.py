@@ -106,7 +106,7 @@ class Edit:
         def edited(values: Sequence[Any], leaves: Sequence[Any], steps: Sequence[Any]) -> list[Any]:
             return _Change(values[self.index], self.what, self.enclosure).apply(mark, leaves, steps)
 
-        return options.call(self, edited, list(leaves), steps)
+        return options.call((self.index, self.what), edited, list(leaves), steps)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ The next call traces the same uses again. If their jaxprs are unchanged, it runs
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ from jaxtap._sites.trees import Template, cut, is_array
 class Use:
     """One place where a program calls the options."""
 
+    key: Hashable  # The same for the same place in another lowering of one marked program.
     fn: Callable[..., Any]  # Takes the options' values, and then the arguments.
     arguments: Template
     avals: tuple[Any, ...]
@@ -73,32 +75,47 @@ class Options:
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
 
-    def call(self, key: Hashable, fn: Callable[..., Any], *args: Any) -> Any:
-        """`fn(self.values, *args)`, where `fn` closes over no traced value. Uses with equal keys must do the same."""
+    def call(self, name: Hashable, fn: Callable[..., Any], *args: Any) -> Any:
+        """`fn(self.values, *args)`, where `fn` closes over no traced value. `name` says which option and site it is."""
         return fn(self.values, *args)
+
+
+class Traces:
+    """The uses that one call has traced. None is traced twice, since an option may draw a random number each time."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = values
+        self._known: dict[Hashable, Traced] = {}
+
+    def of(self, use: Use) -> Traced:
+        if use.key not in self._known:
+            self._known[use.key] = use.trace(self.values)
+        return self._known[use.key]
 
 
 class Recorder(Options):
     """Notes each use, and gives the program a stand-in for each of that use's constants."""
 
-    def __init__(self, values: Sequence[Any]) -> None:
-        super().__init__(values)
-        self.uses: dict[Hashable, tuple[Use, Traced, list[Tracer]]] = {}
-        self.is_open = True  # A derivative rule may run after the program is finished.
+    def __init__(self, traces: Traces) -> None:
+        super().__init__(traces.values)
+        self.traces: Traces | None = traces
+        self.uses: list[tuple[Use, Traced, list[Tracer]]] = []
+        self._counts: collections.Counter[Hashable] = collections.Counter()
 
     def close(self) -> None:
-        self.is_open = False
-        self.uses.clear()
+        """A derivative rule may run after the program is finished. It then calls the options as they are."""
+        self.traces, self.uses = None, []
 
-    def call(self, key: Hashable, fn: Callable[..., Any], *args: Any) -> Any:
-        if not self.is_open:
-            return super().call(key, fn, *args)
+    def call(self, name: Hashable, fn: Callable[..., Any], *args: Any) -> Any:
+        if self.traces is None:
+            return super().call(name, fn, *args)
         leaves, arguments = cut(args, is_array)
-        use = Use(fn, arguments, tuple(map(jax.typeof, leaves)))
-        key = key, arguments.structure, value_key(arguments.leaves, 0), use.avals, jax.sharding.get_abstract_mesh()
-        if key not in self.uses:
-            traced = use.trace(self.values)
-            variables = traced.staged.jaxpr.invars[: len(traced.staged.consts)]
-            self.uses[key] = use, traced, [compat.tracer_for(Var(var.aval)) for var in variables]
-        _, traced, stand_ins = self.uses[key]
+        avals, mesh = tuple(map(jax.typeof, leaves)), jax.sharding.get_abstract_mesh()
+        self._counts[name] += 1
+        key = name, self._counts[name], arguments.structure, value_key(arguments.leaves, 0), avals, mesh
+        use = Use(key, fn, arguments, avals)
+        traced = self.traces.of(use)
+        variables = traced.staged.jaxpr.invars[: len(traced.staged.consts)]
+        stand_ins = [compat.tracer_for(Var(var.aval)) for var in variables]
+        self.uses.append((use, traced, stand_ins))
         return traced.result.fill(traced.staged.with_consts(stand_ins)(*leaves))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.lanes import select_leading
 from jaxtap._lowering.options import Options
-from jaxtap._reducers import absmax, rms, stats
+from jaxtap._reducers import Fits, Histogram, absmax, rms, stats
 from jaxtap._reducers.operands import settled
 from jaxtap._sites.marks import Lanes, Levels, levels_of, union
 from jaxtap._sites.survey import RecordRef
@@ -49,7 +49,11 @@ def per_example(fn: Callable[..., Any], leading_axes: int) -> Callable[..., Any]
 
 def fixed_part(reduce: Reduce) -> Hashable:
     """A reducer itself if it always computes the same, so that later calls need not trace it again. Else `True`."""
-    return next((each for each in (None, rms, absmax, stats) if reduce is each), True)
+    if isinstance(reduce, Mapping):
+        parts = tuple((name, fixed_part(each)) for name, each in reduce.items())
+        return True if any(part is True for _, part in parts) else parts
+    is_built_in = type(reduce) in (Histogram, Fits) or any(reduce is each for each in (None, rms, absmax, stats))
+    return reduce if is_built_in else True
 
 
 def reduce_leaf(options: Options | None, array: Any, leading_axes: int, site: str) -> Any:
@@ -65,7 +69,7 @@ def reduce_leaf(options: Options | None, array: Any, leading_axes: int, site: st
     try:
         if fixed_part(options.values[0]) is not True:
             return reduced(options.values, jnp.asarray(array))
-        return options.call(("reduce", leading_axes), reduced, jnp.asarray(array))
+        return options.call(("reduce", site), reduced, jnp.asarray(array))
     except Exception as error:
         aval = jax.typeof(array)
         raise ValueError(
