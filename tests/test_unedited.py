@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax._src.interpreters import ad, batching, partial_eval
-from models import XS, W, X, assert_close, assert_taps, energy, layer, stack, zeros_added
+from models import XS, Pair, W, X, assert_close, assert_taps, energy, layer, stack, zeros_added
 
 import jaxtap
 from jaxtap import tap
@@ -246,3 +246,17 @@ def test_other_interpreters_still_run_a_vmap_with_a_scope():
     wave = jax.vmap(jax.named_scope("wave")(lambda x: jnp.sin(x)))
     for fn in (sparse.sparsify(wave), lambda x: jet.jet(wave, (x,), ((x, x),))):
         assert_close(jaxtap.transform(fn)(X)[0], fn(X))
+
+
+@pytest.mark.parametrize("differentiate", [jax.grad, lambda fn: lambda p: jax.jvp(fn, (p,), (p,))[1]])
+def test_variables_that_a_gradient_has_unflattened_can_enter_nnx_transformations(differentiate):
+    model = Pair(10, 2)
+    graph, params = nnx.split(model)
+
+    def loss(params):
+        scan = nnx.scan(lambda x, pair: pair(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return energy(scan(X, nnx.merge(graph, params)))
+
+    result, taps = jaxtap.transform(differentiate(loss), where="first")(params)
+    assert_close(result, differentiate(loss)(params))
+    assert_close(taps.intermediates["first"][0], X @ model.first.w[0] + 0.25)

@@ -66,8 +66,10 @@ def _marked_first(fn: Callable[..., Any], *args: Any) -> Any:
     def traced() -> list[Any]:
         session.trace_is_uncached()
         _before_transforms.add(compat.staging_trace())
+        # An NNX variable belongs to the trace in which it was unflattened, so that is done once more in this one.
+        own_args = jax.tree.map(lambda leaf: leaf, args)
         with compat.own_tracebacks():
-            outputs, template = cut(fn(*args), compat.is_made_by_running_trace)
+            outputs, template = cut(fn(*own_args), compat.is_made_by_running_trace)
         templates.append(template)
         return outputs
 
