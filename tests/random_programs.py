@@ -53,22 +53,36 @@ class Linen(nn.Module):
     body: object
 
     def __call__(self, w, x):
-        return self.body(w, x)
+        return amplified(self.get_variable("params", "gain"), self.body, w, x)
 
 
 class Nnx(nnx.Module):
-    def __init__(self, body):
-        self.body = body
+    def __init__(self, body, gain):
+        self.body, self.gain = body, nnx.Param(gain)
 
     def __call__(self, w, x):
-        return self.body(w, x)
+        return amplified(self.gain.get_value(), self.body, w, x)
 
 
 class Equinox(eqx.Module):
     body: object
+    gain: object
 
     def __call__(self, w, x):
-        return self.body(w, x)
+        return amplified(self.gain, self.body, w, x)
+
+
+def gain_in(w):
+    """A `w` of four numbers ends in a weight that only the modules use. The unrolling knows nothing of it."""
+    return w[2:] if len(w) == 4 else None
+
+
+def shared_in(w):
+    return w[:2] if len(w) == 4 else w
+
+
+def amplified(gain, body, w, x):
+    return body(w, x) if gain is None else gain * body(w, gain * x)
 
 
 CLASSES = {
@@ -89,7 +103,7 @@ def as_jax(block):
     steps = [construct_as_jax(construct) for construct in block]
 
     def run(w, x):
-        x = jnp.sin(w * x) + 0.25
+        x = jnp.sin(shared_in(w) * x) + 0.25
         for step in steps:
             x = step(w, x)
         return x
@@ -125,13 +139,13 @@ def construct_as_jax(construct):
 
     if kind == "custom_vjp":
         halved = jax.custom_vjp(body)
-        halved.defvjp(lambda w, x: (body(w, x), None), lambda _, g: (g / 4, g / 2))
+        halved.defvjp(lambda w, x: (body(w, x), w), lambda w, g: (jnp.pad(g / 4, (0, len(w) - 2)), g / 2))
         return halved
     return {
         "scope": lambda: jax.named_scope(name)(body),
-        "linen": lambda: lambda w, x: Linen(body, name=name, parent=None).apply({}, w, x),
-        "nnx": lambda: lambda w, x: CLASSES[kind, name](body)(w, x),
-        "equinox": lambda: lambda w, x: CLASSES[kind, name](body)(w, x),
+        "linen": lambda: lambda w, x: Linen(body, name=name, parent=None).apply({"params": {"gain": gain_in(w)}}, w, x),
+        "nnx": lambda: lambda w, x: CLASSES[kind, name](body, gain_in(w))(w, x),
+        "equinox": lambda: lambda w, x: CLASSES[kind, name](body, gain_in(w))(w, x),
         "tap": lambda: lambda w, x: jaxtap.tap(x, name),
         "scan": lambda: scanned,
         "jvp": lambda: with_slope,
@@ -142,7 +156,7 @@ def construct_as_jax(construct):
         "remat": lambda: jax.checkpoint(body, policy=jax.checkpoint_policies.everything_saveable if flag else None),
         "vmap": lambda: batched,
         "discard": lambda: discard,
-        "invariant": lambda: lambda w, x: x + body(w, w),
+        "invariant": lambda: lambda w, x: x + body(w, shared_in(w)),
     }[kind]()
 
 

@@ -120,6 +120,18 @@ def check_taps(taps, expected, gradient):
             assert attributes(site)[1] in taps.skipped[site.path]
 
 
+@random_programs(25, gradient=st.sampled_from(["outside", "inside"]))
+def test_the_adjoints_of_a_weight_sum_to_its_gradient(block, compiled, gradient):
+    loss, gain = loss_of((Construct("nnx", bodies=(block,)), *block)), np.float32([1.1, 0.8])
+    options = {"capture": "weight_adjoints", "max_steps": MAX_STEPS}
+    tapped = (
+        jaxtap.grad_with_taps(loss, **options) if gradient == "outside" else jaxtap.transform(jax.grad(loss), **options)
+    )
+    expected = run_once(lambda w, x: jax.grad(loss)(jax.numpy.concatenate([w, gain]), x), compiled)
+    _, taps = run_once(lambda w, x: tapped(jax.numpy.concatenate([w, gain]), x), compiled)
+    close(sum(np.reshape(rows, (-1, 2)).sum(0) for rows in jax.tree.leaves(taps.weight_adjoints)), expected[2:])
+
+
 @random_programs(30)
 def test_per_example_gradients_are_those_of_each_example(block, compiled):
     block = (Construct("tap"), *block)

@@ -60,7 +60,7 @@ def transform(
         fn: Any JAX function, or an NNX or Equinox module.
         where: Which sites: a pattern, a compiled regular expression, a module class, a `Site`, a predicate on
             `Site`, or an iterable of these. By default, every site but ops and calls.
-        capture: Which attributes of `Taps` to fill. By default, all but `inputs` and `input_adjoints`.
+        capture: Which attributes of `Taps` to fill. By default, all but those about inputs and weights.
         reduce: A function of one array, or a dict of such. It runs at the site, for each loop step and `vmap`
             example, so the whole value is never stored.
         max_steps: How many rows to keep of each `while` loop. Without it, their sites are skipped.

@@ -93,7 +93,7 @@ def patch(
     entries = [
         entry for keyword, edits in (given | {"backward": backward}).items() for entry in _checked(keyword, edits)
     ]
-    job = _Patch(entries, Needs(inputs=bool(inputs or backward), weights=bool(backward), edits=True))
+    job = _Patch(entries, Needs(inputs=bool(inputs or backward), variables=bool(backward), edits=True))
 
     @decorate
     def patched(*args: Any, **kwargs: Any) -> Any:

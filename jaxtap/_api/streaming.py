@@ -67,7 +67,7 @@ def stream(
         fn: Any JAX function, or an NNX or Equinox module.
         on_event: Takes each event. By default it is printed. An exception in it costs one warning, not the run.
         where: As for `transform`.
-        capture: Which kinds of event to send. By default, all but `inputs` and `input_adjoints`.
+        capture: Which kinds of event to send. By default, all but those about inputs and weights.
         reduce: As for `transform`.
         every: Keep only steps 0, `every`, 2 * `every` and so on of the innermost loop.
         when: Takes the whole reduced value and returns one boolean, on the device. An event is sent if that holds

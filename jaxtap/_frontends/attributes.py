@@ -34,6 +34,17 @@ def _is_method(name: str, attribute: Any) -> bool:
     return callable(attribute) and hasattr(type(attribute), "__get__") and not isinstance(attribute, staticmethod)
 
 
+def nested(leaves: Iterable[tuple[tuple[Any, ...], Any]]) -> dict[Any, Any]:
+    """Dicts within dicts, from leaves with their keys."""
+    root: dict[Any, Any] = {}
+    for (*owners, name), leaf in leaves:
+        level = root
+        for owner in owners:
+            level = level.setdefault(owner, {})
+        level[name] = leaf
+    return root
+
+
 class AttributeFrontEnd(FrontEnd):
     base: type  # Of all modules.
 
@@ -138,6 +149,14 @@ class AttributeFrontEnd(FrontEnd):
         for keys, leaf in jax.tree.leaves_with_path(value, self.is_node):
             if self.is_node(leaf):
                 yield tuple(str(key_name(key)) for key in keys), leaf
+
+    def leaves_in(
+        self, attributes: Iterable[tuple[str, Any]], is_leaf: Callable[[Any], bool]
+    ) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        """What attributes hold, also in containers, with its keys. A submodule is one leaf."""
+        for name, value in attributes:
+            for keys, leaf in jax.tree.leaves_with_path(value, lambda node: self.owns_methods(node) or is_leaf(node)):
+                yield (name, *map(key_name, keys)), leaf
 
     def outermost(self, value: Any) -> list[Any]:
         """The same without paths, which a dict with keys that cannot be sorted does not have."""

@@ -15,7 +15,7 @@ import equinox as eqx
 import jax
 from equinox._jit import _JitWrapper
 
-from jaxtap._frontends.attributes import AttributeFrontEnd
+from jaxtap._frontends.attributes import AttributeFrontEnd, nested
 from jaxtap._frontends.observe import Running
 from jaxtap._sites.containers import key_name
 from jaxtap._sites.labels import Address
@@ -103,16 +103,13 @@ class _Equinox(AttributeFrontEnd):
     def filtered_jit(self, fn: Any) -> Any:
         return fn._cached if isinstance(fn, _JitWrapper) else None
 
-    def weights(self, module: Any) -> Any:
-        nested: dict[Any, Any] = {}
-        for keys, leaf in jax.tree.leaves_with_path(module):
-            if eqx.is_array(leaf):
-                *owners, name = map(key_name, keys)
-                level = nested
-                for owner in owners:
-                    level = level.setdefault(owner, {})
-                level[name] = leaf
-        return nested
+    def weights(self, module: Any) -> dict[str, Any]:
+        found = self.leaves_in(self.attributes(module), lambda node: isinstance(node, eqx.nn.StateIndex))
+        return nested((keys, leaf) for keys, leaf in found if eqx.is_inexact_array(leaf))
+
+    def variables(self, module: Any) -> Any:
+        leaves = jax.tree.leaves_with_path(module)
+        return nested((tuple(map(key_name, keys)), leaf) for keys, leaf in leaves if eqx.is_array(leaf))
 
     def track_copies(self, replacements: Replacements) -> None:
         get_attribute = eqx.Module.__getattribute__

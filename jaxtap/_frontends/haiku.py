@@ -42,7 +42,10 @@ class _Haiku(FrontEnd):
     def is_initializing(self, module: hk.Module) -> bool:
         return hk.running_init()
 
-    def weights(self, module: hk.Module) -> Any:
+    def weights(self, module: hk.Module) -> dict[str, Any]:
+        return dict(hk.get_params().get(module.module_name, {}))
+
+    def variables(self, module: hk.Module) -> Any:
         nested: dict[str, Any] = {}
         for owner, params in hk.get_params().items():
             if f"{owner}/".startswith(f"{module.module_name}/"):

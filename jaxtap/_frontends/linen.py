@@ -2,10 +2,11 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
+import jax
 from flax.core import axes_scan, lift
 
 from jaxtap._frontends.observe import FrontEnd, Running, observe, replacing_scopes
@@ -22,6 +23,16 @@ add_wrapper(Kind.WHILE, lift.while_loop, "inner", key=2)
 
 def _name(module: nn.Module) -> str:
     return module.name or type(module).__name__
+
+
+def _is_box(value: object) -> bool:
+    return isinstance(value, nn.meta.AxisMetadata)
+
+
+def _unboxed(value: Any) -> Any:
+    """The array in a box such as `nn.Partitioned`. Its `unbox` would compute another, with a sharding constraint."""
+    arrays = jax.tree.leaves(value)
+    return arrays[0] if len(arrays) == 1 else value
 
 
 def _is_probing() -> bool:
@@ -54,8 +65,18 @@ class _Linen(FrontEnd):
     def address(self, module: nn.Module, session: Session) -> Address:
         return (_name(module),)
 
-    def weights(self, module: nn.Module) -> Any:
+    def variables(self, module: nn.Module) -> Any:
         return {} if module.scope is None else dict(module.variables)
+
+    def weights(self, module: nn.Module) -> dict[str, Any]:
+        if module.scope is None:
+            return {}
+        reserved = module.scope.reservations  # Only this tells a parameter that is a dict from a submodule.
+        return {
+            name: jax.tree.map(_unboxed, value, is_leaf=_is_box)
+            for name, value in module.variables.get("params", {}).items()
+            if not isinstance(value, Mapping) or "params" in reserved.get(name, ())
+        }
 
     def is_initializing(self, module: nn.Module) -> bool:
         return module.scope is not None and module.is_initializing()

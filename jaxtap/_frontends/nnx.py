@@ -8,11 +8,12 @@ value that remembers the original.
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 from flax import nnx
 from flax.nnx import graphlib, pytreelib
 from flax.nnx.transforms.iteration import _graph_updates_scan, _simple_scan
 
-from jaxtap._frontends.attributes import AttributeFrontEnd
+from jaxtap._frontends.attributes import AttributeFrontEnd, nested
 from jaxtap._interpreter.constructs import Kind
 from jaxtap._sites.carries import add_wrapper
 from jaxtap._sites.replacing import Replacements
@@ -52,6 +53,11 @@ def _is_setup(state: Any) -> int:
     return flag
 
 
+def _array_of(variable: nnx.Variable) -> Any:
+    value = variable.get_raw_value()
+    return value[...] if isinstance(value, jax.Ref) else value
+
+
 class _Nnx(AttributeFrontEnd):
     base = nnx.Module
 
@@ -70,7 +76,12 @@ class _Nnx(AttributeFrontEnd):
         values = ((name, vars(module)[name]) for name in names if not name.startswith("_pytree__"))
         return [(name, value) for name, value in values if not isinstance(value, nnx.Variable)]
 
-    def weights(self, module: Any) -> Any:
+    def weights(self, module: Any) -> dict[str, Any]:
+        attributes = {name: value for name, value in vars(module).items() if not name.startswith("_pytree__")}
+        found = self.leaves_in(attributes.items(), lambda node: isinstance(node, nnx.Variable))
+        return nested((keys, _array_of(leaf)) for keys, leaf in found if isinstance(leaf, nnx.Param))
+
+    def variables(self, module: Any) -> Any:
         return nnx.to_pure_dict(nnx.state(module, graph=True))
 
     def track_copies(self, replacements: Replacements) -> None:

@@ -53,8 +53,12 @@ class FrontEnd:
     def address(self, module: Any, session: Session) -> Address:
         raise NotImplementedError
 
-    def weights(self, module: Any) -> Any:
-        """The module's variables, nested by name."""
+    def variables(self, module: Any) -> Any:
+        """All that the module and its submodules hold, nested by name."""
+        raise NotImplementedError
+
+    def weights(self, module: Any) -> dict[str, Any]:
+        """The module's own trainable arrays, by name."""
         raise NotImplementedError
 
     def is_helper(self, module: Any, method: str, caller: Running) -> bool:
@@ -120,7 +124,7 @@ def mark_value(
 
     gated = (
         ()
-        if slot == "weights"
+        if slot == "variables"
         else tuple(index for index, leaf in enumerate(leaves) if id(leaf) not in untouched and is_gated(leaf))
     )
     constants = tuple((index, number) for index, number in mark.constants if index not in gated)
@@ -150,6 +154,21 @@ def report_unseen(module: Any, name: str, addresses: Mapping[int, Address], prob
     mark = marks.new_mark(call, "intermediates", cut(None, bool)[1], [])
     with jax.named_scope(Label(name, call, "silent")):
         marks.record(dataclasses.replace(mark, problem=problem), [])
+
+
+def _open_weights(call: Call, front_end: FrontEnd, module: Any) -> dict[str, Any]:
+    """Says where the uses of a module's weights may begin. Returns those that are known already."""
+    marks.record(dataclasses.replace(describe_value(call, "weights", None)[2], phase="opening"), [])
+    return front_end.weights(module)
+
+
+def _request_weights(call: Call, weights: dict[str, Any]) -> None:
+    leaves, _, mark = describe_value(call, "weights", weights)
+    # NumPy computes with its own arrays out of JAX's sight.
+    gated = tuple(index for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array))
+    concrete = tuple((index, leaf) for index, leaf in enumerate(leaves) if not isinstance(leaf, Tracer))
+    if leaves:
+        marks.record(dataclasses.replace(mark, phase="request", gated=gated, constants=concrete), leaves)
 
 
 def with_method(address: Address, method: str) -> Address:
@@ -274,8 +293,9 @@ def observe(
         for each, entry in entered.items():
             running(each).append(entry)
             stack.callback(running(each).pop)
-        if session.needs.weights:
-            mark_value(call, "weights", front_end.weights(module), session.needs)
+        weights = _open_weights(call, front_end, module) if session.needs.weights else None
+        if session.needs.variables:
+            mark_value(call, "variables", front_end.variables(module), session.needs)
         if session.needs.inputs:
             passed = stack.enter_context(_marked_inputs(call, _in_signature_order(method, args, kwargs), session.needs))
             args, kwargs = [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
@@ -288,6 +308,8 @@ def observe(
         # A method such as `get_config` computes nothing, and is no site.
         if not (name == "__call__" or holds_arrays(result) or hides_tracers(result)):
             return result
+        if weights is not None:
+            _request_weights(call, front_end.weights(module) | weights)
         # A gate makes a new object, and the caller may test whether it got its own argument back.
         untouched = set() if wants_gates() else set(map(id, arguments))
         is_made_from_no_array = not any(map(is_array, arguments))

@@ -239,6 +239,13 @@ def kind_of(eqn: JaxprEqn) -> Kind | None:
     return construct_of(eqn).kind if eqn.primitive in CONSTRUCTS else None
 
 
+def constants_within(eqn: JaxprEqn) -> Iterator[Any]:
+    """The concrete arrays that the bodies of an equation hold, at any depth."""
+    bodies = list(construct_of(eqn).bodies)
+    bodies += [inner for body in bodies for _, construct in equations_within(body) for inner in construct.bodies]
+    return (const for body in bodies for const in compat.consts_of(body))
+
+
 def equations_within(jaxpr: Jaxpr, seen: set[int] | None = None) -> Iterator[tuple[JaxprEqn, Construct]]:
     """Every equation at any depth. A body that several equations share comes once."""
     seen = set() if seen is None else seen

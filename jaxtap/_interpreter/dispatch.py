@@ -17,19 +17,13 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import OpenJaxpr
-from jaxtap._interpreter.constructs import Kind, construct_of, equations_within
+from jaxtap._interpreter.constructs import Kind, constants_within, construct_of
 from jaxtap._interpreter.core import Environment, Frame, Interpreter, Staged, Value, bind
 from jaxtap._interpreter.fingerprints import equation_key
 
 _MOST_EQUATIONS, _MOST_BYTES = 1024, 2**30
 # JAX keeps their derivatives only within a `jit`. And an eager `shard_map` goes op by op, and lacks some of them.
 _NEED_JIT = (Kind.SCAN, Kind.WHILE, Kind.BRANCH, Kind.REMAT, Kind.SHARD_MAP)
-
-
-def _held_bytes(eqn: JaxprEqn) -> int:
-    bodies = list(construct_of(eqn).bodies)
-    bodies += [inner for body in bodies for _, construct in equations_within(body) for inner in construct.bodies]
-    return sum(getattr(const, "nbytes", 0) for body in bodies for const in compat.consts_of(body))
 
 
 def _runner(eqn: JaxprEqn) -> Callable[..., list[Value]]:
@@ -69,7 +63,7 @@ class _FirstSeen:
         key = order, equation_key(eqn, order)
         with self._lock:
             if key not in self._entries:
-                self._entries[key] = _runner(eqn), _held_bytes(eqn)
+                self._entries[key] = _runner(eqn), sum(getattr(each, "nbytes", 0) for each in constants_within(eqn))
                 self._bytes += self._entries[key][1]
             self._entries.move_to_end(key)
             while len(self._entries) > 1 and (len(self._entries) > _MOST_EQUATIONS or self._bytes > _MOST_BYTES):
@@ -85,7 +79,8 @@ def _without_needed_donations(eqn: JaxprEqn, dead: set[Var]) -> JaxprEqn:
     donated = eqn.params.get("donated_invars", ())
     if not any(donated):
         return eqn
-    is_dead = [isinstance(atom, Literal) or atom in dead for atom in eqn.invars]
+    uses = collections.Counter(map(id, eqn.invars))  # An option that reads an argument takes it a second time.
+    is_dead = [isinstance(atom, Literal) or (atom in dead and uses[id(atom)] == 1) for atom in eqn.invars]
     return eqn.replace(params=eqn.params | {"donated_invars": tuple(map(min, donated, is_dead))})
 
 

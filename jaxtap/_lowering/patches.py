@@ -86,7 +86,7 @@ class _Patcher(Lowering):
         slot = "inputs" if keyword == "inputs" else node.main_slot
         _refuse(keyword, node, node.problem_with(slot))
         record, what = node.values[slot], f"The `{keyword}` edit of {node.path!r}"
-        _refuse(keyword, node, gaps.borrowed(record.mark.borrowed) if record.mark.borrowed else None)
+        _refuse(keyword, node, gaps.borrowed(record.mark.borrowed, slot) if record.mark.borrowed else None)
         if keyword == "adjoints" and record.enclosure.passes:
             adjoints = node.adjoints[slot]
             _refuse(keyword, node, None if adjoints else gaps.NOT_REACHED)
@@ -128,7 +128,7 @@ class _Patcher(Lowering):
 
     def _plan_region(self, node: Node, rule: int) -> None:
         _refuse("backward", node, node.problem_with("inputs"))
-        inputs, weights, output = node.values["inputs"], node.values.get("weights"), node.values["intermediates"]
+        inputs, weights, output = node.values["inputs"], node.values.get("variables"), node.values["intermediates"]
         _refuse("backward", node, gaps.RULE_UNDER_VMAP if node.was_batched_before else None)
         _refuse("backward", node, gaps.TWO_RULES if inputs.position in self.regions else None)
         assert output.gate is not None

@@ -52,7 +52,7 @@ class Request:
         max_steps: int | None = None,
         max_bytes: float | None = None,
     ) -> Request:
-        default = tuple(name for name in ATTRIBUTES if not name.startswith("input"))
+        default = tuple(name for name in ATTRIBUTES if not name.startswith(("input", "weight")))
         names = (
             default if capture is None else tuple(capture) if isinstance(capture, list | tuple | set) else (capture,)
         )
@@ -71,7 +71,10 @@ class Request:
 
     @property
     def needs(self) -> Needs:
-        return Needs(inputs=self.wants("inputs"), streams=self.streams) | self.selection.needs
+        return (
+            Needs(inputs=self.wants("inputs"), weights=self.wants("weights"), streams=self.streams)
+            | self.selection.needs
+        )
 
     def key(self, survey: Survey) -> Hashable:
         """What a plan depends on, with the sites that `where` selects now."""
@@ -159,7 +162,7 @@ def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) ->
     inexact = [index for index, aval in enumerate(value.mark.avals) if is_inexact(aval)]
     if plan.request.streams and _awaits_outer_pass(plan, value):
         if value.mark.borrowed:
-            plan.skipped[node][attribute] = gaps.borrowed(value.mark.borrowed)
+            plan.skipped[node][attribute] = gaps.borrowed(value.mark.borrowed, slot)
         if value.enclosure.in_custom_call:
             plan.skipped[node][attribute] = gaps.BYPASSED
         elif set(inexact) & set(value.mark.gated) and not value.enclosure.in_while:
@@ -172,7 +175,7 @@ def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) ->
     if inexact or not plan.request.streams:
         plan.items.append(Item(node, attribute, layouts))
     if borrowed := [index for index in inexact if index in value.mark.borrowed]:
-        plan.skipped[node][attribute] = gaps.borrowed(borrowed)
+        plan.skipped[node][attribute] = gaps.borrowed(borrowed, slot)
     elif lacking := [index for index in inexact if all(layout.levels[index] is None for layout in layouts)]:
         plan.skipped[node][attribute] = gaps.constant_leaves(lacking)
 
@@ -200,6 +203,8 @@ def _find_adjoint(
         records = [record for record in records if record.enclosure.passes[0].name == "transpose"]
     if not records and (is_probed or not has_adjoint):
         return (LeafLayout.of_zero_adjoint(value),)
+    if not records and value.mark.borrowed:
+        return gaps.borrowed(value.mark.borrowed, slot)
     if not records:
         return gaps.NOT_COMPUTED if probing is None else gaps.BYPASSED
     if problem := next(filter(None, map(plan.problem_with, records)), None):

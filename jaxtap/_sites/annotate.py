@@ -48,12 +48,13 @@ from jaxtap._sites.carries import user_carry
 from jaxtap._sites.custom_rules import closed_over, trace_rule
 from jaxtap._sites.enclosures import Enclosure, locate
 from jaxtap._sites.labels import Call, Label, hidden
-from jaxtap._sites.requests import Requests, is_alias, is_request, is_within
+from jaxtap._sites.requests import Requests, is_alias, is_request
 from jaxtap._sites.session import Needs
 from jaxtap._sites.solvers import as_forward_solve
 from jaxtap._sites.spans import Span, computed, find_spans, free_variables, last_readers
 from jaxtap._sites.trees import cut, is_array_type, one_or_tuple
 from jaxtap._sites.unreachable import deferred_body
+from jaxtap._sites.weights import with_weights_first
 from jaxtap._sites.work import Work, site_of
 
 
@@ -73,6 +74,7 @@ class Annotator(Interpreter):
         parent, outer = frame.position[:-1], self.root
         if frame.position:
             outer = self.enclosures[parent].inside(self.constructs[parent], frame.position[-1])
+        jaxpr = with_weights_first(jaxpr) if self.needs.weights else jaxpr
         enclosures, starts, stops = locate(jaxpr, outer), defaultdict(list), defaultdict(list)
         for span in find_spans(jaxpr.eqns, enclosures, outer):
             starts[span.start].append(span)
@@ -89,7 +91,7 @@ class Annotator(Interpreter):
                 calls.append(self._grant(eqn, requests, env, here))
             else:
                 self.execute(eqn, env, here)
-            while calls and not any(is_within(calls[-1][0], each) for each in jaxpr.eqns[index + 1 : index + 2]):
+            while calls and not any(each.is_within(calls[-1][0]) for each in enclosures[index + 1 : index + 2]):
                 env.update(calls.pop()[1])
             for span in stops.get(index, ()):
                 self._close(span, jaxpr.eqns[span.start : span.stop], last_use, env, frame)
@@ -131,7 +133,7 @@ class Annotator(Interpreter):
     def _grant(
         self, request: JaxprEqn, requests: Requests, env: Environment, frame: Frame
     ) -> tuple[Call, dict[Var, Value]]:
-        """Marks a Python function's arguments or result for the equations after it. Returns what to undo at its end."""
+        """Marks what a call has requested, for the equations after this one. Returns what to undo at its end."""
         mark = requests.granted(request)
         atoms = mark.split(request.invars)[0]
         gated = [atoms[index] for index in mark.gated]

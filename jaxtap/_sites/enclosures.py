@@ -19,7 +19,7 @@ from jaxtap._interpreter.compat import Jaxpr, OpenJaxpr
 from jaxtap._interpreter.constructs import LOOPS, Axis, Construct, Kind, construct_of, kind_of
 from jaxtap._interpreter.core import Position, last_uses
 from jaxtap._sites import gaps
-from jaxtap._sites.labels import Label
+from jaxtap._sites.labels import Call, Label
 from jaxtap._sites.marks import is_mark, record_p
 
 
@@ -71,6 +71,9 @@ class Enclosure:
     @property
     def in_while(self) -> bool:
         return any(axis.kind is Kind.WHILE for axis in self.axes)
+
+    def is_within(self, call: Call) -> bool:
+        return any(getattr(scope.entry.name, "call", None) is call for scope in self.scopes)
 
     def leading_axes(self, is_batched: Sequence[bool]) -> list[Axis]:
         """The axes in front of a captured array, given which of the enclosing `vmap`s batch it."""

@@ -27,7 +27,12 @@ def hides_arrays(kind: str) -> str:
     return f"it has arrays in a {kind}, which jaxtap cannot take apart; tap the arrays"
 
 
-def borrowed(leaves: Sequence[int]) -> str:
+def borrowed(leaves: Sequence[int], slot: str) -> str:
+    if slot == "weights":
+        return (
+            f"the uses of its leaves {list(leaves)} cannot be followed, since each is made during the call, held "
+            "twice, a ref or a constant; give the weights to a jitted function as JAX arrays"
+        )
     return (
         f"its leaves {list(leaves)} are arrays that come twice or that other code holds too, so their uses cannot be "
         "told apart; name the value with jaxtap.tap"

@@ -45,7 +45,7 @@ class MarkParams:
     """What a mark's operands are. They are the leaves in `present`, then the guards, then perhaps a probe."""
 
     call: Call
-    slot: str  # "intermediates", "inputs", "carries" or "weights"
+    slot: str  # "intermediates", "inputs", "carries", "weights" or "variables"
     template: Template
     avals: tuple[Any, ...]  # Of every leaf, as one `vmap` lane sees it.
     present: tuple[int, ...]
@@ -53,14 +53,13 @@ class MarkParams:
     sizes: tuple[int | None, ...] = ()  # Of each `vmap`; `None` if it was applied before the mark was made.
     names: tuple[Any, ...] = ()  # The `axis_name` of each that has a size.
     # An "alias" gate only gives a function's arguments variables of their own. A "request" record asks the
-    # annotator for a gate, since a function's result cannot be replaced as it returns.
-    phase: Literal["value", "tangent", "adjoint", "alias", "request"] = "value"
+    # annotator for a gate, since a function's result cannot be replaced as it returns. For "opening", see `weights.py`.
+    phase: Literal["value", "tangent", "adjoint", "alias", "request", "opening"] = "value"
     gated: tuple[int, ...] = ()  # The leaves that pass the gate, or in the later phases that had a tangent.
     problem: str | None = None  # Why the operands cannot be used.
     caveat: str | None = None  # What they lack.
-    borrowed: tuple[
-        int, ...
-    ] = ()  # The leaves of a function's arguments or result that others hold too, so no gate can have them.
+    # The leaves that no gate can have: a function's arguments or results that others hold too, and some weights.
+    borrowed: tuple[int, ...] = ()
     constants: tuple[tuple[int, Any], ...] = ()  # The leaves that are Python numbers.
     spmd: bool = False  # Whether a `vmap` with `spmd_axis_name` encloses it.
     instance: int | None = None  # Tells apart the calls of a jaxpr that is evaluated several times.
@@ -114,7 +113,7 @@ def record(mark: MarkParams, operands: Sequence[Any]) -> None:
 
 
 def insert(mark: MarkParams, leaves: Sequence[Any], guards: Sequence[Any] = ()) -> list[Any]:
-    """Passes the leaves in `note.gated` through a gate, and records all of them."""
+    """Passes the leaves in `mark.gated` through a gate, and records all of them."""
     leaves = list(leaves)
     if mark.gated:
         passed = gate_p.bind(*(leaves[i] for i in mark.gated), *guards, mark=mark.keep(mark.gated))

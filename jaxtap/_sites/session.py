@@ -22,7 +22,8 @@ class Needs:
     """Which of the optional marks to make. Each could disturb a program, so none is made unasked."""
 
     inputs: bool = False
-    weights: bool = False
+    weights: bool = False  # A module's own trainable arrays.
+    variables: bool = False  # All that it and its submodules hold, for `backward` rules.
     edits: bool = False
     streams: bool = False
     derivatives: bool = False  # Whether jaxtap itself will differentiate the program.
@@ -34,6 +35,7 @@ class Needs:
         return Needs(
             inputs=self.inputs or other.inputs,
             weights=self.weights or other.weights,
+            variables=self.variables or other.variables,
             edits=self.edits or other.edits,
             streams=self.streams or other.streams,
             derivatives=self.derivatives or other.derivatives,

@@ -69,7 +69,9 @@ class Node:
 
     @property
     def slots(self) -> tuple[str, ...]:
-        return (self.main_slot,) if self.call.kind in ("loop", "tag") else (self.main_slot, "inputs")
+        if self.call.kind in ("loop", "tag"):
+            return (self.main_slot,)
+        return (self.main_slot, "inputs", "weights") if "weights" in self.values else (self.main_slot, "inputs")
 
     def lineage(self) -> list[Node]:
         """The components of its path, outermost first."""
@@ -206,6 +208,8 @@ class Survey:
     def _visit_mark(self, eqn: JaxprEqn, position: Position, enclosure: Enclosure) -> None:
         mark: marks.MarkParams = eqn.params["mark"]
         call = mark.call
+        if mark.phase == "opening":  # It has stayed only where the annotator cannot go.
+            return
         is_part_of_an_op = call.kind == "op" and enclosure.in_jax_function
         is_unasked_loop = call.kind == "loop" and call.is_unlisted and self._asked_through(enclosure) is None
         if enclosure.hidden or is_part_of_an_op or is_unasked_loop or call.address(self._session.depth) is None:

@@ -14,8 +14,8 @@ from jaxtap._errors import NoMatchError
 from jaxtap._paths import compile_pattern, listed, nearest, unnumbered
 from jaxtap._taps.stacking import stacked
 
-VALUES = ("intermediates", "inputs", "carries")
-ADJOINTS = ("adjoints", "input_adjoints", "carry_adjoints")
+VALUES = ("intermediates", "inputs", "carries", "weights")
+ADJOINTS = ("adjoints", "input_adjoints", "carry_adjoints", "weight_adjoints")
 ADJOINT_OF: dict[str, str] = dict(zip(VALUES, ADJOINTS, strict=True))
 ATTRIBUTES = (*VALUES, *ADJOINTS, "ran", "trip_counts")
 
@@ -172,9 +172,11 @@ class Contents:
     intermediates: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     inputs: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     carries: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    weights: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     adjoints: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     input_adjoints: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     carry_adjoints: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    weight_adjoints: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     ran: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     trip_counts: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     _summary: Summary = dataclasses.field(default=Summary(), metadata={"static": True})
@@ -189,6 +191,10 @@ class Contents:
             values, aliases = copy.copy(getattr(self, attribute)), dict(self._summary.aliases)
             values._skipped = {path: aliases.get(path, path) for path in paths}
             object.__setattr__(self, attribute, values)
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """Pickles of the first release have no weights."""
+        vars(self).update({name: PathMap() for name in ATTRIBUTES}, **state)
 
     @property
     def skipped(self) -> Mapping[str, Mapping[str, str]]:

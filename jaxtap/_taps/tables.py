@@ -16,7 +16,7 @@ from jaxtap._taps.rows import Leaf, along_steps, headline_leaves, is_complex, le
 from jaxtap._taps.text import aligned, printable
 from jaxtap._taps.tree import Cell, Line, visits, worth_showing
 
-_LABELS = {"intermediates": (), "inputs": ("input",), "carries": ("carry",)}
+_LABELS = {"intermediates": (), "inputs": ("input",), "carries": ("carry",), "weights": ("weights",)}
 _VALUE_OF = {adjoint: value for value, adjoint in ADJOINT_OF.items()}
 _MOST_LINES, _MOST_LEAVES, _MOST_REASONS, _MOST_ARRAYS = 200, 8, 8, 64
 _WIDTH = 100  # Of the notes below the table.

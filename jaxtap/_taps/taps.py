@@ -23,9 +23,11 @@ class Taps(Contents):
         intermediates: The result of each module, scope, tag, op and call.
         inputs: The array-holding arguments of each module, op and call, and what flows into each scope.
         carries: The carry of each loop after each step.
+        weights: A dict of each module's own trainable arrays, by name. A module with none has no entry.
         adjoints: The gradient that a zero added to the intermediate would get.
         input_adjoints: The same for inputs.
         carry_adjoints: The same for carries.
+        weight_adjoints: The gradient that reaches the weights through that call of the module.
         ran: For sites under `cond` or `while`, a mask over the leading axes. Rows that did not run hold zeros.
         trip_counts: How often each `while` loop ran.
     """

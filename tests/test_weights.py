@@ -1,0 +1,216 @@
+"""`weights` and `weight_adjoints`. The answers are the models' own arrays, and what `jax.grad` gives for them."""
+
+import equinox as eqx
+import flax.linen as nn
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from models import MLP, XS, Affine, Mlp, Pair, X, assert_close, checking_leaks, energy, mlp_loss, normal
+
+import jaxtap
+
+BOTH = ("weights", "weight_adjoints")
+
+
+def by_own_gradient(loss, *args, **options):
+    return jaxtap.transform(jax.jit(jax.grad(loss)), capture=BOTH, **options)(*args)[1]
+
+
+def by_gradient_call(loss, *args, **options):
+    return jaxtap.grad_with_taps(loss, capture=BOTH, **options)(*args)[1]
+
+
+ways = pytest.mark.parametrize("capture", [by_own_gradient, by_gradient_call])
+
+
+@ways
+def test_a_linen_module_has_its_own_parameters_and_not_its_submodules(capture):
+    with checking_leaks():
+        taps = capture(mlp_loss, MLP, X)
+    gradient = jax.grad(mlp_loss)(MLP, X)["params"]
+    assert_close(dict(taps.weights), {f"Mlp/{name}": own for name, own in MLP["params"].items()})
+    assert_close(dict(taps.weight_adjoints), {f"Mlp/{name}": own for name, own in gradient.items()})
+    assert not taps.skipped
+
+
+def test_weights_are_captured_only_on_request():
+    _, taps = jaxtap.grad_with_taps(mlp_loss)(MLP, X)
+    assert taps.adjoints
+    assert not taps.weights
+    assert not taps.weight_adjoints
+
+
+class Odd(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        pair = self.param("pair", lambda key: {"scale": normal(1, 3), "shift": normal(2, 3)})
+        boxed = self.param("boxed", nn.with_partitioning(nn.initializers.normal(), (None,)), (3,))
+        x = nn.BatchNorm(use_running_average=True, name="norm")(x * pair["scale"] + pair["shift"])
+        return jnp.sin(x * boxed), None
+
+
+@ways
+def test_each_scanned_layer_has_a_row_with_dicts_and_boxes_and_without_statistics(capture):
+    axes, metadata = {"params": 0, "batch_stats": 0}, {nn.PARTITION_NAME: None}
+    model = nn.scan(nn.remat(Odd), axes, split_rngs={"params": True}, length=4, metadata_params=metadata)(name="odd")
+    variables = model.init(jax.random.key(0), X, None)
+    loss = lambda params: energy(model.apply({**variables, "params": params}, X, None)[0])
+    taps = capture(loss, variables["params"])
+    for found, expected in (
+        (taps.weights, variables["params"]),
+        (taps.weight_adjoints, jax.grad(loss)(variables["params"])),
+    ):
+        expected = nn.unbox(expected)
+        assert_close(dict(found), {"odd/norm": expected.pop("norm"), "odd": expected})
+
+
+class Tied(nn.Module):
+    def setup(self):
+        self.embed, self.positions = nn.Embed(5, 3), Positions()
+
+    def __call__(self, tokens):
+        return self.embed.attend(jnp.tanh(self.embed(tokens) + self.positions()))
+
+
+class Positions(nn.Module):
+    @nn.compact
+    def __call__(self):
+        return self.param("table", nn.initializers.normal(), (2, 3))
+
+
+@ways
+def test_each_call_gets_its_share_of_a_tied_weight_and_a_returned_weight_gets_all(capture):
+    tokens = jnp.array([1, 4])
+    params = Tied().init(jax.random.key(0), tokens)["params"]
+    taps = capture(lambda params: energy(Tied().apply({"params": params}, tokens)), params)
+    by_hand = lambda first, table, last: energy(jnp.tanh(first[tokens] + table) @ last.T)
+    embedding = params["embed"]["embedding"]
+    first, table, last = jax.grad(by_hand, (0, 1, 2))(embedding, params["positions"]["table"], embedding)
+    expected = {"embed": {"embedding": first}, "positions": {"table": table}, "embed.attend": {"embedding": last}}
+    assert_close(dict(taps.weight_adjoints), {f"Tied/{name}": value for name, value in expected.items()})
+
+
+@ways
+def test_a_use_outside_the_call_is_not_counted(capture):
+    taps = capture(lambda model: energy(model(X)) + (model.w[...] ** 2).sum(), Affine(0))
+    assert_close(taps.weight_adjoints["Affine"]["w"], jax.grad(lambda m: energy(m(X)))(Affine(0)).w[...])
+
+
+@ways
+def test_the_steps_of_a_recurrence_sum_to_the_gradient(capture):
+    loss = lambda cell: energy(jax.lax.scan(lambda h, x: (jnp.tanh(cell(h) + x), None), X, XS)[0])
+    rows = capture(loss, Affine(0)).weight_adjoints["Affine"]["w"]
+    assert rows.shape == (4, 3, 3)
+    assert_close(rows.sum(0), jax.grad(loss)(Affine(0)).w[...])
+
+
+class Mixed(nnx.Module):
+    def __init__(self):
+        self.scales = nnx.List([nnx.Param(normal(0, 3)), nnx.Param(normal(1, 3))])
+        self.count, self.inner = nnx.BatchStat(jnp.ones(3)), Affine(2)
+
+    def __call__(self, x):
+        return self.inner(x * self.scales[0][...]) * self.scales[1][...] * self.count[...]
+
+
+def test_nnx_parameters_in_containers_are_nested():
+    gradient, taps = jaxtap.grad_with_taps(lambda model: energy(model(X)), where=Mixed, capture=BOTH)(Mixed())
+    expected = nnx.to_pure_dict(nnx.grad(lambda model: energy(model(X)))(Mixed()))
+    assert_close(nnx.to_pure_dict(gradient), expected)
+    assert_close(dict(taps.weight_adjoints), {"Mixed": {"scales": expected["scales"]}})
+
+
+@ways
+def test_haiku(capture):
+    model = hk.without_apply_rng(hk.transform(lambda x: hk.nets.MLP([4, 2], activation=jnp.tanh)(x)))
+    params, loss = model.init(jax.random.key(0), X), lambda params: energy(model.apply(params, X))
+    taps = capture(loss, params)
+    for found, expected in (taps.weights, params), (taps.weight_adjoints, jax.grad(loss)(params)):
+        assert_close(dict(found), {name.replace("~/", ""): own for name, own in expected.items()})
+
+
+def test_equinox_under_vmap_and_for_each_example():
+    model = eqx.nn.MLP(3, 2, 4, 1, jnp.tanh, key=jax.random.key(0))
+    batch = eqx.filter_grad(lambda model: energy(jax.vmap(model)(X)))
+    each = eqx.filter_vmap(eqx.filter_grad(lambda model, x: energy(model(x))), in_axes=(None, 0))
+    for fn, args in (batch, [model]), (each, [model, X]):
+        _, taps = jaxtap.transform(eqx.filter_jit(fn), capture=BOTH)(*args)
+        for found, expected in (taps.weights, model), (taps.weight_adjoints, fn(*args)):
+            layers = enumerate(expected.layers)
+            assert_close(dict(found), {f"MLP/layers/{i}": {"weight": a.weight, "bias": a.bias} for i, a in layers})
+
+
+def test_frozen_weights_get_adjoints_from_the_gradient_calls_and_are_skipped_otherwise():
+    frozen = lambda x: mlp_loss(MLP, x)
+    assert_close(by_gradient_call(frozen, X).weight_adjoints["out"], jax.grad(mlp_loss)(MLP, X)["params"]["out"])
+    with pytest.warns(jaxtap.JaxtapWarning, match="frozen"):
+        assert "weight_adjoints" in by_own_gradient(frozen, X).skipped["out"]
+
+
+class Baking(Affine):
+    def __call__(self, x):
+        return jax.jit(lambda x: x @ self.w[...])(x)
+
+
+def _numpy_weights():
+    params = jax.tree.map(np.asarray, MLP)
+    return lambda x: Mlp().apply(params, x)
+
+
+def _ref_weights():
+    with nnx.var_defaults(ref=True):
+        return Affine(0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Baking(0),
+        _numpy_weights,
+        _ref_weights,
+        lambda: lambda x: Mlp().init_with_output(jax.random.key(0), x)[0],
+    ],
+    ids=["constant_of_a_jit", "numpy", "ref", "init"],
+)
+def test_weights_whose_uses_cannot_be_followed_never_get_a_false_zero(make):
+    model = make()
+    taps = by_gradient_call(lambda x: energy(model(x)), X)
+    assert jax.tree.leaves(taps.weights)
+    assert not jax.tree.leaves(taps.weight_adjoints)
+    assert all("cannot be followed" in taps.skipped[path]["weight_adjoints"] for path in taps.weights)
+
+
+@pytest.mark.parametrize("is_gradient_outside", [False, True])
+def test_streams(is_gradient_outside):
+    events, model = [], Pair(10, 2)
+    loss = lambda model: energy(jax.lax.scan(lambda x, pair: (pair(x), None), X, model)[0])
+    stream = lambda fn: jaxtap.stream(fn, events.append, where="first", capture=BOTH)
+    (jax.grad(stream(loss)) if is_gradient_outside else stream(jax.grad(loss)))(model)
+    jax.effects_barrier()
+    rows = {"weights": model.first.w[...], "weight_adjoints": jax.grad(loss)(model).first.w[...]}
+    assert len(events) == 4
+    assert_close([event.value["w"] for event in events], [rows[event.kind][event.step] for event in events])
+
+
+def test_a_backward_rule_decides_the_weight_adjoints():
+    def doubled(call, adjoint):
+        inputs, weights = call.pullback(adjoint)
+        return inputs, jax.tree.map(lambda leaf: 2 * leaf, weights)
+
+    taps = by_gradient_call(jaxtap.patch(mlp_loss, backward={"out": doubled}), MLP, X)
+    assert_close(taps.weight_adjoints["out"]["kernel"], 2 * jax.grad(mlp_loss)(MLP, X)["params"]["out"]["kernel"])
+
+
+def test_weights_are_printed_logged_compared_and_saved(tmp_path):
+    taps = by_gradient_call(mlp_loss, MLP, X, reduce=jaxtap.rms)
+    size = float(np.sqrt(np.mean(np.square(MLP["params"]["out"]["kernel"]))))
+    assert taps.scalars()["weights/Mlp/out/kernel"] == pytest.approx(size)
+    assert any("[weights/kernel]" in line and f"{size:.3g}" in line for line in str(taps).splitlines())
+    jaxtap.save(tmp_path / "taps", taps)
+    assert jaxtap.load(tmp_path / "taps").scalars() == taps.scalars()
+    changed = {"params": MLP["params"] | {"out": jax.tree.map(lambda w: 2 * w, MLP["params"]["out"])}}
+    first = jaxtap.compare(by_gradient_call(mlp_loss, changed, X, reduce=jaxtap.rms), taps).differences[0]
+    assert (first.attribute, first.path) == ("weights", "Mlp/out")
