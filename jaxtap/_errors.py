@@ -4,8 +4,9 @@ import contextlib
 import contextvars
 import inspect
 import os
+import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import flax
 import jax
@@ -39,6 +40,29 @@ def noting_warnings() -> Iterator[list[str]]:
         yield _noted.get()
     finally:
         _noted.reset(token)
+
+
+class Forgiven:
+    """A user's callback whose exceptions cost one warning, and not the run."""
+
+    def __init__(self, fn: Callable[..., object]) -> None:
+        self.fn, self._has_failed = fn, False
+
+    def call(self, failure: str, *args: object) -> None:
+        """`failure` begins the warning."""
+        try:
+            self.fn(*args)
+        except Exception:
+            if not self._has_failed:
+                self._has_failed = True
+                self._report(failure)
+
+    @staticmethod
+    def _report(failure: str) -> None:
+        try:
+            warn(f"{failure}. The run goes on, and later errors are not shown.\n{traceback.format_exc()}")
+        except Warning:  # Warnings are set to be errors, and this one would end the run.
+            traceback.print_exc()
 
 
 def explain(error: BaseException, hint: str) -> None:

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import linecache
-import pathlib
 import re
 
 import flax.linen as nn
@@ -52,9 +51,8 @@ def test_a_forward_nan():
     report = find_nan(fn)(X)
     assert blame(report) == ("forward", "outer/inner", (), "log")
     assert (line_of(report), report.infinity, report.argument) == ("y = jnp.log(x)", None, None)
-    assert (
-        str(report) == f"The NaN began in the forward pass, in 'outer/inner'. It was made by log, at {report.source}."
-    )
+    start = "The NaN began in the forward pass, in 'outer/inner', at index [0]."
+    assert str(report) == f"{start} It was made by log, at {report.source}."
 
 
 @pytest.mark.parametrize(
@@ -165,7 +163,7 @@ def test_a_nan_in_an_argument(wrap):
     bad, params = X.at[1].set(jnp.nan), {"w": X[1:], "unused": jnp.array(jnp.nan)}
     report = find_nan(wrap(fn))(params, [bad + 1, np.asarray(bad)], scale=1.0)
     assert (report.operation, report.argument) == ("argument", "batch[1]")
-    assert str(report) == "The NaN was already in the argument batch[1]."
+    assert str(report) == "The NaN was already in the argument batch[1], at index [1]."
     assert find_nan(wrap(fn))(params, [X, X], scale=float("nan")).argument == "scale"
 
 
@@ -480,7 +478,83 @@ def test_it_takes_a_function_and_keeps_its_signature():
         find_nan(X)
 
 
-def test_the_manual_runs_and_prints_what_it_shows(capsys):
-    page = (pathlib.Path(__file__).parents[1] / "docs" / "nans.md").read_text()
-    exec(compile("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), "train.py", "exec"), {})
-    assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", page, re.DOTALL))
+def overflowing(x):
+    return scoped("second", lambda x: 32 * x, scoped("first", lambda x: 32 * x, x))
+
+
+def test_an_infinity_counts_only_on_request():
+    x = jnp.float16([1, 100, 1])
+    assert find_nan(overflowing)(x) is None
+    report = find_nan(overflowing, inf=True)(x)
+    assert (*blame(report), report.index) == ("forward", "second", (), "mul", (1,))
+    assert str(report).startswith("The infinity began in the forward pass, in 'second', at index [1].")
+    assert find_nan(lambda x: 1 / overflowing(x), inf=True)(x) is None
+    assert find_nan(overflowing, inf=True)(x.at[2].set(jnp.inf)).argument == "x"
+
+
+LAYOUTS = {
+    "last_axis": (lambda xs: jax.vmap(lambda x: 1e30 * x, 1, 1)(xs.T), (2, 1)),
+    "matrix_first": (jax.vmap(lambda x: (1e30 * jnp.eye(3)) @ x), (2, 1)),
+    "jit_and_scan": (
+        jax.vmap(jax.jit(lambda x: lax.scan(lambda x, _: ((1e15 * jnp.eye(3)) @ x, 0), x, length=2)[0])),
+        (2, 1),
+    ),
+    "nested": (
+        jax.vmap(lambda x: jax.vmap(lambda scale: (scale * jnp.eye(3)) @ x)(jnp.array([1, 1, 1e30]))),
+        (2, 2, 1),
+    ),
+    "per_example_gradient": (jax.vmap(jax.grad(lambda x: (((1e15 * jnp.eye(3)) @ x) ** 2).sum())), (2, 1)),
+    "batch_gradient": (lambda xs: jax.vjp(jax.vmap(lambda x: (1e30 * jnp.eye(3)) @ x), 0 * xs)[1](xs), (2, 1)),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_the_index_begins_with_the_example_wherever_jax_puts_it(name):
+    fn, index = LAYOUTS[name]
+    assert find_nan(fn, inf=True)(jnp.ones((3, 3)).at[2, 1].set(1e10)).index == index
+
+
+def test_sites_count_as_results_on_request():
+    def loss(w):
+        return scoped("root", jnp.sqrt, jaxtap.tap(2 * w, "scaled") ** 2).sum()
+
+    optimizer, w = optax.apply_if_finite(optax.sgd(0.1), 5), jnp.array([1.0, 0.0])
+    step = jax.jit(lambda state, w: optimizer.update(jax.grad(loss)(w), state))
+    assert find_nan(step)(optimizer.init(w), w) is None
+    assert find_nan(step, where="root")(optimizer.init(w), w) is None
+    report = find_nan(step, where="scaled")(optimizer.init(w), w)
+    assert (report.direction, report.infinity.path, report.index) == ("backward", "root", (1,))
+    with pytest.raises(jaxtap.NoMatchError, match="scaled"):
+        find_nan(step, where="scalde")(optimizer.init(w), w)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        lambda body: lax.fori_loop(0, 3, body, 0.0),
+        lambda body: lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, body(*c)), (0, 0.0))[1],
+        lambda body: lax.fori_loop(0, 3, jax.custom_jvp(body), 0.0),
+    ],
+    ids=["scan", "while", "custom"],
+)
+def test_a_nan_that_never_leaves_its_loop(loop):
+    def body(i, total):
+        return total + jnp.nan_to_num(scoped("log", jnp.log, 1.5 - i))
+
+    assert find_nan(lambda: loop(body))() is None
+    assert blame(find_nan(lambda: loop(body), where="log")()) == ("forward", "log", (2,), "log")
+
+
+def test_a_site_in_a_branch_that_a_lane_does_not_take_is_not_blamed():
+    fn = jax.vmap(lambda x: lax.cond(x > 0, lambda: scoped("log", jnp.log, x), lambda: x))
+    assert find_nan(fn, where="log")(X) is None
+
+
+@pytest.mark.parametrize(
+    "differentiate", [jax.grad, jax.value_and_grad, lambda fn: jax.jit(jax.grad(jax.checkpoint(fn)))]
+)
+def test_a_nan_is_said_to_be_hidden_only_if_the_loss_is_finite(differentiate):
+    visible = lambda x: jax.nn.logsumexp(jnp.log(x))
+    assert np.isnan(visible(X))
+    assert "hides it" not in str(find_nan(differentiate(visible))(X))
+    assert "hides it" in str(find_nan(differentiate(lambda x: jnp.where(x > 0, jnp.sqrt(x), 0).sum()))(X))

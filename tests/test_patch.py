@@ -753,3 +753,25 @@ def test_a_rule_that_calls_the_pullback_passes_on_what_custom_rules_log():
     wave = jax.named_scope("wave")(lambda x: jnp.sin(logged(x)))
     _, logs = jax.grad(patch(wave, backward={"wave": lambda call, g: call.pullback(2 * g)}), with_logs=True)(1.0)
     np.testing.assert_allclose(logs["seen"], 2 * np.cos(1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 1), (1, 2, 3), (4, 1, 1), (5, 1, 1, 3), (1, 4, 2, 3)])
+def test_a_replacement_broadcasts_over_examples_steps_and_features(shape):
+    replacement = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+    fn = jax.vmap(lambda xs: jax.lax.map(lambda x: jaxtap.tap(x, "x"), xs))
+    found = jaxtap.patch(fn, intermediates={"x": replacement})(jnp.ones((5, 4, 2, 3)))
+    assert_close(found, np.broadcast_to(replacement, (5, 4, 2, 3)))
+
+
+def test_a_number_replaces_every_step_of_a_while_loop_and_one_row_only_the_first():
+    fn = lambda: jax.lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, c[1] + jaxtap.tap(c[0], "i")), (0, 0))[1]
+    assert jaxtap.patch(fn, intermediates={"i": 10})() == 30
+    assert jaxtap.patch(fn, intermediates={"i": jnp.array([10])})() == 10 + 1 + 2
+
+
+def test_a_replacement_may_come_bare_for_the_only_array():
+    fn = lambda x: jaxtap.tap({"hidden": (x, None), "name": "block"}, "out")["hidden"][0]
+    found = jaxtap.patch(fn, intermediates={"out": 0.0})(jnp.ones(3, jnp.bfloat16))
+    assert (found.dtype, found.tolist()) == (jnp.bfloat16, [0, 0, 0])
+    with pytest.raises(ValueError, match="structure"):
+        jaxtap.patch(lambda x: jaxtap.tap((x, x + 1), "out"), intermediates={"out": 0.0})(jnp.ones(3))

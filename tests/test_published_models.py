@@ -1,6 +1,7 @@
 """The first calls that a user makes on transformers' and Keras's models, at tiny sizes. A warning fails them."""
 
 import warnings
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -127,14 +128,23 @@ def test_a_watched_call_keeps_the_mask_that_keras_ties_to_an_array():
     assert mean == taps.intermediates["head()"] == 1.5
 
 
-def test_each_layer_is_streamed_during_a_keras_fit():
+def watched(step, events):
+    def log(taps, _):
+        for kind in ("intermediates", "adjoints"):
+            events.extend(SimpleNamespace(kind=kind, path=path, value=x) for path, x in getattr(taps, kind).items())
+
+    return jaxtap.watch(step, log, reduce=None)
+
+
+@pytest.mark.parametrize("wrap", [lambda step, events: jaxtap.stream(step, events.append), watched])
+def test_each_layer_is_seen_during_a_keras_fit(wrap):
     import keras
 
     layers = [keras.layers.Dense(4, "tanh", name="hidden"), keras.layers.Dense(1, name="head")]
     model, events = keras.Sequential([keras.Input((3,)), *layers], name="net"), []
     model.compile(keras.optimizers.SGD(0.1), "mse")
     x, y, weights = np.asarray(normal(0, 4, 3)), np.asarray(normal(1, 4, 1)), model.get_weights()
-    model.train_step = jaxtap.stream(model.train_step, events.append)
+    model.train_step = wrap(model.train_step, events)
     model.fit(x, y, batch_size=2, shuffle=False, verbose=0)
     jax.effects_barrier()
 

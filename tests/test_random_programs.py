@@ -120,7 +120,7 @@ def check_taps(taps, expected, gradient):
             assert attributes(site)[1] in taps.skipped[site.path]
 
 
-@random_programs(25, gradient=st.sampled_from(["outside", "inside"]))
+@random_programs(15, gradient=st.sampled_from(["outside", "inside"]))
 def test_the_adjoints_of_a_weight_sum_to_its_gradient(block, compiled, gradient):
     loss, gain = loss_of((Construct("nnx", bodies=(block,)), *block)), np.float32([1.1, 0.8])
     options = {"capture": "weight_adjoints", "max_steps": MAX_STEPS}

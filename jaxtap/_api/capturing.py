@@ -8,8 +8,10 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
-from jaxtap._api.running import Job, Lowered, Marked, run
+from jaxtap._api.running import Job, Marked, run
 from jaxtap._api.wrapping import wraps
+from jaxtap._lowering.base import Lowered
+from jaxtap._lowering.kept_rows import Steps
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.outputs import lower_to_outputs
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
@@ -33,6 +35,7 @@ def transform(
     reduce: Reduce = None,
     max_steps: int | None = None,
     max_bytes: float | None = DEFAULT_MAX_BYTES,
+    steps: Steps = None,
 ) -> Callable[P, tuple[R, Taps]]: ...
 @overload
 def transform(
@@ -42,6 +45,7 @@ def transform(
     reduce: Reduce = None,
     max_steps: int | None = None,
     max_bytes: float | None = DEFAULT_MAX_BYTES,
+    steps: Steps = None,
 ) -> Callable[[Callable[P, R]], Callable[P, tuple[R, Taps]]]: ...
 def transform(
     fn: Any = None,
@@ -51,6 +55,7 @@ def transform(
     reduce: Reduce = None,
     max_steps: int | None = None,
     max_bytes: float | None = DEFAULT_MAX_BYTES,
+    steps: Steps = None,
 ) -> Any:
     """Makes a function also return the values inside it. Works as a decorator too, with or without options.
 
@@ -62,9 +67,11 @@ def transform(
             `Site`, or an iterable of these. By default, every site but ops and calls.
         capture: Which attributes of `Taps` to fill. By default, all but those about inputs and weights.
         reduce: A function of one array, or a dict of such. It runs at the site, for each loop step and `vmap`
-            example, so the whole value is never stored.
+            example, so the whole value is never stored. It may ask for `site`, `attribute`, `step` and `args` by
+            having parameters of those names.
         max_steps: How many rows to keep of each `while` loop. Without it, their sites are skipped.
         max_bytes: The largest capture to allow, per device, or `None` for any.
+        steps: Indices or a slice. Only those rows of each site's innermost loop are kept, in that order.
 
     Returns:
         A function that takes what `fn` takes, and returns its result and a `Taps`.
@@ -83,13 +90,14 @@ def transform(
         >>> taps.intermediates["hidden"].tolist()
         [2.0, 2.0]
     """
-    request = Request.checked(where, capture, reduce, max_steps, max_bytes)
+    request = Request.checked(where, capture, reduce, max_steps, max_bytes, steps)
     return functools.partial(_transform, request=request) if fn is None else _transform(fn, request)
 
 
-class _Capture(Job):
+class Capture(Job):
     def __init__(self, request: Request) -> None:
-        self.request, self.marking, self.options = request, request.needs, (request.reduce,)
+        self.request, self.marking = request, request.needs
+        self.options, self.asked = (request.reduce,), request.asked
 
     def mark(self, invocation: Invocation) -> Marked:
         return Marked(*survey_call(invocation, self.request.needs))
@@ -102,7 +110,7 @@ class _Capture(Job):
 
 
 def _transform(fn: Callable[..., Any], request: Request) -> Callable[..., tuple[Any, Taps]]:
-    job = _Capture(request)
+    job = Capture(request)
 
     @wraps(fn, "transform")
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:

@@ -12,9 +12,11 @@ from flax import nnx
 
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import Program, mark_all, trace, tracing
-from jaxtap._api.running import Job, Lowered, Marked, run
+from jaxtap._api.running import Job, Marked, run
 from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.observe import is_stateful
+from jaxtap._lowering.base import Lowered
+from jaxtap._lowering.kept_rows import Steps
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.outputs import lower_to_outputs
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
@@ -104,7 +106,8 @@ class _Gradient(Job):
         self.request, self.has_aux = request, has_aux
         self.wrt = tuple(positions[index] for index in variables)
         self.needs = request.needs | Needs(derivatives=True)
-        self.marking, self.options = (self.needs, self.wrt, has_aux, request.attributes), (request.reduce,)
+        self.marking = self.needs, self.wrt, has_aux, request.attributes
+        self.options, self.asked = (request.reduce,), request.asked
 
     def mark(self, invocation: Invocation) -> Marked:
         def call(arrays: Sequence[Any]) -> Any:
@@ -129,8 +132,8 @@ class _Gradient(Job):
         plan = make_plan(marked.survey, self.request, marked.details[2])
         capture = lower_to_outputs(marked.program.staged, plan, options)
 
-        def lowered(*arrays: Any) -> tuple[Any, Any]:
-            (outputs, gradients), taps = capture(*arrays)
+        def lowered(arrays: Sequence[Any], args: tuple[Any, ...]) -> tuple[Any, Any]:
+            (outputs, gradients), taps = capture(arrays, args)
             return outputs, (gradients, taps)
 
         return lowered
@@ -146,6 +149,7 @@ def value_and_grad_with_taps(
     reduce: Reduce = None,
     max_steps: int | None = None,
     max_bytes: float | None = DEFAULT_MAX_BYTES,
+    steps: Steps = None,
 ) -> Callable[..., tuple[Any, Taps]]:
     """Like `jax.value_and_grad`, and also returns the values inside `fn` and their adjoints.
 
@@ -158,6 +162,7 @@ def value_and_grad_with_taps(
         reduce: As for `transform`.
         max_steps: As for `transform`.
         max_bytes: As for `transform`.
+        steps: As for `transform`.
 
     Returns:
         A function that returns what `jax.value_and_grad(fn)` returns, and a `Taps`.
@@ -171,7 +176,7 @@ def value_and_grad_with_taps(
         >>> float(value), float(grad), float(taps.adjoints["y"])
         (9.0, 18.0, 6.0)
     """
-    request = Request.checked(where, capture, reduce, max_steps, max_bytes)
+    request = Request.checked(where, capture, reduce, max_steps, max_bytes, steps)
     is_single = not isinstance(argnums, Iterable)
     entries = tuple(map(_checked_argnum, argnums if isinstance(argnums, Iterable) else (argnums,)))
 
@@ -199,6 +204,7 @@ def grad_with_taps(
     reduce: Reduce = None,
     max_steps: int | None = None,
     max_bytes: float | None = DEFAULT_MAX_BYTES,
+    steps: Steps = None,
 ) -> Callable[..., tuple[Any, Taps]]:
     """Like `jax.grad`, and also returns the values inside `fn` and their adjoints.
 
@@ -214,6 +220,7 @@ def grad_with_taps(
         reduce: As for `transform`.
         max_steps: As for `transform`.
         max_bytes: As for `transform`.
+        steps: As for `transform`.
 
     Returns:
         A function that returns what `jax.grad(fn)` returns, and a `Taps`.
@@ -228,8 +235,17 @@ def grad_with_taps(
         (18.0, 6.0)
     """
     decorate = wraps(fn, "grad_with_taps")
-    options = {"where": where, "capture": capture, "reduce": reduce, "max_steps": max_steps, "max_bytes": max_bytes}
-    with_value = value_and_grad_with_taps(fn, argnums, has_aux, **options)
+    with_value = value_and_grad_with_taps(
+        fn,
+        argnums,
+        has_aux,
+        where=where,
+        capture=capture,
+        reduce=reduce,
+        max_steps=max_steps,
+        max_bytes=max_bytes,
+        steps=steps,
+    )
 
     @decorate
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:

@@ -168,12 +168,20 @@ class Invocation:
             parts.append(part if is_unchanged else template.fill(values))
         return parts, copies
 
+    def _with_arrays(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        traced = dict(zip(self.traced, arrays, strict=True))
+        return self.rebuilt([traced.get(index, leaf) for index, leaf in enumerate(self.leaves)])
+
+    def positional(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
+        """The positional arguments that the wrapper was given, with traced `arrays` in them."""
+        parts = self._with_arrays(arrays)[0]
+        return tuple(parts[1 + self.bound_args : len(parts) - len(self.keywords)])
+
     def call(
         self, arrays: Sequence[Any], check: Callable[[Any], Any] = lambda result: result
     ) -> tuple[list[Any], nnx_state.Packed]:
         """Calls the function on traced `arrays`. Returns the arrays of its result and of its changes, and the rest."""
-        traced = dict(zip(self.traced, arrays, strict=True))
-        parts, copies = self.rebuilt([traced.get(index, leaf) for index, leaf in enumerate(self.leaves)])
+        parts, copies = self._with_arrays(arrays)
         _frontends.adopt(parts)
         watch = nnx_state.Watch(copies if self.copies_objects else [])
         fn, *args = parts[: len(parts) - len(self.keywords)]

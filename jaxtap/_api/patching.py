@@ -7,9 +7,11 @@ import jax
 
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
-from jaxtap._api.running import Job, Lowered, Marked, run
+from jaxtap._api.running import Job, Marked, run
 from jaxtap._api.wrapping import wraps
 from jaxtap._lowering.backward_rules import BackwardRule
+from jaxtap._lowering.base import Lowered
+from jaxtap._lowering.extras import asked_by, check_names
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.patches import find_targets, lower_to_edits
 from jaxtap._sites.selection import Matcher, needs_of
@@ -24,16 +26,24 @@ class _Patch(Job):
     def __init__(self, entries: Sequence[tuple[str, Matcher, Any]], needs: Needs) -> None:
         self.entries = [(keyword, matcher) for keyword, matcher, _ in entries]
         self.options = [edit for _, _, edit in entries]
+        self.asked_by_each = tuple(asked_by([edit], _values_for(keyword)) for keyword, _, edit in entries)
+        self.asked = tuple(name for names in self.asked_by_each for name in names)
         self.marking = self.needs = needs | needs_of(matcher for _, matcher in self.entries)
 
     def mark(self, invocation: Invocation) -> Marked:
         return Marked(*survey_call(invocation, self.needs))
 
     def key(self, marked: Marked) -> Hashable:
-        return find_targets(marked.survey, self.entries), tuple(map(callable, self.options))
+        return find_targets(marked.survey, self.entries), tuple(map(callable, self.options)), self.asked_by_each
 
     def lower(self, marked: Marked, options: Options) -> Lowered:
-        return lower_to_edits(marked.program.staged, marked.survey, find_targets(marked.survey, self.entries), options)
+        targets = find_targets(marked.survey, self.entries)
+        return lower_to_edits(marked.program.staged, marked.survey, targets, self.asked_by_each, options)
+
+
+def _values_for(keyword: str) -> int:
+    """How many positional arguments an edit gets."""
+    return 2 if keyword == "backward" else 1
 
 
 def _checked(keyword: str, edits: Mapping[Any, Any] | None) -> list[tuple[str, Matcher, Any]]:
@@ -46,6 +56,7 @@ def _checked(keyword: str, edits: Mapping[Any, Any] | None) -> list[tuple[str, M
             raise TypeError(f"`{keyword}` must map {matcher} to {wanted}, not to {type(edit).__name__}.")
         if not callable(edit) and not all(is_array(leaf) or is_number(leaf) for leaf in jax.tree.leaves(edit)):
             raise TypeError(f"`{keyword}` maps {matcher} to {edit!r}. A replacement must be made of arrays.")
+        check_names(edit, f"The `{keyword}` edit for {matcher}", _values_for(keyword))
     return entries
 
 
@@ -61,8 +72,8 @@ def patch(
     """Edits the values or the gradients inside a function.
 
     Each keyword maps patterns, or any other entries of `where`, to edits. An edit is a function of the value, or a
-    replacement shaped as `Taps` would hold it. A function with a parameter `step` that has no default also gets
-    the tuple of loop indices. Edits of one site apply in dict order.
+    replacement that broadcasts to the shape that `Taps` would hold. A function may ask for `site`, `attribute`, `step`
+    and `args` by having parameters of those names. Edits of one site apply in dict order.
 
     Args:
         fn: Any JAX function, or an NNX or Equinox module.

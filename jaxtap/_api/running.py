@@ -24,15 +24,13 @@ from jaxtap._errors import noting_warnings, warn
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Value, stage
 from jaxtap._interpreter.dispatch import Executable, as_arrays
+from jaxtap._lowering.base import Lowered
 from jaxtap._lowering.edits import KeptValueError
 from jaxtap._lowering.options import Options, Recorder, Traces, Use
 from jaxtap._sites import session
 from jaxtap._sites.survey import Survey
 
 _MOST_MARKED, _MOST_LOWERED = 16, 64
-
-# Takes the traced arguments. Returns the arrays that a `Packed` lacks, and whatever the wrapper adds.
-Lowered = Callable[..., tuple[Any, Any]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,6 +48,7 @@ class Job:
 
     marking: Hashable  # All that `mark` depends on, beside the function and its arguments.
     options: Sequence[Any] = ()  # The user's functions and arrays that become part of the program.
+    asked: tuple[str, ...] = ()  # What any of them asks for beside its value.
 
     def mark(self, invocation: Invocation) -> Marked:
         raise NotImplementedError
@@ -95,11 +94,23 @@ def run(job: Job, invocation: Invocation) -> tuple[Any, Any]:
     with session.room_to_recurse, session.interpreting():
         marked, is_kept = _marked(job, invocation)
         if compat.staging_trace() is not None:  # Straight into the enclosing jaxpr, which saves a pass.
-            outputs, added = as_arrays(job.lower(marked, Options(job.options))(*invocation.arrays))
+            outputs, added = as_arrays(_lowered(job, marked, invocation, Options(job.options))(*invocation.arrays))
         else:
             executable, consts = _executable(job, marked, invocation, job.key(marked) if is_kept else None)
             outputs, added = executable(consts, invocation.arrays)
     return invocation.result(outputs, marked.program.packed), added
+
+
+def prepare(job: Job, invocation: Invocation) -> None:
+    """Raises what a call outside any `jit` would raise before it runs, and keeps what it would keep."""
+    with session.room_to_recurse, session.interpreting():
+        marked, is_kept = _marked(job, invocation)
+        _executable(job, marked, invocation, job.key(marked) if is_kept else None)
+
+
+def _lowered(job: Job, marked: Marked, invocation: Invocation, options: Options) -> Callable[..., tuple[Any, Any]]:
+    lowered = job.lower(marked, options)
+    return lambda *arrays: lowered(arrays, invocation.positional(arrays) if "args" in job.asked else ())
 
 
 def _marked(job: Job, invocation: Invocation) -> tuple[Marked, bool]:
@@ -123,7 +134,7 @@ def _marked(job: Job, invocation: Invocation) -> tuple[Marked, bool]:
 def _executable(
     job: Job, marked: Marked, invocation: Invocation, key: Hashable | None
 ) -> tuple[Executable, list[Value]]:
-    traces, key = Traces(job.options), key and (key, compat.derivative_order())
+    traces, key = Traces(job.options), key and (key, job.asked, compat.derivative_order())
     for lowering in list(marked.lowerings):
         if key is not None and lowering.key == key and lowering.fits(traces):
             for message in lowering.warnings:
@@ -132,7 +143,7 @@ def _executable(
     try:
         lowering = _lower(job, marked, invocation, key, traces)
     except KeptValueError:  # One edit hands a value to another, so they cannot be traced apart.
-        program = stage(job.lower(marked, Options(job.options)), invocation.avals)
+        program = stage(_lowered(job, marked, invocation, Options(job.options)), invocation.avals)
         return Executable(program), program.consts
     if key is not None:
         marked.lowerings.appendleft(lowering)
@@ -142,7 +153,7 @@ def _executable(
 def _lower(job: Job, marked: Marked, invocation: Invocation, key: Hashable, traces: Traces) -> _Lowering:
     recorder = Recorder(traces)
     with noting_warnings() as warnings:
-        program = stage(job.lower(marked, recorder), invocation.avals)
+        program = stage(_lowered(job, marked, invocation, recorder), invocation.avals)
     indices = {id(const): index for index, const in enumerate(program.consts)}
     uses = [
         (use, traced.fingerprint, [indices.get(id(stand_in)) for stand_in in stand_ins])

@@ -6,14 +6,16 @@ from typing import Any, ParamSpec, TypeVar
 
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
-from jaxtap._api.running import Job, Lowered, Marked, run
+from jaxtap._api.running import Job, Marked, run
 from jaxtap._api.wrapping import wraps
 from jaxtap._interpreter import compat
+from jaxtap._lowering.base import Lowered
 from jaxtap._lowering.callbacks import Delivery, lower_to_callbacks
 from jaxtap._lowering.events import Event, Listener
+from jaxtap._lowering.extras import asked_by, check_names
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Request, make_plan, positive_count
-from jaxtap._lowering.values import Reduce, fixed_part
+from jaxtap._lowering.values import Reduce, fixed_part, reducers_in
 from jaxtap._paths import listed
 from jaxtap._sites.selection import Where
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, VALUES
@@ -26,6 +28,7 @@ class _Stream(Job):
     def __init__(self, request: Request, delivery: Delivery) -> None:
         self.request, self.delivery = request, delivery
         self.marking, self.options = request.needs, (request.reduce, delivery.when)
+        self.asked = asked_by([*reducers_in(request.reduce), delivery.when])
 
     def mark(self, invocation: Invocation) -> Marked:
         return Marked(*survey_call(invocation, self.request.needs, tracks_lanes=True))
@@ -39,7 +42,7 @@ class _Stream(Job):
             self.request.key(marked.survey),
             delivery.listener,
             delivery.every,
-            delivery.when is None,
+            None if delivery.when is None else asked_by([delivery.when]),
             delivery.buffer,
         )
 
@@ -55,7 +58,7 @@ def stream(
     capture: str | Sequence[str] | None = None,
     reduce: Reduce = None,
     every: int | None = None,
-    when: Callable[[Any], Any] | None = None,
+    when: Callable[..., Any] | None = None,
     buffer: int | None = None,
 ) -> Callable[P, R]:
     """Makes a function send the values inside it to the host as it runs: one `Event` per site, kind, step and shard.
@@ -71,7 +74,7 @@ def stream(
         reduce: As for `transform`.
         every: Keep only steps 0, `every`, 2 * `every` and so on of the innermost loop.
         when: Takes the whole reduced value and returns one boolean, on the device. An event is sent if that holds
-            in any `vmap` lane.
+            in any `vmap` lane. It may ask for more, as a reducer may.
         buffer: How many events of a site to gather on the device before sending them. With 1, each is sent as it
             happens. By default, 512 or what fits in 1 MiB.
 
@@ -96,10 +99,12 @@ def stream(
     request = dataclasses.replace(Request.checked(where, capture, reduce), streams=True)
     if not any(map(request.wants, ADJOINT_OF)):
         raise ValueError(f"`capture` names no kind of event. Choose from {listed(VALUES + ADJOINTS)}.")
-    every, buffer = positive_count("every", every), positive_count("buffer", buffer)
+    every = None if every is None else positive_count("every", every)
+    buffer = None if buffer is None else positive_count("buffer", buffer)
     for name, value in (("on_event", on_event), ("when", when)):
         if value is not None and not callable(value):
             raise TypeError(f"`{name}` must be a function of one argument, and is a {type(value).__name__}.")
+    check_names(when, "`when`")
     job = _Stream(request, Delivery(Listener(print if on_event is None else on_event), every, when, buffer))
 
     @decorate

@@ -311,6 +311,11 @@ def staging_trace() -> object | None:
     return next((trace for trace in _traces() if isinstance(trace, partial_eval.DynamicJaxprTrace)), None)
 
 
+def is_tracing() -> bool:
+    """Whether any transformation is running."""
+    return not isinstance(core.trace_ctx.trace, core.EvalTrace)
+
+
 def is_staging() -> bool:
     """Whether primitives go straight into a jaxpr."""
     return isinstance(core.trace_ctx.trace, partial_eval.DynamicJaxprTrace)

@@ -49,6 +49,7 @@ class Context(NamedTuple):
     steps: tuple[Value, ...] = ()
     guards: tuple[Guard, ...] = ()
     operands: Any = None
+    arguments: Sequence[Value] = ()  # The arrays of the wrapped call, if an option asks for them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,10 +71,10 @@ class Frame:
 
     def inside(self, body: int = 0, *, step: Value | None = None, guard: Guard | None = None) -> Frame:
         """The frame for a body of the current equation, with an empty harvest."""
-        steps, guards, operands = self.context
+        steps, guards, *rest = self.context
         steps = steps if step is None else (*steps, step)
         guards = guards if guard is None else (*guards, guard)
-        return Frame((*self.position, body), Context(steps, guards, operands))
+        return Frame((*self.position, body), Context(steps, guards, *rest))
 
 
 class Store:

@@ -21,6 +21,7 @@ from jaxtap._lowering.backward_taps import is_zero, reverse_mode_only
 from jaxtap._lowering.batched_rules import Batch, Pullback
 from jaxtap._lowering.edits import conformed, leaves_like
 from jaxtap._lowering.events import is_send
+from jaxtap._lowering.extras import Extras, call_with
 from jaxtap._lowering.options import Options
 from jaxtap._sites.labels import Label, hidden
 from jaxtap._sites.session import interpreting, running_user_code
@@ -44,7 +45,7 @@ class BackwardCall:
     pullback: Callable[[Any], tuple[Any, Any]]
 
 
-BackwardRule = Callable[[BackwardCall, Any], tuple[Any, Any]]
+BackwardRule = Callable[..., tuple[Any, Any]]  # Takes a `BackwardCall`, an adjoint, and what it asks for.
 
 
 def _adjoint_or_none(cotangent: Any, primal: Any) -> Any:
@@ -76,7 +77,7 @@ class CustomDerivative:
     batch: Batch  # How the function's own `vmap`s batch the site.
 
     def __call__(
-        self, options: Options, region: Staged, inputs: list[Any], weights: list[Any], rest: list[Any]
+        self, options: Options, extras: Extras, region: Staged, inputs: list[Any], weights: list[Any], rest: list[Any]
     ) -> tuple[Any, Any]:
         """Runs a site's equations with the rule as their derivative.
 
@@ -100,10 +101,11 @@ class CustomDerivative:
         adjoint_avals = [aval.to_ct_aval() if is_inexact(aval) else None for aval in output_avals]
         avals, structure = jax.tree.flatten((jax.tree.map(jax.typeof, operands), output_avals, adjoint_avals))
 
-        def apply_rule(values: Sequence[Any], *leaves: Any) -> Any:
-            return self._apply_rule(values[self.rule], rerun, *structure.unflatten(leaves))
+        def apply_rule(values: Sequence[Any], extras: Extras, *leaves: Any) -> Any:
+            rule = functools.partial(call_with, extras, values[self.rule])
+            return self._apply_rule(rule, rerun, *structure.unflatten(leaves))
 
-        rule = stage(functools.partial(options.call, object(), apply_rule), avals)
+        rule = stage(functools.partial(options.call, object(), apply_rule, extras), avals)
         closure, rule = rule.consts, rule.with_consts([])
 
         tied = [index for index, weight in enumerate(weights) if sum(weight is other for other in weights) > 1]

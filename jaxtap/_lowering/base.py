@@ -12,10 +12,17 @@ from jaxtap._interpreter.constructs import Construct, Kind, construct_of
 from jaxtap._interpreter.core import Context, Frame, Harvest, Interpreter, Position, Staged, bind
 from jaxtap._interpreter.derivative_rules import call_with_derivative, call_with_vjp, is_jvp_call, jvp_of
 from jaxtap._interpreter.stripping import without
+from jaxtap._lowering.extras import Extras
 from jaxtap._sites import marks
 from jaxtap._sites.labels import hidden
+from jaxtap._sites.selection import describe
 from jaxtap._sites.session import begin_marking
+from jaxtap._sites.survey import Node
+from jaxtap._sites.trees import cut, is_array
 
+# Takes the traced arguments, and the positional ones as they were given if an option asks for them. Returns the
+# program's results, and whatever the wrapper adds.
+Lowered = Callable[[Sequence[Any], tuple[Any, ...]], tuple[Any, Any]]
 # Takes the operands of a mark. At a gate it returns them, perhaps changed.
 Action = Callable[[list[Any], Frame], Any]
 
@@ -29,9 +36,23 @@ class Lowering(Interpreter):
         self.before: dict[Position, list[Action]] = defaultdict(list)
         self.after: dict[Position, list[Action]] = defaultdict(list)
 
-    def evaluate(self, program: Staged, args: Sequence[Any], operands: Any = None) -> tuple[Any, Harvest]:
-        frame = Frame(context=Context(operands=operands))
-        return program.tree.unflatten(self.run(program.jaxpr, [*program.consts, *args], frame)), frame.reap()
+    def evaluate(
+        self, program: Staged, arrays: Sequence[Any], args: tuple[Any, ...], operands: Any = None
+    ) -> tuple[Any, Harvest]:
+        """Runs `program` on `arrays`. `args` is for the options that ask for it."""
+        arguments, self._args = cut(args, is_array)
+        frame = Frame(context=Context(operands=operands, arguments=arguments))
+        return program.tree.unflatten(self.run(program.jaxpr, [*program.consts, *arrays], frame)), frame.reap()
+
+    def extras(self, asked: Sequence[str], node: Node, attribute: str, context: Context) -> Extras:
+        """What the options at one site have asked for."""
+        answers = {
+            "site": lambda: describe(node),
+            "attribute": lambda: attribute,
+            "step": lambda: tuple(context.steps),
+            "args": lambda: self._args.fill(context.arguments),
+        }
+        return {name: answers[name]() for name in asked}
 
     def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
         return frame.position in self.containers

@@ -16,15 +16,17 @@ from jax.interpreters import ad
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, kind_of
-from jaxtap._interpreter.core import Frame, Harvest, Staged, Store, stage
+from jaxtap._interpreter.core import Context, Frame, Harvest, Staged, Store, stage
 from jaxtap._interpreter.derivative_rules import call_with_derivative, jvp_of
 from jaxtap._interpreter.lanes import lane_max
 from jaxtap._lowering.backward_taps import tap_backward
-from jaxtap._lowering.base import Lowering
+from jaxtap._lowering.base import Lowered, Lowering
 from jaxtap._lowering.events import Block, Channel, Listener, send
+from jaxtap._lowering.extras import Extras, asked_by, call_with
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Item, Plan
 from jaxtap._lowering.values import LeafLayout, per_example
+from jaxtap._reducers.binned import without_edges
 from jaxtap._reducers.operands import settled
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.trees import is_key
@@ -39,7 +41,7 @@ class Delivery:
 
     listener: Listener
     every: int | None
-    when: Callable[[Any], Any] | None
+    when: Callable[..., Any] | None
     buffer: int | None
 
 
@@ -125,6 +127,7 @@ class _Streamer(Lowering):
     def __init__(self, plan: Plan, delivery: Delivery, options: Options) -> None:
         super().__init__(plan.survey.containers)
         self.delivery, self.options = delivery, options  # The reducer, and `when`.
+        self.asked_by_reducer, self.asked_by_when = plan.request.asked, asked_by([delivery.when])
         self.routes: list[_Route] = []
         mapped_outside = jax.sharding.get_abstract_mesh().manual_axes
         for item in plan.items:
@@ -166,7 +169,7 @@ class _Streamer(Lowering):
     def _record(self, item: Item, key: int, operands: list[Any], frame: Frame) -> None:
         route, steps = self.routes[key], frame.context.steps
         with hidden():
-            row, is_due = self._row(item, item.layouts[0], operands, steps, route.channel)
+            row, is_due = self._row(item, item.layouts[0], operands, frame.context, route.channel)
             is_sent_at_once = self.delivery.buffer == 1 and is_due is True
             if len(steps) > route.unbuffered_loops and not is_sent_at_once:
                 frame.harvest[key] = row
@@ -178,12 +181,12 @@ class _Streamer(Lowering):
         mark = value.mark.keep(value.mark.gated)
         leaves, guards, _ = mark.split(operands)
 
-        def on_adjoint(adjoints: dict[int, Any], context: Any) -> dict[int, Any]:
-            steps, guards = context
+        def on_adjoint(adjoints: dict[int, Any], saved: Any) -> dict[int, Any]:
+            context, guards = saved
             reached = sorted(adjoints)
             layout = LeafLayout(dataclasses.replace(value, mark=mark.keep(reached)), item.layouts[0].levels)
             with hidden():
-                row, is_due = self._row(item, layout, [*map(adjoints.get, reached), *guards], steps, channel)
+                row, is_due = self._row(item, layout, [*map(adjoints.get, reached), *guards], context, channel)
                 _flush([(channel, row)], is_due)
             return adjoints
 
@@ -192,21 +195,23 @@ class _Streamer(Lowering):
             "Pass capture=('intermediates', 'carries') to stream, or put the jvp inside the streamed function."
         )
         with hidden():
-            return [*tap_backward(leaves, (frame.context.steps, guards), on_adjoint, message), *guards]
+            return [*tap_backward(leaves, (frame.context, guards), on_adjoint, message), *guards]
 
     def _row(
-        self, item: Item, layout: LeafLayout, operands: Sequence[Any], steps: Sequence[Any], channel: Channel
+        self, item: Item, layout: LeafLayout, operands: Sequence[Any], context: Context, channel: Channel
     ) -> tuple[Block, Any]:
         """A block of one row, and whether that row is an event."""
-        mark, levels = layout.record.mark, layout.all_levels
+        mark, levels, steps = layout.record.mark, layout.all_levels, context.steps
+        context = context._replace(arguments=jax.lax.stop_gradient(context.arguments))
         # An event has one shape, so here a leaf gets every lane that the others have.
         layout = dataclasses.replace(layout, levels=tuple(None if each is None else levels for each in layout.levels))
         operands = [jax.lax.stop_gradient(settled(operand)) for operand in operands]
-        value = layout.leaves(operands, self.options, str(item))
+        extras = self.extras(self.asked_by_reducer, item.node, item.attribute, context)
+        value, _ = without_edges(layout.leaves(operands, self.options, str(item), extras))
         ran = layout.mask(operands, levels)
         conditions = []
         if mark.guards or self.delivery.when is not None:
-            passes = ran if self.delivery.when is None else ran & self._passes(item, value, sum(levels))
+            passes = ran if self.delivery.when is None else ran & self._passes(item, value, sum(levels), context)
             conditions.append(lane_max(jnp.any(passes)))
         if steps and self.delivery.every not in (None, 1):
             conditions.append(steps[-1] % self.delivery.every == 0)
@@ -219,20 +224,21 @@ class _Streamer(Lowering):
         row = Block(jnp.asarray(is_due, np.int32), *jax.tree.map(as_row, (indices, ran, value)))
         return jax.tree.map(lambda leaf: compat.vary(leaf, frozenset(channel.mesh_axes)), row), is_due
 
-    def _passes(self, item: Item, value: Any, lanes: int) -> Any:
+    def _passes(self, item: Item, value: Any, lanes: int, context: Context) -> Any:
         template = item.layouts[0].record.mark.template
 
-        def checked(when: Callable[[Any], Any], example: Any) -> Any:
-            verdict = jnp.asarray(when(template.present(example)))
+        def checked(when: Callable[..., Any], extras: Extras, example: Any) -> Any:
+            verdict = jnp.asarray(call_with(extras, when, template.present(example)))
             if verdict.shape or verdict.dtype != np.bool_:
                 raise TypeError(f"it returned {verdict.dtype}{list(verdict.shape)}")
             return verdict
 
-        def verdicts(values: Sequence[Any], value: Any) -> Any:
-            return per_example(functools.partial(checked, values[1]), lanes)(value)
+        def verdicts(values: Sequence[Any], value: Any, extras: Extras) -> Any:
+            return per_example(functools.partial(checked, values[1], extras), lanes)(value)
 
+        extras = self.extras(self.asked_by_when, item.node, item.attribute, context)
         try:
-            return self.options.call(("when", str(item)), verdicts, value)
+            return self.options.call(("when", str(item)), verdicts, value, extras)
         except Exception as error:
             raise ValueError(
                 f"`when` failed on {item}: {type(error).__name__}: {error}\nIt must be a JAX function that takes the "
@@ -240,9 +246,7 @@ class _Streamer(Lowering):
             ) from error
 
 
-def lower_to_callbacks(
-    program: Staged, plan: Plan, delivery: Delivery, options: Options
-) -> Callable[..., tuple[Any, None]]:
+def lower_to_callbacks(program: Staged, plan: Plan, delivery: Delivery, options: Options) -> Lowered:
     """A function that returns the results of `program`, and sends its taps to the host."""
     streamer = _Streamer(plan, delivery, options)
-    return lambda *args: (streamer.evaluate(program, args)[0], None)
+    return lambda arrays, args: (streamer.evaluate(program, arrays, args)[0], None)

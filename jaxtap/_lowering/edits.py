@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import inspect
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,10 +15,11 @@ from jax.core import Tracer
 
 from jaxtap._errors import explain
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.constructs import Axis, Kind
+from jaxtap._interpreter.constructs import LOOPS, Axis, Kind
 from jaxtap._interpreter.core import Context
 from jaxtap._interpreter.lanes import select_leading
 from jaxtap._interpreter.primitives import cast_weakly
+from jaxtap._lowering.extras import Extras, call_with
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.values import lanes_back, lanes_first
 from jaxtap._sites.enclosures import Enclosure
@@ -81,14 +82,6 @@ def _unreached(mark: MarkParams) -> list[int]:
     return [index for index in mark.gated if index not in mark.present and is_inexact(mark.avals[index])]
 
 
-def _takes_step(fn: Any) -> bool:
-    try:
-        parameter = inspect.signature(fn).parameters.get("step")
-    except (TypeError, ValueError):
-        return False
-    return parameter is not None and parameter.default is parameter.empty
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Edit:
     """One of the options of `patch`, at one gate."""
@@ -96,17 +89,18 @@ class Edit:
     index: int  # Among the options.
     what: str  # Names the edit and its site, to begin a message.
     enclosure: Enclosure
+    extras: Callable[[Context], Extras]
 
     def __call__(self, options: Options, mark: MarkParams, leaves: Sequence[Any], context: Context) -> list[Any]:
         """The new operands of a gate whose leaves are `leaves`. The context's operands are the replacements."""
-        steps = tuple(context.steps)
-        if self.index in context.operands:
-            return _Change(None, self.what, self.enclosure).apply(mark, leaves, steps, context.operands[self.index])
+        what, index, enclosure = self.what, self.index, self.enclosure  # A kept use must not hold the lowering.
+        if index in context.operands:
+            return _Change(None, what, enclosure).apply(mark, leaves, context.steps, context.operands[index])
 
-        def edited(values: Sequence[Any], leaves: Sequence[Any], steps: Sequence[Any]) -> list[Any]:
-            return _Change(values[self.index], self.what, self.enclosure).apply(mark, leaves, steps)
+        def edited(values: Sequence[Any], leaves: Sequence[Any], extras: Extras) -> list[Any]:
+            return _Change(functools.partial(call_with, extras, values[index]), what, enclosure).apply(mark, leaves)
 
-        return options.call((self.index, self.what), edited, list(leaves), steps)
+        return options.call((index, what), edited, list(leaves), self.extras(context))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,19 +110,16 @@ class _Change:
     enclosure: Enclosure
 
     def apply(
-        self, mark: MarkParams, leaves: Sequence[Any], steps: Sequence[Any], replacement: Any = None
+        self, mark: MarkParams, leaves: Sequence[Any], steps: Sequence[Any] = (), replacement: Any = None
     ) -> list[Any]:
         lanes = mark.lanes[: len(leaves)]
         old = list(map(lanes_first, leaves, lanes))
         # What an edit computes gets a path component of its own, so that it renumbers no site of the model.
         with jax.named_scope(Label.group("edit")), compat.own_tracebacks():
-            if callable(self.change):
-                new = self._mapped(mark, old, tuple(steps))
-            else:
-                new = self._replaced(mark, old, steps, replacement)
+            new = self._mapped(mark, old) if callable(self.change) else self._replaced(mark, old, steps, replacement)
         return list(map(lanes_back, new, lanes))
 
-    def _mapped(self, mark: MarkParams, leaves: list[Any], steps: tuple[Any, ...]) -> list[Any]:
+    def _mapped(self, mark: MarkParams, leaves: list[Any]) -> list[Any]:
         def one_example(*examples: Any) -> tuple[Any, ...]:
             present = dict(zip(mark.present, examples, strict=True))
             unreached = _unreached(mark)
@@ -136,7 +127,7 @@ class _Change:
             with jax.ensure_compile_time_eval() if unreached else contextlib.nullcontext():
                 zeros = {index: jnp.zeros(mark.avals[index].shape, mark.avals[index].dtype) for index in unreached}
                 given = [(dict(mark.constants) | zeros | present).get(index) for index in range(len(mark.avals))]
-                new = leaves_like(mark.template, self._call(mark.template.present(given), steps), self.what)
+                new = leaves_like(mark.template, self._call(mark.template.present(given)), self.what)
             self._check_absent(mark, new)
             return tuple(conformed(new[index], jax.typeof(old), self.what) for index, old in present.items())
 
@@ -151,11 +142,11 @@ class _Change:
                 explain(error, f"jaxtap: {self.what} mixes a batched leaf into one that vmap does not batch.")
             raise
 
-    def _call(self, value: Any, steps: tuple[Any, ...]) -> Any:
+    def _call(self, value: Any) -> Any:
         known = set(map(id, compat.escaped_constants()))
         try:
             with running_user_code():
-                result = self.change(value, **({"step": steps} if _takes_step(self.change) else {}))
+                result = self.change(value)
         except jax.errors.UnexpectedTracerError as error:
             raise KeptValueError(f"{self.what} {_LEAKED}") from error
         except Exception as error:
@@ -185,40 +176,47 @@ class _Change:
                 )
 
     def _replaced(self, mark: MarkParams, leaves: list[Any], steps: Sequence[Any], replacement: Any) -> list[Any]:
-        rows = leaves_like(mark.template, replacement, self.what)
+        if (is_array(replacement) or is_number(replacement)) and len(mark.present) == 1:  # It may come bare.
+            rows = [replacement if index in mark.present else None for index in range(len(mark.avals))]
+        else:
+            rows = leaves_like(mark.template, replacement, self.what)
         self._check_absent(mark, rows)
         return [
             old if rows[index] is None else self._row(rows[index], old, levels_of(lanes), steps)
             for index, old, lanes in zip(mark.present, leaves, mark.lanes, strict=False)
         ]
 
-    def _check_rows(self, rows: Any, axes: Sequence[Axis], aval: Any) -> None:
+    def _check_rows(self, given: tuple[int, ...], axes: Sequence[Axis], aval: Any) -> None:
         sizes = iter(aval.shape)  # Those of the `vmap`s come first.
         shape = [next(sizes) if axis.kind is Kind.VMAP else axis.size for axis in axes] + list(sizes)
-        if len(shape) != rows.ndim or any(size not in (None, n) for size, n in zip(shape, rows.shape, strict=True)):
+        pairs = zip(reversed(shape), reversed(given), strict=False)
+        if len(given) > len(shape) or any(size is not None and n not in (1, size) for size, n in pairs):
             raise ValueError(
-                f"{self.what} has the shape {list(rows.shape)}, but Taps would hold {shape}, with a row for each step "
-                "or shard. Give it that shape, or give a function."
+                f"{self.what} has the shape {list(given)}, which does not broadcast to the {shape} that Taps would "
+                "hold, with a row for each step, example or shard. Give it that shape, or give a function."
             )
 
     def _row(self, rows: Any, old: Any, levels: Sequence[bool], steps: Sequence[Any]) -> Any:
         """This step's and this shard's part of a replacement. Past its last row, a `while` loop goes unedited."""
         axes, aval = self.enclosure.leading_axes(levels), jax.typeof(old)
-        if all(axis.kind is Kind.VMAP for axis in axes) or not is_array(rows):
-            if any(axis.kind is not Kind.VMAP for axis in axes) and is_number(rows):
-                raise ValueError(f"{self.what} is one number, but needs a row for each step. Or give a function.")
-            return conformed(rows, aval, self.what)
-        self._check_rows(rows, axes, aval)
-        if rows.size == 0:
+        if not (is_array(rows) or is_number(rows)):
+            return conformed(rows, aval, self.what)  # Raises.
+        self._check_rows(np.shape(rows), axes, aval)
+        if np.size(rows) == 0:
             return old
+        own_axes = aval.ndim - sum(axis.kind is Kind.VMAP for axis in axes)
+        absent = len(axes) + own_axes - np.ndim(rows)  # It is the same all along these first axes.
         step, is_covered, position = iter(steps), None, 0
-        for axis in axes:
+        for number, axis in enumerate(axes):
+            index = next(step) if axis.kind in LOOPS else None
+            if number < absent:
+                continue
             if axis.kind is Kind.VMAP:
                 position += 1
                 continue
-            index = _shard_index(axis, aval) if axis.kind is Kind.SHARD_MAP else next(step)
             if axis.kind is Kind.WHILE:
                 is_covered = (index < rows.shape[position]) & (True if is_covered is None else is_covered)
+            index = 0 if rows.shape[position] == 1 else _shard_index(axis, aval) if index is None else index
             rows = jax.lax.dynamic_index_in_dim(jnp.asarray(rows), index, position, keepdims=False)
-        new = conformed(rows, aval, self.what)
+        new = conformed(rows if np.shape(rows) == aval.shape else jnp.broadcast_to(rows, aval.shape), aval, self.what)
         return new if is_covered is None else select_leading(is_covered, new, old)

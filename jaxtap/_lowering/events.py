@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import threading
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 from jax.sharding import PartitionSpec
 
-from jaxtap._errors import warn
+from jaxtap._errors import Forgiven
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.effect import stay_in_loop, tap_effect
 from jaxtap._sites.trees import Template
@@ -65,35 +64,22 @@ class Listener:
     """Calls the user's function with one event at a time, whichever thread they arrive on."""
 
     def __init__(self, on_event: Callable[[Event], object]) -> None:
-        self._on_event, self._has_failed, self._lock = on_event, False, threading.RLock()
+        self._on_event, self._lock = Forgiven(on_event), threading.RLock()
 
     def __eq__(self, other: object) -> bool:
         """Wrappers with the same `on_event` can share a compiled program."""
-        return isinstance(other, Listener) and _is_same_function(self._on_event, other._on_event)
+        return isinstance(other, Listener) and _is_same_function(self._on_event.fn, other._on_event.fn)
 
     def __hash__(self) -> int:
-        return id(getattr(self._on_event, "__self__", self._on_event))
+        return id(getattr(self._on_event.fn, "__self__", self._on_event.fn))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Listener, (self._on_event,)
+        return Listener, (self._on_event.fn,)
 
-    def deliver(self, events: Sequence[Event]) -> None:
+    def deliver(self, events: Sequence[Event], failure: str) -> None:
         with self._lock:
             for event in events:
-                try:
-                    self._on_event(event)
-                except Exception:
-                    self._report(event)
-
-    def _report(self, event: Event) -> None:
-        if self._has_failed:
-            return
-        self._has_failed = True
-        message = f"on_event raised for {event.kind}[{event.path!r}]. The run goes on, and later errors are not shown."
-        try:
-            warn(f"{message}\n{traceback.format_exc()}")
-        except Warning:  # Warnings are set to be errors, and one from a callback would end the run.
-            traceback.print_exc()
+                self._on_event.call(failure, event)
 
 
 class Block(NamedTuple):
@@ -124,7 +110,8 @@ class Channel:
         shard = dict(zip(self.mesh_axes, indices[0, loops:].tolist(), strict=True))
         values = (self.template.present(self.structure.unflatten(row)) for row in rows)
         masks = np.array(ran)[:count]
-        self.listener.deliver([Event(self.path, self.kind, v, s, shard, m) for s, v, m in zip(steps, values, masks)])  # noqa: B905
+        events = [Event(self.path, self.kind, v, s, shard, m) for s, v, m in zip(steps, values, masks, strict=False)]
+        self.listener.deliver(events, f"on_event raised for {self.kind}[{self.path!r}]")
 
 
 # Unlike a bare `jax.debug.callback`, to which it lowers, it is not unrolled by `vmap` or repeated by `remat`.

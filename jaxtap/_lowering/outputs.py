@@ -14,51 +14,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import Axis, Construct, Kind
-from jaxtap._interpreter.core import Frame, Harvest, Position, Staged, Store
-from jaxtap._lowering.base import Lowering
+from jaxtap._interpreter.core import Context, Frame, Harvest, Position, Staged, Store
+from jaxtap._lowering.base import Lowered, Lowering
+from jaxtap._lowering.kept_rows import ByKey, ChosenRows, Totals
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Item, Plan, is_while_loop
 from jaxtap._lowering.timing import roots, timings
 from jaxtap._lowering.values import LeafLayout, masked, reduce_leaf
+from jaxtap._reducers.binned import without_edges
 from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.marks import Levels
 from jaxtap._sites.survey import Node, RecordRef
-from jaxtap._sites.trees import Template, one_or_tuple
+from jaxtap._sites.trees import Template, cut, is_array, one_or_tuple
 from jaxtap._taps.contents import ATTRIBUTES, PathMap, Summary
 from jaxtap._taps.taps import Taps
 
-
-class _Rows(Store):
-    """Keeps the first rows of a `while` loop's harvest, and sums the entries that count its steps."""
-
-    def __init__(self, avals: Harvest, max_steps: int, counters: set[int]) -> None:
-        self.avals, self.max_steps, self.counters = avals, max_steps, counters
-
-    def _each(self, counted: Callable[..., Any], kept: Callable[..., Any], *harvests: Harvest) -> Harvest:
-        return {
-            key: jax.tree.map(counted if key in self.counters else kept, *(harvest[key] for harvest in harvests))
-            for key in self.avals
-        }
-
-    def start(self) -> Any:
-        def rows(aval: Any) -> Any:  # The steps past the last row all land in a spare one.
-            return jax.lax.broadcast(compat.zeros(aval), (self.max_steps + 1,))
-
-        with hidden():
-            return self._each(compat.zeros, rows, self.avals), np.int32(0)
-
-    def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
-        kept, row = state
-        with hidden():
-            write = functools.partial(jax.lax.dynamic_update_index_in_dim, index=row, axis=0)
-            return (self._each(jnp.add, write, kept, harvest), jnp.minimum(row + 1, self.max_steps)), {}
-
-    def finish(self, state: Any, stacked: Harvest) -> Harvest:
-        with hidden():
-            return self._each(lambda count: count, lambda rows: jax.lax.slice_in_dim(rows, 0, self.max_steps), state[0])
+# For each hole of a template: its value, and how many axes lead in the arrays of that.
+_Assemble = Callable[[Harvest, Context], list[tuple[Any, int]]]
 
 
 def _arranged(tree: Any, enclosure: Enclosure, levels: Levels) -> Any:
@@ -78,8 +52,7 @@ class _Output:
     node: Node
     axes: Sequence[Axis]
     template: Template
-    # For each hole of the template: its value, and how many axes lead in the arrays of that.
-    assemble: Callable[[Harvest], list[tuple[Any, int]]]
+    assemble: _Assemble
 
 
 class _Capture(Lowering):
@@ -89,7 +62,9 @@ class _Capture(Lowering):
         self.reducing = None if plan.request.reduce is None else options
         self.keys = itertools.count()
         self.temporary: collections.Counter[str] = collections.Counter()  # Bytes that are stored but not returned.
-        self.counters: dict[Position, set[int]] = {}
+        self.counters: dict[Position, int] = {}  # The key that counts the steps of each `while` loop.
+        self.chosen: dict[int, Sequence[int]] = {}  # By key: the steps to keep of its innermost loop.
+        self.innermost: dict[int, Position] = {}
         self.loops: dict[Position, bool] = {}  # Whether each runs in reverse.
         self.outputs = [self._plan_item(item) for item in plan.items]
         records = self._captured_records()
@@ -116,32 +91,61 @@ class _Capture(Lowering):
             if (record := node.values.get("carries")) and (node in selected or record.position[:-2] in enclosing):
                 self._plan_trip_count(node, record)
 
-    def _harvest(self, record: RecordRef, read: Callable[[list[Any]], Any]) -> int:
+    def _harvest(
+        self, record: RecordRef, read: Callable[[list[Any], Context], Any], steps: Sequence[int] | None
+    ) -> int:
+        """Carries a value out from a record. `steps` are the rows to keep of its innermost loop, if not all."""
         key = next(self.keys)
 
         def action(operands: list[Any], frame: Frame) -> None:
             with hidden():
-                frame.harvest[key] = read(operands)
+                frame.harvest[key] = read(operands, frame.context)
 
         self.before[record.position].append(action)
+        if steps is not None:
+            self.chosen[key] = steps
         return key
 
     def _plan_item(self, item: Item) -> _Output:
-        # The parts of a sum can be reduced only once they are added up.
-        early, late = (self.reducing, None) if len(item.layouts) == 1 else (None, self.reducing)
-        keys = [
-            self._harvest(r.record, functools.partial(r.leaves, options=early, site=str(item))) for r in item.layouts
-        ]
         first = item.layouts[0]
-        enclosure = first.record.enclosure
-        is_masked = late is not None and self._is_conditional(first.record)
-        masks = {
-            levels: self._harvest(first.record, functools.partial(first.mask, levels=levels))
-            for levels in (first.levels if is_masked else ())
-            if levels is not None
+        assemble = self._plan_value(item) if len(item.layouts) == 1 else self._plan_sum(item)
+        return _Output(item.attribute, item.node, first.record.enclosure.axes, first.record.mark.template, assemble)
+
+    def _plan_value(self, item: Item) -> _Assemble:
+        [layout] = item.layouts
+        enclosure = layout.record.enclosure
+
+        def read(operands: list[Any], context: Context) -> list[Any]:
+            extras = self.extras(self.request.asked, item.node, item.attribute, context)
+            return layout.leaves(operands, self.reducing, str(item), extras)
+
+        key = self._harvest(layout.record, read, self.plan.chosen_steps(item.node, layout.record))
+        return lambda harvest, _: [
+            (None, 0) if levels is None else (_arranged(leaf, enclosure, levels), len(enclosure.leading_axes(levels)))
+            for leaf, levels in zip(harvest[key], layout.levels, strict=True)
+        ]
+
+    def _plan_sum(self, item: Item) -> _Assemble:
+        """An adjoint that comes in parts, which can be reduced only once they are added up."""
+        first = item.layouts[0]
+        enclosure, steps = first.record.enclosure, self.plan.chosen_steps(item.node, first.record)
+
+        def read_part(layout: LeafLayout, operands: list[Any], _: Context) -> list[Any]:
+            return layout.leaves(operands, None, str(item), {})
+
+        def read_rows(levels: Levels, operands: list[Any], context: Context) -> tuple[Any, Any]:
+            """Whether each row ran, and its step."""
+            mask = first.mask(operands, levels)
+            return mask, tuple(jnp.broadcast_to(step, mask.shape) for step in context.steps)
+
+        keys = [self._harvest(each.record, functools.partial(read_part, each), steps) for each in item.layouts]
+        row_keys = {
+            levels: self._harvest(first.record, functools.partial(read_rows, levels), steps)
+            for levels in dict.fromkeys(levels for each in item.layouts for levels in each.levels)
+            if levels is not None and self.reducing is not None
         }
 
-        def leaf(harvest: Harvest, index: int) -> tuple[Any, int]:
+        def leaf(harvest: Harvest, context: Context, index: int) -> tuple[Any, int]:
             parts = [
                 (_arranged(harvest[key][index], enclosure, levels), levels)
                 for key, layout in zip(keys, item.layouts, strict=True)
@@ -151,19 +155,17 @@ class _Capture(Lowering):
                 return None, 0
             value, levels = functools.reduce(jnp.add, [part for part, _ in parts]), parts[0][1]
             leading = len(enclosure.leading_axes(levels))
-            if late is not None:
-                whole = sum(_bytes(part, enclosure.axes) for part, _ in parts)
-                self.temporary[f"{item}, whose parts are stored whole until they are summed"] += whole
-                value = reduce_leaf(late, value, leading, str(item))
-                value = (
-                    masked(_arranged(harvest[masks[levels]], enclosure, levels), value) if levels in masks else value
-                )
-            return value, leading
+            if self.reducing is None:
+                return value, leading
+            whole = sum(_bytes(part, enclosure.axes) for part, _ in parts)
+            self.temporary[f"{item}, whose parts are stored whole until they are summed"] += whole
+            mask, step = _arranged(harvest[row_keys[levels]], enclosure, levels)
+            extras = self.extras(self.request.asked, item.node, item.attribute, context)
+            by_row = {"step": step} if "step" in extras else {}
+            value = reduce_leaf(self.reducing, value, leading, str(item), extras, by_row)
+            return masked(mask, value) if self._is_conditional(first.record) else value, leading
 
-        def assemble(harvest: Harvest) -> list[tuple[Any, int]]:
-            return [leaf(harvest, index) for index in range(len(first.levels))]
-
-        return _Output(item.attribute, item.node, enclosure.axes, first.record.mark.template, assemble)
+        return lambda harvest, context: [leaf(harvest, context, index) for index in range(len(first.levels))]
 
     @staticmethod
     def _is_conditional(record: RecordRef) -> bool:
@@ -171,20 +173,20 @@ class _Capture(Lowering):
 
     def _plan_ran(self, node: Node, record: RecordRef) -> _Output:
         layout = LeafLayout.of_value(record)
-        key = self._harvest(record, lambda operands: layout.mask(operands, layout.all_levels))
+        key = self._harvest(
+            record, lambda operands, _: layout.mask(operands, layout.all_levels), self.plan.chosen_steps(node, record)
+        )
         return self._leading_only("ran", node, key, record.enclosure, layout.all_levels)
 
     def _plan_trip_count(self, node: Node, record: RecordRef) -> None:
-        outer = dataclasses.replace(
-            record, enclosure=dataclasses.replace(record.enclosure, axes=record.enclosure.axes[:-1])
-        )
-        if problem := self.plan.problem_with(outer):
+        outer = dataclasses.replace(record.enclosure, axes=record.enclosure.axes[:-1])
+        if problem := record.problem or self.plan.problem_with_loops(outer.loops):
             self.plan.skipped[node]["trip_counts"] = problem
             return
         layout, levels = LeafLayout.of_value(record), record.mark.guard_levels()
-        key = self._harvest(record, lambda operands: layout.mask(operands, levels).astype(np.int32))
-        self.counters[record.position[:-2]] = {key}
-        self.outputs.append(self._leading_only("trip_counts", node, key, outer.enclosure, levels))
+        key = self._harvest(record, lambda operands, _: layout.mask(operands, levels).astype(np.int32), None)
+        self.counters[record.position[:-2]] = key
+        self.outputs.append(self._leading_only("trip_counts", node, key, outer, levels))
 
     @staticmethod
     def _leading_only(attribute: str, node: Node, key: int, enclosure: Enclosure, levels: Levels) -> _Output:
@@ -194,39 +196,60 @@ class _Capture(Lowering):
             node,
             enclosure.axes,
             one_or_tuple(1),
-            lambda harvest: [(_arranged(harvest[key], enclosure, levels), leading)],
+            lambda harvest, _: [(_arranged(harvest[key], enclosure, levels), leading)],
         )
 
     def counts_steps(self, loop: Construct) -> bool:
-        return False
+        return "step" in self.request.asked
 
     def store(self, loop: Construct, avals: Harvest, frame: Frame) -> Store:
         self.loops[frame.position] = loop.is_reversed
-        if loop.kind is Kind.SCAN or not avals:
-            return Store()
-        return _Rows(avals, self.request.max_steps or 0, self.counters.get(frame.position, set()))
+        assert loop.axis is not None
+        counters: Harvest = {}
+        groups: dict[Sequence[int], Harvest] = collections.defaultdict(dict)
+        for key, aval in avals.items():
+            is_innermost = self.innermost.setdefault(key, frame.position) == frame.position  # Those come here first.
+            if key == self.counters.get(frame.position):
+                counters[key] = aval
+            elif is_innermost and key in self.chosen:
+                groups[self.chosen[key]][key] = aval
+            elif loop.kind is Kind.WHILE:
+                groups[range(self.request.max_steps or 0)][key] = aval
+        last = (loop.axis.size or 0) - 1 if loop.is_reversed else None
+        return ByKey([Totals(counters), *(ChosenRows(group, steps, last) for steps, group in groups.items())])
 
-    def taps(self, harvest: Harvest) -> Taps:
+    def taps(self, harvest: Harvest, context: Context) -> Taps:
         found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
-        ranks, sizes, counts = [], {}, {}
+        ranks, histograms, sizes, counts = [], [], {}, {}
         self.temporary.clear()
         for output in sorted(self.outputs, key=lambda output: output.node.order):
-            holes = output.assemble(harvest)
+            holes, edges = without_edges(output.assemble(harvest, context))
             value = output.template.present([part for part, _ in holes])
             leading = {id(array): count for part, count in holes for array in jax.tree.leaves(part)}
             found[output.attribute][output.node.path] = value
             arrays = jax.tree.leaves(value)
             own = tuple(jnp.ndim(array) - leading.get(id(array), 0) for array in arrays)
             ranks.append((output.attribute, output.node.path, own))
+            histograms += [
+                (output.attribute, output.node.path, index, edges[id(array)])
+                for index, array in enumerate(arrays)
+                if id(array) in edges
+            ]
             counts[output.attribute, output.node] = [leading.get(id(array), 0) for array in arrays]
             sizes[f"{output.attribute}[{output.node.path!r}]"] = sum(_bytes(array, output.axes) for array in arrays)
         _check_size({**sizes, **self.temporary}, self.request.max_bytes)
         skipped = [(node.path, *entry) for node, reasons in self.plan.skipped.items() for entry in reasons.items()]
         paths = tuple(node.path for node in self.plan.sites)
         aliases = {node.path: node.alias for node in self.plan.sites if node.alias}
-        summary = Summary(paths, tuple(skipped), self.request.reduce is not None, tuple(ranks))
-        summary = dataclasses.replace(
-            summary, timings=timings(self.plan, self.loops, counts), roots=roots(self.plan), aliases=(*aliases.items(),)
+        summary = Summary(
+            paths=paths,
+            skipped=tuple(skipped),
+            reduced=self.request.reduce is not None,
+            ranks=tuple(ranks),
+            histograms=tuple(histograms),
+            timings=timings(self.plan, self.loops, counts),
+            roots=roots(self.plan),
+            aliases=tuple(aliases.items()),
         )
         return Taps(**{attribute: PathMap(values, aliases) for attribute, values in found.items()}, _summary=summary)
 
@@ -252,13 +275,13 @@ def _check_size(sizes: dict[str, int], max_bytes: float | None) -> None:
     )
 
 
-def lower_to_outputs(program: Staged, plan: Plan, options: Options) -> Callable[..., tuple[Any, Taps]]:
+def lower_to_outputs(program: Staged, plan: Plan, options: Options) -> Lowered:
     """A function that returns the results of `program`, and `Taps`."""
     capture = _Capture(plan, options)
 
-    def lowered(*args: Any) -> tuple[Any, Taps]:
-        results, harvest = capture.evaluate(program, args)
+    def lowered(arrays: Sequence[Any], args: tuple[Any, ...]) -> tuple[Any, Taps]:
+        results, harvest = capture.evaluate(program, arrays, args)
         with hidden():
-            return results, capture.taps(harvest)
+            return results, capture.taps(harvest, Context(arguments=cut(args, is_array)[0]))
 
     return lowered

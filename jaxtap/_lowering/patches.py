@@ -12,12 +12,13 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import ad
 
 from jaxtap._errors import warn
-from jaxtap._interpreter.core import Environment, Frame, Position, Staged, last_uses, stage
+from jaxtap._interpreter.core import Context, Environment, Frame, Position, Staged, last_uses, stage
 from jaxtap._lowering.backward_rules import CustomDerivative
 from jaxtap._lowering.backward_taps import tap_backward
-from jaxtap._lowering.base import Lowering
+from jaxtap._lowering.base import Lowered, Lowering
 from jaxtap._lowering.batched_rules import Batch
 from jaxtap._lowering.edits import Edit
+from jaxtap._lowering.extras import Extras
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import layout_warnings
 from jaxtap._paths import listed
@@ -27,9 +28,12 @@ from jaxtap._sites.selection import Matcher
 from jaxtap._sites.spans import free_variables
 from jaxtap._sites.survey import Node, RecordRef, Survey
 from jaxtap._sites.trees import cut, is_inexact
+from jaxtap._taps.contents import ADJOINT_OF
 
 # For each entry of `patch`, in order: its keyword, and the sites that it edits.
 Targets = tuple[tuple[str, tuple[Node, ...]], ...]
+# For each entry of `patch`: what its edit asks for beside the value.
+Asked = Sequence[tuple[str, ...]]
 
 _KINDS = {
     "intermediates": ("module", "scope", "tag", "op", "call"),
@@ -45,6 +49,7 @@ class _Region:
     """The equations between a site's inputs and its output, which a `backward` rule differentiates."""
 
     derivative: CustomDerivative
+    extras: Callable[[Context], Extras]
     weights: int | None  # The indices of the three records.
     inputs: int
     output: int
@@ -70,9 +75,9 @@ def _refuse(keyword: str, node: Node, problem: str | None) -> None:
 
 
 class _Patcher(Lowering):
-    def __init__(self, survey: Survey, targets: Targets, options: Options) -> None:
+    def __init__(self, survey: Survey, targets: Targets, asked: Asked, options: Options) -> None:
         super().__init__(survey.containers)
-        self.options = options
+        self.options, self.asked = options, asked
         self.regions: dict[Position, _Region] = {}
         self.edited: dict[Position, Node] = {}
         self.adjoint_edits: dict[Position, list[Edit]] = {}
@@ -87,31 +92,33 @@ class _Patcher(Lowering):
         _refuse(keyword, node, node.problem_with(slot))
         record, what = node.values[slot], f"The `{keyword}` edit of {node.path!r}"
         _refuse(keyword, node, gaps.borrowed(record.mark.borrowed, slot) if record.mark.borrowed else None)
+        attribute = ADJOINT_OF[slot] if keyword in ("adjoints", "backward") else slot
+        extras = functools.partial(self.extras, self.asked[change], node, attribute)
         if keyword == "adjoints" and record.enclosure.passes:
             adjoints = node.adjoints[slot]
             _refuse(keyword, node, None if adjoints else gaps.NOT_REACHED)
             _refuse(keyword, node, gaps.REPEATED if node.ambiguous else None)
             for adjoint in adjoints:
                 _refuse(keyword, node, adjoint.problem)
-                self._edit_at(adjoint, node, adjoint.mark, Edit(change, what, adjoint.enclosure))
+                self._edit_at(adjoint, node, adjoint.mark, Edit(change, what, adjoint.enclosure, extras))
             return
         _refuse(keyword, node, gaps.EDIT_TOO_LATE if record.enclosure.passes else None)
         _refuse(keyword, node, None if record.gate else gaps.NO_ARRAY)
         mark = record.mark.keep(record.mark.gated)
         if keyword not in ("adjoints", "backward"):
-            self._edit_at(record, node, mark, Edit(change, what, record.enclosure))
+            self._edit_at(record, node, mark, Edit(change, what, record.enclosure, extras))
             return
         _refuse(keyword, node, gaps.EDIT_BYPASSED if record.enclosure.in_custom_call else None)
         has_adjoint = any(is_inexact(mark.avals[index]) for index in mark.present)
         _refuse(keyword, node, None if has_adjoint else gaps.NO_ADJOINT)
         if keyword == "backward":
-            self._plan_region(node, change)
+            self._plan_region(node, change, extras)
             return
         assert record.gate is not None
         if record.gate not in self.adjoint_edits:
             edits = self.adjoint_edits[record.gate] = []
             self.after[record.gate].append(functools.partial(_tap, self.options, mark, edits))
-        self.adjoint_edits[record.gate].append(Edit(change, what, record.enclosure))
+        self.adjoint_edits[record.gate].append(Edit(change, what, record.enclosure, extras))
 
     def _edit_at(self, record: RecordRef, node: Node, mark: MarkParams, edit: Edit) -> None:
         def action(operands: list[Any], frame: Frame) -> list[Any]:
@@ -126,7 +133,7 @@ class _Patcher(Lowering):
         node = self.edited[self.acts_within(position)[0]]
         raise ValueError(f"Cannot differentiate through the edit of {node.path!r}: {gaps.EDIT_BYPASSED}.")
 
-    def _plan_region(self, node: Node, rule: int) -> None:
+    def _plan_region(self, node: Node, rule: int, extras: Callable[[Context], Extras]) -> None:
         _refuse("backward", node, node.problem_with("inputs"))
         inputs, weights, output = node.values["inputs"], node.values.get("variables"), node.values["intermediates"]
         _refuse("backward", node, gaps.RULE_UNDER_VMAP if node.was_batched_before else None)
@@ -142,7 +149,7 @@ class _Patcher(Lowering):
             rule, node.path, inputs.mark.template, weights_template, output.mark.template, batch
         )
         indices = weights and weights.position[-1], inputs.position[-1], output.position[-1], output.gate[-1]
-        self.regions[inputs.position] = _Region(derivative, *indices)
+        self.regions[inputs.position] = _Region(derivative, extras, *indices)
 
     def equations(self, jaxpr: Any, env: Environment, frame: Frame) -> None:
         last_use = functools.cache(lambda: last_uses(jaxpr))
@@ -183,7 +190,7 @@ class _Patcher(Lowering):
         staged = stage(run, [jax.typeof(value) for part in operands for value in part])
         # The equations have their whole name stacks already, so the call adds only a source line to them.
         with self.source(gate, 0):
-            results, side_results = region.derivative(self.options, staged, *operands)
+            results, side_results = region.derivative(self.options, region.extras(frame.context), staged, *operands)
         env.write(sides, side_results)
         # The gate comes next, and must get the results even where the site returns one of its inputs as it is.
         with self.source(gate), gate.ctx.manager:
@@ -221,14 +228,12 @@ def _tap(options: Options, mark: MarkParams, edits: Sequence[Edit], operands: li
     return [*tap_backward(leaves, closure, on_adjoint, message), *guards]
 
 
-def lower_to_edits(
-    program: Staged, survey: Survey, targets: Targets, options: Options
-) -> Callable[..., tuple[Any, None]]:
+def lower_to_edits(program: Staged, survey: Survey, targets: Targets, asked: Asked, options: Options) -> Lowered:
     """A function that returns the results of `program` with the edits applied. `options` has one for each target."""
-    patcher = _Patcher(survey, targets, options)
+    patcher = _Patcher(survey, targets, asked, options)
 
-    def patched(*args: Any) -> tuple[Any, None]:
-        return patcher.evaluate(program, args, options.call("replacements", _replacements))[0], None
+    def patched(arrays: Sequence[Any], args: tuple[Any, ...]) -> tuple[Any, None]:
+        return patcher.evaluate(program, arrays, args, options.call("replacements", _replacements))[0], None
 
     return patched
 

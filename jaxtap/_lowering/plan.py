@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import numbers
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from jaxtap._errors import warn
-from jaxtap._interpreter.constructs import Kind
-from jaxtap._lowering.values import LeafLayout, Reduce, fixed_part
+from jaxtap._interpreter.constructs import Axis, Kind
+from jaxtap._lowering.extras import asked_by, check_names
+from jaxtap._lowering.kept_rows import Choice, Steps
+from jaxtap._lowering.values import LeafLayout, Reduce, fixed_part, reducers_in
 from jaxtap._paths import listed
 from jaxtap._sites import gaps
 from jaxtap._sites.labels import Call
@@ -22,10 +25,8 @@ from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
 DEFAULT_MAX_BYTES = 8 * 2**30
 
 
-def positive_count(name: str, value: object) -> int | None:
+def positive_count(name: str, value: object) -> int:
     """Steps and rows are counted in 32 bits."""
-    if value is None:
-        return None
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) < 2**31 - 1:
         raise ValueError(f"`{name}` must be a positive Python integer below 2**31, and is {value!r}.")
     return int(value)
@@ -41,6 +42,7 @@ class Request:
     reduce: Reduce
     max_steps: int | None
     max_bytes: float | None
+    steps: Choice | None = None
     streams: bool = False
 
     @classmethod
@@ -51,6 +53,7 @@ class Request:
         reduce: Reduce,
         max_steps: int | None = None,
         max_bytes: float | None = None,
+        steps: Steps = None,
     ) -> Request:
         default = tuple(name for name in ATTRIBUTES if not name.startswith(("input", "weight")))
         names = (
@@ -60,14 +63,22 @@ class Request:
             raise ValueError(f"`capture` has no {unknown[0]!r}. Choose from {listed(ATTRIBUTES)}.")
         if not names:
             raise ValueError(f"`capture` is empty, so nothing would be captured. Choose from {listed(ATTRIBUTES)}.")
-        reducers = reduce.values() if isinstance(reduce, Mapping) else [reduce]
+        reducers = reducers_in(reduce)
         if reduce is not None and not (reducers and all(map(callable, reducers))):
             raise TypeError(f"`reduce` must be a function such as jaxtap.rms, or a dict of such, and is {reduce!r}.")
-        max_steps = positive_count("max_steps", max_steps)
+        for reducer in reducers:
+            check_names(reducer, "`reduce`")
+        max_steps = None if max_steps is None else positive_count("max_steps", max_steps)
         if max_bytes is not None and not (isinstance(max_bytes, numbers.Real) and max_bytes >= 0):
             raise ValueError(f"`max_bytes` must be a number of bytes or None, and is {max_bytes!r}.")
         attributes = tuple(name for name in ATTRIBUTES if name in names)
-        return cls(Selection(where), attributes, capture is not None, reduce, max_steps, max_bytes)
+        choice = None if steps is None else Choice.checked(steps)
+        return cls(Selection(where), attributes, capture is not None, reduce, max_steps, max_bytes, choice)
+
+    @functools.cached_property
+    def asked(self) -> tuple[str, ...]:
+        """What the reducers ask for beside their value."""
+        return asked_by(reducers_in(self.reduce))
 
     @property
     def needs(self) -> Needs:
@@ -88,6 +99,8 @@ class Request:
             fixed_part(self.reduce),
             self.max_steps,
             self.max_bytes,
+            self.steps,
+            self.asked,
         )
 
     def wants(self, slot: str) -> bool:
@@ -125,8 +138,24 @@ class Plan:
     skipped: dict[Node, dict[str, str]] = dataclasses.field(default_factory=lambda: defaultdict(dict))
 
     def problem_with(self, record: RecordRef) -> str | None:
-        is_unbounded = record.enclosure.in_while and self.request.max_steps is None and not self.request.streams
-        return record.problem or (gaps.UNBOUNDED if is_unbounded else None)
+        loops, choice = record.enclosure.loops, self.request.steps
+        if record.problem or choice is None or not loops:
+            return record.problem or self.problem_with_loops(loops)
+        is_open = loops[-1].kind is Kind.WHILE and choice.in_while(self.request.max_steps) is None
+        return gaps.OPEN_STEPS if is_open else self.problem_with_loops(loops[:-1])
+
+    def problem_with_loops(self, loops: Sequence[Axis]) -> str | None:
+        """Why not all of their steps can be kept."""
+        is_bounded = self.request.max_steps is not None or self.request.streams
+        return None if is_bounded or all(axis.kind is Kind.SCAN for axis in loops) else gaps.UNBOUNDED
+
+    def chosen_steps(self, node: Node, record: RecordRef) -> Sequence[int] | None:
+        """The steps of a record's innermost loop that `steps` keeps."""
+        loops, choice = record.enclosure.loops, self.request.steps
+        if choice is None or not loops:
+            return None
+        length = loops[-1].size
+        return choice.in_while(self.request.max_steps) if length is None else choice.in_scan(length, repr(node.path))
 
 
 def make_plan(survey: Survey, request: Request, probing: Probing | None = None) -> Plan:

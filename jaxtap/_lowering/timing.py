@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 from jaxtap._interpreter.constructs import LOOPS, Axis, Kind
@@ -35,11 +36,14 @@ def timings(
         layout = layouts[attribute, node]
         position, axes = layout.record.position, layout.record.enclosure.axes
         around = [position[:end] for end in range(len(position)) if position[:end] in loops]
+        chosen = plan.chosen_steps(node, layout.record)
         if attribute == "trip_counts":  # It has no axis for its own loop.
-            around, axes = around[:-1], axes[:-1]
+            around, axes, chosen = around[:-1], axes[:-1], None
         if len(around) == sum(axis.kind in LOOPS for axis in axes):
             moment = None if layout.is_zero else clock[position]
             enclosing = tuple(Loop(clock[loop], loops[loop]) for loop in around)
+            if chosen is not None:
+                enclosing = (*enclosing[:-1], dataclasses.replace(enclosing[-1], steps=tuple(chosen)))
             letters = tuple(_letters(axes, layout, count) for count in leading)
             found.append((attribute, node.path, Timing(moment, enclosing, letters)))
     return tuple(found)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -12,14 +11,16 @@ import jax.numpy as jnp
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.lanes import select_leading
+from jaxtap._lowering.extras import Extras, call_with
 from jaxtap._lowering.options import Options
 from jaxtap._reducers import Fits, Histogram, absmax, rms, stats
+from jaxtap._reducers.binned import noting_histograms
 from jaxtap._reducers.operands import settled
 from jaxtap._sites.marks import Lanes, Levels, levels_of, union
 from jaxtap._sites.survey import RecordRef
 from jaxtap._sites.trees import is_inexact, is_key
 
-Reduce = Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None
+Reduce = Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
 
 
 def lanes_first(array: Any, lanes: Lanes) -> Any:
@@ -47,6 +48,10 @@ def per_example(fn: Callable[..., Any], leading_axes: int) -> Callable[..., Any]
     return fn
 
 
+def reducers_in(reduce: Reduce) -> list[Any]:
+    return list(reduce.values()) if isinstance(reduce, Mapping) else [reduce]
+
+
 def fixed_part(reduce: Reduce) -> Hashable:
     """A reducer itself if it always computes the same, so that later calls need not trace it again. Else `True`."""
     if isinstance(reduce, Mapping):
@@ -56,20 +61,25 @@ def fixed_part(reduce: Reduce) -> Hashable:
     return reduce if is_built_in else True
 
 
-def reduce_leaf(options: Options | None, array: Any, leading_axes: int, site: str) -> Any:
-    """Applies the reducer, which is the first of the options, to each example."""
+def reduce_leaf(
+    options: Options | None, array: Any, leading_axes: int, site: str, extras: Extras, by_row: Extras | None = None
+) -> Any:
+    """Applies the reducer, which is the first of the options, to each example.
+
+    `by_row` has more extras, with the leading axes of the array. In the result, each histogram is `Binned`.
+    """
     if options is None or options.values[0] is None:
         return jnp.asarray(array) if not isinstance(array, jax.Array) else array
     if is_key(jax.typeof(array)):
         return None
 
-    def reduced(values: Sequence[Any], array: Any) -> Any:
-        return per_example(functools.partial(_reduce_example, values[0]), leading_axes)(array)
+    def reduced(values: Sequence[Any], array: Any, extras: Extras, by_row: Extras) -> Any:
+        return per_example(lambda x, own: _reduce_example(values[0], x, {**extras, **own}), leading_axes)(array, by_row)
 
     try:
         if fixed_part(options.values[0]) is not True:
-            return reduced(options.values, jnp.asarray(array))
-        return options.call(("reduce", site), reduced, jnp.asarray(array))
+            return reduced(options.values, jnp.asarray(array), {}, {})
+        return options.call(("reduce", site), reduced, jnp.asarray(array), extras, by_row or {})
     except Exception as error:
         aval = jax.typeof(array)
         raise ValueError(
@@ -79,9 +89,13 @@ def reduce_leaf(options: Options | None, array: Any, leading_axes: int, site: st
         ) from error
 
 
-def _reduce_example(reduce: Any, value: Any) -> Any:
-    result = {name: fn(value) for name, fn in reduce.items()} if isinstance(reduce, Mapping) else reduce(value)
-    return jax.tree.map(jnp.asarray, result)
+def _reduce_example(reduce: Any, value: Any, extras: Extras) -> Any:
+    with noting_histograms() as made:
+        if isinstance(reduce, Mapping):
+            result = {name: call_with(extras, fn, value) for name, fn in reduce.items()}
+        else:
+            result = call_with(extras, reduce, value)
+    return jax.tree.map(lambda leaf: made.get(id(leaf)) or jnp.asarray(leaf), result)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +146,7 @@ class LeafLayout:
             mask = mask & widen(lanes_first(guard, lanes), levels_of(lanes), levels, mark.sizes)
         return mask
 
-    def leaves(self, operands: Sequence[Any], options: Options | None, site: str) -> list[Any]:
+    def leaves(self, operands: Sequence[Any], options: Options | None, site: str, extras: Extras) -> list[Any]:
         """Each leaf with its lanes in front, reduced, and zero in the lanes that did not run."""
         mark = self.record.mark
         present = {} if self.is_zero else dict(zip(mark.present, zip(operands, mark.lanes, strict=False), strict=False))
@@ -143,7 +157,7 @@ class LeafLayout:
                 continue
             array, lanes = present.get(index) or (compat.zeros(mark.avals[index]), (None,) * len(levels))
             array = widen(lanes_first(settled(array), lanes), levels_of(lanes), levels, mark.sizes)
-            leaf = reduce_leaf(options, array, sum(levels), site)
+            leaf = reduce_leaf(options, array, sum(levels), site, extras)
             leaves.append(masked(self.mask(operands, levels), leaf) if mark.guards else leaf)
         return leaves
 

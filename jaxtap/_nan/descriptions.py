@@ -62,6 +62,10 @@ class Descriptions:
         is_residual = self.differentiates and bool(entry.enclosure.passes) and entry.signature not in self._primal
         return entry.is_transposed or is_residual
 
+    def is_primal(self, position: Position) -> bool:
+        """Whether an equation is part of the forward pass of a differentiation."""
+        return bool(self.enclosure(position).passes) and not self.is_backward(position)
+
     def operation(self, position: Position) -> tuple[str, bool]:
         """The function that the user called, and whether the equation is part of its derivative instead."""
         entry = self._entries[position]

@@ -23,6 +23,7 @@ NO_LABEL = np.iinfo(np.int32).max
 # A label for each element of a value: for `[1, nan]`, `NO_LABEL` and the number of that NaN's origin. `None` if all of
 # it is finite.
 OriginLabels = np.ndarray | None
+Test = Callable[[Any], Any]  # Picks the NaNs in an array, its infinities, or both.
 
 
 @functools.cache
@@ -53,11 +54,15 @@ def on_host(value: Any) -> np.ndarray:
     return np.asarray(settled(value))
 
 
-def holds_nan(value: Any) -> bool:
-    return not is_finite(value) and bool(np.isnan(on_host(value)).any())
+def is_not_finite(array: Any) -> Any:
+    return ~np.isfinite(array)
 
 
-def restricted(value: Any, labels: OriginLabels, test: Callable[[Any], Any]) -> OriginLabels:
+def holds(test: Test, value: Any) -> bool:
+    return not is_finite(value) and bool(test(on_host(value)).any())
+
+
+def restricted(value: Any, labels: OriginLabels, test: Test) -> OriginLabels:
     """The labels of the elements that pass `test`."""
     if labels is None or not (passes := test(on_host(value))).any():
         return None
@@ -83,6 +88,29 @@ def flow(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[OriginLabels])
     if eqn.primitive in primitives.SORTING:  # Probing would reorder the results.
         return _sorted(eqn, labels, shapes)
     return _probed(eqn, operands, labels, shapes)
+
+
+def first_index(mask: np.ndarray, eqn: JaxprEqn, result: int, following: Sequence[JaxprEqn]) -> tuple[int, ...]:
+    """That of the first true element in a mask over an equation's result, once JAX has laid that out for the user.
+
+    One operation under `vmap` or in a backward pass may be several equations, such as a product and a transpose.
+    """
+    var = eqn.outvars[result]
+    for each in following:
+        if list(each.invars) != [var] or compat.frames(each) != compat.frames(eqn):
+            break
+        if each.primitive is primitives.TRANSPOSE:
+            mask = mask.transpose(each.params["permutation"])
+        elif each.primitive is primitives.RESHAPE and each.params["dimensions"] is None:
+            mask = mask.reshape(each.params["new_sizes"])
+        else:
+            break
+        [var] = each.outvars
+    return first_true(mask)
+
+
+def first_true(mask: np.ndarray) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
 
 
 def _is_unreduced(atom: Any) -> bool:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.core import Tracer
 from jax.extend.core import Literal
@@ -21,9 +22,11 @@ from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Frame, Position, Staged, stage
 from jaxtap._interpreter.dispatch import Executable
 from jaxtap._nan.descriptions import Descriptions
-from jaxtap._nan.flow import holds_nan, is_finite, is_ref
-from jaxtap._nan.search import Origin, Search, Silent, Step, first_nan
+from jaxtap._nan.flow import holds, is_finite, is_not_finite, is_ref
+from jaxtap._nan.search import Origin, Search, Silent, Step, first_label
+from jaxtap._nan.witnesses import with_witnesses
 from jaxtap._sites import session
+from jaxtap._sites.selection import Selection, Where
 from jaxtap._sites.survey import Survey
 from jaxtap._sites.trees import is_array
 
@@ -38,14 +41,14 @@ _WHERE_HINT = (
     "mask that operation's input as well."
 )
 _COMPILED_ONLY = (
-    "The result holds a NaN, but none appears when its operations run one at a time. It depends on the rounding of "
+    "The result is not finite, but it is when its operations run one at a time. It depends on the rounding of "
     "fused operations, or on a callback that answers differently at each call."
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class NanReport:
-    """Where a NaN began. It prints as a few sentences.
+    """Where a NaN or an infinity began. It prints as a few sentences.
 
     Attributes:
         direction: `"backward"` if it was computed for a gradient, otherwise `"forward"`.
@@ -56,6 +59,8 @@ class NanReport:
         source: The file, line and function of that operation. Empty if there is none.
         argument: The argument and leaf that held it, such as `"params['w']"`, or `None`.
         infinity: If it was computed from an infinity, the same report on where that began.
+        index: That of its first element in the result of the operation, after one axis for each `vmap` that batches
+            it. For an argument or a constant, the index in that array.
     """
 
     direction: str
@@ -65,13 +70,14 @@ class NanReport:
     source: str
     argument: str | None = None
     infinity: NanReport | None = None
+    index: tuple[int, ...] = ()
     _text: str = dataclasses.field(default="", repr=False, compare=False)
 
     def __str__(self) -> str:
         return self._text
 
 
-def find_nan(fn: Callable[P, Any]) -> Callable[P, NanReport | None]:
+def find_nan(fn: Callable[P, Any], *, inf: bool = False, where: Where = None) -> Callable[P, NanReport | None]:
     """Finds where the NaN in a function's result began, in the forward or the backward pass.
 
     A NaN that is masked and never reaches the result is not blamed. Of several that do, the earliest is. New values
@@ -79,12 +85,16 @@ def find_nan(fn: Callable[P, Any]) -> Callable[P, NanReport | None]:
 
     Args:
         fn: Any JAX function, or an NNX or Equinox module. It may be `jax.grad(loss)` or a whole training step.
+        inf: Whether an infinity counts as well, as an overflow in half precision gives.
+        where: Sites, as for `transform`, whose values and adjoints count as results too. That finds a NaN which the
+            function swallows, as `optax.apply_if_finite` does.
 
     Returns:
         A function with the same arguments as `fn`. It returns `None` if the result holds no NaN, and otherwise a
-        report with `direction`, `path`, `step`, `operation`, `source`, `argument` and `infinity`.
+        `NanReport`.
 
     Raises:
+        NoMatchError: At the call, if an entry of `where` matches no site.
         TypeError: At the call, under `jax.jit` or another transformation.
 
     Example:
@@ -98,14 +108,15 @@ def find_nan(fn: Callable[P, Any]) -> Callable[P, NanReport | None]:
         >>> report.direction, report.path, report.infinity.operation
         ('backward', 'root', 'sqrt')
     """
+    decorate, selection = wraps(fn, "find_nan"), None if where is None else Selection(where)
 
-    @wraps(fn, "find_nan")
+    @decorate
     def finder(*args: Any, **kwargs: Any) -> NanReport | None:
         invocation = Invocation(fn, args, kwargs)
         if compat.staging_trace() is not None or any(map(_is_tracer, invocation.leaves)):
             raise TypeError(_TRANSFORMED)
         with session.room_to_recurse, jax.debug_nans(False), jax.debug_infs(False):
-            return _find(invocation)
+            return _find(invocation, selection, inf=inf)
 
     return finder
 
@@ -114,37 +125,49 @@ def _is_tracer(value: Any) -> bool:
     return isinstance(value, Tracer)
 
 
-def _find(invocation: Invocation) -> NanReport | None:
+def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> NanReport | None:
+    test = is_not_finite if inf else np.isnan
     # As inputs they can be told from constants. An infinite Python number may be an option that `fn` tests.
     suspects = [
-        i for i, leaf in enumerate(invocation.leaves) if (not is_finite(leaf) if is_array(leaf) else holds_nan(leaf))
+        i
+        for i, leaf in enumerate(invocation.leaves)
+        if (not is_finite(leaf) if is_array(leaf) else holds(np.isnan, leaf))
     ]
     invocation.also_trace(suspects)
-    with tracing(session.Needs()) as opened:
+    with tracing(session.Needs(lanes_first=True) | (selection.needs if selection else session.Needs())) as opened:
         program = mark_all(trace(invocation), opened)
     staged = program.staged
+    if selection is not None:
+        survey = Survey(staged.jaxpr, opened)
+        staged = with_witnesses(staged, survey, selection.select(survey)[0], inf=inf)
     if any(map(_is_tracer, staged.consts)):
         raise TypeError(_TRANSFORMED)
     inputs = [*staged.consts, *invocation.arrays]
-    if not any(map(holds_nan, _results(staged, inputs))):
-        untraced = (*program.packed.template.leaves, *program.packed.state.leaves)
-        return _given_report("The NaN", Origin("constant")) if any(map(holds_nan, untraced)) else None
+    if not any(holds(test, result) for result in _results(staged, inputs)):
+        untraced = [
+            leaf for leaf in (*program.packed.template.leaves, *program.packed.state.leaves) if holds(test, leaf)
+        ]
+        return _given_report(_subject(holds(np.isnan, untraced[0])), Origin("constant")) if untraced else None
 
     names = dict(_leaf_names(invocation))
     given = [Origin("constant")] * len(staged.consts)
     given += [Origin("argument", argument=names.get(id(array))) for array in invocation.arrays]
     search, required = Search(), set[Step]()
     while True:
-        label = first_nan(search.run(staged.jaxpr, _with_own_refs(inputs), given, required))
+        results = search.run(staged.jaxpr, _with_own_refs(inputs), given, required)
+        label = first_label(results, test)
         if label is None:
             return NanReport("forward", "", (), "unknown", "", _text=_COMPILED_ONLY)
         nan = search.origins[label]
         infinity = None if nan.infinity is None else search.origins[nan.infinity]
         if (step := nan.unexamined or (infinity and infinity.unexamined)) is None:
-            return _report(
-                nan, infinity, search.discarded.get(label), Descriptions(staged.jaxpr), Survey(staged.jaxpr, opened)
-            )
+            subject, trail = _subject(label == first_label(results)), search.trails.get(label, {})
+            return _report(subject, nan, infinity, trail, Descriptions(staged.jaxpr), Survey(staged.jaxpr, opened))
         required.add(step)
+
+
+def _subject(is_nan: bool) -> str:
+    return "The NaN" if is_nan else "The infinity"
 
 
 def _with_own_refs(inputs: Sequence[Any]) -> list[Any]:
@@ -188,7 +211,12 @@ def _leaf_names(invocation: Invocation) -> Iterator[tuple[int, str]]:
 def _given_report(subject: str, origin: Origin) -> NanReport:
     where = f"the argument {origin.argument}" if origin.argument else "an argument"
     where = where if origin.kind == "argument" else "a constant that the function closes over or spells out"
-    return NanReport("forward", "", (), origin.kind, "", origin.argument, _text=f"{subject} was already in {where}.")
+    text = f"{subject} was already in {where}{_at_index(origin)}."
+    return NanReport("forward", "", (), origin.kind, "", origin.argument, index=origin.index, _text=text)
+
+
+def _at_index(origin: Origin) -> str:
+    return f", at index {list(origin.index)}" if origin.index else ""
 
 
 def _origin_report(subject: str, origin: Origin, descriptions: Descriptions, survey: Survey) -> NanReport:
@@ -207,16 +235,24 @@ def _origin_report(subject: str, origin: Origin, descriptions: Descriptions, sur
     how = [f"It is a constant in {maker}" if origin.kind == "constant" else f"It was made by {maker}"]
     if source:
         how.append(f"at {source}")
-    return NanReport(direction, path, step, operation, source, _text=f"{', '.join(where)}. {', '.join(how)}.")
+    text = f"{', '.join(where)}{_at_index(origin)}. {', '.join(how)}."
+    return NanReport(direction, path, step, operation, source, index=origin.index, _text=text)
 
 
 def _report(
-    nan: Origin, infinity: Origin | None, mask: Position | None, descriptions: Descriptions, survey: Survey
+    subject: str,
+    nan: Origin,
+    infinity: Origin | None,
+    trail: Mapping[Position, bool],
+    descriptions: Descriptions,
+    survey: Survey,
 ) -> NanReport:
-    report = _origin_report("The NaN", nan, descriptions, survey)
+    report = _origin_report(subject, nan, descriptions, survey)
     cause = infinity and _origin_report("It came from an infinity that", infinity, descriptions, survey)
     lines = [str(report), str(cause)] if cause else [str(report)]
-    is_masked = mask is not None and nan.kind == "computed" and not descriptions.is_backward(mask)
+    # It is hidden only if the last that the forward pass did with it was to discard it.
+    discards = [is_discarded for position, is_discarded in trail.items() if descriptions.is_primal(position)]
+    is_masked = nan.kind == "computed" and bool(discards) and discards[-1]
     if is_masked and descriptions.differentiates and report.direction == "forward":
         lines.append(_WHERE_HINT)
     return dataclasses.replace(report, infinity=cause, _text="\n".join(lines))

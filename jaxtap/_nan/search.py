@@ -20,7 +20,20 @@ from jax.interpreters import ad
 from jaxtap._interpreter import compat, primitives
 from jaxtap._interpreter.constructs import CALLS, LOOPS, Construct, Kind, construct_of
 from jaxtap._interpreter.core import Frame, Interpreter, Position, bind, last_uses
-from jaxtap._nan.flow import NO_LABEL, OriginLabels, flow, is_finite, is_impure, is_ref, is_spread, on_host, restricted
+from jaxtap._nan.flow import (
+    NO_LABEL,
+    OriginLabels,
+    Test,
+    first_index,
+    first_true,
+    flow,
+    is_finite,
+    is_impure,
+    is_ref,
+    is_spread,
+    on_host,
+    restricted,
+)
 from jaxtap._sites import marks
 from jaxtap._sites.enclosures import is_loop_site
 from jaxtap._sites.trees import is_key
@@ -40,6 +53,7 @@ class Origin:
     kind: str  # "computed", "constant", "argument", or "unexamined" for a loop step that was run as a whole.
     position: Position = ()  # Empty for what the program was given.
     step: tuple[int, ...] = ()
+    index: tuple[int, ...] = ()  # Of the first of them.
     argument: str | None = None
     infinity: int | None = None  # The label of the one that a NaN was computed from.
     unexamined: Step | None = None
@@ -55,6 +69,7 @@ class _At(NamedTuple):
     step: tuple[int, ...] = ()  # In the user's loops.
     path: tuple[int, ...] = ()  # In all loops.
     given_nan: int | None = None  # Within one of JAX's functions, the label of a NaN that it was given.
+    following: Sequence[JaxprEqn] = ()  # The next few equations.
 
     def inside(self, index: int) -> _At:
         return _At((*self.position, index), *self[1:])
@@ -94,9 +109,9 @@ def _filled(value: Value) -> np.ndarray:
     return np.full(np.shape(value.array), NO_LABEL, np.int32) if value.labels is None else value.labels
 
 
-def first_nan(values: Sequence[Value]) -> int | None:
-    """The lowest label of any NaN."""
-    found = (restricted(*value, np.isnan) for value in values)
+def first_label(values: Sequence[Value], test: Test = np.isnan) -> int | None:
+    """The lowest label of any NaN, or of any element that passes another test."""
+    found = (restricted(*value, test) for value in values)
     return min((int(labels.min()) for labels in found if labels is not None), default=None)
 
 
@@ -126,12 +141,12 @@ class Search:
 
     Attributes:
         origins: Those of the last run. A label is an index into them.
-        discarded: For each label that a `select_n` has discarded, the position of the first.
+        trails: For each label of a NaN, the equations that took it, and whether each discarded it. The latest is last.
     """
 
     def __init__(self) -> None:
         self.origins: list[Origin] = []
-        self.discarded: dict[int, Position] = {}
+        self.trails: dict[int, dict[Position, bool]] = {}
         self._compiled: dict[int, Callable[..., list[Any]]] = {}
         self._last_uses: dict[int, dict[Any, int]] = {}
         self._examined: dict[Position, int] = {}
@@ -142,7 +157,7 @@ class Search:
         self, jaxpr: Any, args: Sequence[Any], origins: Sequence[Origin], required: Collection[Step]
     ) -> list[Value]:
         """The results of `jaxpr`. `origins` stand for its arguments, and the `required` steps are taken apart."""
-        self.origins, self.discarded, self._examined, self._written, self._required = [], {}, {}, {}, required
+        self.origins, self.trails, self._examined, self._written, self._required = [], {}, {}, {}, required
         with np.errstate(all="ignore"):
             return self._body(jaxpr, list(map(self._given, args, origins)), _At())
 
@@ -153,7 +168,12 @@ class Search:
     def _given(self, array: Any, origin: Origin) -> Value:
         if is_finite(array):
             return Value(array)
-        return Value(array, np.where(np.isfinite(on_host(array)), NO_LABEL, self._new(origin)).astype(np.int32))
+        values = on_host(array)
+        labels = np.full(values.shape, NO_LABEL, np.int32)
+        for is_bad in (np.isinf(values), np.isnan(values)):
+            if is_bad.any():
+                labels[is_bad] = self._new(dataclasses.replace(origin, index=first_true(is_bad)))
+        return Value(array, labels)
 
     def _constant(self, array: Any, at: _At) -> Value:
         if is_finite(array):
@@ -175,7 +195,7 @@ class Search:
             return [self._constant(atom.val, at) if isinstance(atom, Literal) else env[atom] for atom in atoms]
 
         for index, eqn in enumerate(body.eqns):
-            here = at.inside(index)
+            here = at.inside(index)._replace(following=body.eqns[index + 1 : index + 4])
             env.update(zip(eqn.outvars, self._equation(eqn, read(eqn.invars, here), here), strict=True))
             for atom in eqn.invars:
                 if not isinstance(atom, Literal) and last_use[atom] == index:
@@ -187,7 +207,7 @@ class Search:
         if marks.is_mark(eqn) or _is_inert(eqn):
             return args[: len(eqn.outvars)]
         if construct.kind in (*CALLS, Kind.CUSTOM) or construct.classic_kind in (Kind.REMAT, Kind.CUSTOM):
-            inner = at._replace(given_nan=first_nan(args) if construct.is_jax_function else None)
+            inner = at._replace(given_nan=first_label(args) if construct.is_jax_function else None)
             return self._body(construct.bodies[0], args, inner.inside(0))
         if construct.kind is Kind.BRANCH:
             branch = int(args[0].array)
@@ -221,34 +241,50 @@ class Search:
             return flow(eqn, operands, [restricted(*arg, test) for arg in args])
 
         values = [
-            Value(result, None if finite[index] else self._labels(on_host(result), index, reaching, at))
+            Value(result, None if finite[index] else self._labels(eqn, on_host(result), index, reaching, at))
             for index, result in enumerate(results)
         ]
-        if eqn.primitive is primitives.SELECT and (label := first_nan(args)) is not None and label != first_nan(values):
-            self.discarded.setdefault(label, at.position)
+        passed_on = self._nan_labels(values) if eqn.primitive is primitives.SELECT else None
+        for label in self._nan_labels(args):
+            trail = self.trails.setdefault(label, {})
+            trail.pop(at.position, None)
+            trail[at.position] = passed_on is not None and label not in passed_on
         return values
+
+    def _nan_labels(self, values: Sequence[Value]) -> set[int]:
+        is_present = np.zeros(len(self.origins) + 1, bool)  # Quicker than sorting a large array.
+        for labels in (restricted(*value, np.isnan) for value in values):
+            if labels is not None:
+                is_present[np.minimum(labels, len(self.origins))] = True
+        return set(np.flatnonzero(is_present[:-1]).tolist())
 
     def _through_refs(self, args: list[Value], results: list[Any]) -> list[Value]:
         """A ref is followed as a whole. Returns the operands, with the first NaN ever written to a ref in its place."""
-        if (label := first_nan(args)) is not None:
+        if (label := first_label(args)) is not None:
             for ref in filter(is_ref, [*_arrays(args), *results]):
                 self._written.setdefault(id(ref), (ref, Value(np.array(np.nan), np.array(label))))
         return [self._written[id(arg.array)][1] if id(arg.array) in self._written else arg for arg in args]
 
-    def _labels(self, result: np.ndarray, index: int, reaching: Callable[..., Any], at: _At) -> np.ndarray:
+    def _labels(
+        self, eqn: JaxprEqn, result: np.ndarray, index: int, reaching: Callable[..., Any], at: _At
+    ) -> np.ndarray:
         """A NaN inherits the origin of a NaN, and an infinity that of an infinity. The others begin here."""
+
+        def begin(where: np.ndarray, infinity: int | None = None) -> None:
+            first = first_index(where, eqn, index, at.following)
+            labels[where] = self._new(Origin("computed", at.position, at.step, first, infinity=infinity))
+
         labels, is_nan = np.full(result.shape, NO_LABEL, np.int32), np.isnan(result)
         if (is_infinite := np.isinf(result) & ~is_nan).any():
             labels = np.where(is_infinite, reaching(np.isinf)[index], labels)
             if (is_new := is_infinite & (labels == NO_LABEL)).any():
-                labels[is_new] = self._new(Origin("computed", at.position, at.step))
+                begin(is_new)
         if is_nan.any():
             labels = np.where(is_nan, reaching(np.isnan)[index], labels)
             if (is_new := is_nan & (labels == NO_LABEL)).any():
-                causes, which = np.unique(np.asarray(reaching(np.isinf)[index])[is_new], return_inverse=True)
-                infinities = [None if cause == NO_LABEL else int(cause) for cause in causes]
-                new = [self._new(Origin("computed", at.position, at.step, infinity=cause)) for cause in infinities]
-                labels[is_new] = np.array(new)[which]
+                causes = np.asarray(reaching(np.isinf)[index])
+                for cause in np.unique(causes[is_new]).tolist():
+                    begin(is_new & (causes == cause), None if cause == NO_LABEL else cause)
         return labels
 
     def _scan(self, eqn: JaxprEqn, args: list[Value], at: _At) -> list[Value]:

@@ -14,6 +14,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxtap._reducers import counts, sums
+from jaxtap._reducers.binned import note_histogram
 from jaxtap._reducers.operands import Mask, aligned, apply
 
 STATISTICS = ("mean", "std", "rms", "absmax", "zeros", "nonfinite")
@@ -156,7 +157,7 @@ class Histogram:
     edges: tuple[float, ...]
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array | None:
-        return apply("histogram", _histogram, x, mask, self.edges)
+        return note_histogram(apply("histogram", _histogram, x, mask, self.edges), self.edges)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 # Where a site is.
 IN_CONDITION = "it is in the condition of a while_loop; compute it in the body and carry it"
 UNBOUNDED = "its while_loop has no fixed length; pass max_steps=N to keep the first N steps, or use jaxtap.stream"
+OPEN_STEPS = "its while_loop has no fixed length, so `steps` cannot count from its end; give indices from its start"
 DIFFERENTIATED_BEFORE = (
     "it is in a jaxpr that was differentiated before jaxtap could see it; give jaxtap the function that was traced"
 )

@@ -53,8 +53,9 @@ class MarkParams:
     sizes: tuple[int | None, ...] = ()  # Of each `vmap`; `None` if it was applied before the mark was made.
     names: tuple[Any, ...] = ()  # The `axis_name` of each that has a size.
     # An "alias" gate only gives a function's arguments variables of their own. A "request" record asks the
-    # annotator for a gate, since a function's result cannot be replaced as it returns. For "opening", see `weights.py`.
-    phase: Literal["value", "tangent", "adjoint", "alias", "request", "opening"] = "value"
+    # annotator for a gate, since a function's result cannot be replaced as it returns. `weights.py` explains
+    # "opening", and `lanes_first.py` "front".
+    phase: Literal["value", "tangent", "adjoint", "alias", "request", "opening", "front"] = "value"
     gated: tuple[int, ...] = ()  # The leaves that pass the gate, or in the later phases that had a tangent.
     problem: str | None = None  # Why the operands cannot be used.
     caveat: str | None = None  # What they lack.
@@ -188,6 +189,9 @@ def _batched(mark: MarkParams, vmap: Any, dims: Sequence[int | None]) -> MarkPar
 
 
 def _gate_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, mark: MarkParams) -> tuple[Any, Any]:
+    if mark.phase == "front":
+        [value], [dim] = operands, dims
+        return ([value], [None]) if dim is None else ([batching.bdim_at_front(value, dim, axis.size)], [0])
     return gate_p.bind(*operands, mark=_batched(mark, axis, dims)), dims[: len(mark.present)]
 
 

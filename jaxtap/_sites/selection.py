@@ -138,7 +138,8 @@ def needs_of(matchers: Iterable[Matcher]) -> Needs:
 class Selection:
     """All of `where`. Without entries it selects every site but ops, calls and those of a spare `init`."""
 
-    def __init__(self, where: Where) -> None:
+    def __init__(self, where: Where, *, with_loops: bool = True) -> None:
+        self.with_loops = with_loops  # Whether it selects those without entries.
         is_several = isinstance(where, Iterable) and not isinstance(where, str | bytes) and not callable(where)
         entries = [] if where is None else list(where) if is_several else [where]  # pyright: ignore[reportArgumentType]
         if where is not None and not entries:
@@ -149,7 +150,9 @@ class Selection:
     def matching(self, sites: Sequence[Node]) -> list[Node]:
         """The selected sites in order."""
         if not self.matchers:
-            return [node for node in sites if node.is_selected_by_default]
+            return [
+                node for node in sites if node.is_selected_by_default and (self.with_loops or node.call.kind != "loop")
+            ]
         chosen = {node for matcher in self.matchers for node in matcher.matching(sites)}
         return [node for node in sites if node in chosen]
 

@@ -28,6 +28,7 @@ class Needs:
     streams: bool = False
     derivatives: bool = False  # Whether jaxtap itself will differentiate the program.
     jax_loops: bool = False  # The loops within JAX's own functions.
+    lanes_first: bool = False  # Whether each `vmap` keeps its axis in front of every value.
     ops: tuple[str, ...] = ()  # Patterns for their names.
     calls: tuple[str, ...] = ()  # The same, for Python functions.
 
@@ -40,6 +41,7 @@ class Needs:
             streams=self.streams or other.streams,
             derivatives=self.derivatives or other.derivatives,
             jax_loops=self.jax_loops or other.jax_loops,
+            lanes_first=self.lanes_first or other.lanes_first,
             ops=self.ops + other.ops,
             calls=self.calls + other.calls,
         )

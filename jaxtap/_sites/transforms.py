@@ -28,6 +28,7 @@ from jaxtap._sites import kept_values, session
 from jaxtap._sites.annotate import Annotator
 from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import Label, hidden
+from jaxtap._sites.lanes_first import LanesFirst
 from jaxtap._sites.replacing import Replacements, Shared
 from jaxtap._sites.trace_caches import SessionCache
 from jaxtap._sites.trees import cut
@@ -59,7 +60,7 @@ class _Replay(Annotator):
             kept_values.note_successors(env)
 
 
-def _marked_first(fn: Callable[..., Any], *args: Any) -> Any:
+def _marked_first(fn: Callable[..., Any], *args: Any, is_batching: bool = False) -> Any:
     """Calls `fn(*args)`. It closes over its arguments, so it can do with them all that it could without jaxtap."""
     templates = []
 
@@ -77,8 +78,16 @@ def _marked_first(fn: Callable[..., Any], *args: Any) -> Any:
     replay = _Replay(session.sessions()[-1].needs)
     if tap_effect in program.jaxpr.effects or replay.work.is_in_jaxpr(program.jaxpr):
         session.begin_marking()
-    with session.interpreting(), jax.named_scope(Label("jaxtap", role="marked")):
-        return templates[0].fill(replay.run(program.jaxpr, program.consts, Frame()))
+
+    def marked() -> list[Any]:
+        with jax.named_scope(Label("jaxtap", role="marked")):
+            return replay.run(program.jaxpr, program.consts, Frame())
+
+    with session.interpreting():
+        if is_batching and replay.needs.lanes_first:
+            staged = stage(marked, [])
+            return templates[0].fill(LanesFirst().run(staged.jaxpr, staged.consts, Frame()))
+        return templates[0].fill(marked())
 
 
 def _should_mark_first() -> bool:
@@ -103,7 +112,7 @@ def _differentiation(original: Callable[..., Any]) -> Callable[..., Any]:
 def _batching(original: Callable[..., Any]) -> Callable[..., Any]:
     def batch(fn: Any, *args: Any, **kwargs: Any) -> Any:
         if _should_mark_first():
-            fn = linear_util.transformation2(_marked_first)(fn)
+            fn = linear_util.transformation2(functools.partial(_marked_first, is_batching=True))(fn)
         return original(fn, *args, **kwargs)
 
     return batch

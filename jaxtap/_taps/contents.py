@@ -153,6 +153,8 @@ class Summary:
     # Attribute, path, and for each array leaf how many trailing axes are its own. The others come from loops,
     # vmaps and meshes.
     ranks: tuple[tuple[str, str, tuple[int, ...]], ...] = ()
+    # Attribute, path, the index among the array leaves, and the edges, for each leaf that `histogram` has counted.
+    histograms: tuple[tuple[str, str, int, tuple[float, ...]], ...] = ()
     # The rest is left out of equality, so that `jax.tree.map` takes the taps of two variants of one program.
     timings: tuple[tuple[str, str, Timing], ...] = dataclasses.field(default=(), compare=False)
     # The paths of the outermost modules, without a method or a number.
@@ -163,6 +165,7 @@ class Summary:
     def __post_init__(self) -> None:
         # In one order whoever made them, so that a capture and its loaded copy have equal pytree structures.
         object.__setattr__(self, "ranks", tuple(sorted(self.ranks)))
+        object.__setattr__(self, "histograms", tuple(sorted(self.histograms)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -30,6 +30,7 @@ def _build(aux_data: Any, children: Sequence[Any]) -> Taps:
         skipped=tuple(map(tuple, aux_data["skipped"])),
         reduced=aux_data["reduced"],
         ranks=tuple((attribute, path, tuple(ranks)) for attribute, path, ranks in aux_data["ranks"]),
+        histograms=tuple((*place, tuple(edges)) for *place, edges in aux_data["histograms"]),
         timings=timings,
         roots=tuple(aux_data["roots"]),
         aliases=tuple(map(tuple, aux_data["aliases"])),

@@ -75,7 +75,9 @@ def _store(leaf: Leaf, name: str, tensors: dict[str, np.ndarray]) -> dict[str, A
     if (stored := to_tensor(leaf.array)) is None:
         raise TypeError(f"Cannot save {site}: it has the dtype {leaf.array.dtype}. Keep only arrays of numbers.")
     tensors[name], dtype = stored
-    return {"tensor": name, "dtype": dtype, "rows": len(leaf.rows), "axes": leaf.axes}
+    node = {"tensor": name, "dtype": dtype, "rows": len(leaf.rows), "axes": leaf.axes}
+    # As text, since JSON has no infinity.
+    return node if leaf.edges is None else node | {"edges": list(map(repr, leaf.edges))}
 
 
 def _node(value: Any, arrays: Iterator[dict[str, Any]], site: str) -> Any:
@@ -113,12 +115,13 @@ class _Stored:
     array: Any
     rows: int
     axes: str
+    edges: tuple[float, ...]
 
 
 def rebuild(manifest: Mapping[str, Any], read: Callable[[str], np.ndarray]) -> Taps:
     """Undoes `describe`, given a function that reads a tensor."""
     found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
-    ranks, timings = [], []
+    ranks, histograms, timings = [], [], []
     for entry in manifest["entries"]:
         attribute, path = entry["attribute"], entry["path"]
         if attribute not in found:
@@ -128,6 +131,7 @@ def rebuild(manifest: Mapping[str, Any], read: Callable[[str], np.ndarray]) -> T
         # A container that became a dict may have its leaves in another order for JAX, so the facts are gathered anew.
         arrays = [leaf for leaf in jax.tree.leaves(stored) if isinstance(leaf, _Stored)]
         ranks.append((attribute, path, tuple(leaf.array.ndim - leaf.rows for leaf in arrays)))
+        histograms += [(attribute, path, index, leaf.edges) for index, leaf in enumerate(arrays) if leaf.edges]
         if "loops" in entry:
             loops = tuple(map(loop_from_json, entry["loops"]))
             timings.append((attribute, path, Timing(entry["moment"], loops, tuple(leaf.axes for leaf in arrays))))
@@ -136,6 +140,7 @@ def rebuild(manifest: Mapping[str, Any], read: Callable[[str], np.ndarray]) -> T
         skipped=tuple((each["path"], each["attribute"], each["reason"]) for each in manifest["skipped"]),
         reduced=manifest["reduced"],
         ranks=tuple(ranks),
+        histograms=tuple(histograms),
         timings=tuple(timings),
         roots=tuple(manifest["roots"]),
         aliases=tuple(manifest["aliases"].items()),
@@ -155,7 +160,7 @@ def _value(node: Any, read: Callable[[str], np.ndarray]) -> Any:
         array = from_tensor(read(node["tensor"]), node["dtype"])
         if not len(node["axes"]) <= node["rows"] <= array.ndim:
             raise ValueError(f"the tensor {node['tensor']!r} has too few axes")
-        return _Stored(array, node["rows"], node["axes"])
+        return _Stored(array, node["rows"], node["axes"], tuple(map(float, node.get("edges", ()))))
     if "dict" in node:
         return {key: _value(child, read) for key, child in node["dict"]}
     if "tuple" in node:

@@ -28,6 +28,7 @@ class Leaf:
     mask: Any  # The site's entry in `ran`, or None.
     timing: Timing | None = None
     axes: str = ""  # What the last axes of its rows are; see `Timing.axes`.
+    edges: tuple[float, ...] | None = None  # If its last axis holds the counts of a histogram.
 
     @property
     def loop_axes(self) -> list[int]:
@@ -97,6 +98,7 @@ def leaves(taps: Contents, attributes: Iterable[str]) -> Iterator[Leaf]:
     summary, masks = taps._summary, dict(taps.ran)
     own_ranks = {(attribute, path): ranks for attribute, path, ranks in summary.ranks}
     timings = {(attribute, path): timing for attribute, path, timing in summary.timings}
+    histograms = {(attribute, path, index): edges for attribute, path, index, edges in summary.histograms}
     for attribute in attributes:
         for path, value in getattr(taps, attribute).items():
             arrays = arrays_in(value)
@@ -113,6 +115,8 @@ def leaves(taps: Contents, attributes: Iterable[str]) -> Iterator[Leaf]:
                 # With fewer axes than were captured, the user has indexed or averaged the taps.
                 if timing is not None and len(timing.axes[index]) <= len(rows):
                     leaf = dataclasses.replace(leaf, timing=timing, axes=timing.axes[index])
+                if (edges := histograms.get((attribute, path, index))) and array.shape[-1:] == (len(edges) - 1,):
+                    leaf = dataclasses.replace(leaf, edges=edges)
                 yield leaf
 
 

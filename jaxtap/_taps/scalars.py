@@ -14,19 +14,25 @@ from jaxtap._taps.contents import ADJOINTS, VALUES, Contents
 from jaxtap._taps.rows import Leaf, is_complex, leaves, readable
 
 
-class _Number(NamedTuple):
+class Number(NamedTuple):
     attribute: str
     path: str
     leaf: tuple[str, ...]
     row: tuple[int, ...]
-    value: float
+    value: Any  # A float, or with `edges` the counts of a histogram.
+    edges: tuple[float, ...] | None = None
 
 
 def scalars(taps: Contents) -> dict[str, float]:
     """See `Taps.scalars`."""
+    return {key: number.value for key, number in named_numbers(taps).items()}
+
+
+def named_numbers(taps: Contents, *, joins_bins: bool = False) -> dict[str, Number]:
+    """`joins_bins` makes one entry of each histogram."""
     entries = [
-        (f"{number.attribute}/{number.path}", (*number.leaf, *map(str, number.row)), number.value)
-        for number in _numbers(taps, "scalars")
+        (f"{number.attribute}/{number.path}", (*number.leaf, *map(str, number.row)), number)
+        for number in _numbers(taps, "scalars", joins_bins=joins_bins)
     ]
     keys = ["/".join((site, *parts)) for site, parts, _ in entries]
     uses = collections.Counter(keys)
@@ -39,10 +45,13 @@ def scalars(taps: Contents) -> dict[str, float]:
 
 def records(taps: Contents) -> list[dict[str, Any]]:
     """See `Taps.records`."""
-    return [number._asdict() | {"leaf": "/".join(number.leaf)} for number in _numbers(taps, "records")]
+    return [
+        {"attribute": attribute, "path": path, "leaf": "/".join(leaf), "row": row, "value": value}
+        for attribute, path, leaf, row, value, _ in _numbers(taps, "records", joins_bins=False)
+    ]
 
 
-def _numbers(taps: Contents, method: str) -> Iterator[_Number]:
+def _numbers(taps: Contents, method: str, *, joins_bins: bool) -> Iterator[Number]:
     found = [leaf for leaf in leaves(taps, (*VALUES, *ADJOINTS, "trip_counts")) if leaf.numeric]
     for leaf in found:
         if not (leaf.scalar or taps._summary.reduced):
@@ -57,10 +66,18 @@ def _numbers(taps: Contents, method: str) -> Iterator[_Number]:
             )
     fetched = jax.device_get([(leaf.array, leaf.mask) for leaf in found])
     for leaf, (array, mask) in zip(found, fetched, strict=True):
-        yield from _numbers_in(dataclasses.replace(leaf, array=np.asarray(array), mask=mask))
+        leaf = dataclasses.replace(leaf, array=np.asarray(array), mask=mask)
+        yield from _histograms_in(leaf) if joins_bins and leaf.edges else _numbers_in(leaf)
 
 
-def _numbers_in(leaf: Leaf) -> Iterator[_Number]:
+def _histograms_in(leaf: Leaf) -> Iterator[Number]:
+    ran = leaf.ran()
+    for index in np.ndindex(leaf.array.shape[:-1]):
+        if ran[index[: ran.ndim]]:
+            yield Number(leaf.attribute, leaf.path, leaf.keys, index, leaf.array[index].astype(np.float64), leaf.edges)
+
+
+def _numbers_in(leaf: Leaf) -> Iterator[Number]:
     halves, ran = {(): leaf.array}, leaf.ran()
     if is_complex(leaf.array):
         array = leaf.array.astype(np.complex128)
@@ -68,4 +85,4 @@ def _numbers_in(leaf: Leaf) -> Iterator[_Number]:
     for half, values in halves.items():
         for index in np.ndindex(values.shape):
             if ran[index[: ran.ndim]]:
-                yield _Number(leaf.attribute, leaf.path, (*leaf.keys, *half), index, float(values[index]))
+                yield Number(leaf.attribute, leaf.path, (*leaf.keys, *half), index, float(values[index]))

@@ -1,0 +1,158 @@
+"""`watch`: the taps of every n-th step of a training run."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxtap._api.capturing import Capture
+from jaxtap._api.invocation import Invocation
+from jaxtap._api.running import prepare, run
+from jaxtap._api.wrapping import wraps
+from jaxtap._errors import Forgiven
+from jaxtap._interpreter import compat
+from jaxtap._lowering.events import Event, Listener
+from jaxtap._lowering.parcels import Parcel, send_whole
+from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, positive_count
+from jaxtap._lowering.values import Reduce
+from jaxtap._reducers import stats
+from jaxtap._sites.selection import Selection, Where
+from jaxtap._taps.taps import Taps
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_ATTRIBUTES = ("intermediates", "weights", "adjoints", "weight_adjoints")
+
+
+def _print(taps: Taps, step: int) -> None:
+    print(f"Step {step}: {taps}")
+
+
+@dataclasses.dataclass(eq=False)
+class _Run:
+    """Counts the calls of one watched function, and logs those that are due."""
+
+    on_taps: Forgiven
+    every: int
+    step: int
+    is_checked: bool = False  # Whether the tapped program has been traced once.
+
+    @property
+    def is_due(self) -> bool:
+        return self.step % self.every == 0
+
+    def log(self, taps: Taps) -> None:
+        self.step += 1
+        self.on_taps.call(f"on_taps raised at step {self.step - 1}", taps, self.step - 1)
+
+    def receive(self, event: Event) -> None:
+        """On the host, for each execution of a wrapper that something else has traced."""
+        parcel: Parcel = event.value
+        if self.is_due:
+            self.log(parcel.opened())
+        else:
+            self.step += 1
+
+
+def _readable_by_all(leaf: jax.Array) -> jax.Array:
+    """With several hosts, the rows of a `vmap` or a `shard_map` would each lie on only one."""
+    if leaf.is_fully_addressable or leaf.is_fully_replicated or not isinstance(leaf.sharding, NamedSharding):
+        return leaf
+    return jax.device_put(leaf, NamedSharding(leaf.sharding.mesh, PartitionSpec()))
+
+
+def _checked_start(start: Any) -> int:
+    try:
+        return operator.index(start)
+    except TypeError:
+        raise TypeError(f"`start` must be the integer number of the first step, and is {start!r}.") from None
+
+
+def watch(
+    fn: Callable[P, R],
+    on_taps: Callable[[Taps, int], object] | None = None,
+    *,
+    every: int = 1,
+    start: int = 0,
+    where: Where = None,
+    capture: str | Sequence[str] | None = None,
+    reduce: Reduce = stats,
+    max_steps: int | None = None,
+) -> Callable[P, R]:
+    """Logs what happens inside a training step, at every n-th call. The other calls run `fn` itself.
+
+    If something else traces the wrapper, such as a trainer's `jit` or a `scan` over steps, each execution counts as a
+    call. The reductions then run every time, and `on_taps` gets NumPy leaves, by the time that
+    `jax.effects_barrier()` returns.
+
+    Args:
+        fn: The step, best jitted. Any JAX function, or an NNX or Equinox module, will do.
+        on_taps: Takes a `Taps` and the number of the step. By default they are printed. An exception in it costs one
+            warning, not the run.
+        every: Log the steps whose number is a multiple of this.
+        start: The number of the first call.
+        where: As for `transform`. By default, every module, scope and tag.
+        capture: As for `transform`. By default, `intermediates` and `weights`, and their adjoints if `fn`
+            differentiates anything.
+        reduce: As for `transform`. `None` keeps whole arrays.
+        max_steps: As for `transform`.
+
+    Returns:
+        A function with the same arguments, result, donation and shardings as `fn`.
+
+    Raises:
+        NoMatchError: At the first call, logged or not, if an entry of `where` matches no site.
+        ValueError: At the first call, if a reducer fails. `fn` has then not run.
+
+    Example:
+        >>> import jax, jaxtap
+        >>> def log(taps, step):
+        ...     print(step, taps.scalars()["adjoints/y/absmax"])
+        >>> descend = jax.jit(lambda w: w - 0.25 * jax.grad(lambda w: jaxtap.tap(w, "y") ** 2)(w))
+        >>> step, w = jaxtap.watch(descend, log, every=2), 4.0
+        >>> for _ in range(3):
+        ...     w = step(w)
+        0 8.0
+        2 2.0
+    """
+    decorate = wraps(fn, "watch")
+    if on_taps is not None and not callable(on_taps):
+        raise TypeError(
+            f"`on_taps` must be a function of the taps and the step, and is a {type(on_taps).__name__}. "
+            "For a SummaryWriter, pass jaxtap.to_tensorboard(writer)."
+        )
+    request = Request.checked(where, capture, reduce, max_steps, DEFAULT_MAX_BYTES)
+    if capture is None:
+        request = dataclasses.replace(request, attributes=_ATTRIBUTES)
+    if where is None and capture is None:
+        request = dataclasses.replace(request, selection=Selection(None, with_loops=False))
+    job = Capture(request)
+    calls = _Run(
+        Forgiven(_print if on_taps is None else on_taps), positive_count("every", every), _checked_start(start)
+    )
+    listener = Listener(calls.receive)
+
+    @decorate
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        if compat.is_tracing():
+            result, taps = run(job, Invocation(fn, args, kwargs))
+            send_whole(listener, taps)
+        elif calls.is_due:
+            result, taps = run(job, Invocation(fn, args, kwargs))
+            calls.is_checked = True
+            calls.log(taps if reduce is None else jax.tree.map(_readable_by_all, taps))
+        else:
+            if not calls.is_checked:  # A bad option must not wait for the first logged step, hours later.
+                prepare(job, Invocation(fn, args, kwargs))
+                calls.is_checked = True
+            result = fn(*args, **kwargs)
+            calls.step += 1
+        return result
+
+    return watched

@@ -1,0 +1,67 @@
+"""Makes the values at chosen sites count as results, for the `where` of `find_nan`.
+
+Each gets a *witness*: one more result of the program, which is the sum of the value's NaNs and so is itself one.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jaxtap._errors import warn
+from jaxtap._interpreter.constructs import Construct, Kind
+from jaxtap._interpreter.core import Frame, Harvest, Staged, Store, stage
+from jaxtap._lowering.base import Lowering
+from jaxtap._lowering.kept_rows import Totals
+from jaxtap._lowering.values import LeafLayout
+from jaxtap._paths import listed
+from jaxtap._sites.survey import Node, RecordRef, Survey
+from jaxtap._sites.trees import is_inexact
+
+
+class _Witnesses(Lowering):
+    def __init__(self, survey: Survey, records: Sequence[RecordRef], inf: bool) -> None:
+        super().__init__(survey.containers)
+        self.keeps_marks, self.inf = True, inf  # The report reads its path from them.
+        for key, record in enumerate(records):
+            self.before[record.position].append(functools.partial(self._witness, key, LeafLayout.of_value(record)))
+
+    def _witness(self, key: int, layout: LeafLayout, operands: list[Any], frame: Frame) -> None:
+        leaves = [leaf for leaf in layout.leaves(operands, None, "", {}) if is_inexact(jax.typeof(leaf))]
+        sizes = [jnp.abs(leaf).astype(np.float32) for leaf in leaves]
+        frame.harvest[key] = [jnp.where(~jnp.isfinite(x) if self.inf else jnp.isnan(x), x, 0).sum() for x in sizes]
+
+    def counts_steps(self, loop: Construct) -> bool:
+        return False
+
+    def store(self, loop: Construct, avals: Harvest, frame: Frame) -> Store:
+        return Totals(avals) if loop.kind is Kind.WHILE else Store()
+
+    def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Any], frame: Frame) -> list[Any]:
+        """Nothing differentiates this program, so a function with a witness in it can do without its rule."""
+        if self.acts_within(frame.position):
+            return jax.tree.leaves(primal(*args))
+        return super().custom_call(eqn, primal, args, frame)
+
+
+def with_witnesses(program: Staged, survey: Survey, sites: Sequence[Node], *, inf: bool) -> Staged:
+    """`program` with more results, which are not finite if the values or adjoints of `sites` are not."""
+    records, unseen = [], {}
+    for node in sites:
+        if problem := node.problem_with(node.main_slot):
+            unseen[node.path] = problem
+        else:
+            records += [node.values[node.main_slot], *node.adjoints[node.main_slot]]
+    if unseen:
+        message = f"jaxtap.find_nan cannot look at {listed(unseen, 4)}: {next(iter(unseen.values()))}."
+        if not records:
+            raise ValueError(message)
+        warn(message)
+    witnesses = _Witnesses(survey, [record for record in records if not record.problem], inf)
+    return stage(lambda *args: jax.tree.leaves(witnesses.evaluate(program, args, ())), program.in_avals, program.jaxpr)
