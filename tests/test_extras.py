@@ -27,6 +27,7 @@ def test_a_reducer_masks_with_the_arguments_of_each_call(wrap):
     adjoint = mlp_answer()[1]["hidden"]
     with checking_leaks():
         tapped(MLP, X, jnp.array([[True], [True]]))
+    tapped(MLP, X, jnp.array([[True], [True]]))  # JAX 0.10 keeps nothing that it compiles while it checks.
     for row, keep in enumerate([jnp.array([[True], [False]]), jnp.array([[False], [True]])]):
         with compilations() as compiled:
             _, taps = tapped(MLP, X, keep)

@@ -528,12 +528,18 @@ def test_sites_count_as_results_on_request():
         find_nan(step, where="scalde")(optimizer.init(w), w)
 
 
+def with_zero_derivative(fn):
+    custom = jax.custom_jvp(fn)
+    custom.defjvp(lambda primals, tangents: (fn(*primals), 0.0))
+    return custom
+
+
 @pytest.mark.parametrize(
     "loop",
     [
         lambda body: lax.fori_loop(0, 3, body, 0.0),
         lambda body: lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, body(*c)), (0, 0.0))[1],
-        lambda body: lax.fori_loop(0, 3, jax.custom_jvp(body), 0.0),
+        lambda body: lax.fori_loop(0, 3, with_zero_derivative(body), 0.0),
     ],
     ids=["scan", "while", "custom"],
 )

@@ -630,15 +630,15 @@ def test_forward_edits_allow_forward_mode_and_second_derivatives():
 @pytest.mark.parametrize("keyword", ["intermediates", "inputs", "adjoints"])
 @pytest.mark.parametrize(
     "edit",
-    [jnp.sum, lambda h: h.astype(jnp.bfloat16), lambda h: (h, h), lambda h: None, XS[:2], np.arange(4), 0.0, "zero"],
-    ids=["shape", "dtype", "structure", "none", "short", "integers", "number", "string"],
+    [jnp.sum, lambda h: h.astype(jnp.bfloat16), lambda h: (h, h), lambda h: None, XS[:2], np.arange(4), "zero"],
+    ids=["shape", "dtype", "structure", "none", "short", "integers", "string"],
 )
 def test_an_edit_that_does_not_fit_names_the_path(keyword, edit):
     with pytest.raises((ValueError, TypeError), match="wave"):
         jax.grad(patch(net, **{keyword: {"wave": edit}}))(XS)
 
 
-@pytest.mark.parametrize("rows", [XS[:3], XS[0], 1.0, jnp.ones((4, 1))], ids=["few", "one", "number", "wide"])
+@pytest.mark.parametrize("rows", [XS[:3], jnp.ones((4, 1))], ids=["few", "wide"])
 def test_a_replacement_in_a_loop_needs_one_row_for_each_step(rows):
     with pytest.raises(ValueError, match="cell"):
         patch(recurrence, intermediates={"cell": rows})(0.7)

@@ -66,6 +66,10 @@ class Descriptions:
         """Whether an equation is part of the forward pass of a differentiation."""
         return bool(self.enclosure(position).passes) and not self.is_backward(position)
 
+    def is_same_computation(self, position: Position, other: Position) -> bool:
+        """Whether two equations are one, or one is the other's recomputation under `remat`."""
+        return self._entries[position].signature == self._entries[other].signature
+
     def operation(self, position: Position) -> tuple[str, bool]:
         """The function that the user called, and whether the equation is part of its derivative instead."""
         entry = self._entries[position]

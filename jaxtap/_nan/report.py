@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec
 
 import jax
@@ -19,7 +19,7 @@ from jaxtap._api.pipeline import mark_all, trace, tracing
 from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.observe import is_stateful
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import Frame, Position, Staged, stage
+from jaxtap._interpreter.core import Frame, Staged, stage
 from jaxtap._interpreter.dispatch import Executable
 from jaxtap._nan.descriptions import Descriptions
 from jaxtap._nan.flow import holds, is_finite, is_not_finite, is_ref
@@ -161,8 +161,7 @@ def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> 
         nan = search.origins[label]
         infinity = None if nan.infinity is None else search.origins[nan.infinity]
         if (step := nan.unexamined or (infinity and infinity.unexamined)) is None:
-            subject, trail = _subject(label == first_label(results)), search.trails.get(label, {})
-            return _report(subject, nan, infinity, trail, Descriptions(staged.jaxpr), Survey(staged.jaxpr, opened))
+            return _report(_subject(label == first_label(results)), nan, search, Survey(staged.jaxpr, opened), staged)
         required.add(step)
 
 
@@ -239,20 +238,26 @@ def _origin_report(subject: str, origin: Origin, descriptions: Descriptions, sur
     return NanReport(direction, path, step, operation, source, index=origin.index, _text=text)
 
 
-def _report(
-    subject: str,
-    nan: Origin,
-    infinity: Origin | None,
-    trail: Mapping[Position, bool],
-    descriptions: Descriptions,
-    survey: Survey,
-) -> NanReport:
+def _is_hidden(nan: Origin, search: Search, descriptions: Descriptions) -> bool:
+    """Whether the last that the forward pass did with a NaN was to discard it."""
+    # A recomputation stops short of the `select`, so follow the NaN that the first computation made.
+    label = next(
+        label
+        for label, origin in enumerate(search.origins)
+        if (origin.kind, origin.step, origin.index) == (nan.kind, nan.step, nan.index)
+        and descriptions.is_same_computation(origin.position, nan.position)
+    )
+    trail = search.trails.get(label, {})
+    discards = [is_discarded for position, is_discarded in trail.items() if descriptions.is_primal(position)]
+    return bool(discards) and discards[-1]
+
+
+def _report(subject: str, nan: Origin, search: Search, survey: Survey, staged: Staged) -> NanReport:
+    descriptions, infinity = Descriptions(staged.jaxpr), None if nan.infinity is None else search.origins[nan.infinity]
     report = _origin_report(subject, nan, descriptions, survey)
     cause = infinity and _origin_report("It came from an infinity that", infinity, descriptions, survey)
     lines = [str(report), str(cause)] if cause else [str(report)]
-    # It is hidden only if the last that the forward pass did with it was to discard it.
-    discards = [is_discarded for position, is_discarded in trail.items() if descriptions.is_primal(position)]
-    is_masked = nan.kind == "computed" and bool(discards) and discards[-1]
-    if is_masked and descriptions.differentiates and report.direction == "forward":
+    may_be_hidden = nan.kind == "computed" and descriptions.differentiates and report.direction == "forward"
+    if may_be_hidden and _is_hidden(nan, search, descriptions):
         lines.append(_WHERE_HINT)
     return dataclasses.replace(report, infinity=cause, _text="\n".join(lines))
