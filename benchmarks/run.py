@@ -21,6 +21,7 @@ import jaxlib
 import linen_steps
 import nnx_steps
 import repeated_calls
+import watching
 from absl import app, flags, logging
 from measuring import Cost, cells, measure
 from workloads import BATCH, CONTEXT, WIDTH, Workload, check_agreement
@@ -28,7 +29,7 @@ from workloads import BATCH, CONTEXT, WIDTH, Workload, check_agreement
 USUAL_BLOCKS = {"scanned": 4, "unrolled": 3, "lstm": 64}
 USUAL_STREAM = 1000
 PEER = "jax-tap==0.3.1"
-GROUPS = [*USUAL_BLOCKS, "streaming", "repeated"]
+GROUPS = [*USUAL_BLOCKS, "watching", "streaming", "repeated"]
 
 QUICK = flags.DEFINE_bool("quick", False, "Check that everything runs, with small sizes and too few rounds to trust.")
 ONLY = flags.DEFINE_multi_enum("only", GROUPS, GROUPS, "What to measure.")
@@ -117,6 +118,9 @@ def main(_: Sequence[str]) -> None:
     print("Compile time includes tracing. Memory is XLA's temporary buffers, and does not vary.")
     if kinds := [kind for kind in USUAL_BLOCKS if kind in ONLY.value]:
         training(kinds)
+    if "watching" in ONLY.value:
+        watching.print_times(1 if QUICK.value else 6, rounds()[0])
+        watching.print_memory()
     if "streaming" in ONLY.value:
         streaming()
     if "repeated" in ONLY.value:

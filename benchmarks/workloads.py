@@ -35,8 +35,8 @@ def next_token_loss(logits: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 def attend(qkv: jax.Array) -> jax.Array:
-    heads = jnp.split(qkv.reshape(BATCH, CONTEXT, 3 * HEADS, -1), 3, axis=2)
-    return jax.nn.dot_product_attention(*heads, is_causal=True).reshape(BATCH, CONTEXT, WIDTH)
+    heads = jnp.split(qkv.reshape(*qkv.shape[:2], 3 * HEADS, -1), 3, axis=2)
+    return jax.nn.dot_product_attention(*heads, is_causal=True).reshape(*qkv.shape[:2], WIDTH)
 
 
 def rms(x: jax.Array) -> jax.Array:

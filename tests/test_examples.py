@@ -341,25 +341,39 @@ def test_training_log(run):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     example = load("training_log")
-    assert "41/41" in run(example, "--steps=41", "--log_every=20", "--logdir=logs").err
-    log = EventAccumulator("logs").Reload()
-    assert len(log.Tags()["scalars"]) == 1 + 3 * 2 * 6  # The loss, and six statistics of two kinds for three layers.
+    printed = run(example, "--steps=5", "--log_every=2", "--glitch_step=1", "--logdir=logs")
+    assert "5/5" in printed.err
+    log, state = EventAccumulator("logs").Reload(), example.initial_state()
+    assert [event.step for event in log.Scalars("loss")] == [0, 2, 3, 4]
+    assert [event.step for event in log.Scalars("weights/Forecaster/head/kernel/rms")] == [0, 2, 4]
 
-    model, (x, y) = example.Mlp(nnx.Rngs(0)), example.batch(0)
-    first = model.layers[0](x)
+    @jax.jit
+    def unrolled(params, batch, nudge):
+        """The loss and each block's result, with `nudge` added to the second."""
+        x = nn.Dense(example.WIDTH, dtype=jnp.float16).apply({"params": params["embed"]}, batch.readings[..., None])
+        x, results = x + params["positions"].astype(x.dtype), []
+        for layer in range(example.DEPTH):
+            weights = jax.tree.map(lambda stacked, layer=layer: stacked[layer], params["blocks"])
+            x = example.Block().apply({"params": weights}, x, None)[0] + (nudge if layer == 1 else 0)
+            results.append(x)
+        errors = nn.Dense(1).apply({"params": params["head"]}, x)[..., 0] - batch.targets
+        return jnp.mean(errors**2, where=batch.is_real), results
 
-    def rest(first):
-        return jnp.mean((model.head(nnx.gelu(model.layers[1](nnx.gelu(first)))) - y) ** 2)
+    batch, zeros = example.make_batch(0), jnp.zeros((example.BATCH, example.LENGTH, example.WIDTH), jnp.float16)
+    (grads, adjoint), results = jax.grad(unrolled, (0, 2), has_aux=True)(state.params, batch, zeros)
+    assert rms(adjoint) < 0.95 * rms(adjoint[batch.is_real])  # So the test can tell whether padding is masked.
+    for tag, expected in {
+        "intermediates/Forecaster/blocks/0/rms/1": rms(results[1][batch.is_real]),
+        "adjoints/Forecaster/blocks/0/rms/1": rms(adjoint[batch.is_real]),
+        "weights/Forecaster/blocks/up/kernel/rms/2": rms(state.params["blocks"]["up"]["kernel"][2]),
+        "weight_adjoints/Forecaster/blocks/up/kernel/rms/2": rms(grads["blocks"]["up"]["kernel"][2]),
+    }.items():
+        close(log.Scalars(tag)[0].value, expected, rtol=5e-3, atol=0)
 
-    for kind, value in ("intermediates", first), ("adjoints", jax.jit(jax.grad(rest))(first)):
-        for name, expected in {"rms": rms(value), "std": np.std(value), "absmax": np.abs(value).max()}.items():
-            close(log.Scalars(f"{kind}/Mlp/layers/0/{name}")[0].value, expected, atol=0)
-
-    # The head's adjoint is the residual times 2 / 64, so it gives the loss at every step.
-    losses, adjoints = log.Scalars("loss"), log.Scalars("adjoints/Mlp/head/rms")
-    assert [event.step for event in adjoints] == [0, 20, 40]
-    close([(32 * event.value) ** 2 for event in adjoints], [event.value for event in losses])
-    assert losses[-1].value < losses[0].value / 2
+    state, _ = example.train_step(state, batch)
+    _, results = unrolled(state.params, example.make_batch(1, is_glitched=True), zeros)
+    layer, bad_example = np.argwhere(~np.isfinite(results))[0, :2]
+    assert f"Step 1 overflowed in layer {layer} of Forecaster/blocks, on example {bad_example}." in printed.out
 
 
 def test_vanishing_gradients(run, spy):

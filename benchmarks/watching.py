@@ -1,0 +1,158 @@
+"""What it costs to leave `watch` on, beside the same statistics written into the model by hand."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict
+from measuring import in_turn, summary
+from workloads import VOCABULARY, WIDTH, attend, next_token_loss
+
+import jaxtap
+
+EDGES = np.linspace(-4, 4, 65)
+STATISTICS = ("mean", "std", "rms", "absmax", "zeros", "nonfinite")
+
+Reducer = Callable[[jax.Array], jax.Array]  # Gives a vector of floats.
+
+
+def stats_by_hand(x: jax.Array) -> jax.Array:
+    x = x.astype(jnp.float32)
+    fractions = (x == 0).mean(), (~jnp.isfinite(x)).mean()
+    return jnp.stack([x.mean(), x.std(), jnp.sqrt(jnp.mean(x**2)), jnp.abs(x).max(), *fractions])
+
+
+def histogram_by_hand(x: jax.Array) -> jax.Array:
+    return jnp.histogram(x, EDGES)[0]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=[0])
+def probed(reduce: Reducer, x: jax.Array, probe: jax.Array) -> jax.Array:
+    """The identity. The gradient of `probe` is the reduced adjoint of `x`."""
+    return x
+
+
+probed.defvjp(lambda reduce, x, probe: (x, None), lambda reduce, _, adjoint: (adjoint, reduce(adjoint)))
+
+
+class Noting(nn.Module):
+    """A module that, if it has a reducer, taps the result of each submodule by hand."""
+
+    reduce: Reducer | None = None
+
+    def note(self, name: str, x: jax.Array) -> jax.Array:
+        if self.reduce is None:
+            return x
+        reduced = self.reduce(x)
+        self.put_variable("values", f"{name}:", reduced)
+        return probed(self.reduce, x, self.variable("probes", f"{name}:", jnp.zeros_like, reduced).value)
+
+    def run(self, module: nn.Module, x: jax.Array) -> jax.Array:
+        return self.note(module.name, module(x))
+
+
+class Block(Noting):
+    @nn.compact
+    def __call__(self, x: jax.Array, _: None) -> tuple[jax.Array, None]:
+        qkv = self.run(nn.Dense(3 * WIDTH), self.run(nn.LayerNorm(), x))
+        x += self.run(nn.Dense(WIDTH), attend(qkv))
+        hidden = nn.gelu(self.run(nn.Dense(4 * WIDTH), self.run(nn.LayerNorm(), x)))
+        return self.note("", x + self.run(nn.Dense(WIDTH), hidden)), None
+
+
+class Model(Noting):
+    layers: int = 6
+
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        axes = dict.fromkeys(["params", "values", "probes"], 0)
+        blocks = nn.scan(nn.remat(Block, prevent_cse=False), axes, split_rngs={"params": True}, length=self.layers)
+        x, _ = blocks(self.reduce, name="blocks")(self.run(nn.Embed(VOCABULARY, WIDTH), tokens), None)
+        return next_token_loss(self.run(nn.Dense(VOCABULARY), x), tokens)
+
+
+def step_by_hand(model: Model, tokens: jax.Array, *, with_weights: bool) -> Callable[..., Any]:
+    probes = jax.jit(model.init)(jax.random.key(0), tokens)["probes"]
+
+    def loss(params: Any, probes: Any, tokens: jax.Array) -> tuple[jax.Array, Any]:
+        return model.apply({"params": params, "probes": probes}, tokens, mutable="values")
+
+    def by_layer(tree: Any) -> dict[str, jax.Array]:
+        leaves = flatten_dict(tree, sep="/").items()
+        return {path: (jax.vmap(model.reduce) if "blocks" in path else model.reduce)(leaf) for path, leaf in leaves}
+
+    @jax.jit
+    def step(params: Any, tokens: jax.Array) -> tuple[Any, dict[str, Any]]:
+        (grads, adjoints), state = jax.grad(loss, (0, 1), has_aux=True)(params, probes, tokens)
+        found = {"intermediates": flatten_dict(state["values"], sep="/"), "adjoints": flatten_dict(adjoints, sep="/")}
+        if with_weights:
+            found |= {"weights": by_layer(params), "weight_adjoints": by_layer(grads)}
+        return grads, found
+
+    return step
+
+
+def check_agreement(taps: jaxtap.Taps, by_hand: Mapping[str, Mapping[str, jax.Array]], atol: float) -> None:
+    for attribute, entries in by_hand.items():
+        for key, expected in entries.items():
+            path, _, leaf = key.rpartition("/") if "weight" in attribute else (key.rstrip("/:"), "", "")
+            found = getattr(taps, attribute)[f"Model/{path}"]
+            found = found[leaf] if leaf else found[0] if path == "blocks" else found
+            found = np.stack([found[name] for name in STATISTICS], -1) if isinstance(found, dict) else found
+            np.testing.assert_allclose(found, expected, rtol=1e-2, atol=atol, err_msg=f"{attribute} of {key}")
+
+
+def print_times(layers: int, rounds: int) -> None:
+    tokens, model = jax.random.randint(jax.random.key(0), (8, 128), 0, VOCABULARY), Model(layers=layers)
+    args = jax.jit(model.init)(jax.random.key(1), tokens)["params"], tokens
+    untapped, logged = jax.jit(jax.grad(lambda params, tokens: model.apply({"params": params}, tokens))), []
+    always = jaxtap.watch(untapped, lambda taps, _: logged.append(taps))
+    steps = {
+        "untapped": untapped,
+        "`watch`, between two logged steps": jaxtap.watch(untapped, every=10**6, start=1),
+        "`watch`, a logged step": lambda *args: (always(*args), logged.pop()),
+        "the same statistics by hand": step_by_hand(Model(stats_by_hand, layers), tokens, with_weights=True),
+        "`histogram`": jaxtap.transform(untapped, where=nn.Module, reduce=jaxtap.histogram(EDGES)),
+        "`jnp.histogram` by hand": step_by_hand(Model(histogram_by_hand, layers), tokens, with_weights=False),
+    }
+    _, _, stats, hand_stats, counts, hand_counts = (step(*args) for step in steps.values())
+    check_agreement(stats[1], hand_stats[1], atol=1e-4)
+    check_agreement(counts[1], hand_counts[1], atol=8)  # Another fusion may round an element across an edge.
+
+    seconds = in_turn({name: functools.partial(step, *args) for name, step in steps.items()}, rounds)
+    print(f"\nA gradient step of a scanned, rematerialized {layers}-layer transformer on 8 x 128 tokens.")
+    print("\n| Step | ms | Ratio |\n|---|--:|--:|")
+    for name, times in seconds.items():
+        ratio = "1" if name == "untapped" else summary(np.divide(times, seconds["untapped"]), 2)
+        print(f"| {name} | {summary(np.multiply(times, 1e3), 0)} | {ratio} |")
+
+
+def print_memory() -> None:
+    """Compiles the gradient of a language model's head, and never runs it."""
+
+    def gradient(note: Callable[[jax.Array, Any], tuple[jax.Array, Any]]) -> Callable[..., Any]:
+        def loss(kernel: jax.Array, probe: Any, x: jax.Array, tokens: jax.Array) -> tuple[jax.Array, Any]:
+            logits, reduced = note(x @ kernel, probe)
+            return next_token_loss(logits, tokens), reduced
+
+        return lambda kernel, x, tokens: jax.grad(loss, (0, 1), has_aux=True)(kernel, jnp.zeros(6), x, tokens)
+
+    untapped = gradient(lambda logits, _: (jaxtap.tap(logits, "logits"), None))
+    steps = {
+        "untapped": untapped,
+        "`stats`": jaxtap.transform(untapped, reduce=jaxtap.stats),
+        "the same statistics by hand": gradient(lambda x, probe: (probed(stats_by_hand, x, probe), stats_by_hand(x))),
+    }
+    kernel, x = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(WIDTH, 32768), (8, 512, WIDTH)])
+    args = kernel, x, jax.ShapeDtypeStruct((8, 512), jnp.int32)
+    sizes = {
+        name: jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes for name, fn in steps.items()
+    }
+    print("\nThe gradient through 8 x 512 x 32,768 bfloat16 logits, with statistics of them and of their adjoint.")
+    print("\n| Step | Memory, MiB | Ratio |\n|---|--:|--:|")
+    for name, size in sizes.items():
+        print(f"| {name} | {size / 2**20:,.0f} | {size / sizes['untapped']:.2f} |")
