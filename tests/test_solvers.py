@@ -1,5 +1,7 @@
 """Sites in the forward solve of implicit solvers, and loops within JAX's own functions."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import lineax
@@ -11,6 +13,7 @@ from models import assert_close, equations
 
 import jaxtap
 from jaxtap import tap
+from jaxtap._sites import gaps
 
 EIGENVALUES = jnp.array([1.0, 2, 3])
 
@@ -130,3 +133,54 @@ def test_a_site_that_a_primitive_runs_only_when_compiled_is_reported(name):
 
 def test_an_operator_without_a_site_is_not_reported():
     assert not jax.eval_shape(jaxtap.transform(matrix_free(lambda v: 2 * v)), EIGENVALUES)[1].skipped
+
+
+def checkpointed(body):
+    """Keeps only its argument, and runs `body` again in the backward pass."""
+    fn = jax.custom_vjp(body)
+    fn.defvjp(lambda x: (body(x), x), lambda x, adjoint: jax.vjp(body, x)[1](adjoint))
+    return fn
+
+
+def paths_in(reason):
+    return re.findall(r"'([^']+)'", reason)
+
+
+@pytest.mark.parametrize(
+    "name", [lambda x: tap(2 * x, "inner"), jax.named_scope("inner")(lambda x: 2 * x)], ids=["tag", "scope"]
+)
+@pytest.mark.parametrize(
+    "tapped",
+    [jaxtap.grad_with_taps, lambda fn, **options: jaxtap.transform(jax.grad(fn), **options)],
+    ids=["outside", "inside"],
+)
+def test_a_bypassed_adjoint_points_to_where_the_backward_rule_has_it(tapped, name):
+    first = jax.named_scope("first")(checkpointed(lambda x: 3 * name(x)))
+    second = jax.named_scope("second")(checkpointed(lambda x: 5 * name(x)))
+    _, taps = tapped(lambda x: second(first(x)), where="inner")(1.0)
+    found = [[taps.adjoints[path] for path in paths_in(why["adjoints"])] for why in taps.skipped.values()]
+    assert found == [[3 * 2 * 5], [5]]
+
+
+def test_nested_rules_point_to_the_innermost_rerun():
+    _, taps = jaxtap.grad_with_taps(checkpointed(checkpointed(lambda x: 3 * tap(2 * x, "inner"))))(1.0)
+    assert [paths_in(why["adjoints"]) for why in taps.skipped.values()] == [list(taps.adjoints)] * 2
+    assert list(taps.adjoints.values()) == [3]
+
+
+def test_a_namesake_that_has_no_adjoint_is_not_pointed_to():
+    fn = jax.custom_vjp(lambda x: 2 * x)
+    fn.defvjp(lambda x: (tap(2 * x, "twice"), None), lambda _, adjoint: (tap(2 * adjoint, "twice"),))
+    _, taps = jaxtap.grad_with_taps(fn)(1.0)
+    assert taps.skipped["twice#0"]["adjoints"] == gaps.BYPASSED
+
+
+def test_a_warning_does_not_list_a_reason_for_each_of_many_sites():
+    def body(x):
+        for layer in range(11):
+            x = tap(2 * x, f"layer_{layer}")
+        return x
+
+    with pytest.warns(jaxtap.JaxtapWarning, match="And 3 more reason") as caught:
+        jaxtap.grad_with_taps(checkpointed(body), capture="adjoints")(1.0)
+    assert str(caught[0].message).count("read the adjoint at") == 8

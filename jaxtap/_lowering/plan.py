@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import numbers
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -23,6 +24,7 @@ from jaxtap._sites.trees import is_inexact
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
 
 DEFAULT_MAX_BYTES = 8 * 2**30
+_MOST_REASONS = 8  # In one message.
 
 
 def positive_count(name: str, value: object) -> int:
@@ -137,6 +139,24 @@ class Plan:
     items: list[Item] = dataclasses.field(default_factory=list)
     skipped: dict[Node, dict[str, str]] = dataclasses.field(default_factory=lambda: defaultdict(dict))
 
+    @functools.cached_property
+    def _run_by_rules(self) -> dict[Hashable, list[Node]]:
+        found: dict[Hashable, list[Node]] = {}
+        for node in self.survey.sites:
+            if node.backward:
+                found.setdefault(_likeness(node), []).append(node)
+        return found
+
+    def reruns(self, node: Node, slot: str) -> list[str]:
+        """The paths at which a backward rule runs a site again and differentiates it, as checkpointing does.
+
+        Nothing links the two but their names, so these are the namesakes whose paths are most like the site's.
+        """
+        namesakes = [other for other in self._run_by_rules.get(_likeness(node), ()) if other is not node]
+        scores = {other.path: _resemblance(node, other) for other in namesakes if other.adjoints.get(slot)}
+        best = max(scores.values(), default=None)
+        return [path for path, score in scores.items() if score == best]
+
     def problem_with(self, record: RecordRef) -> str | None:
         loops, choice = record.enclosure.loops, self.request.steps
         if record.problem or choice is None or not loops:
@@ -156,6 +176,17 @@ class Plan:
             return None
         length = loops[-1].size
         return choice.in_while(self.request.max_steps) if length is None else choice.in_scan(length, repr(node.path))
+
+
+def _likeness(node: Node) -> Hashable:
+    return node.call.kind, node.call.module_type, node.name
+
+
+def _resemblance(node: Node, other: Node) -> int:
+    """How many components two paths share at their starts and at their ends, without numbers and `backward`."""
+    first, second = ([each.name for each in site.lineage() if each.call.kind != "group"] for site in (node, other))
+    ends = zip(first, second, strict=False), zip(first[::-1], second[::-1], strict=False)
+    return sum(1 for pairs in ends for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def make_plan(survey: Survey, request: Request, probing: Probing | None = None) -> Plan:
@@ -234,6 +265,8 @@ def _find_adjoint(
         return (LeafLayout.of_zero_adjoint(value),)
     if not records and value.mark.borrowed:
         return gaps.borrowed(value.mark.borrowed, slot)
+    if not records and (reruns := plan.reruns(node, slot)):
+        return gaps.rerun_by_rule(reruns)
     if not records:
         return gaps.NOT_COMPUTED if probing is None else gaps.BYPASSED
     if problem := next(filter(None, map(plan.problem_with, records)), None):
@@ -257,7 +290,9 @@ def _reasons(plan: Plan, nodes: Sequence[Node]) -> str:
     for node in nodes:
         for reason in dict.fromkeys(plan.skipped.get(node, {}).values()):
             paths[reason].append(node.path)
-    return "".join(f"\n  {listed(names, 4)}: {reason}." for reason, names in paths.items())
+    lines = [f"\n  {listed(names, 4)}: {reason}." for reason, names in paths.items()]
+    rest = f"\n  And {len(lines) - _MOST_REASONS} more reason(s)." if len(lines) > _MOST_REASONS else ""
+    return "".join(lines[:_MOST_REASONS]) + rest
 
 
 def _report(plan: Plan, by_entry: Mapping[Matcher, Sequence[Node]]) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from jaxtap._paths import listed
+
 # Where a site is.
 IN_CONDITION = "it is in the condition of a while_loop; compute it in the body and carry it"
 UNBOUNDED = "its while_loop has no fixed length; pass max_steps=N to keep the first N steps, or use jaxtap.stream"
@@ -49,6 +51,13 @@ BYPASSED = "a custom derivative rule bypasses it; tap the result of the custom f
 SEVERAL_PASSES = "several backward passes reach it; jaxtap.grad_with_taps gives the total for one loss"
 UNALIGNED_PASSES = "several backward passes reach it, and their rows do not line up; tap a value outside their loops"
 REPEATED = "its jaxpr is evaluated several times, and the adjoints of those calls cannot be told apart"
+
+
+def rerun_by_rule(paths: Sequence[str]) -> str:
+    return (
+        "a custom derivative rule bypasses it, and the backward pass differentiates a site of the same name; read the "
+        f"adjoint at {listed(paths, 2)}, whose rows are in the order in which the rule ran them"
+    )
 
 
 def blocked(operation: str) -> str:
