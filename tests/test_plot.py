@@ -171,3 +171,41 @@ def test_bad_input(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match="`plot` extra"):
         jaxtap.plot(taps_of(intermediates={"a": FIVE}))
+
+
+def layers_with_weights(scale=1.0, roles="a"):
+    places = [
+        (f"h/{layer}/{role}", np.array(layer + 1.0 + 10 * i)) for layer in range(2) for i, role in enumerate(roles)
+    ]
+    return taps_of(
+        intermediates=dict(places),
+        weights={path: {"bias": 2 * size, "kernel": 3 * scale * size} for path, size in places},
+        weight_adjoints={path: {"bias": 4 * size, "kernel": 5 * size} for path, size in places},
+    )
+
+
+def test_weights_have_panels_of_their_own():
+    values, weights, adjoints = drawn(layers_with_weights())
+    assert [axes.get_ylabel() for axes in (values, weights, adjoints)] == [
+        "value size",
+        "weight size",
+        "weight adjoint size",
+    ]
+    assert curves(values) == {"h/*/a": [[0, 1], [1, 2]]}
+    assert curves(weights) == {"h/*/a [bias]": [[0, 2], [1, 4]], "h/*/a [kernel]": [[0, 3], [1, 6]]}
+    assert curves(adjoints, weights) == {"h/*/a [bias]": [[0, 4], [1, 8]], "h/*/a [kernel]": [[0, 5], [1, 10]]}
+
+
+def test_biases_give_way_to_other_weights():
+    _, weights, _ = drawn(layers_with_weights(roles="abcdefgh"))
+    assert [name for name in curves(weights) if "kernel" not in name] == ["h/*/a [bias]", "h/*/b [bias]"]
+
+
+def test_a_run_has_maps_of_its_own_for_weights():
+    figure = jaxtap.plot({0: layers_with_weights(), 1: layers_with_weights(4.0), 2: layers_with_weights(np.inf)})
+    values, weights, adjoints, _colour_bar = figure.axes
+    assert texts(values.get_yticklabels()) == ["h/0/a", "h/1/a"]
+    assert texts(weights.get_yticklabels()) == ["h/0/a [bias]", "h/0/a [kernel]", "h/1/a [bias]", "h/1/a [kernel]"]
+    assert weights.images[0].get_array()[:, 1].tolist() == [1, 4, 1, 4]
+    assert (adjoints.get_title(), adjoints.get_yticklabels()) == ("weight adjoint size", [])
+    assert figure.get_suptitle().endswith("at step 2, in the weight of h/0/a [kernel]")

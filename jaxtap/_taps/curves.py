@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib import pyplot
@@ -15,7 +16,7 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxtap._taps.contents import Contents
 from jaxtap._taps.rows import along_steps, merged
-from jaxtap._taps.series import KINDS, NOTHING_TO_PLOT, Key, Series, labels, layers, series_of, size_of
+from jaxtap._taps.series import GROUPS, NOTHING_TO_PLOT, Group, Key, Series, labels, layers, series_of, size_of
 
 _MOST_CURVES, _MOST_TICKS, _MOST_MARKERS = 10, 30, 100
 _MARKERS = "osD^v<>ph*"  # So that one curve can be seen behind another.
@@ -28,15 +29,45 @@ class _Curve:
     equals: Sequence[Key] = ()  # The other curves that it stands for.
 
     @property
-    def is_finite(self) -> bool:
-        return all(np.isfinite(list(points.values())).all() for points in self.points.values())
+    def rank(self) -> tuple[bool, bool, int]:
+        """If not all fit, the lowest are drawn: those that are not finite, then all but biases, outermost first."""
+        is_finite = all(np.isfinite(list(points.values())).all() for points in self.points.values())
+        return is_finite, self.key[1] in (("bias",), ("b",)), self.key[0].count("/")
+
+
+class _Panel(NamedTuple):
+    width: float  # In inches, as is that of its legend.
+    legend: float
+    draw: Callable[[Mapping[str, Axes]], None]  # Onto the axes of each kind.
 
 
 def draw(taps: Contents) -> Figure:
     """See `plot`."""
-    series = series_of(taps)
-    if not series:
+    parts = [
+        ([kind for kind in group.kinds if any(kind in each.kinds for each in series.values())], _panels(series, group))
+        for group in GROUPS
+        if (series := series_of(taps, group))
+    ]
+    if not parts:
         raise ValueError(NOTHING_TO_PLOT)
+    width = max(sum(panel.width + panel.legend for panel in panels) for _, panels in parts) + 0.7
+    heights = [2.6 * len(kinds) + 1.2 for kinds, _ in parts]
+    figure = pyplot.figure(figsize=(width, sum(heights)), layout="constrained")
+    areas = figure.subfigures(len(parts), squeeze=False, height_ratios=heights)[:, 0]
+    for area, (kinds, panels) in zip(areas, parts, strict=True):
+        widths = [panel.width for panel in panels]
+        grid = area.subplots(len(kinds), len(panels), width_ratios=widths, sharex="col", sharey="row", squeeze=False)
+        for column, panel in zip(grid.T, panels, strict=True):
+            for axes in column:
+                axes.set_yscale("log")
+                axes.grid(alpha=0.25)
+            panel.draw(dict(zip(kinds, column, strict=True)))
+        for kind, axes in zip(kinds, grid[:, 0], strict=True):
+            axes.set_ylabel(size_of(kind, taps._summary.reduced))
+    return figure
+
+
+def _panels(series: Mapping[Key, Series], group: Group) -> list[_Panel]:
     # Within a scanned block, `ln_1` and `ln_2` are two roles, not two layers.
     unlooped = {key: each for key, each in series.items() if not each.leaf.loop_axes}
     roles = layers(path for path, _ in unlooped)
@@ -44,36 +75,15 @@ def draw(taps: Contents) -> Figure:
     others = {key: each for key, each in unlooped.items() if key[0] not in roles}
     if len(by_step) <= _MOST_CURVES:
         others = {key: each for key, each in others.items() if each.leaf.step_axis is None}
-    panels = []  # The width of each in inches, and what draws it.
+    panels = []
     if others:
-        title = "other sites" if by_layer or by_step else "site"
+        title = f"other {group.noun}s" if by_layer or by_step else group.noun
         width = min(1.2 + 0.3 * len(others), 6) if by_layer or by_step else 6
-        panels.append((width, functools.partial(_points, series=others, title=title)))
-    if by_layer:
-        panels.append((5, functools.partial(_curves, curves=by_layer, title="layer")))
-    if by_step:
-        panels.append((5, functools.partial(_curves, curves=by_step, title="layer or step (row of the loop)")))
-    kinds = [kind for kind in KINDS if any(kind in each.kinds for each in series.values())]
-    widths = [width for width, _ in panels]
-    legends = 2.1 * (bool(by_layer) + bool(by_step))
-    figure, grid = pyplot.subplots(
-        len(kinds),
-        len(panels),
-        figsize=(sum(widths) + legends + 0.7, 2.6 * len(kinds) + 1.2),
-        width_ratios=widths,
-        sharex="col",
-        sharey="row",
-        squeeze=False,
-        layout="constrained",
-    )
-    for column, (_, panel) in zip(grid.T, panels, strict=True):
-        for axes in column:
-            axes.set_yscale("log")
-            axes.grid(alpha=0.25)
-        panel(dict(zip(kinds, column, strict=True)))
-    for kind, axes in zip(kinds, grid[:, 0], strict=True):
-        axes.set_ylabel(size_of(kind, taps._summary.reduced))
-    return figure
+        panels.append(_Panel(width, 0, functools.partial(_points, series=others, title=title)))
+    for curves, title in ((by_layer, "layer"), (by_step, "layer or step (row of the loop)")):
+        if curves:
+            panels.append(_Panel(5, 2.1, functools.partial(_curves, curves=curves, title=title)))
+    return panels
 
 
 def _by_layer(series: Mapping[Key, Series], roles: Mapping[str, tuple[str, int]]) -> list[_Curve]:
@@ -117,7 +127,7 @@ def _points(column: Mapping[str, Axes], series: Mapping[Key, Series], title: str
 
 def _curves(column: Mapping[str, Axes], curves: Sequence[_Curve], title: str) -> None:
     distinct = _distinct(curves)
-    chosen = sorted(distinct, key=lambda curve: (curve.is_finite, curve.key[0].count("/")))[:_MOST_CURVES]
+    chosen = sorted(distinct, key=lambda curve: curve.rank)[:_MOST_CURVES]
     chosen = [curve for curve in distinct if any(curve is each for each in chosen)]
     for kind, axes in column.items():
         lines = []

@@ -22,6 +22,8 @@ def plot(taps: Taps | Mapping[int, Taps]) -> Figure:
     A run gives a heat map of sites by training step. The colour is a site's size over its first size in the run, and
     black marks a non-finite size.
 
+    In both figures, weights and their adjoints have panels of their own.
+
     Args:
         taps: A capture, either whole or reduced to scalars, or a mapping from training step to such.
 

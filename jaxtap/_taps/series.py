@@ -6,6 +6,7 @@ import collections
 import dataclasses
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,17 +15,30 @@ from jaxtap._taps.contents import ADJOINT_OF, Contents
 from jaxtap._taps.rows import Leaf, headline_leaves, sizes
 from jaxtap._taps.text import shortened
 
-KINDS = ("value", "adjoint")
 NOTHING_TO_PLOT = (
     "There is nothing to plot: these taps hold no concrete floating-point values, or only histograms. "
     "Capture with no reducer or with reduce=jaxtap.rms, and plot outside jit."
 )
 _LONGEST_LABEL = 30
-_LEAF_PREFIXES = {"intermediates": (), "carries": (), "inputs": ("input",)}
+_LEAF_PREFIXES = {"inputs": ("input",)}
 # A layer is `3`, `Block_3` or `block3`. Failing that, it is the third call of one module, `cell#3`.
 _NUMBERED = (re.compile(r"(|[^#]*[^#\d])(\d+)(#\d+)?"), re.compile(r"(.*#)(\d+)()"))
 
 Key = tuple[str, tuple[str, ...]]  # A path, and the place of an array in its value.
+
+
+class Group(NamedTuple):
+    """What shares panels and labels."""
+
+    attributes: tuple[str, ...]
+    kinds: tuple[str, str]  # What a figure calls those arrays, and their adjoints.
+    noun: str
+
+
+GROUPS = (
+    Group(tuple(name for name in ADJOINT_OF if name != "weights"), ("value", "adjoint"), "site"),
+    Group(("weights",), ("weight", "weight adjoint"), "weight"),
+)
 
 
 @dataclasses.dataclass
@@ -38,16 +52,16 @@ class Series:
         return next(iter(self.kinds.values()))[0]
 
 
-def series_of(taps: Contents) -> dict[Key, Series]:
-    """All that has a size to draw, in forward order."""
+def series_of(taps: Contents, group: Group) -> dict[Key, Series]:
+    """All of a group that has a size to draw, in forward order."""
     found: dict[Key, Series] = {}
     reduced = taps._summary.reduced
-    for attribute, adjoint in ADJOINT_OF.items():
-        for leaf in headline_leaves(taps, (attribute, adjoint)):
+    for attribute in group.attributes:
+        for leaf in headline_leaves(taps, (attribute, ADJOINT_OF[attribute])):
             drawable = leaf.scalar if reduced else jnp.issubdtype(leaf.array.dtype, jnp.inexact)
             if drawable and (rows := sizes(leaf, reduced)) is not None and rows.size:
-                key = leaf.path, (*_LEAF_PREFIXES.get(attribute, (attribute,)), *leaf.keys)
-                found.setdefault(key, Series()).kinds["adjoint" if leaf.attribute == adjoint else "value"] = leaf, rows
+                key = leaf.path, (*_LEAF_PREFIXES.get(attribute, ()), *leaf.keys)
+                found.setdefault(key, Series()).kinds[group.kinds[leaf.attribute != attribute]] = leaf, rows
     order = {path: i for i, path in enumerate(taps._summary.paths)}
     return dict(sorted(found.items(), key=lambda item: (order.get(item[0][0], 0), item[0][1][:1] != ("input",))))
 
