@@ -138,3 +138,15 @@ def test_a_site_with_a_large_state_and_a_long_path_takes_one_line():
     assert re.fullmatch(r"…(/adaptive_step_controller)+/state\\n", path)
     assert (kind, shape) == ("tag", "200 arrays: (2,), (2,), (2,) …")
     assert re.fullmatch(r"test_tables\.py:\d+", source)
+
+
+def test_long_paths_lose_the_same_start():
+    def model(x):
+        with jax.named_scope(f"{'Model' * 8}/{'body' * 16}"):
+            for name in ("embed", "h/0/mlp", "h/0/attention/residual_dropout", "h/1/mlp"):
+                x = jaxtap.tap(x, name)
+        return jaxtap.tap(x, "head")
+
+    lines = str(jaxtap.sites(model, where=lambda site: site.kind == "tag")(FIVE)).splitlines()[1:]
+    paths = [line.split()[0] for line in lines]
+    assert paths == ["…/embed", "…/h/0/mlp", "…/h/0/attention/residual_dropout", "…/h/1/mlp", "head"]

@@ -1,6 +1,8 @@
 """The list that `sites` returns."""
 
+import collections
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -27,7 +29,8 @@ class SiteList(list[Site]):
                 for path, kind, module, shape, source in rows
             ]
             others = max(map(cell_len, aligned([row[1:] for row in rows])))
-            rows = [(_path_end(path, _WIDTH - others - 2), *rest) for path, *rest in rows]
+            paths = _path_ends([row[0] for row in rows[1:]], _WIDTH - others - 2)
+            rows[1:] = [(path, *row[1:]) for path, row in zip(paths, rows[1:], strict=True)]
         return "\n".join(aligned(rows))
 
     def _repr_html_(self) -> str:
@@ -44,6 +47,19 @@ class SiteList(list[Site]):
 def _cells(site: Site) -> tuple[str, ...]:
     module = site.module_type.__name__ if site.module_type else ""
     return site.path, site.kind, module, _shape(site.shape), site.source.rpartition(os.sep)[2]
+
+
+def _path_ends(paths: Sequence[str], width: int) -> list[str]:
+    """Paths first lose a start that most of them share, all at the same place, so that siblings line up."""
+    starts = collections.Counter(path[: end + 1] for path in paths for end, char in enumerate(path) if char == "/")
+    cut = list(paths)
+    for start in sorted((start for start, count in starts.items() if count > max(len(paths) / 2, 1)), key=len):
+        if max(cell_len(end) for end, path in zip(cut, paths, strict=True) if path.startswith(start)) <= width:
+            break
+        cut = [
+            f"…/{path[len(start) :]}" if path.startswith(start) else end for end, path in zip(cut, paths, strict=True)
+        ]
+    return [_path_end(end, width) for end in cut]
 
 
 def _path_end(path: str, width: int) -> str:
