@@ -21,6 +21,7 @@ import jaxtap
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted(ROOT.glob("docs/*.md"))]
+GUIDE = ROOT / "docs/interpretability.md"  # It is slow, so only test_guides.py runs it.
 DOCUMENTED = [file for file in sorted(ROOT.glob("jaxtap/**/*.py")) if ">>> " in file.read_text("utf-8")]
 
 # A `text` block right after a `python` block is its output.
@@ -37,9 +38,9 @@ def _headless_and_elsewhere(tmp_path, monkeypatch):
     pyplot.close("all")
 
 
-def run_page(text):
+def run_page(text, script):
     """Runs a page as one script called train.py, and yields each example with what it printed."""
-    script, lines = types.ModuleType("train"), 0
+    lines = 0
     sys.modules["train"] = script  # Dataclasses look up the module of their class.
     try:
         for example in EXAMPLE.finditer(text):
@@ -79,16 +80,24 @@ def test_outputs_may_differ_in_rounding_only():
         assert not agree("a 0.411 (100,)", wrong)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text("utf-8")], ids=lambda page: page.name
-)
-def test_a_page_prints_what_it_shows(page):
-    text = page.read_text("utf-8")
-    results = list(run_page(text))
+def check_page(page):
+    """Runs a page, compares its outputs, and returns its variables."""
+    text, script = page.read_text("utf-8"), types.ModuleType("train")
+    results = list(run_page(text, script))
     assert len(results) == text.count("```python") > 0
     for example, printed in results:
         if example["shown"] is not None:
             assert agree(example["shown"], printed), f"{example['code']}\nprints\n\n{printed}"
+    return script
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if "```python" in page.read_text("utf-8") and page != GUIDE],
+    ids=lambda page: page.name,
+)
+def test_a_page_prints_what_it_shows(page):
+    check_page(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
