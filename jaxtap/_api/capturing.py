@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
+from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
 from jaxtap._api.running import Job, Marked, run
@@ -16,7 +17,6 @@ from jaxtap._lowering.options import Options
 from jaxtap._lowering.outputs import lower_to_outputs
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
 from jaxtap._lowering.values import Reduce
-from jaxtap._sites import session
 from jaxtap._sites.selection import Selection, Where, describe
 from jaxtap._taps.site import Site
 from jaxtap._taps.site_table import SiteList
@@ -142,8 +142,7 @@ def sites(fn: Callable[P, Any], *, where: Where = None) -> Callable[P, list[Site
 
     @wraps(fn, "sites")
     def list_sites(*args: Any, **kwargs: Any) -> list[Site]:
-        with session.room_to_recurse:
-            _, survey = survey_call(Invocation(fn, args, kwargs), selection.needs)
+        _, survey = with_headroom(survey_call)(Invocation(fn, args, kwargs), selection.needs)
         return SiteList(map(describe, selection.select(survey)[0]))
 
     return list_sites

@@ -35,6 +35,10 @@ def _is_data(leaf: Any) -> bool:
     return is_array(leaf) or is_number(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
+def _is_data_or_object(leaf: Any) -> bool:
+    return type(leaf) is compat.DeviceArray or _is_data(leaf) or is_stateful(leaf)
+
+
 def _is_result(leaf: Any) -> bool:
     """Whether a leaf of what the function returns is a result of its jaxpr. The others stay Python values."""
     if isinstance(leaf, Tracer):
@@ -84,7 +88,7 @@ def _cut_part(part: Any, *, is_static: bool, is_jitted: bool) -> tuple[list[Any]
     if is_static:
         return cut(part, lambda _: False, lambda _: True)
     cutter = cut_sorted if is_jitted else cut  # A `jit` would sort the keys anyway.
-    return cutter(part, lambda leaf: _is_data(leaf) or is_stateful(leaf), is_stateful)
+    return cutter(part, _is_data_or_object, is_stateful)
 
 
 class Invocation:
@@ -122,8 +126,10 @@ class Invocation:
         self.leaves = [*itertools.filterfalse(is_stateful, self.found), *state_leaves] if self.objects else self.found
         if self.jitted is None:
             self.traced = [index for index, leaf in enumerate(self.leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
+        elif traces_numbers:
+            self.traced = list(range(len(self.leaves)))
         else:
-            self.traced = [index for index, leaf in enumerate(self.leaves) if traces_numbers or hasattr(leaf, "dtype")]
+            self.traced = [index for index, leaf in enumerate(self.leaves) if hasattr(leaf, "dtype")]
 
     def also_trace(self, indices: Sequence[int]) -> None:
         self.traced = sorted({*self.traced, *indices})
@@ -144,8 +150,7 @@ class Invocation:
         is_own_key = nnx_state.without_nnx_jit(self.parts[0]) is self.jitted
         templates = [*self.templates[1 if is_own_key else 0 :], self.state]
         static = tuple((each.structure, each.holes, _typed(each.static_leaves())) for each in templates)
-        traced = set(self.traced)
-        numbers = _typed([leaf for index, leaf in enumerate(self.leaves) if index not in traced])
+        numbers = _typed([self.leaves[index] for index in sorted(set(range(len(self.leaves))).difference(self.traced))])
         objects = tuple(map(is_stateful, self.found)) if self.objects else ()
         key = static, numbers, objects, self.keywords, self.graph, tuple(self.traced), tuple(self.avals)
         try:

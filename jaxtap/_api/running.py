@@ -18,6 +18,7 @@ from typing import Any
 
 from jax.core import Tracer
 
+from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import Program
 from jaxtap._errors import noting_warnings, warn
@@ -91,10 +92,11 @@ class _Lowering:
 
 def run(job: Job, invocation: Invocation) -> tuple[Any, Any]:
     """The function's result, and what the wrapper adds to it."""
-    with session.room_to_recurse, session.interpreting():
+    with session.interpreting():
         marked, is_kept = _marked(job, invocation)
         if compat.staging_trace() is not None:  # Straight into the enclosing jaxpr, which saves a pass.
-            outputs, added = as_arrays(_lowered(job, marked, invocation, Options(job.options))(*invocation.arrays))
+            lowered = _lowered(job, marked, invocation, Options(job.options))
+            outputs, added = as_arrays(with_headroom(lowered)(*invocation.arrays))
         else:
             executable, consts = _executable(job, marked, invocation, job.key(marked) if is_kept else None)
             outputs, added = executable(consts, invocation.arrays)
@@ -103,7 +105,7 @@ def run(job: Job, invocation: Invocation) -> tuple[Any, Any]:
 
 def prepare(job: Job, invocation: Invocation) -> None:
     """Raises what a call outside any `jit` would raise before it runs, and keeps what it would keep."""
-    with session.room_to_recurse, session.interpreting():
+    with session.interpreting():
         marked, is_kept = _marked(job, invocation)
         _executable(job, marked, invocation, job.key(marked) if is_kept else None)
 
@@ -113,18 +115,23 @@ def _lowered(job: Job, marked: Marked, invocation: Invocation, options: Options)
     return lambda *arrays: lowered(arrays, invocation.positional(arrays) if "args" in job.asked else ())
 
 
+@with_headroom
+def _mark(job: Job, invocation: Invocation) -> Marked:
+    return job.mark(invocation)
+
+
 def _marked(job: Job, invocation: Invocation) -> tuple[Marked, bool]:
     """The marked program, and whether it is kept."""
     # Within another wrapper each call needs marks of its own.
     key = None if session.sessions() else invocation.key()
     if key is None:
-        return job.mark(invocation), False
+        return _mark(job, invocation), False
     by_marking = compat.jit_cache_entry(invocation.jitted, key)
     kept = by_marking.setdefault((job.marking, compat.is_differentiating()), collections.deque(maxlen=_MOST_MARKED))
     for marked in list(kept):
         if job.can_use(marked):
             return marked, True
-    marked = job.mark(invocation)
+    marked = _mark(job, invocation)
     if any(isinstance(const, Tracer) for const in marked.program.staged.consts):
         return marked, False
     kept.appendleft(marked)
@@ -143,13 +150,19 @@ def _executable(
     try:
         lowering = _lower(job, marked, invocation, key, traces)
     except KeptValueError:  # One edit hands a value to another, so they cannot be traced apart.
-        program = stage(_lowered(job, marked, invocation, Options(job.options)), invocation.avals)
-        return Executable(program), program.consts
+        executable = _lower_as_a_whole(job, marked, invocation)
+        return executable, executable.program.consts
     if key is not None:
         marked.lowerings.appendleft(lowering)
     return lowering.executable, lowering.consts(traces)
 
 
+@with_headroom
+def _lower_as_a_whole(job: Job, marked: Marked, invocation: Invocation) -> Executable:
+    return Executable(stage(_lowered(job, marked, invocation, Options(job.options)), invocation.avals))
+
+
+@with_headroom
 def _lower(job: Job, marked: Marked, invocation: Invocation, key: Hashable, traces: Traces) -> _Lowering:
     recorder = Recorder(traces)
     with noting_warnings() as warnings:

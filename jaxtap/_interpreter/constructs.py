@@ -14,11 +14,11 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, Primitive, primitives
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, primitives
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Jaxpr
@@ -172,13 +172,13 @@ def _linear_solve(params: dict[str, Any]) -> Construct:
     first, unknowns = lengths.matvec + lengths.vecmat, len(jaxprs.matvec.out_avals)
     operands = (*range(first, first + lengths.solve), *range(sum(lengths), sum(lengths) + unknowns))
     solver = Solver(jaxprs.solve, operands, is_linear=True)
-    return Construct(Kind.OPAQUE, primitives.linear_solve_p.name, tuple(_jaxprs_in(jaxprs)), solver=solver)
+    return Construct(Kind.OPAQUE, primitives.linear_solve_p.name, _jaxprs_in(jaxprs), solver=solver)
 
 
 def _hijax(params: dict[str, Any]) -> Construct:
     """JAX is moving its constructs behind one primitive, whose parameter is an object of a class for each."""
     primitive = params["_prim"]
-    kind, bodies = type(primitive), tuple(_jaxprs_in(tuple(primitive.params.values())))
+    kind, bodies = type(primitive), _jaxprs_in(primitive.params.values())
     if kind is compat.HiName:
         return Construct(Kind.TAG, primitive.name, classic_kind=Kind.TAG)
     if kind is compat.HiRemat:
@@ -213,24 +213,24 @@ CONSTRUCTS: dict[Primitive, Callable[[dict[str, Any]], Construct]] = {
 }
 
 
-_PLAIN_TYPES = frozenset({int, bool, str, type(None)})  # Most parameters, and quicker to tell than by `isinstance`.
+_HOLDERS = (jax.stages.Traced, compat.OpenJaxpr, ClosedJaxpr)
 
 
-def _jaxprs_in(value: Any) -> Iterator[Jaxpr]:
-    if compat.is_jaxpr(value):
-        yield value
-    elif isinstance(value, jax.stages.Traced):
-        yield value.jaxpr
-    elif isinstance(value, tuple):
-        for item in value:
-            if type(item) not in _PLAIN_TYPES:
-                yield from _jaxprs_in(item)
+def _jaxprs_in(values: Iterable[Any]) -> tuple[Jaxpr, ...]:
+    """The jaxprs among some parameters, and in the tuples among them."""
+    found = ()
+    for value in values:
+        if isinstance(value, tuple):
+            found += _jaxprs_in(value)
+        elif isinstance(value, _HOLDERS):
+            found += (value.jaxpr if isinstance(value, jax.stages.Traced) else value,)
+    return found
 
 
 def construct_of(eqn: JaxprEqn) -> Construct:
     if describe := CONSTRUCTS.get(eqn.primitive):
         return describe(eqn.params)
-    bodies = tuple(_jaxprs_in(tuple(eqn.params.values()))) if eqn.params else ()
+    bodies = _jaxprs_in(eqn.params.values())
     return Construct(Kind.OPAQUE if bodies else Kind.PLAIN, eqn.primitive.name, bodies)
 
 

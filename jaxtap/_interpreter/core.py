@@ -165,7 +165,7 @@ class Interpreter:
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Value], frame: Frame) -> list[Value]:
         body = compat.opened(jaxpr)
-        env = Environment.of([*body.constvars, *body.invars], [*compat.consts_of(jaxpr), *args])
+        env = Environment(zip([*body.constvars, *body.invars], [*compat.consts_of(jaxpr), *args], strict=True))
         self.equations(body, env, frame)
         return env.read(body.outvars)
 
@@ -177,13 +177,11 @@ class Interpreter:
         with self.source(eqn), eqn.ctx.manager:
             env.write(eqn.outvars, self.equation(eqn, env.read(eqn.invars), frame))
 
-    @contextlib.contextmanager
-    def source(self, eqn: JaxprEqn, depth: int | None = None) -> Iterator[None]:
+    def source(self, eqn: JaxprEqn, depth: int | None = None) -> contextlib.AbstractContextManager[object]:
         """Gives new equations the source line of `eqn` and its name stack, or the first `depth` entries of that."""
         entries = self.scopes(eqn.source_info.name_stack.stack[:depth])
         stack = source_info_util.current_name_stack() + source_info_util.NameStack(entries)
-        with source_info_util.user_context(self.traceback(eqn), name_stack=stack):
-            yield
+        return source_info_util.user_context(self.traceback(eqn), name_stack=stack)
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         construct = construct_of(eqn)

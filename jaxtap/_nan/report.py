@@ -14,6 +14,7 @@ from flax import nnx
 from jax.core import Tracer
 from jax.extend.core import Literal
 
+from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import mark_all, trace, tracing
 from jaxtap._api.wrapping import wraps
@@ -115,7 +116,7 @@ def find_nan(fn: Callable[P, Any], *, inf: bool = False, where: Where = None) ->
         invocation = Invocation(fn, args, kwargs)
         if compat.staging_trace() is not None or any(map(_is_tracer, invocation.leaves)):
             raise TypeError(_TRANSFORMED)
-        with session.room_to_recurse, jax.debug_nans(False), jax.debug_infs(False):
+        with jax.debug_nans(False), jax.debug_infs(False):
             return _find(invocation, selection, inf=inf)
 
     return finder
@@ -125,6 +126,7 @@ def _is_tracer(value: Any) -> bool:
     return isinstance(value, Tracer)
 
 
+@with_headroom
 def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> NanReport | None:
     test = is_not_finite if inf else np.isnan
     # As inputs they can be told from constants. An infinite Python number may be an option that `fn` tests.

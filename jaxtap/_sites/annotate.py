@@ -53,7 +53,7 @@ from jaxtap._sites.session import Needs
 from jaxtap._sites.solvers import as_forward_solve
 from jaxtap._sites.spans import Span, computed, find_spans, free_variables, last_readers
 from jaxtap._sites.trees import cut, is_array_type, one_or_tuple
-from jaxtap._sites.unreachable import deferred_body
+from jaxtap._sites.unreachable import deferred_body, may_defer_a_body
 from jaxtap._sites.weights import with_weights_first
 from jaxtap._sites.work import Work, site_of
 
@@ -164,6 +164,8 @@ class Annotator(Interpreter):
         enclosure = self.enclosures[frame.position]
         construct = construct_of(eqn)
         call = site_of(eqn, construct, enclosure, self.needs) if enclosure.markable else None
+        if call is None and construct.kind is Kind.PLAIN and not may_defer_a_body(eqn):
+            return bind(eqn, args)
         eqn = self._rewritable(eqn, construct, enclosure)
         self.constructs[frame.position] = construct_of(eqn)
         with self._around_opaque(eqn, self.constructs[frame.position], enclosure):

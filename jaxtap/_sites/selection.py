@@ -107,8 +107,11 @@ class Matcher:
 
     def select(self, survey: Survey) -> list[Node]:
         """The sites that match. There must be one."""
+        is_pattern = isinstance(self.entry, str)  # A predicate may answer otherwise at each call.
+        if is_pattern and self.text in survey.matches:
+            return survey.matches[self.text]
         if matches := self.matching(survey.sites):
-            return matches
+            return survey.matches.setdefault(self.text, matches) if is_pattern else matches
         advice = [f"No site matches {self}."]
         if self.text and (meant := suggest(self.text, survey)):
             advice.append(f"Did you mean {' or '.join(map(repr, meant))}?")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -14,7 +13,6 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxtap._interpreter import compat
-from jaxtap._sites.replacing import Shared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,18 +170,6 @@ def wants_gates() -> bool:
 def trace_is_uncached() -> None:
     """Says that jaxtap started the running trace, so that no cache will hold it."""
     _thread.marked_traces.add(compat.staging_trace())
-
-
-@Shared
-@contextlib.contextmanager
-def room_to_recurse() -> Iterator[None]:
-    """Makes up for the frames that jaxtap adds at each level of a model, so that any depth that runs can be tapped."""
-    limit = sys.getrecursionlimit()
-    sys.setrecursionlimit(min(4 * limit, 2**31 - 1))
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
 
 
 @contextlib.contextmanager

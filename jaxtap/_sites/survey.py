@@ -143,6 +143,7 @@ class Survey:
         self._clock = itertools.count()
         self.differentiates = False
         self.containers: set[Position] = set()  # The equations that hold marks.
+        self.matches: dict[str, list[Node]] = {}  # By pattern. A kept survey is searched at every call.
         self._read(jaxpr)
         # A function that returned no array is no site, and takes no number.
         self._nodes = [node for node in self._nodes if node.finished or node.call.kind != "call"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -104,6 +105,8 @@ class Template:
 
     def static_leaves(self) -> list[Any]:
         """The leaves that were left in."""
+        if len(self.holes) == len(self.leaves):
+            return []
         holes = set(self.holes)
         return [leaf for index, leaf in enumerate(self.leaves) if index not in holes]
 
@@ -126,7 +129,9 @@ def cut_sorted(tree: Any, wanted: Predicate, is_leaf: Predicate) -> tuple[list[A
 
 
 def _cut_leaves(leaves: list[Any], structure: Structure, wanted: Predicate) -> tuple[list[Any], Template]:
-    holes = tuple(index for index, leaf in enumerate(leaves) if wanted(leaf))
+    holes = tuple(itertools.compress(itertools.count(), map(wanted, leaves)))
+    if len(holes) == len(leaves):
+        return leaves, Template(structure, (None,) * len(leaves), holes)
     values = [leaves[hole] for hole in holes]
     for hole in holes:
         leaves[hole] = None
