@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxtap
+from jaxtap._reducers import one_pass
 
 EDGES = [-2.0, -0.5, 0.0, 1.0, 3.0]
 X = np.random.default_rng(0).normal(0.5, 2, (8, 4, 12)).astype(np.float32)
@@ -183,6 +184,40 @@ def test_one_nonfinite_value_in_a_large_array_is_not_lost(bad):
     close(everything(x), by_numpy(x))
 
 
+MIDDLING = np.tile(X, (8, 4, 1)) * np.linspace(0.5, 2, 64, dtype=np.float32)[:, None, None]  # It gets one pass.
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("mask", [None, np.tile(KEEP, (8, 4, 1))], ids=["whole", "masked"])
+def test_stats_in_one_pass_and_where_that_would_be_wrong(dtype, mask):
+    assert one_pass.group_axis(jnp.asarray(MIDDLING, dtype)) is not None
+    sizes = 10.0 ** np.arange(-34, 37, 2) if dtype != "float16" else [1]
+    spoiled = [np.where(MIDDLING.max() == MIDDLING, bad, MIDDLING) for bad in (np.nan, -np.inf)]
+    for x in (*(size * MIDDLING for size in sizes), MIDDLING + 2, MIDDLING + 100, 0 * MIDDLING, *spoiled):
+        x = x.astype(jnp.dtype(dtype))
+        close(jaxtap.stats(x, mask=mask), by_numpy(x, True if mask is None else mask)["stats"])
+
+
+def test_stats_in_one_pass_under_vmap_and_grad():
+    x = np.stack([MIDDLING, 1e-30 * MIDDLING])
+    close(jax.vmap(jaxtap.stats)(x), by_numpy_per_row(x)["stats"])
+    found = jax.grad(lambda x: jaxtap.stats(x)["std"] + jaxtap.stats(x)["absmax"])(MIDDLING)
+    is_peak = np.abs(MIDDLING) == np.abs(MIDDLING).max()
+    expected = (MIDDLING - MIDDLING.mean()) / MIDDLING.std() / x[0].size + is_peak * np.sign(MIDDLING) / is_peak.sum()
+    close(found, expected, atol=1e-9)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize("spec", [P("a", None, "b"), P(("a", "b")), P(None, "a")])
+def test_stats_in_one_pass_gather_nothing(axis_type, spec):
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), axis_types=(axis_type,) * 2)):
+        x, keep = jax.device_put((MIDDLING, MIDDLING > -1), spec)
+        assert one_pass.group_axis(x) is not None
+        compiled = jax.jit(lambda x, keep: jaxtap.stats(x, mask=keep)).lower(x, keep).compile()
+        close(compiled(x, keep), by_numpy(MIDDLING, MIDDLING > -1)["stats"])
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+
+
 def test_std_around_a_large_mean_and_fractions_of_many_elements():
     x = np.random.default_rng(0).standard_normal(2**24 + 2**22, np.float32) + 1e4
     close(jaxtap.stats(x)["std"], x.std(dtype=np.float64), rtol=1e-4)
@@ -348,8 +383,8 @@ def test_gradients_at_zero_are_finite():
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("reducer", REDUCERS.values())
 def test_no_temporary_of_the_size_of_the_value(reducer, dtype):
-    x = jnp.ones((8, 128, 512), dtype)
-    assert jax.jit(reducer).lower(x).compile().memory_analysis().temp_size_in_bytes < x.nbytes / 8
+    x = jax.ShapeDtypeStruct((8, 512, 512), dtype)
+    assert jax.jit(reducer).lower(x).compile().memory_analysis().temp_size_in_bytes < x.size * x.dtype.itemsize / 8
 
 
 def test_stats_of_bfloat16_logits_add_no_memory_to_a_gradient():

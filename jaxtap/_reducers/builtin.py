@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxtap._reducers import counts, sums
+from jaxtap._reducers import counts, one_pass, sums
 from jaxtap._reducers.binned import note_histogram
 from jaxtap._reducers.operands import Mask, aligned, apply
 
@@ -172,7 +173,10 @@ class Fits:
 
 @jax.jit
 def _rms(x: jax.Array, mask: Mask) -> jax.Array:
-    return sums.root_mean_square(x, mask)
+    return _by_platform(_root_mean_square, _root_mean_square, x, mask)
+
+
+_root_mean_square = jax.jit(sums.root_mean_square)
 
 
 @jax.jit
@@ -182,15 +186,31 @@ def _absmax(x: jax.Array, mask: Mask) -> jax.Array:
 
 @jax.jit
 def _stats(x: jax.Array, mask: Mask) -> dict[str, jax.Array]:
+    on_cpu = _three_passes if one_pass.group_axis(x) is None else jax.jit(_one_pass)
+    return _by_platform(on_cpu, _three_passes, x, mask)
+
+
+def _by_platform(on_cpu: Callable[..., Any], elsewhere: Callable[..., Any], x: jax.Array, mask: Mask) -> Any:
+    """Calls one of two jitted functions."""
     if mask is not None:
         mask = aligned(mask, x)  # Inside the call below, XLA would gather the mask first.
 
-    # XLA's scheduler for the CPU interleaves the three passes with the model, and so keeps the logits alive through
+    # XLA's scheduler for the CPU interleaves several passes with the model, and so keeps the logits alive through
     # the backward pass. It runs a call that is not inlined in one go.
     def in_one_go() -> Any:
-        return set_xla_metadata(_three_passes(x, mask), inlineable="false")
+        return set_xla_metadata(on_cpu(x, mask), inlineable="false")
 
-    return lax.platform_dependent(cpu=in_one_go, default=lambda: _three_passes(x, mask))
+    return lax.platform_dependent(cpu=in_one_go, default=lambda: elsewhere(x, mask))
+
+
+@jax.custom_jvp
+def _one_pass(x: jax.Array, mask: Mask) -> dict[str, jax.Array]:
+    return one_pass.statistics(x, mask, lambda: _three_passes(x, mask))
+
+
+@_one_pass.defjvp
+def _one_pass_jvp(primals: tuple[jax.Array, Mask], tangents: tuple[jax.Array, Mask]) -> Any:
+    return jax.jvp(lambda x: _three_passes(x, primals[1]), primals[:1], tangents[:1])
 
 
 @jax.jit
@@ -203,7 +223,8 @@ def _three_passes(x: jax.Array, mask: Mask) -> dict[str, jax.Array]:
 
 @jax.jit(static_argnums=2)
 def _histogram(x: jax.Array, mask: Mask, edges: tuple[float, ...]) -> jax.Array:
-    return counts.bins(x, mask, edges)
+    bins = jax.jit(functools.partial(counts.bins, edges=edges))
+    return _by_platform(bins, bins, x, mask)
 
 
 @jax.jit(static_argnums=2)

@@ -8,7 +8,9 @@ fuses them with their inputs, whereas it writes out the whole input of an intege
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import jax
@@ -23,26 +25,25 @@ _Operand = tuple[jax.Array, Callable[..., jax.Array]]
 
 _LONGEST_BLOCK = 2**32 - 1  # What a uint32 can count.
 _FEW_BLOCKS = 4096
-_EDGES_AT_ONCE = 5  # With fewer the array is read more often, and with more the CPU runs out of registers.
+_EDGES_AT_ONCE = 6  # With fewer the array is read more often, and with more the CPU runs out of registers.
 
 
 def largest(x: jax.Array, mask: Mask) -> jax.Array:
     """The largest magnitude."""
     x = _real(widen(blank(x, mask)))
-    bits = _bits(_blocks(x))
+    bits = _bits(blocks(x))
     # Read as signed, the largest bits are those of the most positive value; as unsigned, of the most negative one.
-    unsigned = lax.bitcast_convert_type(bits, f"uint{8 * x.dtype.itemsize}")
-    high, low = _reduce_blocks(x, (bits, lax.max), (unsigned, lax.max))
+    high, low = reduce_blocks(x, (bits, lax.max), (_as_unsigned(bits), lax.max))
     return _peak(x, lax.max(high, _without_sign(lax.bitcast_convert_type(low, bits.dtype))))
 
 
 def extremes(x: jax.Array, mask: Mask) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The largest magnitude, and the fractions of elements that are zero and that are not finite."""
     real = _real(widen(blank(x, mask)))
-    magnitudes, sizes = _without_sign(_bits(_blocks(real))), _sizes(x, mask)
+    magnitudes, sizes = magnitude_bits(blocks(real)), _sizes(x, mask)
     infinity = np.array(np.inf, real.dtype).view(sizes.dtype)
-    peak, zeros, nonfinite = _reduce_blocks(x, (magnitudes, lax.max), _count(sizes == 0), _count(sizes >= infinity))
-    return _peak(real, peak), _fraction(zeros, x, mask), _fraction(nonfinite, x, mask)
+    peak, zeros, nonfinite = reduce_blocks(x, (magnitudes, lax.max), count(sizes == 0), count(sizes >= infinity))
+    return _peak(real, peak), fraction(zeros, x, mask), fraction(nonfinite, x, mask)
 
 
 def outside(x: jax.Array, mask: Mask, low: float, high: float) -> tuple[jax.Array, jax.Array]:
@@ -50,39 +51,55 @@ def outside(x: jax.Array, mask: Mask, low: float, high: float) -> tuple[jax.Arra
     sizes, dtype = _sizes(x, mask), jnp.finfo(widen(x).dtype).dtype
     low_bits, high_bits, infinity = _round_down(np.array([low, high, np.inf]), dtype).view(sizes.dtype)
     under, over = (sizes > 0) & (sizes <= low_bits), (sizes > high_bits) & (sizes <= infinity)
-    under, over = _reduce_blocks(x, _count(under), _count(over))
-    return _fraction(under, x, mask), _fraction(over, x, mask)
+    under, over = reduce_blocks(x, count(under), count(over))
+    return fraction(under, x, mask), fraction(over, x, mask)
 
 
 def bins(x: jax.Array, mask: Mask, edges: Sequence[float]) -> jax.Array:
     """Counts the elements that reach each edge. A bin holds those that reach its left edge and not its right one."""
-    keys, thresholds = _ordered(_blocks(x), np.array(edges))
-    limits = np.iinfo(keys.dtype)
-    reachable = [max(threshold, limits.min) for threshold in thresholds if threshold <= limits.max]
-    # An operand compares with a row of the table. The table repeats edges to fill up, and those counts are dropped.
-    table = np.resize(np.array(reachable, keys.dtype), (_EDGES_AT_ONCE, math.ceil(len(edges) / _EDGES_AT_ONCE)))
-    tests = [keys[None] >= row.reshape(-1, *[1] * keys.ndim) for row in table]
+    comparisons = _comparisons(blocks(x), np.array(edges))
+
+    def rows(thresholds: list[int], columns: int) -> int:
+        return max(math.ceil(len(thresholds) / columns), 1)
+
+    columns = next(n for n in itertools.count(1) if sum(rows(each, n) for _, _, each in comparisons) <= _EDGES_AT_ONCE)
+    tests, used = [], []
+    for values, reaches, thresholds in comparisons:
+        # An operand compares with a row of the table. The table repeats edges to fill up, and those counts are dropped.
+        table = np.resize(np.array(thresholds, values.dtype), (rows(thresholds, columns), columns))
+        used += range(len(tests) * columns, len(tests) * columns + len(thresholds))
+        tests += [reaches(values[None], row.reshape(-1, *[1] * values.ndim)) for row in table]
     if mask is not None:
-        seen = _blocks(spread(mask, x))[None]
+        seen = blocks(spread(mask, x))[None]
         tests = [test & seen for test in tests]
-    reached = jnp.concatenate(_reduce_blocks(x, *map(_count, tests)))[: len(reachable)]
-    reached = jnp.pad(reached, [(0, len(edges) - len(reachable))] + [(0, 0)] * x.ndim)
+    reached = jnp.concatenate(reduce_blocks(x, *map(count, tests)))[np.array(used, int)]
+    reached = jnp.pad(reached, [(0, len(edges) - len(used))] + [(0, 0)] * x.ndim)
     return (reached[:-1] - reached[1:]).astype(_count_dtype(x)).sum(range(1, reached.ndim))
 
 
-def _ordered(x: jax.Array, edges: np.ndarray) -> tuple[jax.Array, list[float]]:
-    """Integers that are ordered as `x` is, and the least that reaches each edge, or that passes the last one."""
+def _comparisons(x: jax.Array, edges: np.ndarray) -> list[tuple[jax.Array, Callable[..., jax.Array], list[int]]]:
+    """For the lower edges and the upper: integers, the test that they reach an edge, and what to test them against.
+
+    To reach the last edge is to pass it. Edges that nothing can reach are left out.
+    """
     if x.dtype in (jnp.int32, jnp.uint32):  # These would be rounded in float32.
-        return x, [*np.ceil(edges[:-1]).tolist(), float(np.floor(edges[-1])) + 1]
+        limits, least = np.iinfo(x.dtype), [*np.ceil(edges[:-1]).tolist(), float(np.floor(edges[-1])) + 1]
+        reachable = [int(max(each, limits.min)) for each in least if each <= limits.max]
+        return [(x, operator.ge, reachable[: len(edges) // 2]), (x, operator.ge, reachable[len(edges) // 2 :])]
     x = _real(widen(x))
-    bits = _bits(x)
-    # Both zeros become 0. A NaN lies beyond one of the infinities, so it reaches all edges or none, and is in no bin.
-    keys = lax.select(bits < 0, -_without_sign(bits), bits)
+    signed = _bits(x)
+    unsigned, sign = _as_unsigned(signed), 1 << (8 * x.dtype.itemsize - 1)
     # Rounding to the nearest would put float32(0.7), which is less than 0.7, into the bin that starts at 0.7.
     rounded = np.append(-_round_down(-edges[:-1], x.dtype), _round_down(edges[-1:], x.dtype))
-    magnitudes = np.abs(rounded).view(bits.dtype)
+    magnitudes = np.abs(rounded).view(signed.dtype)
     *left, last = np.where(np.signbit(rounded), -magnitudes, magnitudes).tolist()
-    return keys, [*left, last + 1]
+    least = [*left, last + 1]
+    # Read as unsigned, the bits grow from 0 to infinity, and then from -0 to minus infinity. A NaN lies beyond one of
+    # the infinities, so it reaches all edges or none, and is in no bin.
+    return [
+        (unsigned, operator.le, [sign - each for each in least if each <= 0]),
+        (signed, operator.ge, [each for each in least if each > 0]),
+    ]
 
 
 def _round_down(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -106,14 +123,22 @@ def _bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(lax.stop_gradient(x), f"int{8 * x.dtype.itemsize}")
 
 
+def _as_unsigned(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, f"u{bits.dtype}")
+
+
 def _without_sign(bits: jax.Array) -> jax.Array:
     return bits & np.array(np.iinfo(bits.dtype).max, bits.dtype)
 
 
+def magnitude_bits(x: jax.Array) -> jax.Array:
+    return _without_sign(_bits(x))
+
+
 def _sizes(x: jax.Array, mask: Mask) -> jax.Array:
     """In blocks, the bits of each magnitude, or of the larger part of a complex number. A hidden element has -1."""
-    sizes = functools.reduce(lax.max, [_without_sign(_bits(part)) for part in parts(_blocks(widen(x)))])
-    return sizes if mask is None else jnp.where(_blocks(spread(mask, x)), sizes, -1)
+    sizes = functools.reduce(lax.max, [magnitude_bits(part) for part in parts(blocks(widen(x)))])
+    return sizes if mask is None else jnp.where(blocks(spread(mask, x)), sizes, -1)
 
 
 @jax.custom_jvp
@@ -129,22 +154,22 @@ def _peak_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -
     return peak, (tangents[0] * jnp.sign(x) * ties).sum() / jnp.maximum(ties.sum(), 1)
 
 
-def _count(test: jax.Array) -> _Operand:
+def count(test: jax.Array) -> _Operand:
     return test.astype(jnp.uint32), lax.add
 
 
-def _fraction(counts: jax.Array, x: jax.Array, mask: Mask) -> jax.Array:
+def fraction(counts: jax.Array, x: jax.Array, mask: Mask) -> jax.Array:
     total = divisor(x, mask)
     return counts.astype(total.dtype).sum() / total
 
 
-def _blocks(x: jax.Array) -> jax.Array:
+def blocks(x: jax.Array) -> jax.Array:
     """Splits each axis in two: which block, and where in it. A block lies on one device, and a uint32 can count it.
 
     A reduction with several operands cannot become an all-reduce, so XLA would gather its results if it crossed
     devices. It runs within the blocks instead, and ordinary reductions combine those.
     """
-    shape = [n for size, cut in zip(x.shape, _cuts(x), strict=True) for n in (cut, size // cut)]
+    shape = [n for size, cut in zip(x.shape, cuts(x), strict=True) for n in (cut, size // cut)]
     sharding = jax.typeof(x).sharding
     if not sharding.mesh.explicit_axes:
         return x.reshape(shape)
@@ -152,40 +177,44 @@ def _blocks(x: jax.Array) -> jax.Array:
     return lax.reshape(x, shape, out_sharding=sharding.update(spec=spec))
 
 
-def _cuts(x: jax.Array) -> list[int]:
+def cuts(x: jax.Array) -> list[int]:
     """Into how many blocks each axis is cut."""
     sharding = jax.typeof(x).sharding
     mesh = sharding.mesh
-    cuts, lengths = [], []
+    pieces, lengths = [], []
     for size, axes in zip(x.shape, sharding.spec, strict=True):
         names = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
         # A symbolic size, as in jax.export, could be anything, so each of its indices is a block.
-        cuts.append(math.prod(mesh.shape[name] for name in names) if isinstance(size, int) else size)
-        lengths.append(size // cuts[-1] if isinstance(size, int) else 1)
+        pieces.append(math.prod(mesh.shape[name] for name in names) if isinstance(size, int) else size)
+        lengths.append(size // pieces[-1] if isinstance(size, int) else 1)
 
     # Which axis automatic sharding splits is not known yet, so allow for any, while that makes few blocks.
     devices = jax.device_count() if mesh.empty else math.prod(mesh.shape[name] for name in mesh.auto_axes)
-    blocks = 1
+    so_far = 1
     for axis, length in enumerate(lengths):
         cut = math.gcd(length, devices)
-        if axis == 0 or blocks * cut <= _FEW_BLOCKS:
-            blocks, cuts[axis], lengths[axis] = blocks * cut, cuts[axis] * cut, length // cut
+        if axis == 0 or so_far * cut <= _FEW_BLOCKS:
+            so_far, pieces[axis], lengths[axis] = so_far * cut, pieces[axis] * cut, length // cut
 
     for axis, length in enumerate(lengths):
         if (needed := math.ceil(math.prod(lengths) / _LONGEST_BLOCK)) > 1:
             small = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
             cut = min((n for n in small + [length // n for n in small] if n >= needed), default=length)
-            cuts[axis], lengths[axis] = cuts[axis] * cut, length // cut
-    return cuts
+            pieces[axis], lengths[axis] = pieces[axis] * cut, length // cut
+    return pieces
 
 
-def _reduce_blocks(x: jax.Array, *pairs: _Operand) -> Sequence[jax.Array]:
-    """Reduces each operand with its operation, from zero and in one pass, within the blocks of `x`."""
+def reduce_blocks(x: jax.Array, *pairs: _Operand) -> Sequence[jax.Array]:
+    """Reduces within the blocks of `x`."""
+    rank = pairs[0][0].ndim
+    return reduce_together(pairs, range(rank - 2 * x.ndim + 1, rank, 2))
+
+
+def reduce_together(pairs: Sequence[_Operand], axes: Sequence[int]) -> Sequence[jax.Array]:
+    """Reduces each operand with its operation, from zero and in one pass."""
     operands, operations = zip(*pairs, strict=True)
-    rank = operands[0].ndim
-    within = range(rank - 2 * x.ndim + 1, rank, 2)
 
     def combine(left: Sequence[jax.Array], right: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
         return tuple(operation(a, b) for operation, a, b in zip(operations, left, right, strict=True))
 
-    return lax.reduce(operands, tuple(np.zeros((), operand.dtype) for operand in operands), combine, within)
+    return lax.reduce(operands, tuple(np.zeros((), operand.dtype) for operand in operands), combine, axes)

@@ -34,7 +34,7 @@ def root_mean_square(x: jax.Array, mask: Mask) -> jax.Array:
         return _total([_square(jnp.abs(_read(array, scale)) * scale) for array in arrays])
 
     def again_if_needed() -> jax.Array:
-        return lax.cond(_in_any_lane(scale != 1), again, lambda: total)
+        return lax.cond(in_any_lane(scale != 1), again, lambda: total)
 
     # A GPU would wait for the host to choose a branch, so there the second pass always runs.
     scaled = lax.platform_dependent(cpu=again_if_needed, default=again)
@@ -62,14 +62,14 @@ def moments(x: jax.Array, mask: Mask, peak: jax.Array) -> tuple[jax.Array, jax.A
 
 
 @custom_vmap
-def _in_any_lane(flag: jax.Array) -> jax.Array:
+def in_any_lane(flag: jax.Array) -> jax.Array:
     """One answer for a whole `vmap`. With one for each lane, a `cond` would run both branches and copy the array."""
     return flag
 
 
-@_in_any_lane.def_vmap
+@in_any_lane.def_vmap
 def _in_any_lane_vmap(size: int, batched: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
-    return _in_any_lane(flags.any()), False
+    return in_any_lane(flags.any()), False
 
 
 def _has_wide_range(x: jax.Array) -> bool:
