@@ -769,9 +769,10 @@ def test_a_number_replaces_every_step_of_a_while_loop_and_one_row_only_the_first
     assert jaxtap.patch(fn, intermediates={"i": jnp.array([10])})() == 10 + 1 + 2
 
 
-def test_a_replacement_may_come_bare_for_the_only_array():
+@pytest.mark.parametrize("edit", [0.0, lambda out: 0 * out["hidden"][0]], ids=["replacement", "function"])
+def test_what_an_edit_gives_may_come_bare_for_the_only_array(edit):
     fn = lambda x: jaxtap.tap({"hidden": (x, None), "name": "block"}, "out")["hidden"][0]
-    found = jaxtap.patch(fn, intermediates={"out": 0.0})(jnp.ones(3, jnp.bfloat16))
+    found = jaxtap.patch(fn, intermediates={"out": edit})(jnp.ones(3, jnp.bfloat16))
     assert (found.dtype, found.tolist()) == (jnp.bfloat16, [0, 0, 0])
-    with pytest.raises(ValueError, match="structure"):
+    with pytest.raises(ValueError, match=r"structure \*, but the site's is \(\*, \*\)"):
         jaxtap.patch(lambda x: jaxtap.tap((x, x + 1), "out"), intermediates={"out": 0.0})(jnp.ones(3))

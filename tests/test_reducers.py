@@ -313,6 +313,12 @@ def test_sharded_values_are_not_gathered(axis_type, spec):
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text() + masked.as_text())
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_on_a_single_device(axis_type):
+    with jax.set_mesh(jax.make_mesh((1,), ("a",), axis_types=(axis_type,), devices=jax.devices()[:1])):
+        close(everything(*jax.device_put((X, KEEP), P(None, "a"))), by_numpy(X, KEEP))
+
+
 def test_a_mask_may_be_sharded_otherwise_than_the_array():
     mesh = jax.make_mesh((4,), ("a",), axis_types=(AxisType.Explicit,))
     x = jax.device_put(X, NamedSharding(mesh, P(None, None, "a")))

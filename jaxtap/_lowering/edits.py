@@ -44,10 +44,20 @@ def leaves_like(template: Template, value: Any, what: str) -> list[Any]:
     try:
         return template.values_of(value)
     except (ValueError, TypeError) as error:
-        structure = jax.tree.structure(template.present(range(len(template.holes))))
-        raise ValueError(
-            f"{what} has the structure {jax.tree.structure(value)}, but the site's is {structure}. Keep its structure."
-        ) from error
+        given, own = _outline(value), _outline(template.present(range(len(template.holes))))
+        raise ValueError(f"{what} has the structure {given}, but the site's is {own}. Keep its structure.") from error
+
+
+def _outline(value: Any) -> str:
+    """A pytree with `*` for each leaf, as in `(*, None)`."""
+    return str(jax.tree.structure(value)).removeprefix("PyTreeDef(").removesuffix(")")
+
+
+def _new_leaves(mark: MarkParams, value: Any, what: str) -> list[Any]:
+    """The leaves of what an edit gives. If the site holds just one array, that may come bare."""
+    if (is_array(value) or is_number(value)) and len(mark.present) == 1 and not _unreached(mark):
+        return [value if index in mark.present else None for index in range(len(mark.avals))]
+    return leaves_like(mark.template, value, what)
 
 
 def conformed(new: Any, aval: Any, what: str) -> Any:
@@ -127,7 +137,7 @@ class _Change:
             with jax.ensure_compile_time_eval() if unreached else contextlib.nullcontext():
                 zeros = {index: jnp.zeros(mark.avals[index].shape, mark.avals[index].dtype) for index in unreached}
                 given = [(dict(mark.constants) | zeros | present).get(index) for index in range(len(mark.avals))]
-                new = leaves_like(mark.template, self._call(mark.template.present(given)), self.what)
+                new = _new_leaves(mark, self._call(mark.template.present(given)), self.what)
             self._check_absent(mark, new)
             return tuple(conformed(new[index], jax.typeof(old), self.what) for index, old in present.items())
 
@@ -176,10 +186,7 @@ class _Change:
                 )
 
     def _replaced(self, mark: MarkParams, leaves: list[Any], steps: Sequence[Any], replacement: Any) -> list[Any]:
-        if (is_array(replacement) or is_number(replacement)) and len(mark.present) == 1:  # It may come bare.
-            rows = [replacement if index in mark.present else None for index in range(len(mark.avals))]
-        else:
-            rows = leaves_like(mark.template, replacement, self.what)
+        rows = _new_leaves(mark, replacement, self.what)
         self._check_absent(mark, rows)
         return [
             old if rows[index] is None else self._row(rows[index], old, levels_of(lanes), steps)

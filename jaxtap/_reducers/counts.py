@@ -57,6 +57,9 @@ def outside(x: jax.Array, mask: Mask, low: float, high: float) -> tuple[jax.Arra
 
 def bins(x: jax.Array, mask: Mask, edges: Sequence[float]) -> jax.Array:
     """Counts the elements that reach each edge. A bin holds those that reach its left edge and not its right one."""
+    is_whole = all(cut == 1 for cut in cuts(x)) and not jax.typeof(x).sharding.mesh.explicit_axes
+    if x.ndim > 1 and is_whole:  # Short rows are slow, and no device would have to gather.
+        return bins(x.ravel(), None if mask is None else spread(mask, x).ravel(), edges)
     comparisons = _comparisons(blocks(x), np.array(edges))
 
     def rows(thresholds: list[int], columns: int) -> int:
