@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, primitives
+from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Jaxpr
@@ -213,7 +213,7 @@ CONSTRUCTS: dict[Primitive, Callable[[dict[str, Any]], Construct]] = {
 }
 
 
-_HOLDERS = (jax.stages.Traced, compat.OpenJaxpr, ClosedJaxpr)
+_HOLDERS = (jax.stages.Traced, compat.OpenJaxpr, compat.ClosedJaxpr)
 
 
 def _jaxprs_in(values: Iterable[Any]) -> tuple[Jaxpr, ...]:

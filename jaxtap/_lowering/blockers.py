@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Var
 
-from jaxtap._interpreter import compat
-from jaxtap._interpreter.constructs import CALLS, Kind, construct_of
+from jaxtap._interpreter.backflow import Backflow
+from jaxtap._interpreter.constructs import Construct, Kind
 from jaxtap._interpreter.core import Position, bind, replaced, stage
 from jaxtap._interpreter.primitives import STOP_GRADIENT, op_name
 from jaxtap._sites import marks
@@ -29,7 +29,8 @@ _UNUSED, _USED = _Use(False), _Use(True)
 
 
 @dataclasses.dataclass
-class Blockers:
+class Blockers(Backflow[_Use]):
+    unused = _UNUSED
     # The sites, each with an operation that lies between it and the loss.
     blocked: dict[tuple[Call, str], str] = dataclasses.field(default_factory=dict)
     # The operations that the loss does not need, each with the operands that must not be differentiated.
@@ -40,26 +41,13 @@ class Blockers:
     def of(cls, jaxpr: Any) -> Blockers:
         """Analyses a jaxpr whose first result is the loss."""
         blockers = cls()
-        blockers._flow(jaxpr, [_USED] + [_UNUSED] * (len(jaxpr.outvars) - 1), ())
+        blockers.flow(jaxpr, [_USED] + [_UNUSED] * (len(jaxpr.outvars) - 1))
         return blockers
 
-    def _flow(self, jaxpr: Any, results: Sequence[_Use], position: Position) -> list[_Use]:
-        """How the loss depends on each argument of a jaxpr, given how it depends on each result."""
-        states: dict[Any, _Use] = {}
+    def follows(self, variable: Var) -> bool:
+        return is_inexact(variable.aval)
 
-        def join(atoms: Sequence[Any], new: Sequence[_Use]) -> None:
-            for atom, state in zip(atoms, new, strict=False):
-                if not isinstance(atom, Literal) and is_inexact(atom.aval):
-                    states[atom] = max(states.get(atom, _UNUSED), state)
-
-        join(jaxpr.outvars, results)
-        for index, eqn in reversed(list(enumerate(jaxpr.eqns))):
-            join(eqn.invars, self._through(eqn, [states.get(var, _UNUSED) for var in eqn.outvars], (*position, index)))
-        return [states.get(var, _UNUSED) for var in jaxpr.invars]
-
-    def _through(self, eqn: JaxprEqn, results: list[_Use], position: Position) -> list[_Use]:
-        construct = construct_of(eqn)
-        bodies = [compat.opened(body) for body in construct.bodies]
+    def through_whole(self, eqn: JaxprEqn, construct: Construct, results: list[_Use], position: Position) -> list[_Use]:
         state = max(results, default=_UNUSED)
         if marks.is_mark(eqn):
             if state.through:
@@ -67,19 +55,6 @@ class Blockers:
             return results
         if eqn.primitive is STOP_GRADIENT:
             return []
-        if construct.kind in (*CALLS, Kind.SHARD_MAP):
-            return self._flow(bodies[0], results, (*position, 0))
-        if construct.kind is Kind.BRANCH:
-            branches = [self._flow(body, results, (*position, index)) for index, body in enumerate(bodies)]
-            return [_UNUSED, *map(max, zip(*branches, strict=True))]
-        if construct.kind is Kind.SCAN:
-            consts, carried = construct.consts, construct.carried
-            while True:
-                operands = self._flow(bodies[0], results, (*position, 0))
-                carry = list(map(max, results[:carried], operands[consts:]))
-                if carry == results[:carried]:
-                    return [*operands[:consts], *carry, *operands[consts + carried :]]
-                results = carry + results[carried:]
         if id(eqn) not in self._trials:
             self._trials[id(eqn)] = _undifferentiable_operands(eqn)
         failing = self._trials[id(eqn)]

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping
 from types import CodeType
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.constructs import Kind, construct_of, kind_of
+from jaxtap._interpreter.backflow import Backflow
+from jaxtap._interpreter.constructs import Construct, Kind, construct_of, kind_of
 from jaxtap._interpreter.core import Position
 from jaxtap._interpreter.primitives import PREPARING, op_name
 from jaxtap._sites import marks
@@ -40,6 +42,36 @@ class _Entry:
         return self.expression, tuple(compat.frames(self.eqn)), self.eqn.primitive, self.repeat
 
 
+class _Reader(enum.IntEnum):
+    NONE = enum.auto()
+    BACKWARD = enum.auto()
+    FORWARD = enum.auto()
+
+
+class _ForwardPass(Backflow[_Reader]):
+    """Notes the equations that lead elsewhere than into the backward pass."""
+
+    unused = _Reader.NONE
+
+    def __init__(self, entries: Mapping[Position, _Entry]) -> None:
+        self.entries, self.signatures = entries, set[Hashable]()
+
+    def through(self, eqn: JaxprEqn, results: list[_Reader], position: Position) -> list[_Reader]:
+        # `jax.grad` leaves its loss unread.
+        results = [_Reader.FORWARD if reader is _Reader.NONE else reader for reader in results]
+        if self.entries[position].enclosure.transposes or (results and _Reader.FORWARD not in results):
+            return [_Reader.BACKWARD] * len(eqn.invars)
+        self.signatures.add(self.entries[position].signature)
+        return super().through(eqn, results, position)
+
+    def through_whole(
+        self, eqn: JaxprEqn, construct: Construct, results: list[_Reader], position: Position
+    ) -> list[_Reader]:
+        for index, body in enumerate(construct.bodies):
+            self.flow(body, [_Reader.FORWARD] * len(compat.opened(body).outvars), (*position, index))
+        return [_Reader.FORWARD] * len(eqn.invars)
+
+
 class Descriptions:
     """The descriptions of all equations of a jaxpr."""
 
@@ -47,10 +79,10 @@ class Descriptions:
         self._jax = directories(["jax"])
         self._entries: dict[Position, _Entry] = {}
         self._first: dict[Hashable, _Entry] = {}  # For each expression, the operation that it spells.
-        self._primal: set[Hashable] = set()
         self._read(jaxpr)
-        self._primal.update(entry.signature for entry in self._first.values())
-        self._find_primal(jaxpr, (), [True] * len(jaxpr.outvars))
+        forward = _ForwardPass(self._entries)
+        forward.flow(jaxpr, [_Reader.FORWARD] * len(jaxpr.outvars))
+        self._primal = forward.signatures | {entry.signature for entry in self._first.values()}
         self.differentiates = any(entry.enclosure.transposes for entry in self._entries.values())
 
     def enclosure(self, position: Position) -> Enclosure:
@@ -116,22 +148,3 @@ class Descriptions:
             )
             if expression and not (entry.is_transposed or marks.is_mark(eqn) or eqn.primitive in PREPARING):
                 self._first.setdefault(expression, entry)
-
-    def _find_primal(self, jaxpr: Any, position: Position, wanted: Sequence[bool]) -> None:
-        """Notes the equations that lead elsewhere than into the backward pass. `jax.grad` leaves its loss unused."""
-        outputs = [pair for pair in zip(jaxpr.outvars, wanted, strict=True) if not isinstance(pair[0], Literal)]
-        used, needed = {var for var, _ in outputs}, {var for var, is_wanted in outputs if is_wanted}
-        for index, eqn in reversed(list(enumerate(jaxpr.eqns))):
-            entry, operands = self._entries[*position, index], [v for v in eqn.invars if not isinstance(v, Literal)]
-            used.update(operands)
-            results = [var in needed or var not in used for var in eqn.outvars]
-            if entry.enclosure.transposes or (results and not any(results)):
-                continue
-            self._primal.add(entry.signature)
-            needed.update(operands)
-            construct = construct_of(eqn)
-            # A carry feeds the next step, whatever becomes of its last value.
-            results[: construct.carried] = [True] * construct.carried
-            for body, inner in enumerate(map(compat.opened, construct.bodies)):
-                each = results if len(inner.outvars) == len(results) else [True] * len(inner.outvars)
-                self._find_primal(inner, (*position, index, body), each)
