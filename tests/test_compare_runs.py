@@ -202,3 +202,25 @@ def test_a_mean_near_zero_is_judged_against_the_rms():
 def test_a_reduced_capture_is_not_compared_with_a_whole_one():
     with pytest.raises(ValueError, match="same `reduce`"):
         jaxtap.compare(taps_of(inputs={"a": X}), taps_of(inputs={"a": X}, reduced=False))
+
+
+def tapped(x, **options):
+    return jaxtap.transform(lambda x: tap(x, "x"), **options)(jnp.asarray(x, jnp.float32))[1]
+
+
+def test_one_huge_element_hides_no_other():
+    assert not jaxtap.compare(tapped([1e9, 1, -2]), tapped([1e9, -1, 2]))
+
+
+def test_the_statistics_of_a_value_with_an_infinite_mask_agree_with_themselves():
+    masked, plain = (tapped([first, 1, 2], reduce=jaxtap.stats) for first in (-np.inf, 0))
+    assert jaxtap.compare(masked, masked)
+    assert not jaxtap.compare(plain, masked)
+
+
+def test_equal_numbers_for_other_edges_or_steps_do_not_agree():
+    low, high = (tapped([at], reduce=jaxtap.histogram([at - 1, at + 1])) for at in (0, 100))
+    assert [each.problem for each in jaxtap.compare(low, high).differences] == ["a histogram with other edges"]
+    constant = lambda: jax.lax.scan(lambda h, _: (h * 1.0, None), 1.0, length=4)
+    first, last = (jaxtap.transform(constant, steps=[step])()[1] for step in (0, 3))
+    assert [each.problem for each in jaxtap.compare(first, last).differences] == ["step 0 against step 3"]

@@ -25,15 +25,15 @@ def test_a_reducer_masks_with_the_arguments_of_each_call(wrap):
 
     tapped = jaxtap.grad_with_taps(wrap(lambda variables, x, keep: energy(Mlp().apply(variables, x))), reduce=reduce)
     adjoint = mlp_answer()[1]["hidden"]
-    with checking_leaks():
-        tapped(MLP, X, jnp.array([[True], [True]]))
-    tapped(MLP, X, jnp.array([[True], [True]]))  # JAX 0.10 keeps nothing that it compiles while it checks.
+    tapped(MLP, X, jnp.array([[True], [True]]))
     for row, keep in enumerate([jnp.array([[True], [False]]), jnp.array([[False], [True]])]):
         with compilations() as compiled:
             _, taps = tapped(MLP, X, keep)
         assert not compiled
         assert_close(taps.adjoints["hidden"], np.sqrt(np.mean(adjoint[row] ** 2)))
         assert taps.adjoints["out"] is None
+    with checking_leaks():
+        tapped(MLP, X, jnp.array([[True], [True]]))
 
 
 def test_args_are_those_of_the_wrapper_with_modules_and_python_values():

@@ -564,3 +564,15 @@ def test_a_nan_is_said_to_be_hidden_only_if_the_loss_is_finite(differentiate):
     assert np.isnan(visible(X))
     assert "hides it" not in str(find_nan(differentiate(visible))(X))
     assert "hides it" in str(find_nan(differentiate(lambda x: jnp.where(x > 0, jnp.sqrt(x), 0).sum()))(X))
+
+
+def test_a_swallowed_overflow_in_the_gradient_of_a_weight_alone():
+    model, x = nn.Dense(4, dtype=jnp.float16), jnp.full((8, 2), 100.0)
+    gradient = jax.grad(lambda variables: 1024 * model.apply(variables, x).astype(jnp.float32).sum())
+    step, variables = (
+        lambda variables: jax.tree.map(jnp.nan_to_num, gradient(variables)),
+        model.init(jax.random.key(0), x),
+    )
+    assert np.isinf(gradient(variables)["params"]["kernel"]).all()
+    assert find_nan(step, inf=True)(variables) is None
+    assert blame(find_nan(step, inf=True, where=nn.Dense)(variables)) == ("backward", "Dense", (), "dot_general")

@@ -313,3 +313,20 @@ def test_a_saved_histogram_is_still_one(tmp_path):
 def test_to_tensorboard_refuses_what_is_no_writer():
     with pytest.raises(TypeError, match="SummaryWriter"):
         jaxtap.to_tensorboard("logs")
+
+
+def test_steps_keep_their_numbers_in_an_unrolled_scan_and_beside_direct_calls():
+    def step(matrix, index):
+        jaxtap.tap(1.0 * index, "index")  # It waits for no earlier step.
+        return jnp.tanh(matrix @ matrix), None
+
+    logged, matrix = [], jnp.eye(200)
+    watched = jaxtap.watch(step, lambda taps, step: logged.append((step, taps.intermediates["index"])), reduce=None)
+    jax.lax.scan(watched, matrix, jnp.arange(8), unroll=4)
+    watched(matrix, 8)
+    assert [(step, int(index)) for step, index in logged] == [(step, step) for step in range(9)]
+
+
+def test_a_compiled_step_gets_a_warning():
+    with pytest.warns(jaxtap.JaxtapWarning, match="already compiled. Pass the jitted function"):
+        jaxtap.watch(jax.jit(jnp.sin).lower(1.0).compile())

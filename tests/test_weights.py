@@ -1,5 +1,7 @@
 """`weights` and `weight_adjoints`. The answers are the models' own arrays, and what `jax.grad` gives for them."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import flax.linen as nn
 import haiku as hk
@@ -214,3 +216,97 @@ def test_weights_are_printed_logged_compared_and_saved(tmp_path):
     changed = {"params": MLP["params"] | {"out": jax.tree.map(lambda w: 2 * w, MLP["params"]["out"])}}
     first = jaxtap.compare(by_gradient_call(mlp_loss, changed, X, reduce=jaxtap.rms), taps).differences[0]
     assert (first.attribute, first.path) == ("weights", "Mlp/out")
+
+
+def without_weight_adjoints(call, adjoint):
+    return call.pullback(adjoint)[0], None
+
+
+class Scaled(nn.Module):
+    factor: jax.Array
+
+    def __call__(self, x):
+        return x * self.factor
+
+
+class Derived(nn.Module):
+    """Its calls read only what `setup` has made of its weights."""
+
+    transform: Callable = jnp.exp
+
+    def setup(self):
+        self.decay = -self.transform(self.param("log_decay", nn.initializers.normal(), (3,)))
+        self.inner = Scaled(2 * self.param("half", nn.initializers.ones, (3,)))
+
+    def __call__(self, x):
+        return jnp.sin(x * self.decay)
+
+    def scale(self, x):
+        return self.inner(x)
+
+
+def derived_loss(model, method):
+    variables = model.init(jax.random.key(0), X)
+    return (lambda variables: energy(model.apply(variables, X, method=method))), variables
+
+
+@ways
+def test_each_call_gets_its_share_of_a_weight_that_setup_has_transformed(capture):
+    loss, variables = derived_loss(Derived(), lambda model, x: model.scale(model(model(x))))
+    weights = variables["params"]
+
+    def by_hand(first, second, half):
+        return energy(jnp.sin(jnp.sin(X * -jnp.exp(first)) * -jnp.exp(second)) * 2 * half)
+
+    first, second, half = jax.grad(by_hand, (0, 1, 2))(weights["log_decay"], weights["log_decay"], weights["half"])
+    found = capture(loss, variables).weight_adjoints
+    assert_close([found[f"Derived#{call}"]["log_decay"] for call in (0, 1)], [first, second])
+    assert_close(found["Derived.scale"]["half"], half)
+
+
+@ways
+def test_a_partitioned_embedding_under_a_mesh(capture):
+    model, ids = (
+        nn.Embed(8, 4, embedding_init=nn.with_partitioning(nn.initializers.normal(), ("d", None))),
+        np.arange(4),
+    )
+    loss = lambda variables: energy(model.apply(variables, ids, method=lambda model, ids: model.attend(model(ids))))
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))):
+        variables = model.init(jax.random.key(0), ids)
+        found, expected = capture(loss, variables).weight_adjoints, jax.grad(loss)(variables)["params"]["embedding"]
+    assert_close(found["Embed"]["embedding"] + found["Embed.attend"]["embedding"], expected.value)
+
+
+def test_a_backward_rule_governs_a_weight_that_setup_has_transformed():
+    loss, variables = derived_loss(Derived(), "__call__")
+    assert jax.grad(loss)(variables)["params"]["log_decay"].all()
+    frozen = jaxtap.patch(loss, backward={"Derived": without_weight_adjoints})
+    assert not jax.grad(frozen)(variables)["params"]["log_decay"].any()
+
+
+@pytest.mark.parametrize(
+    ("model", "method"),
+    [
+        (Derived(lambda w: jaxtap.tap(jnp.exp(w), "exp")), "__call__"),
+        (Derived(), lambda model, x: (model.decay, jax.checkpoint(lambda x: model(x))(x))[1]),
+    ],
+    ids=["a site in setup", "setup outside remat"],
+)
+def test_a_transformed_weight_that_cannot_be_followed_is_reported(model, method):
+    loss, variables = derived_loss(model, method)
+    taps = by_gradient_call(loss, variables, where="Derived")
+    assert "computed from it before the call" in taps.skipped["Derived"]["weight_adjoints"]
+    assert taps.weight_adjoints["Derived"]["log_decay"] is None
+    with pytest.raises(ValueError, match=r"'Derived'.*computed from its weights before the call"):
+        jaxtap.patch(loss, backward={"Derived": without_weight_adjoints})(variables)
+
+
+@ways
+@pytest.mark.parametrize("around", [hk.remat, lambda layer: lambda x: hk.cond(x[0, 0] < 99, layer, jnp.sin, x)])
+def test_haiku_within_its_own_transformations(capture, around):
+    model = hk.without_apply_rng(
+        hk.transform(lambda x: (around if not hk.running_init() else lambda layer: layer)(hk.Linear(3))(x))
+    )
+    params, loss = model.init(jax.random.key(0), X), lambda params: energy(model.apply(params, X))
+    assert_close(capture(loss, params).weight_adjoints["linear"], jax.grad(loss)(params)["linear"])
+    assert not jax.grad(jaxtap.patch(loss, backward={"linear": without_weight_adjoints}))(params)["linear"]["w"].any()

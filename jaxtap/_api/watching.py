@@ -42,6 +42,7 @@ class _Run:
     every: int
     step: int
     is_checked: bool = False  # Whether the tapped program has been traced once.
+    is_compiled_in: bool = False  # Whether a program calls `receive`.
 
     @property
     def is_due(self) -> bool:
@@ -143,7 +144,11 @@ def watch(
         if compat.is_tracing():
             result, taps = run(job, Invocation(fn, args, kwargs))
             send_whole(listener, taps)
-        elif calls.is_due:
+            calls.is_compiled_in = True
+            return result
+        if calls.is_compiled_in:
+            jax.effects_barrier()  # Earlier steps may not have been counted yet.
+        if calls.is_due:
             result, taps = run(job, Invocation(fn, args, kwargs))
             calls.is_checked = True
             calls.log(taps if reduce is None else jax.tree.map(_readable_by_all, taps))

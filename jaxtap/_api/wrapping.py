@@ -4,7 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from jaxtap._api import self_check
+from jaxtap._errors import warn
 
 
 def wraps(fn: Any, caller: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -14,6 +17,8 @@ def wraps(fn: Any, caller: str) -> Callable[[Callable[..., Any]], Callable[..., 
             f"jaxtap.{caller} takes a function or a module, and got a {type(fn).__name__}. "
             f"Write jaxtap.{caller}(fn)(*args), not jaxtap.{caller}(fn(*args))."
         )
+    if isinstance(fn, jax.stages.Compiled):
+        warn(f"jaxtap.{caller} cannot see inside a function that is already compiled. Pass the jitted function.")
 
     def decorate(wrapper: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(fn, updated=())

@@ -1,10 +1,11 @@
 """Haiku, through its method interceptors."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import haiku as hk
+from haiku._src.base import current_frame
 
 from jaxtap._frontends.observe import FrontEnd, observe, replacing_scopes
 from jaxtap._interpreter.constructs import Kind
@@ -22,7 +23,14 @@ def _name(module: hk.Module) -> str:
     return module.module_name.rpartition("/")[2]
 
 
+def _params() -> Mapping[str, Mapping[str, Any]]:
+    """Within `hk.remat` or `hk.cond` modules read copies, which `hk.get_params` does not give."""
+    return current_frame().params
+
+
 class _Haiku(FrontEnd):
+    module_with_setup = hk.Module
+
     def intercepting(self) -> contextlib.AbstractContextManager[None]:
         return hk.intercept_methods(self.intercept)
 
@@ -43,11 +51,11 @@ class _Haiku(FrontEnd):
         return hk.running_init()
 
     def weights(self, module: hk.Module) -> dict[str, Any]:
-        return dict(hk.get_params().get(module.module_name, {}))
+        return dict(_params().get(module.module_name, {}))
 
     def variables(self, module: hk.Module) -> Any:
         nested: dict[str, Any] = {}
-        for owner, params in hk.get_params().items():
+        for owner, params in _params().items():
             if f"{owner}/".startswith(f"{module.module_name}/"):
                 level = nested
                 for part in owner.removeprefix(module.module_name).split("/")[1:]:

@@ -46,6 +46,8 @@ def _is_probing() -> bool:
 
 
 class _Linen(FrontEnd):
+    module_with_setup = nn.Module
+
     def intercepting(self) -> contextlib.AbstractContextManager[None]:
         return nn.intercept_methods(self.intercept)
 

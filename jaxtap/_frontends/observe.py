@@ -46,6 +46,9 @@ def running(session: Session) -> list[Running]:
 class FrontEnd:
     """What jaxtap has to know about a model library."""
 
+    # Its class of modules, if they may compute with their weights before they are called, and keep the result.
+    module_with_setup: type | tuple[()] = ()
+
     def intercepting(self) -> contextlib.AbstractContextManager[None]:
         """While it is entered, the library's module methods go through `observe`."""
         raise NotImplementedError
@@ -169,6 +172,23 @@ def _request_weights(call: Call, weights: dict[str, Any]) -> None:
     concrete = tuple((index, leaf) for index, leaf in enumerate(leaves) if not isinstance(leaf, Tracer))
     if leaves:
         marks.record(dataclasses.replace(mark, phase="request", gated=gated, constants=concrete), leaves)
+
+
+def _note_derived(call: Call, front_end: FrontEnd, module: Any) -> None:
+    weights = list(filter(is_array, flatten(front_end.weights(module))[0]))
+    if weights and (held := list(_held_arrays(module, front_end.module_with_setup, set()))):
+        leaves, _, mark = describe_value(call, "weights", (weights, held))
+        marks.record(dataclasses.replace(mark, phase="derived"), leaves)
+
+
+def _held_arrays(value: Any, module_type: type | tuple[()], seen: set[int]) -> Iterator[Tracer]:
+    """The traced arrays among the attributes of a module and of its submodules."""
+    if isinstance(value, module_type) and id(value) not in seen:
+        seen.add(id(value))
+        for leaf in flatten(vars(value), is_stateful)[0]:
+            yield from _held_arrays(leaf, module_type, seen)
+    elif isinstance(value, Tracer) and is_array(value):
+        yield value
 
 
 def with_method(address: Address, method: str) -> Address:
@@ -299,6 +319,8 @@ def observe(
         if session.needs.inputs:
             passed = stack.enter_context(_marked_inputs(call, _in_signature_order(method, args, kwargs), session.needs))
             args, kwargs = [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
+        if session.needs.weights or session.needs.variables:
+            _note_derived(call, front_end, module)
         arguments = flatten((args, kwargs), is_stateful)[0]
         try:
             result = run(*args, **kwargs)

@@ -22,6 +22,7 @@ from jax._src import (
     ad_checkpoint,
     ad_util,
     array,
+    callback,
     config,
     core,
     debugging,
@@ -50,6 +51,7 @@ TreeDef = Any  # `jax.tree_util.PyTreeDef`, which is no type to a checker.
 UNSPECIFIED = sharding_impls.UNSPECIFIED
 AbstractRef = jax.ref.AbstractRef
 DebugEffect = debugging.DebugEffect
+ordered_io_effect = callback._OrderedIOEffect
 DeviceArray = array.ArrayImpl
 JitFunction = type(jax.jit(abs))
 

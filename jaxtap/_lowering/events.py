@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import io_callback
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
@@ -119,14 +120,14 @@ _send_p = Primitive("jaxtap_send")
 _send_p.multiple_results = True
 
 
-def send(blocks: Sequence[tuple[Channel, Block]]) -> None:
-    """Sends blocks in one call of the host."""
+def send(blocks: Sequence[tuple[Channel, Block]], *, in_order: bool = False) -> None:
+    """Sends blocks in one call of the host. XLA may swap such calls, unless they are `in_order`."""
     channels, operands = [], []
     for channel, block in blocks:
         leaves, structure = jax.tree.flatten(block.value)
         channels.append(dataclasses.replace(channel, structure=structure))
         operands += [block.count, block.indices, block.ran, *leaves]
-    _send_p.bind(*operands, channels=tuple(channels))
+    _send_p.bind(*operands, channels=tuple(channels), in_order=in_order)
 
 
 def _by_channel(channels: Sequence[Channel], operands: Sequence[Any]) -> list[list[Any]]:
@@ -148,7 +149,10 @@ class _Receiver:
                 channel.receive(*block)
 
 
-def _callback(*operands: Any, channels: tuple[Channel, ...]) -> list[Any]:
+def _callback(*operands: Any, channels: tuple[Channel, ...], in_order: bool) -> list[Any]:
+    if in_order:
+        io_callback(_Receiver(channels), None, True, *operands, ordered=True)
+        return []
     mesh = jax.sharding.get_abstract_mesh()
     unmapped = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes) if mesh.manual_axes else ()
 
@@ -163,16 +167,16 @@ def _callback(*operands: Any, channels: tuple[Channel, ...]) -> list[Any]:
     return []
 
 
-def _send_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, channels: Any) -> tuple[Any, Any]:
+def _send_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> tuple[Any, Any]:
     sent = []
-    for pairs in _by_channel(channels, list(zip(operands, dims, strict=True))):
+    for pairs in _by_channel(params["channels"], list(zip(operands, dims, strict=True))):
         # The count and the indices are the same in every lane, or zero in the lanes that took another branch.
         sent += [value if dim is None else jnp.max(value, axis=dim) for value, dim in pairs[:2]]
         if any(dim is not None for _, dim in pairs[2:]):
             sent += [jnp.moveaxis(batching.bdim_at_front(value, dim, axis.size), 0, 1) for value, dim in pairs[2:]]
         else:
             sent += [value for value, _ in pairs[2:]]
-    return _send_p.bind(*sent, channels=channels), []
+    return _send_p.bind(*sent, **params), []
 
 
 def _send_partial_eval(trace: Any, *operands: Any, **params: Any) -> list[Any]:
@@ -183,7 +187,9 @@ def _send_partial_eval(trace: Any, *operands: Any, **params: Any) -> list[Any]:
 
 pe.custom_partial_eval_rules[_send_p] = _send_partial_eval
 _send_p.def_impl(_callback)
-_send_p.def_effectful_abstract_eval(lambda *_, channels: ([], {tap_effect}))
+_send_p.def_effectful_abstract_eval(
+    lambda *_, channels, in_order: ([], {tap_effect, compat.ordered_io_effect} if in_order else {tap_effect})
+)
 mlir.register_lowering(_send_p, mlir.lower_fun(_callback, multiple_results=True), cacheable=False)
 batching.fancy_primitive_batchers[_send_p] = _send_vmap
 ad.primitive_jvps[_send_p] = lambda primals, _, **params: (_send_p.bind(*primals, **params), [])

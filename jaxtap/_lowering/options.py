@@ -18,6 +18,7 @@ from typing import Any
 import jax
 from jax.core import Tracer
 from jax.extend.core import Literal, Var
+from jax.sharding import AbstractMesh
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Staged, Value, stage
@@ -33,6 +34,7 @@ class Use:
     fn: Callable[..., Any]  # Takes the options' values, and then the arguments.
     arguments: Template
     avals: tuple[Any, ...]
+    mesh: AbstractMesh
 
     def trace(self, values: Sequence[Any]) -> Traced:
         results = []
@@ -42,7 +44,9 @@ class Use:
             results.append(rest)
             return arrays
 
-        staged, [rest] = _without_literals(stage(flat, self.avals)), results
+        # A later call traces it outside the program. The jitted functions that it calls must find the same context.
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            staged, [rest] = _without_literals(stage(flat, self.avals)), results
         order = compat.derivative_order()
         return Traced(staged, rest, (jaxpr_key(staged.jaxpr, order), rest.structure, value_key(rest.leaves, order)))
 
@@ -113,7 +117,7 @@ class Recorder(Options):
         avals, mesh = tuple(map(jax.typeof, leaves)), jax.sharding.get_abstract_mesh()
         self._counts[name] += 1
         key = name, self._counts[name], arguments.structure, value_key(arguments.leaves, 0), avals, mesh
-        use = Use(key, fn, arguments, avals)
+        use = Use(key, fn, arguments, avals, mesh)
         traced = self.traces.of(use)
         variables = traced.staged.jaxpr.invars[: len(traced.staged.consts)]
         stand_ins = [compat.tracer_for(Var(var.aval)) for var in variables]

@@ -136,6 +136,7 @@ class _Patcher(Lowering):
     def _plan_region(self, node: Node, rule: int, extras: Callable[[Context], Extras]) -> None:
         _refuse("backward", node, node.problem_with("inputs"))
         inputs, weights, output = node.values["inputs"], node.values.get("variables"), node.values["intermediates"]
+        _refuse("backward", node, weights and weights.problem)
         _refuse("backward", node, gaps.RULE_UNDER_VMAP if node.was_batched_before else None)
         _refuse("backward", node, gaps.TWO_RULES if inputs.position in self.regions else None)
         assert output.gate is not None

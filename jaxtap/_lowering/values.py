@@ -82,10 +82,11 @@ def reduce_leaf(
         return options.call(("reduce", site), reduced, jnp.asarray(array), extras, by_row or {})
     except Exception as error:
         aval = jax.typeof(array)
+        hint = " `args` holds only positional arguments." if "args" in extras and isinstance(error, IndexError) else ""
         raise ValueError(
             f"`reduce` failed on {site}, a {aval.dtype} array of shape {aval.shape[leading_axes:]}: "
             f"{type(error).__name__}: {error}\nA reducer must be a JAX function that takes any one array. "
-            "Change it, or leave this site out with `where`."
+            f"Change it, or leave this site out with `where`.{hint}"
         ) from error
 
 

@@ -87,8 +87,8 @@ def find_nan(fn: Callable[P, Any], *, inf: bool = False, where: Where = None) ->
     Args:
         fn: Any JAX function, or an NNX or Equinox module. It may be `jax.grad(loss)` or a whole training step.
         inf: Whether an infinity counts as well, as an overflow in half precision gives.
-        where: Sites, as for `transform`, whose values and adjoints count as results too. That finds a NaN which the
-            function swallows, as `optax.apply_if_finite` does.
+        where: Sites, as for `transform`, whose values, adjoints and weight adjoints count as results too. That finds a
+            NaN which the function swallows, as `optax.apply_if_finite` does.
 
     Returns:
         A function with the same arguments as `fn`. It returns `None` if the result holds no NaN, and otherwise a
@@ -136,7 +136,8 @@ def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> 
         if (not is_finite(leaf) if is_array(leaf) else holds(np.isnan, leaf))
     ]
     invocation.also_trace(suspects)
-    with tracing(session.Needs(lanes_first=True) | (selection.needs if selection else session.Needs())) as opened:
+    needs = session.Needs(weights=True) | selection.needs if selection else session.Needs()
+    with tracing(needs | session.Needs(lanes_first=True)) as opened:
         program = mark_all(trace(invocation), opened)
     staged = program.staged
     if selection is not None:

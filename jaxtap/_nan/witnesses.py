@@ -51,13 +51,13 @@ class _Witnesses(Lowering):
 
 
 def with_witnesses(program: Staged, survey: Survey, sites: Sequence[Node], *, inf: bool) -> Staged:
-    """`program` with more results, which are not finite if the values or adjoints of `sites` are not."""
+    """`program` with more results, which are not finite if a value, adjoint or weight adjoint of `sites` is not."""
     records, unseen = [], {}
     for node in sites:
         if problem := node.problem_with(node.main_slot):
             unseen[node.path] = problem
         else:
-            records += [node.values[node.main_slot], *node.adjoints[node.main_slot]]
+            records += [node.values[node.main_slot], *node.adjoints[node.main_slot], *node.adjoints["weights"]]
     if unseen:
         message = f"jaxtap.find_nan cannot look at {listed(unseen, 4)}: {next(iter(unseen.values()))}."
         if not records:

@@ -44,7 +44,7 @@ def _checked_mask(name: str, mask: Any, shape: tuple[int, ...]) -> jax.Array:
         raise ValueError(
             f"The mask of jaxtap.{name} has shape {mask.shape}, which does not broadcast to the array's {shape}. "
             "Axes line up from the last, so give the mask an axis of size 1 for each that it lacks, as in "
-            "`mask[..., None]`, or pass it only for the arrays that it fits."
+            "`mask[..., None]`, or pass it only for the arrays that it fits. Under vmap a reducer sees one example."
         )
     return lax.expand_dims(mask, range(missing))
 

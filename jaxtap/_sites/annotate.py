@@ -46,6 +46,7 @@ from jaxtap._interpreter.hijax import as_classic
 from jaxtap._sites import gaps, marks, session
 from jaxtap._sites.carries import user_carry
 from jaxtap._sites.custom_rules import closed_over, trace_rule
+from jaxtap._sites.derived import with_derived_values_anew
 from jaxtap._sites.enclosures import Enclosure, locate
 from jaxtap._sites.labels import Call, Label, hidden
 from jaxtap._sites.requests import Requests, is_alias, is_request
@@ -74,7 +75,8 @@ class Annotator(Interpreter):
         parent, outer = frame.position[:-1], self.root
         if frame.position:
             outer = self.enclosures[parent].inside(self.constructs[parent], frame.position[-1])
-        jaxpr = with_weights_first(jaxpr) if self.needs.weights else jaxpr
+        if self.needs.weights or self.needs.variables:
+            jaxpr = with_weights_first(with_derived_values_anew(jaxpr, self.needs))
         enclosures, starts, stops = locate(jaxpr, outer), defaultdict(list), defaultdict(list)
         for span in find_spans(jaxpr.eqns, enclosures, outer):
             starts[span.start].append(span)

@@ -24,6 +24,10 @@ def in_opaque_body(construct: str) -> str:
 # What its value is.
 UNUSED_SCOPE = "no code outside the scope uses what it computes; name the value with jaxtap.tap"
 DEPENDS_ON_TANGENTS = "it depends on tangents, which reverse mode never computes; tap the primal value alone"
+DERIVED_BEFORE = (
+    "it uses a value that was computed from its weights before the call, and that jaxtap cannot compute again within "
+    "it; give the rule to a module around it"
+)
 
 
 def hides_arrays(kind: str) -> str:
@@ -34,7 +38,8 @@ def borrowed(leaves: Sequence[int], slot: str) -> str:
     if slot == "weights":
         return (
             f"the uses of its leaves {list(leaves)} cannot be followed, since each is made during the call, held "
-            "twice, a ref or a constant; give the weights to a jitted function as JAX arrays"
+            "twice, a ref, a constant, or used through a value that was computed from it before the call; give the "
+            "weights to a jitted function as JAX arrays, and read them within the call"
         )
     return (
         f"its leaves {list(leaves)} are arrays that come twice or that other code holds too, so their uses cannot be "

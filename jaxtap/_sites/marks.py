@@ -54,8 +54,8 @@ class MarkParams:
     names: tuple[Any, ...] = ()  # The `axis_name` of each that has a size.
     # An "alias" gate only gives a function's arguments variables of their own. A "request" record asks the
     # annotator for a gate, since a function's result cannot be replaced as it returns. `weights.py` explains
-    # "opening", and `lanes_first.py` "front".
-    phase: Literal["value", "tangent", "adjoint", "alias", "request", "opening", "front"] = "value"
+    # "opening", `derived.py` "derived", and `lanes_first.py` "front".
+    phase: Literal["value", "tangent", "adjoint", "alias", "request", "opening", "derived", "front"] = "value"
     gated: tuple[int, ...] = ()  # The leaves that pass the gate, or in the later phases that had a tangent.
     problem: str | None = None  # Why the operands cannot be used.
     caveat: str | None = None  # What they lack.

@@ -17,14 +17,14 @@ from jaxtap._sites.labels import Call
 
 
 def is_request(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is marks.record_p and eqn.params["mark"].phase in ("request", "opening")
+    return eqn.primitive is marks.record_p and eqn.params["mark"].phase in ("request", "opening", "derived")
 
 
 def is_alias(eqn: JaxprEqn) -> bool:
     return eqn.primitive is marks.gate_p and eqn.params["mark"].phase == "alias"
 
 
-def _is_within(call: Call, eqn: JaxprEqn) -> bool:
+def is_within(call: Call, eqn: JaxprEqn) -> bool:
     return any(getattr(entry.name, "call", None) is call for entry in eqn.source_info.name_stack.stack)
 
 
@@ -45,7 +45,7 @@ class Requests:
 
     def is_own(self, call: Call, var: Var) -> bool:
         """Whether a call computed a variable, or has it as an alias."""
-        return var in self._definitions and _is_within(call, self._definitions[var])
+        return var in self._definitions and is_within(call, self._definitions[var])
 
     def granted(self, request: JaxprEqn) -> marks.MarkParams:
         """The parameters for the mark that takes a request's place."""

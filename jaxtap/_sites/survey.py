@@ -209,7 +209,7 @@ class Survey:
     def _visit_mark(self, eqn: JaxprEqn, position: Position, enclosure: Enclosure) -> None:
         mark: marks.MarkParams = eqn.params["mark"]
         call = mark.call
-        if mark.phase in ("opening", "front"):
+        if mark.phase in ("opening", "derived", "front"):
             return
         is_part_of_an_op = call.kind == "op" and enclosure.in_jax_function
         is_unasked_loop = call.kind == "loop" and call.is_unlisted and self._asked_through(enclosure) is None

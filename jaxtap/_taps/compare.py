@@ -181,7 +181,12 @@ def _measure(pair: _Pair, ours: _Side, theirs: _Side, tolerance: Tolerance) -> _
     try:
         for our_keys, a, their_keys, b in _arrays(ours.values[here], theirs.values[there], pair.path, pair.name):
             leaf, partner = ours.leaves[here][our_keys], theirs.leaves[there][their_keys]
-            errors = tolerance.measure(a, b, len(leaf.rows), _unit(leaf, partner, theirs.leaves[there]))
+            _check_alike(leaf, partner)
+            unit = _rms_beside(partner, theirs.leaves[there]) if leaf.scalar else None
+            if unit is not None:  # An infinite mask leaves no mean or spread to compare, and the RMS shows it.
+                a, b = (np.where(np.isinf(unit), 0, each) for each in (a, b))
+                unit = np.where(np.isfinite(unit), unit, 0)
+            errors = tolerance.measure(a, b, len(leaf.rows), unit)
             layout = leaf.rows, leaf.axes
             parts[layout] = leaf, partner, errors.worst(parts[layout][2]) if layout in parts else errors
     except UnpairedError as error:
@@ -189,15 +194,25 @@ def _measure(pair: _Pair, ours: _Side, theirs: _Side, tolerance: Tolerance) -> _
     return dataclasses.replace(pair, parts=list(parts.values()))
 
 
-def _unit(leaf: Leaf, partner: Leaf, beside: Mapping[tuple[str, ...], Leaf]) -> np.ndarray | None:
+def _check_alike(leaf: Leaf, partner: Leaf) -> None:
+    """Refuses arrays whose elements stand for different things."""
+    if leaf.edges and partner.edges and leaf.edges != partner.edges:
+        raise UnpairedError("a histogram with other edges")
+    for axis in set(leaf.loop_axes) & set(partner.loop_axes):
+        for ours, theirs in zip(leaf.steps(axis), partner.steps(axis), strict=True):
+            if ours != theirs:
+                raise UnpairedError(f"step {ours} against step {theirs}")
+
+
+def _rms_beside(partner: Leaf, beside: Mapping[tuple[str, ...], Leaf]) -> np.ndarray | None:
     """The mean of a normalized value is rounding noise, so that of `stats` is judged against the RMS."""
-    if partner.keys[-1:] not in (("mean",), ("std",)) or not leaf.scalar:
+    if partner.keys[-1:] not in (("mean",), ("std",)):
         return None
     named = statistics(each for keys, each in beside.items() if keys[:-1] == partner.keys[:-1])
     if named is None:
         return None
     rms = np.abs(to_numpy(named["rms"].array, partner.path))
-    return np.where(np.isfinite(rms), rms, 0) if rms.shape == leaf.rows else None
+    return rms if rms.shape == partner.rows else None
 
 
 def _placed(pair: _Pair, side: _Side, by_reference: bool) -> Outcome:

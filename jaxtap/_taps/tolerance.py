@@ -14,7 +14,7 @@ import numpy as np
 from jaxtap._taps.rows import is_complex
 
 _RTOL, _ATOL = 1e-4, 1e-5
-_MASKED = -1000.0  # Attention masks use -1e4 and below.
+_HUGE = 1000.0  # Attention masks use -1e4 and below.
 _DIFFERS, _NAN_IN_FOUND, _NAN_IN_REFERENCE = 1, 2, 4
 
 
@@ -87,8 +87,13 @@ def _norm(sizes: np.ndarray) -> np.ndarray:
 
 def _typical(values: np.ndarray) -> np.ndarray:
     """The RMS along the last axis. One logit masked with -1e9 would make it so large that any error passed."""
-    counted = np.isfinite(values) & (np.real(values) > _MASKED)
-    return _norm(np.where(counted, np.abs(values), 0)) / np.sqrt(np.maximum(counted.sum(-1), 1))
+
+    def rms(counted: np.ndarray) -> np.ndarray:
+        return _norm(np.where(counted, np.abs(values), 0)) / np.sqrt(np.maximum(counted.sum(-1), 1))
+
+    unmasked, ordinary = rms(np.isfinite(values) & (np.real(values) > -_HUGE)), rms(np.abs(values) < _HUGE)
+    # Large positive elements may be real, as a language model's are. So they count, but only up to a point.
+    return np.where(ordinary > 0, np.minimum(unmasked, 100 * ordinary), unmasked)
 
 
 def to_numpy(leaf: Any, name: str) -> np.ndarray:
