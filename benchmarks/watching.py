@@ -131,28 +131,32 @@ def print_times(layers: int, rounds: int) -> None:
         print(f"| {name} | {summary(np.multiply(times, 1e3), 0)} | {ratio} |")
 
 
+def head_gradient(loss_dtype: Any, *, by_hand: bool) -> Callable[..., Any]:
+    """The gradient of a language model's head."""
+
+    def loss(kernel: jax.Array, probe: jax.Array, x: jax.Array, tokens: jax.Array) -> tuple[jax.Array, Any]:
+        logits, reduced = jaxtap.tap(x @ kernel, "logits"), None
+        if by_hand:
+            logits, reduced = probed(stats_by_hand, logits, probe), stats_by_hand(logits)
+        return next_token_loss(logits.astype(loss_dtype), tokens), reduced
+
+    return lambda kernel, *data: jax.grad(loss, (0, 1), has_aux=True)(kernel, jnp.zeros(len(STATISTICS)), *data)
+
+
 def print_memory() -> None:
-    """Compiles the gradient of a language model's head, and never runs it."""
-
-    def gradient(note: Callable[[jax.Array, Any], tuple[jax.Array, Any]]) -> Callable[..., Any]:
-        def loss(kernel: jax.Array, probe: Any, x: jax.Array, tokens: jax.Array) -> tuple[jax.Array, Any]:
-            logits, reduced = note(x @ kernel, probe)
-            return next_token_loss(logits, tokens), reduced
-
-        return lambda kernel, x, tokens: jax.grad(loss, (0, 1), has_aux=True)(kernel, jnp.zeros(6), x, tokens)
-
-    untapped = gradient(lambda logits, _: (jaxtap.tap(logits, "logits"), None))
-    steps = {
-        "untapped": untapped,
-        "`stats`": jaxtap.transform(untapped, reduce=jaxtap.stats),
-        "the same statistics by hand": gradient(lambda x, probe: (probed(stats_by_hand, x, probe), stats_by_hand(x))),
-    }
+    """Compiles these steps, and never runs them."""
     kernel, x = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(WIDTH, 32768), (8, 512, WIDTH)])
-    args = kernel, x, jax.ShapeDtypeStruct((8, 512), jnp.int32)
-    sizes = {
-        name: jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes for name, fn in steps.items()
-    }
-    print("\nThe gradient through 8 x 512 x 32,768 bfloat16 logits, with statistics of them and of their adjoint.")
-    print("\n| Step | Memory, MiB | Ratio |\n|---|--:|--:|")
-    for name, size in sizes.items():
-        print(f"| {name} | {size / 2**20:,.0f} | {size / sizes['untapped']:.2f} |")
+
+    def memory(step: Callable[..., Any]) -> int:
+        compiled = jax.jit(step).lower(kernel, x, jax.ShapeDtypeStruct((8, 512), jnp.int32)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    print(
+        "\nMemory of the gradient through 8 x 512 x 32,768 bfloat16 logits, with statistics of them and their adjoint."
+    )
+    print("\n| Loss in | Untapped, MiB | `stats` / untapped | By hand / untapped |\n|---|--:|--:|--:|")
+    for dtype in ("float32", "bfloat16"):
+        step = head_gradient(dtype, by_hand=False)
+        untapped, tapped = memory(step), memory(jaxtap.transform(step, reduce=jaxtap.stats))
+        by_hand = memory(head_gradient(dtype, by_hand=True))
+        print(f"| {dtype} | {untapped / 2**20:,.0f} | {tapped / untapped:.2f} | {by_hand / untapped:.2f} |")

@@ -151,7 +151,7 @@ def watch(
         if calls.is_due:
             result, taps = run(job, Invocation(fn, args, kwargs))
             calls.is_checked = True
-            calls.log(taps if reduce is None else jax.tree.map(_readable_by_all, taps))
+            calls.log(taps if reduce is None or jax.process_count() == 1 else jax.tree.map(_readable_by_all, taps))
         else:
             if not calls.is_checked:  # A bad option must not wait for the first logged step, hours later.
                 prepare(job, Invocation(fn, args, kwargs))
