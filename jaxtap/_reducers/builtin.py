@@ -1,22 +1,18 @@
-"""The reducers as users call them. Each is jitted, so that all sites of one shape share one trace."""
+"""The reducers as users call them."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxtap._reducers import counts, one_pass, sums
+from jaxtap._reducers import compiled
 from jaxtap._reducers.binned import note_histogram
-from jaxtap._reducers.operands import Mask, aligned, apply
+from jaxtap._reducers.operands import apply
 
 STATISTICS = ("mean", "std", "rms", "absmax", "zeros", "nonfinite")
 
@@ -41,7 +37,7 @@ def rms(x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array | None:
         >>> float(jaxtap.rms(jnp.array([1.0, -7.0]), mask=jnp.array([False, True])))
         7.0
     """
-    return apply("rms", _rms, x, mask)
+    return apply("rms", compiled.rms, x, mask)
 
 
 def absmax(x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array | None:
@@ -62,7 +58,7 @@ def absmax(x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array | None:
         >>> float(jaxtap.absmax(jnp.array([1.0, -7.0])))
         7.0
     """
-    return apply("absmax", _absmax, x, mask)
+    return apply("absmax", compiled.absmax, x, mask)
 
 
 def stats(x: ArrayLike, *, mask: ArrayLike | None = None) -> dict[str, jax.Array] | None:
@@ -86,7 +82,7 @@ def stats(x: ArrayLike, *, mask: ArrayLike | None = None) -> dict[str, jax.Array
         >>> float(found["mean"]), float(found["std"]), float(found["zeros"])
         (2.0, 2.0, 0.5)
     """
-    return apply("stats", _stats, x, mask)
+    return apply("stats", compiled.stats, x, mask)
 
 
 def histogram(edges: Sequence[float] | ArrayLike) -> Histogram:
@@ -158,7 +154,7 @@ class Histogram:
     edges: tuple[float, ...]
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array | None:
-        return note_histogram(apply("histogram", _histogram, x, mask, self.edges), self.edges)
+        return note_histogram(apply("histogram", compiled.histogram, x, mask, self.edges), self.edges)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,68 +164,4 @@ class Fits:
     dtype: np.dtype
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> dict[str, jax.Array] | None:
-        return apply("fits", _fits, x, mask, self.dtype)
-
-
-@jax.jit
-def _rms(x: jax.Array, mask: Mask) -> jax.Array:
-    return _by_platform(_root_mean_square, _root_mean_square, x, mask)
-
-
-_root_mean_square = jax.jit(sums.root_mean_square)
-
-
-@jax.jit
-def _absmax(x: jax.Array, mask: Mask) -> jax.Array:
-    return counts.largest(x, mask)
-
-
-@jax.jit
-def _stats(x: jax.Array, mask: Mask) -> dict[str, jax.Array]:
-    on_cpu = _three_passes if one_pass.group_axis(x) is None else jax.jit(_one_pass)
-    return _by_platform(on_cpu, _three_passes, x, mask)
-
-
-def _by_platform(on_cpu: Callable[..., Any], elsewhere: Callable[..., Any], x: jax.Array, mask: Mask) -> Any:
-    """Calls one of two jitted functions."""
-    if mask is not None:
-        mask = aligned(mask, x)  # Inside the call below, XLA would gather the mask first.
-
-    # XLA's scheduler for the CPU interleaves several passes with the model, and so keeps the logits alive through
-    # the backward pass. It runs a call that is not inlined in one go.
-    def in_one_go() -> Any:
-        return set_xla_metadata(on_cpu(x, mask), inlineable="false")
-
-    return lax.platform_dependent(cpu=in_one_go, default=lambda: elsewhere(x, mask))
-
-
-@jax.custom_jvp
-def _one_pass(x: jax.Array, mask: Mask) -> dict[str, jax.Array]:
-    return one_pass.statistics(x, mask, lambda: _three_passes(x, mask))
-
-
-@_one_pass.defjvp
-def _one_pass_jvp(primals: tuple[jax.Array, Mask], tangents: tuple[jax.Array, Mask]) -> Any:
-    return jax.jvp(lambda x: _three_passes(x, primals[1]), primals[:1], tangents[:1])
-
-
-@jax.jit
-def _three_passes(x: jax.Array, mask: Mask) -> dict[str, jax.Array]:
-    peak, zeros, nonfinite = counts.extremes(x, mask)
-    mean, std, root = sums.moments(x, mask, peak)
-    root = jnp.where(nonfinite > 0, peak, root)  # One infinity makes the variance NaN, but the RMS infinite.
-    return {"mean": mean, "std": std, "rms": root, "absmax": peak, "zeros": zeros, "nonfinite": nonfinite}
-
-
-@jax.jit(static_argnums=2)
-def _histogram(x: jax.Array, mask: Mask, edges: tuple[float, ...]) -> jax.Array:
-    bins = jax.jit(functools.partial(counts.bins, edges=edges))
-    return _by_platform(bins, bins, x, mask)
-
-
-@jax.jit(static_argnums=2)
-def _fits(x: jax.Array, mask: Mask, dtype: np.dtype) -> dict[str, jax.Array]:
-    info = jnp.finfo(dtype)
-    # Half of the smallest number is a tie, which rounds to zero.
-    underflow, overflow = counts.outside(x, mask, float(info.smallest_subnormal) / 2, float(info.max))
-    return {"underflow": underflow, "overflow": overflow}
+        return apply("fits", compiled.fits, x, mask, self.dtype)

@@ -38,6 +38,7 @@ def _variables(atoms: Iterable[Atom]) -> set[Var]:
 
 
 def _derive_anew(eqns: list[JaxprEqn], start: int, needs: Needs) -> None:
+    """Changes `eqns` in place, for the call whose "derived" record is at `start`."""
     notice = eqns[start]
     mark: marks.MarkParams = notice.params["mark"]
     stop = next((index for index in range(start, len(eqns)) if not is_within(mark.call, eqns[index])), len(eqns))
@@ -54,13 +55,7 @@ def _derive_anew(eqns: list[JaxprEqn], start: int, needs: Needs) -> None:
     if any(needs.ops or needs.calls or not _is_repeatable(eqn, notice) for eqn in chain):
         lost |= sources
     else:
-        hidden = notice.source_info.name_stack.extend(Label("jaxtap", role="hidden"))
-        for eqn in chain:
-            results = [Var(var.aval) for var in eqn.outvars]
-            source = eqn.source_info.replace(name_stack=hidden)
-            copies.append(_reading(eqn, renamed).replace(outvars=results, source_info=source))
-            renamed.update(zip(eqn.outvars, results, strict=True))
-    renamed = {var: renamed[var] for var in held if var in renamed}
+        copies, renamed = _copied(chain, notice, held)
     eqns[start:stop] = [*copies, *(_reading(eqn, renamed) for eqn in eqns[start + 1 : stop])]
     if lost:
         eqns[:] = [
@@ -81,6 +76,17 @@ def _chain(before: Sequence[JaxprEqn], weights: set[Var], held: set[Var]) -> lis
             needed |= _variables(eqn.invars)
             chain.append(eqn)
     return chain[::-1]
+
+
+def _copied(chain: Sequence[JaxprEqn], notice: JaxprEqn, held: set[Var]) -> tuple[list[JaxprEqn], dict[Var, Var]]:
+    """Copies of equations for the start of a call, and the new variable of each held value that they compute."""
+    hidden = notice.source_info.name_stack.extend(Label("jaxtap", role="hidden"))
+    copies, renamed = [], {}
+    for eqn in chain:
+        results, source = [Var(var.aval) for var in eqn.outvars], eqn.source_info.replace(name_stack=hidden)
+        copies.append(_reading(eqn, renamed).replace(outvars=results, source_info=source))
+        renamed.update(zip(eqn.outvars, results, strict=True))
+    return copies, {var: new for var, new in renamed.items() if var in held}
 
 
 def _is_repeatable(eqn: JaxprEqn, notice: JaxprEqn) -> bool:
