@@ -114,3 +114,14 @@ def test_nnx_variables_in_hijax_mode_work_where_they_work_under_jit(inner, outer
     expected = jax.jit(call)(linear, X)
     result, taps = outer(jaxtap.transform(inner(call)))(linear, X)
     assert_close((result, taps.intermediates["Linear"]), (expected, expected))
+
+
+@pytest.mark.parametrize("jit", [jax.jit, lambda fn: fn])
+def test_an_edit_and_a_reducer_may_call_a_module_in_hijax_mode(jit):
+    with nnx.var_defaults(hijax=True):
+        lens = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    model = jit(lambda x: jaxtap.tap(2 * x, "twice") + 1)
+    patched, tapped = jaxtap.patch(model, intermediates={"twice": lens}), jaxtap.transform(model, reduce=lens)
+    for _ in range(2):
+        assert_close((patched(X), tapped(X)[1].intermediates["twice"]), (lens(2 * X) + 1, lens(2 * X)))
+        lens.kernel[...] += 1

@@ -195,6 +195,34 @@ def test_a_second_gradient_of_a_wrapper_compiles_nothing(wrap, jit, compilations
     assert gradient(X, X)[0] in (4, 16)
 
 
+def countdown(weight, x):
+    return jax.lax.while_loop(lambda h: h[0] > 0, lambda h: jaxtap.tap(h - weight, "h"), x).sum()
+
+
+def long_rnn(weight, x):
+    step = lambda h, _: (jaxtap.tap(jnp.sin(h * weight), "h"), None)
+    return jax.lax.scan(step, jnp.tile(x, (2048, 1)), length=3)[0].sum()
+
+
+def ignore(event):
+    pass
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        jaxtap.stream(countdown, ignore),
+        jaxtap.stream(long_rnn, ignore, buffer=2),
+        jax.grad(jaxtap.stream(rnn, ignore, when=lambda h: h.max() > 0)),
+        jaxtap.transform(lambda weight, x: jax.vmap(countdown)(weight[None], x[None]), max_steps=2),
+        jaxtap.transform(long_rnn, reduce=jaxtap.stats),
+    ],
+)
+def test_a_second_call_with_loops_and_without_jit_compiles_nothing(wrapper, compilations):
+    wrapper(X, X)
+    assert compilations(lambda: wrapper(X, X)) == 0
+
+
 def test_a_new_derivative_rule_is_not_taken_for_the_last_one():
     def loss(x, slope):
         layer = jax.custom_vjp(lambda x: x)

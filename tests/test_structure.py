@@ -15,6 +15,7 @@ PACKAGE = pathlib.Path(jaxtap.__file__).parent
 LAYERS = [
     "_errors",
     "_paths",
+    "_lanes",
     "_reducers",
     "_taps",
     "_interpreter",

@@ -88,6 +88,12 @@ def test_a_python_integer_of_64_bits_is_captured():
         assert jaxtap.transform(lambda: jaxtap.tap(2**40, "tokens"))()[1].intermediates["tokens"] == 2**40
 
 
+def test_a_python_integer_that_jax_cannot_hold_is_reported():
+    with pytest.warns(jaxtap.JaxtapWarning, match="jax_enable_x64"):
+        taps = jaxtap.transform(lambda: jaxtap.tap(2**40, "tokens"))()[1]
+    assert "too large" in taps.skipped["tokens"]["intermediates"]
+
+
 def test_a_method_keeps_its_attributes_while_it_is_watched():
     class Layer(nnx.Module):
         @functools.cache  # noqa: B019

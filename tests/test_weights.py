@@ -1,5 +1,8 @@
 """`weights` and `weight_adjoints`. The answers are the models' own arrays, and what `jax.grad` gives for them."""
 
+import dataclasses
+import functools
+import types
 from collections.abc import Callable
 
 import equinox as eqx
@@ -262,6 +265,48 @@ def test_each_call_gets_its_share_of_a_weight_that_setup_has_transformed(capture
     found = capture(loss, variables).weight_adjoints
     assert_close([found[f"Derived#{call}"]["log_decay"] for call in (0, 1)], [first, second])
     assert_close(found["Derived.scale"]["half"], half)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: jax.Array
+
+    def apply(self, x):
+        return x * self.scale
+
+
+def in_circle(scale):
+    holder = types.SimpleNamespace(scale=scale)
+    holder.itself = [holder]
+    return lambda x: x * holder.scale
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda scale: Slotted(scale).apply,
+        lambda scale: functools.partial(jnp.multiply, scale),
+        lambda scale: jax.jit(lambda x: x * scale),
+        in_circle,
+    ],
+)
+def test_a_transformed_weight_is_followed_into_any_object(keep):
+    class Keeping(nn.Module):
+        def setup(self):
+            self.layer = keep(jnp.exp(self.param("w", nn.initializers.normal(), (3,))))
+
+        def __call__(self, x):
+            return self.layer(x)
+
+    loss, variables = derived_loss(Keeping(), "__call__")
+    assert_close(by_gradient_call(loss, variables).weight_adjoints["Keeping"], jax.grad(loss)(variables)["params"])
+
+
+def test_a_module_may_hold_a_value_of_an_earlier_trace():
+    seen = []
+    loss, variables = derived_loss(Derived(lambda w: (seen.append(w), jnp.exp(w))[1]), "__call__")
+    expected = jax.jit(jax.grad(loss))(variables)["params"]
+    assert_close(by_gradient_call(loss, variables).weight_adjoints["Derived"], expected)
 
 
 @ways

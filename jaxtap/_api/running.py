@@ -152,7 +152,7 @@ def _executable(
     except KeptValueError:  # One edit hands a value to another, so they cannot be traced apart.
         executable = _lower_as_a_whole(job, marked, invocation)
         return executable, executable.program.consts
-    if key is not None:
+    if lowering.key is not None:
         marked.lowerings.appendleft(lowering)
     return lowering.executable, lowering.consts(traces)
 
@@ -173,4 +173,4 @@ def _lower(job: Job, marked: Marked, invocation: Invocation, key: Hashable, trac
         for use, traced, stand_ins in recorder.uses
     ]
     recorder.close()
-    return _Lowering(key, Executable(program), uses, warnings)
+    return _Lowering(key if recorder.is_reusable else None, Executable(program), uses, warnings)

@@ -15,8 +15,9 @@ from jax.core import ShapedArray, Tracer
 from jax.extend import source_info_util
 
 from jaxtap._errors import explain
+from jaxtap._frontends.held import held_arrays
 from jaxtap._interpreter import compat
-from jaxtap._sites import marks
+from jaxtap._sites import gaps, marks
 from jaxtap._sites.labels import Address, Call, Label
 from jaxtap._sites.session import Needs, Session, begin_marking, wants_gates
 from jaxtap._sites.trees import Template, cut, flatten, hides_tracers, is_array, is_inexact, is_number
@@ -95,7 +96,9 @@ def describe_value(call: Call, slot: str, value: Any) -> tuple[list[Any], Templa
     mark = dataclasses.replace(marks.new_mark(call, slot, template, leaves), gated=(), constants=constants)
     if slot == "intermediates" and (hiding := [leaf for leaf in template.leaves if _hides_arrays(leaf)]):
         kind = type(jax.typeof(hiding[0]) if isinstance(hiding[0], Tracer) else hiding[0]).__name__
-        mark = mark.lacking(kind)
+        mark = mark.lacking(gaps.hides_arrays(kind))
+    elif slot == "intermediates" and any(type(leaf) is int for leaf in template.leaves):
+        mark = mark.lacking(gaps.TOO_LARGE)
     return leaves, template, mark
 
 
@@ -176,19 +179,9 @@ def _request_weights(call: Call, weights: dict[str, Any]) -> None:
 
 def _note_derived(call: Call, front_end: FrontEnd, module: Any) -> None:
     weights = list(filter(is_array, flatten(front_end.weights(module))[0]))
-    if weights and (held := list(_held_arrays(module, front_end.module_with_setup, set()))):
+    if weights and (held := list(held_arrays(module, front_end.module_with_setup))):
         leaves, _, mark = describe_value(call, "weights", (weights, held))
         marks.record(dataclasses.replace(mark, phase="derived"), leaves)
-
-
-def _held_arrays(value: Any, module_type: type | tuple[()], seen: set[int]) -> Iterator[Tracer]:
-    """The traced arrays among the attributes of a module and of its submodules."""
-    if isinstance(value, module_type) and id(value) not in seen:
-        seen.add(id(value))
-        for leaf in flatten(vars(value), is_stateful)[0]:
-            yield from _held_arrays(leaf, module_type, seen)
-    elif isinstance(value, Tracer) and is_array(value):
-        yield value
 
 
 def with_method(address: Address, method: str) -> Address:

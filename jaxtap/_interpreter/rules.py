@@ -29,7 +29,7 @@ from jaxtap._interpreter.core import (
     in_avals,
     stage,
 )
-from jaxtap._interpreter.lanes import lane_is_running, lane_max, select_leading
+from jaxtap._lanes import lane_is_running, lane_max, select_leading
 
 
 def rule(kind: Kind) -> Callable[[Rule], Rule]:

@@ -18,7 +18,7 @@ from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, kind_of
 from jaxtap._interpreter.core import Context, Frame, Harvest, Staged, Store, stage
 from jaxtap._interpreter.derivative_rules import call_with_derivative, jvp_of
-from jaxtap._interpreter.lanes import lane_max
+from jaxtap._lanes import lane_max
 from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowered, Lowering
 from jaxtap._lowering.events import Block, Channel, Listener, send
@@ -56,7 +56,13 @@ def _flush(blocks: Sequence[tuple[Channel, Block]], is_due: Any) -> None:
     if is_due is True:
         send(blocks)
     else:
-        jax.lax.cond(lane_max(is_due), lambda: send(blocks), lambda: None)
+        _send_if(is_due, *zip(*blocks, strict=True))
+
+
+# Jitted, since a backward pass outside `jit` would compile a bare `cond` at each call.
+@functools.partial(jax.jit, static_argnames="channels", inline=True)
+def _send_if(is_due: Any, channels: tuple[Channel, ...], blocks: tuple[Block, ...]) -> None:
+    jax.lax.cond(lane_max(is_due), lambda: send(list(zip(channels, blocks, strict=True))), lambda: None)
 
 
 def _capacity(row: Block, buffer: int | None) -> int:

@@ -17,8 +17,8 @@ from jaxtap._errors import explain
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import LOOPS, Axis, Kind
 from jaxtap._interpreter.core import Context
-from jaxtap._interpreter.lanes import select_leading
 from jaxtap._interpreter.primitives import cast_weakly
+from jaxtap._lanes import select_leading
 from jaxtap._lowering.extras import Extras, call_with
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.values import lanes_back, lanes_first

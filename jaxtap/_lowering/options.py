@@ -16,7 +16,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.core import Tracer
+from jax.core import ShapedArray, Tracer
 from jax.extend.core import Literal, Var
 from jax.sharding import AbstractMesh
 
@@ -104,6 +104,7 @@ class Recorder(Options):
         super().__init__(traces.values)
         self.traces: Traces | None = traces
         self.uses: list[tuple[Use, Traced, list[Tracer]]] = []
+        self.is_reusable = True  # Whether all that the options read has a stand-in.
         self._counts: collections.Counter[Hashable] = collections.Counter()
 
     def close(self) -> None:
@@ -120,6 +121,9 @@ class Recorder(Options):
         use = Use(key, fn, arguments, avals, mesh)
         traced = self.traces.of(use)
         variables = traced.staged.jaxpr.invars[: len(traced.staged.consts)]
+        if not all(isinstance(var.aval, ShapedArray) for var in variables):  # A ref or a hijax value is an object.
+            self.is_reusable = False
+            return traced.result.fill(traced.staged(*leaves))
         stand_ins = [compat.tracer_for(Var(var.aval)) for var in variables]
         self.uses.append((use, traced, stand_ins))
         return traced.result.fill(traced.staged.with_consts(stand_ins)(*leaves))

@@ -30,7 +30,7 @@ _MOST_REASONS = 8  # In one message.
 def positive_count(name: str, value: object) -> int:
     """Steps and rows are counted in 32 bits."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) < 2**31 - 1:
-        raise ValueError(f"`{name}` must be a positive Python integer below 2**31, and is {value!r}.")
+        raise ValueError(f"`{name}` must be a positive integer below 2**31 - 1, and is {value!r}.")
     return int(value)
 
 

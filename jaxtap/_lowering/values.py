@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.lanes import select_leading
+from jaxtap._lanes import select_leading
 from jaxtap._lowering.extras import Extras, call_with
 from jaxtap._lowering.options import Options
 from jaxtap._reducers import Fits, Histogram, absmax, rms, stats

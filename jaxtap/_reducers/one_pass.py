@@ -15,7 +15,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxtap._reducers import counts, sums
+from jaxtap._lanes import lane_max
+from jaxtap._reducers import counts
 from jaxtap._reducers.operands import Mask, blank, divisor, spread, widen
 
 Statistics = dict[str, jax.Array]
@@ -56,7 +57,7 @@ def statistics(x: jax.Array, mask: Mask, carefully: Callable[[], Statistics]) ->
         }
 
     is_sound = (mean_square > _LEAST_MEAN_SQUARE) & (mean_square < np.inf) & (mean * mean < 0.5 * mean_square)
-    return lax.cond(sums.in_any_lane(~is_sound), carefully, plainly)
+    return lax.cond(lane_max(~is_sound), carefully, plainly)
 
 
 def _grouped(x: jax.Array, axis: int) -> jax.Array:

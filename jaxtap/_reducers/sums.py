@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_batching import custom_vmap
 
+from jaxtap._lanes import lane_max
 from jaxtap._reducers.operands import Mask, blank, divisor, parts, spread, widen
 
 # By the width of the float: the least mean square that has lost nothing, and the scales below it and after an overflow.
@@ -34,7 +34,8 @@ def root_mean_square(x: jax.Array, mask: Mask) -> jax.Array:
         return _total([_square(jnp.abs(_read(array, scale)) * scale) for array in arrays])
 
     def again_if_needed() -> jax.Array:
-        return lax.cond(in_any_lane(scale != 1), again, lambda: total)
+        # With an answer for each lane of a `vmap`, the `cond` would run both branches and copy the array.
+        return lax.cond(lane_max(scale != 1), again, lambda: total)
 
     # A GPU would wait for the host to choose a branch, so there the second pass always runs.
     scaled = lax.platform_dependent(cpu=again_if_needed, default=again)
@@ -59,17 +60,6 @@ def moments(x: jax.Array, mask: Mask, peak: jax.Array) -> tuple[jax.Array, jax.A
     means = [_unscale(mean, scale) for mean in means]
     mean = lax.complex(*means) if jnp.iscomplexobj(x) else means[0]
     return mean, _unscale(_root(variance), scale), _unscale(rms, scale)
-
-
-@custom_vmap
-def in_any_lane(flag: jax.Array) -> jax.Array:
-    """One answer for a whole `vmap`. With one for each lane, a `cond` would run both branches and copy the array."""
-    return flag
-
-
-@in_any_lane.def_vmap
-def _in_any_lane_vmap(size: int, batched: list[bool], flags: jax.Array) -> tuple[jax.Array, bool]:
-    return in_any_lane(flags.any()), False
 
 
 def _has_wide_range(x: jax.Array) -> bool:

@@ -126,7 +126,7 @@ class Annotator(Interpreter):
         values, call = env.read(variables), self.labels[id(span.scope.entry)].name.call
         mark = marks.new_mark(call, slot, one_or_tuple(len(values)), values, span.scope.vmaps)
         if others:
-            mark = mark.lacking(type(others[0]).__name__)
+            mark = mark.lacking(gaps.hides_arrays(type(others[0]).__name__))
         elif slot == "intermediates" and not values:
             mark = dataclasses.replace(mark, problem=gaps.UNUSED_SCOPE)
         with self.source(near, span.scope.depth + 1):
@@ -235,7 +235,7 @@ class Annotator(Interpreter):
         leaves = [carry[index] for index in indices]
         mark = marks.new_mark(self.loops[position], "carries", template, leaves, len(self.enclosures[position].vmaps))
         if others:
-            mark = mark.lacking(type(others[0]).__name__)
+            mark = mark.lacking(gaps.hides_arrays(type(others[0]).__name__))
         own_mask = [frame.context.guards[-1].mask] if self.constructs[position].is_batched_loop else []
         if own_mask and own_mask[0].ndim == len(mark.sizes):
             mark = _laid_out_like(own_mask[0], mark)

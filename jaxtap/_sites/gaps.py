@@ -23,6 +23,7 @@ def in_opaque_body(construct: str) -> str:
 
 # What its value is.
 UNUSED_SCOPE = "no code outside the scope uses what it computes; name the value with jaxtap.tap"
+TOO_LARGE = "it has a Python integer too large for JAX's integers; set jax_enable_x64, or tap it as a float"
 DEPENDS_ON_TANGENTS = "it depends on tangents, which reverse mode never computes; tap the primal value alone"
 DERIVED_BEFORE = (
     "it uses a value that was computed from its weights before the call, and that jaxtap cannot compute again within "

@@ -79,9 +79,8 @@ class MarkParams:
         lanes = self.lanes[: len(self.present)]
         return tuple(union(len(self.sizes), [levels_of(each), self.guard_levels()]) for each in lanes)
 
-    def lacking(self, kind: str) -> MarkParams:
-        """The parameters for a value that also has arrays in an object of this kind, such as a ref or a hijax value."""
-        reason = gaps.hides_arrays(kind)
+    def lacking(self, reason: str) -> MarkParams:
+        """The parameters for a value with a part that cannot be captured, such as a ref or a hijax value."""
         return dataclasses.replace(self, caveat=reason) if self.present else dataclasses.replace(self, problem=reason)
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:

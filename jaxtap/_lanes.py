@@ -1,0 +1,62 @@
+"""Values that look across the lanes of every `vmap` that is applied later.
+
+With them a loop or a branch stays one decision for the whole batch, while each lane still knows its own. They are
+primitives because two traces of a `custom_vmap` function never compare equal, and so would compile twice.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+Batched = tuple[jax.Array, int | None]  # A value, and its axis of lanes.
+
+
+def _primitive(name: str, unbatched: Callable[[Any], Any], batched: Callable[[Any, int], Batched]) -> Primitive:
+    """A primitive of one integer or boolean operand, with a result of the same type."""
+    primitive = Primitive(name)
+
+    def vmap(_: Any, operands: Sequence[Any], axes: Sequence[int | None]) -> Batched:
+        return (primitive.bind(*operands), None) if axes[0] is None else batched(operands[0], axes[0])
+
+    def jvp(primals: Sequence[Any], _: Any) -> tuple[jax.Array, ad.Zero]:
+        return primitive.bind(*primals), ad.Zero(jax.typeof(primals[0]).to_tangent_aval())
+
+    primitive.def_impl(unbatched)
+    primitive.def_abstract_eval(lambda aval: aval)
+    mlir.register_lowering(primitive, mlir.lower_fun(unbatched, multiple_results=False))
+    batching.fancy_primitive_batchers[primitive] = vmap
+    ad.primitive_jvps[primitive] = jvp
+    return primitive
+
+
+def _max_over(value: jax.Array, axis: int) -> Batched:
+    return lane_max(jnp.max(value, axis, initial=value.dtype.type(0))), None
+
+
+_max_p = _primitive("jaxtap_lane_max", jnp.asarray, _max_over)
+_is_running_p = _primitive("jaxtap_lane_is_running", jnp.ones_like, lambda predicate, axis: (predicate, axis))
+
+
+def lane_max(value: Any) -> jax.Array:
+    """The largest of a count or a boolean over all lanes, unbatched."""
+    return _max_p.bind(value)
+
+
+def lane_is_running(predicate: Any) -> jax.Array:
+    """Inside a loop that runs while any lane's predicate holds: the lane's own.
+
+    Without a `vmap` it is the constant `True`, so that XLA removes the masks that use it.
+    """
+    return _is_running_p.bind(predicate)
+
+
+def select_leading(mask: Any, chosen: Any, otherwise: Any) -> Any:
+    """`chosen` where `mask` holds and `otherwise` elsewhere. The mask covers the leading axes."""
+    if jax.typeof(chosen).dtype == jax.dtypes.float0:
+        return chosen
+    mask = jnp.expand_dims(mask, tuple(range(jnp.ndim(mask), jnp.ndim(chosen))))
+    return jnp.where(mask, chosen, otherwise)
