@@ -166,3 +166,16 @@ def test_numpy_integers_count_as_integers():
     jaxtap.stream(sum_of_rows, events.append, every=2 * one, buffer=4 * one)(X)
     jax.effects_barrier()
     assert [event.value for event in events] == [1, 6]
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, jax.hessian])
+def test_equations_that_repeat_keep_their_own_parameters_and_leave_no_call(derivative):
+    def chain(x):
+        for shift, power, scale in [(1, 2, 0.5), (1, 2, 0.25), (2, 3, 0.5), (1, 3, -0.25), (2, 2, 0.5)]:
+            rolled = jax.lax.concatenate([jax.lax.slice(x, (shift,), (3,)), jax.lax.slice(x, (0,), (shift,))], 0)
+            x = jaxtap.tap(jax.lax.sin(jax.lax.add(x, jax.lax.mul(jax.lax.integer_pow(rolled, power), scale))), "x")
+        return jax.lax.reduce_sum(x, (0,))
+
+    tapped = jaxtap.transform(derivative(chain), capture="intermediates")
+    np.testing.assert_allclose(tapped(X)[0], derivative(chain)(X), rtol=1e-5)
+    assert "name=<lambda>" not in str(jax.make_jaxpr(tapped)(X))

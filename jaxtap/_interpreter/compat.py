@@ -35,7 +35,7 @@ from jax._src import (
 from jax._src import source_info_util as source_info
 from jax._src.core import Jaxpr as OpenJaxpr
 from jax._src.interpreters import ad, batching, partial_eval
-from jax._src.interpreters.ad import JVPTrace, LinearizeTrace, linearize_from_jvp
+from jax._src.interpreters.ad import JVPTrace, LinearizeTrace, LinearizeTracer, linearize_from_jvp
 from jax._src.lax.control_flow import solves
 from jax._src.lax.control_flow.loops import _scan_known_hoisting, _scan_partial_eval_custom
 from jax._src.source_info_util import Transform
@@ -62,6 +62,7 @@ _IS_0_10 = not hasattr(config, "custom_jvp3")
 HiCustomJvp = None if _IS_0_10 else hijax.CustomJVPTraced
 HiRoot = None if hasattr(solves, "_custom_root") else solves.CustomRoot
 _INLINE = (True,) if _IS_0_10 else (True, jax.Inline.JAX_EARLY, jax.Inline.JAX_LATE)
+INLINE_AT_ONCE: Any = True if _IS_0_10 else jax.Inline.JAX_EARLY
 
 # Every public transformation looks one of these up at each call, and gives it the function first.
 DIFFERENTIATIONS = ((ad, "linearize"), (ad, "jvp"))
@@ -334,6 +335,10 @@ def is_differentiating() -> bool:
 
 def is_right_under_differentiation(trace: Any) -> bool:
     return isinstance(trace.parent_trace, JVPTrace | LinearizeTrace)
+
+
+def is_linearized(value: object) -> bool:
+    return isinstance(value, LinearizeTracer)
 
 
 def is_staging_tracer(value: object) -> bool:

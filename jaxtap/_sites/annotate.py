@@ -167,11 +167,15 @@ class Annotator(Interpreter):
         construct = construct_of(eqn)
         call = site_of(eqn, construct, enclosure, self.needs) if enclosure.markable else None
         if call is None and construct.kind is Kind.PLAIN and not may_defer_a_body(eqn):
-            return bind(eqn, args)
+            return self.plain(eqn, args)
         eqn = self._rewritable(eqn, construct, enclosure)
         self.constructs[frame.position] = construct_of(eqn)
         with self._around_opaque(eqn, self.constructs[frame.position], enclosure):
             return self._site(call, eqn, construct, args, frame)
+
+    def plain(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+        """Evaluates an equation that is no site and holds none."""
+        return bind(eqn, args)
 
     def _around_opaque(
         self, eqn: JaxprEqn, construct: Construct, enclosure: Enclosure

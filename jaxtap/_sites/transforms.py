@@ -22,13 +22,14 @@ from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import OpenJaxpr
-from jaxtap._interpreter.core import Environment, Frame, replaced, stage
+from jaxtap._interpreter.core import Environment, Frame, Value, replaced, stage
 from jaxtap._interpreter.effect import tap_effect
 from jaxtap._sites import kept_values, session
 from jaxtap._sites.annotate import Annotator
 from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import Label, hidden
 from jaxtap._sites.lanes_first import LanesFirst
+from jaxtap._sites.repeats import Repeats
 from jaxtap._sites.replacing import Replacements, Shared
 from jaxtap._sites.trace_caches import SessionCache
 from jaxtap._sites.trees import cut
@@ -44,7 +45,12 @@ class _Replay(Annotator):
     def __init__(self, needs: session.Needs) -> None:
         work = Work.for_program(needs, tracks_lanes=True, wraps_rules=True)
         super().__init__(work, Enclosure(custom_call=session.custom_function()))
-        self.caller = compat.current_traceback()
+        self.caller, self.repeats = compat.current_traceback(), Repeats()
+
+    def plain(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
+        if eqn.effects or not any(map(compat.is_linearized, args)):
+            return super().plain(eqn, args)
+        return self.repeats.bind(eqn, args)
 
     def traceback(self, eqn: JaxprEqn) -> Any:
         """A traceback ends where its jaxpr began. The function's own equations also get the lines that called it."""
