@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,12 +24,11 @@ class Cost:
 def in_turn(
     tasks: Mapping[str, Callable[[], Any]], rounds: int, prepare: Callable[[], Any] = lambda: None
 ) -> dict[str, list[float]]:
-    """The seconds that each task takes in each round. Each round starts one task later than the last."""
-    names = list(tasks)
+    """The seconds that each task takes in each round. The order varies, since a task can slow the next one."""
+    names, shuffler = list(tasks), random.Random(0)
     seconds: dict[str, list[float]] = {name: [] for name in names}
-    for first in range(rounds):
-        for i in range(first, first + len(names)):
-            name = names[i % len(names)]
+    for _ in range(rounds):
+        for name in shuffler.sample(names, len(names)):
             prepare()
             start = time.perf_counter()
             jax.block_until_ready(tasks[name]())
