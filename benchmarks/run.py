@@ -33,7 +33,7 @@ GROUPS = [*USUAL_BLOCKS, "watching", "streaming", "repeated"]
 
 QUICK = flags.DEFINE_bool("quick", False, "Check that everything runs, with small sizes and too few rounds to trust.")
 ONLY = flags.DEFINE_multi_enum("only", GROUPS, GROUPS, "What to measure.")
-STEP_ROUNDS = flags.DEFINE_integer("step_rounds", 15, "How often to time each step.", lower_bound=1)
+STEP_ROUNDS = flags.DEFINE_integer("step_rounds", 31, "How often to time each step.", lower_bound=1)
 COMPILE_ROUNDS = flags.DEFINE_integer("compile_rounds", 3, "How often to time each compilation.", lower_bound=1)
 PEER_PYTHON = flags.DEFINE_string(
     "peer_python", None, f"An interpreter that has {PEER} and absl-py. By default, pip fills a temporary environment."
