@@ -216,6 +216,7 @@ def test_quantization_stats(run):
     assert peaks == [("3.0", "10.0"), ("4.0", "10.0"), ("4.0", "12.0")]
 
 
+@pytest.mark.pretrained
 def test_distilgpt2(run, spy):
     example, reference = load("distilgpt2"), json.loads((TESTS / "data/distilgpt2.json").read_text())
     calls = spy(example, "capture")
@@ -254,6 +255,7 @@ def gpt2_by_hand(zeros, params, ids):
     return -scores[np.arange(len(ids) - 1), ids[1:]].mean(), found
 
 
+@pytest.mark.pretrained
 def test_training_step(run, spy):
     example = load("training_step")
     calls = spy(example, "step_once")
@@ -298,6 +300,7 @@ def test_solver_monitor(run):
     close(change, rate**steps * (1 - rate), rtol=2e-3, atol=0)
 
 
+@pytest.mark.pretrained
 def test_activation_patching(run, spy, monkeypatch):
     from transformers.models.gpt2.modeling_flax_gpt2 import FlaxGPT2Block
 
@@ -398,6 +401,7 @@ def test_vanishing_gradients(run, spy):
     assert found[0]["plain"][0] < found[0]["gru"][0] / 1000
 
 
+@pytest.mark.pretrained
 def test_grad_cam(run, spy):
     example = load("grad_cam")
     calls = spy(example, "grad_cam")

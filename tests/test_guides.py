@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from test_docs import GUIDE, check_page
 
 
@@ -113,6 +114,7 @@ def check_data_set(page, params):
     close(page.neurons, [read(params, page.encode(text), "neurons")[2, -1] for batch in page.texts for text in batch])
 
 
+@pytest.mark.pretrained
 def test_the_interpretability_guide(tmp_path, monkeypatch):
     """It is one test, so that only one worker loads the model."""
     from transformers import FlaxGPT2LMHeadModel
