@@ -6,15 +6,14 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
-from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
 from jaxtap._api.running import Job, Marked, run
 from jaxtap._api.wrapping import wraps
-from jaxtap._lowering.base import Lowered
+from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.kept_rows import Steps
 from jaxtap._lowering.options import Options
-from jaxtap._lowering.outputs import lower_to_outputs
+from jaxtap._lowering.outputs import Capturer
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
 from jaxtap._lowering.values import Reduce
 from jaxtap._sites.selection import Selection, Where, describe
@@ -96,17 +95,14 @@ def transform(
 
 class Capture(Job):
     def __init__(self, request: Request) -> None:
-        self.request, self.marking = request, request.needs
+        self.request, self.needs = request, request.needs
         self.options, self.asked = (request.reduce,), request.asked
-
-    def mark(self, invocation: Invocation) -> Marked:
-        return Marked(*survey_call(invocation, self.request.needs))
 
     def key(self, marked: Marked) -> Hashable:
         return self.request.key(marked.survey)
 
-    def lower(self, marked: Marked, options: Options) -> Lowered:
-        return lower_to_outputs(marked.program.staged, make_plan(marked.survey, self.request), options)
+    def lower(self, marked: Marked, options: Options) -> Lowering:
+        return Capturer(make_plan(marked.survey, self.request, marked.probing), options)
 
 
 def _transform(fn: Callable[..., Any], request: Request) -> Callable[..., tuple[Any, Taps]]:
@@ -142,7 +138,7 @@ def sites(fn: Callable[P, Any], *, where: Where = None) -> Callable[P, list[Site
 
     @wraps(fn, "sites")
     def list_sites(*args: Any, **kwargs: Any) -> list[Site]:
-        _, survey = with_headroom(survey_call)(Invocation(fn, args, kwargs), selection.needs)
+        survey = survey_call(Invocation(fn, args, kwargs), selection.needs)
         return SiteList(map(describe, selection.select(survey)[0]))
 
     return list_sites

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxtap._api.capturing import Capture
+from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import Program, mark_all, trace, tracing
-from jaxtap._api.running import Job, Marked, run
+from jaxtap._api.pipeline import marking
+from jaxtap._api.running import Marked, run
 from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.observe import is_stateful
-from jaxtap._lowering.base import Lowered
 from jaxtap._lowering.kept_rows import Steps
-from jaxtap._lowering.options import Options
-from jaxtap._lowering.outputs import lower_to_outputs
-from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
+from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request
 from jaxtap._lowering.probes import differentiate
 from jaxtap._lowering.values import Reduce
 from jaxtap._sites.selection import Where
@@ -100,43 +100,25 @@ def _checked_argnum(entry: object) -> int | nnx.DiffState:
     return int(entry)
 
 
-class _Gradient(Job):
+class _Gradient(Capture):
     def __init__(self, request: Request, invocation: Invocation, variables: Sequence[int], has_aux: bool) -> None:
+        super().__init__(request)
         positions = {index: position for position, index in enumerate(invocation.traced)}
-        self.request, self.has_aux = request, has_aux
-        self.wrt = tuple(positions[index] for index in variables)
-        self.needs = request.needs | Needs(derivatives=True)
-        self.marking = self.needs, self.wrt, has_aux, request.attributes
-        self.options, self.asked = (request.reduce,), request.asked
+        self.wrt, self.has_aux = tuple(positions[index] for index in variables), has_aux
+        self.needs |= Needs(derivatives=True)
+        self.details = self.wrt, has_aux, request.attributes
 
+    @with_headroom
     def mark(self, invocation: Invocation) -> Marked:
-        def call(arrays: Sequence[Any]) -> Any:
-            return invocation.call(arrays, lambda result: _checked(result, self.has_aux))
-
-        with tracing(self.needs) as session:
-            program = mark_all(trace(invocation, call), session, wraps_rules=True)
-            forward = Survey(program.staged.jaxpr, session)
+        with marking(invocation, self.needs, functools.partial(_checked, has_aux=self.has_aux)) as forward:
             selected = self.request.selection.matching(forward.sites)
-            staged, probing = differentiate(program.staged, self.wrt, forward, selected, self.request.attributes)
-        return Marked(Program(staged, program.packed), Survey(staged.jaxpr, session), (forward, selected, probing))
+            program, probing = differentiate(forward, self.wrt, selected, self.request.attributes)
+        return Marked(Survey(program, forward.session), probing)
 
     def can_use(self, marked: Marked) -> bool:
         """Only the selected sites were put on the backward path."""
-        forward, selected, _ = marked.details
-        return self.request.selection.matching(forward.sites) == selected
-
-    def key(self, marked: Marked) -> Hashable:
-        return self.request.key(marked.survey)
-
-    def lower(self, marked: Marked, options: Options) -> Lowered:
-        plan = make_plan(marked.survey, self.request, marked.details[2])
-        capture = lower_to_outputs(marked.program.staged, plan, options)
-
-        def lowered(arrays: Sequence[Any], args: tuple[Any, ...]) -> tuple[Any, Any]:
-            (outputs, gradients), taps = capture(arrays, args)
-            return outputs, (gradients, taps)
-
-        return lowered
+        assert marked.probing is not None
+        return self.request.selection.matching(marked.probing.sites) == marked.probing.selected
 
 
 def value_and_grad_with_taps(
@@ -186,7 +168,7 @@ def value_and_grad_with_taps(
         trees = _gradient_trees(invocation, entries, len(args))
         variables = sorted({leaf.index for leaf in jax.tree.leaves(trees)})
         invocation.also_trace(variables)
-        value, (gradients, taps) = run(_Gradient(request, invocation, variables, has_aux), invocation)
+        value, gradients, taps = run(_Gradient(request, invocation, variables, has_aux), invocation)
         by_index = dict(zip(variables, gradients, strict=True))
         trees = jax.tree.map(lambda leaf: by_index[leaf.index], trees)
         return (value, trees[0] if is_single else tuple(trees)), taps

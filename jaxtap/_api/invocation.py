@@ -19,6 +19,8 @@ from jaxtap._frontends.observe import is_stateful
 from jaxtap._interpreter import compat
 from jaxtap._sites.trees import Template, cut, cut_sorted, hides_tracers, is_array, is_number
 
+Check = Callable[[Any], Any]  # Raises for a result that the wrapper cannot use, and else returns it.
+
 _CONCRETE_HINT = (
     "jaxtap: it traces the function as jax.jit does, so Python control flow cannot depend on an array's value. "
     "Use jax.lax.cond or jnp.where, or pass a Python value."
@@ -182,9 +184,7 @@ class Invocation:
         parts = self._with_arrays(arrays)[0]
         return tuple(parts[1 + self.bound_args : len(parts) - len(self.keywords)])
 
-    def call(
-        self, arrays: Sequence[Any], check: Callable[[Any], Any] = lambda result: result
-    ) -> tuple[list[Any], nnx_state.Packed]:
+    def call(self, arrays: Sequence[Any], check: Check | None) -> tuple[list[Any], nnx_state.Packed]:
         """Calls the function on traced `arrays`. Returns the arrays of its result and of its changes, and the rest."""
         parts, copies = self._with_arrays(arrays)
         _frontends.adopt(parts)
@@ -206,7 +206,7 @@ class Invocation:
                     error, "jaxtap: put that jit outside, as in jax.jit(jaxtap.transform(fn), compiler_options=...)."
                 )
             raise
-        outputs, packed = nnx_state.pack((check(result), watch.changes()), watch.nodes, _is_result)
+        outputs, packed = nnx_state.pack((check(result) if check else result, watch.changes()), watch.nodes, _is_result)
         if hiding := [leaf for leaf in packed.template.leaves if hides_tracers(leaf)]:
             raise TypeError(
                 f"The function returns arrays in a {type(hiding[0]).__name__}, which is no pytree, so they cannot "

@@ -6,14 +6,13 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import survey_call
 from jaxtap._api.running import Job, Marked, run
 from jaxtap._api.wrapping import wraps
 from jaxtap._lowering.backward_rules import BackwardRule
-from jaxtap._lowering.base import Lowered
+from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.extras import asked_by, check_names
 from jaxtap._lowering.options import Options
-from jaxtap._lowering.patches import find_targets, lower_to_edits
+from jaxtap._lowering.patches import Patcher, find_targets
 from jaxtap._sites.selection import Matcher, needs_of
 from jaxtap._sites.session import Needs
 from jaxtap._sites.trees import is_array, is_number
@@ -28,17 +27,13 @@ class _Patch(Job):
         self.options = [edit for _, _, edit in entries]
         self.asked_by_each = tuple(asked_by([edit], _values_for(keyword)) for keyword, _, edit in entries)
         self.asked = tuple(name for names in self.asked_by_each for name in names)
-        self.marking = self.needs = needs | needs_of(matcher for _, matcher in self.entries)
-
-    def mark(self, invocation: Invocation) -> Marked:
-        return Marked(*survey_call(invocation, self.needs))
+        self.needs = needs | needs_of(matcher for _, matcher in self.entries)
 
     def key(self, marked: Marked) -> Hashable:
         return find_targets(marked.survey, self.entries), tuple(map(callable, self.options)), self.asked_by_each
 
-    def lower(self, marked: Marked, options: Options) -> Lowered:
-        targets = find_targets(marked.survey, self.entries)
-        return lower_to_edits(marked.program.staged, marked.survey, targets, self.asked_by_each, options)
+    def lower(self, marked: Marked, options: Options) -> Lowering:
+        return Patcher(marked.survey, find_targets(marked.survey, self.entries), self.asked_by_each, options)
 
 
 def _values_for(keyword: str) -> int:

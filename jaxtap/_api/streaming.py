@@ -5,12 +5,11 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import survey_call
 from jaxtap._api.running import Job, Marked, run
 from jaxtap._api.wrapping import wraps
 from jaxtap._interpreter import compat
-from jaxtap._lowering.base import Lowered
-from jaxtap._lowering.callbacks import Delivery, lower_to_callbacks
+from jaxtap._lowering.base import Lowering
+from jaxtap._lowering.callbacks import Delivery, Streamer
 from jaxtap._lowering.events import Event, Listener
 from jaxtap._lowering.extras import asked_by, check_names
 from jaxtap._lowering.options import Options
@@ -27,11 +26,8 @@ R = TypeVar("R")
 class _Stream(Job):
     def __init__(self, request: Request, delivery: Delivery) -> None:
         self.request, self.delivery = request, delivery
-        self.marking, self.options = request.needs, (request.reduce, delivery.when)
+        self.needs, self.options = request.needs, (request.reduce, delivery.when)
         self.asked = asked_by([*reducers_in(request.reduce), delivery.when])
-
-    def mark(self, invocation: Invocation) -> Marked:
-        return Marked(*survey_call(invocation, self.request.needs, tracks_lanes=True))
 
     def key(self, marked: Marked) -> Hashable | None:
         delivery = self.delivery
@@ -46,8 +42,8 @@ class _Stream(Job):
             delivery.buffer,
         )
 
-    def lower(self, marked: Marked, options: Options) -> Lowered:
-        return lower_to_callbacks(marked.program.staged, make_plan(marked.survey, self.request), self.delivery, options)
+    def lower(self, marked: Marked, options: Options) -> Lowering:
+        return Streamer(make_plan(marked.survey, self.request), self.delivery, options)
 
 
 def stream(

@@ -118,7 +118,7 @@ class _Wanted:
 
 class _Watcher:
     def __init__(self) -> None:
-        self._wanted: dict[tuple[CodeType, str, tuple[str, ...]], _Wanted | None] = {}
+        self._wanted: dict[tuple[CodeType, str, frozenset[str]], _Wanted | None] = {}
         self._running: list[tuple[FrameType, list[Call], contextlib.ExitStack]] = []
         self._is_library = functools.cache(_is_library)
 
@@ -160,7 +160,7 @@ class _Watcher:
                 )
         return calls if calls and compat.staging_trace() is not None else []
 
-    def _how_wanted(self, code: CodeType, patterns: tuple[str, ...]) -> _Wanted | None:
+    def _how_wanted(self, code: CodeType, patterns: frozenset[str]) -> _Wanted | None:
         if not (_can_be_site(code) and any(fnmatch.fnmatchcase(code.co_name, pattern) for pattern in patterns)):
             return None
         wanted = _Wanted(by_name=code.co_name in patterns, is_library=self._is_library(code.co_filename))

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from flax import nnx
 from flax.errors import TraceContextError
 from flax.nnx.graphlib import GRAPH_CONTEXT
@@ -97,7 +98,8 @@ def apply_changes(originals: Sequence[Any], changes: dict[int, tuple[dict[str, A
             del vars(node)[name]
 
 
-@dataclasses.dataclass(frozen=True)
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
 class Packed:
     """A Python value without its traced arrays. The NNX objects in it are copies of arguments, or new ones."""
 

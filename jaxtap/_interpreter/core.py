@@ -31,23 +31,11 @@ Value = jax.Array  # What an equation takes and gives: mostly a tracer.
 Harvest = dict[int, Any]  # Pytrees of values, by a key that the pass chooses.
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Guard:
-    """Whether a branch or a loop step really runs, where `vmap` makes it execute regardless."""
-
-    mask: Value
-
-    @property
-    def is_batched(self) -> bool:
-        return self.mask.ndim > 0
-
-
 class Context(NamedTuple):
     """The traced values that a pass needs inside bodies. `shard_map` must be handed them as operands."""
 
     steps: tuple[Value, ...] = ()
-    guards: tuple[Guard, ...] = ()
+    guards: tuple[Value, ...] = ()  # Whether each branch or loop step really runs, where `vmap` runs it regardless.
     operands: Any = None
     arguments: Sequence[Value] = ()  # The arrays of the wrapped call, if an option asks for them.
 
@@ -69,7 +57,7 @@ class Frame:
         self.harvest.clear()
         return harvest
 
-    def inside(self, body: int = 0, *, step: Value | None = None, guard: Guard | None = None) -> Frame:
+    def inside(self, body: int = 0, *, step: Value | None = None, guard: Value | None = None) -> Frame:
         """The frame for a body of the current equation, with an empty harvest."""
         steps, guards, *rest = self.context
         steps = steps if step is None else (*steps, step)
@@ -162,6 +150,10 @@ class Interpreter:
     """Evaluates a jaxpr unchanged. Passes override the hooks."""
 
     tracks_lanes = False  # Whether `Context.guards` prepares for a `vmap` that is applied later.
+
+    def evaluate(self, program: Staged, args: Sequence[Value] = (), frame: Frame | None = None) -> Any:
+        """What a whole program returns."""
+        return program.tree.unflatten(self.run(program.jaxpr, [*program.consts, *args], frame or Frame()))
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Value], frame: Frame) -> list[Value]:
         body = compat.opened(jaxpr)

@@ -19,7 +19,6 @@ from jaxtap._interpreter.constructs import Construct, Kind, as_switch_branch
 from jaxtap._interpreter.core import (
     RULES,
     Frame,
-    Guard,
     Harvest,
     Interpreter,
     Rule,
@@ -93,7 +92,7 @@ def _cond(
     index, *operands = args
     originals = construct.bodies
     branches = [
-        _rewrite(interpreter, body, frame.inside(i, guard=Guard(index == i) if interpreter.tracks_lanes else None))
+        _rewrite(interpreter, body, frame.inside(i, guard=index == i if interpreter.tracks_lanes else None))
         for i, body in enumerate(originals)
     ]
     harvested = {key: avals for branch in branches for key, avals in branch.avals[1].items()}
@@ -169,8 +168,7 @@ def _while(
 
     def rewritten(*values: Any) -> tuple[list[Any], Harvest]:
         step, mask, carry = _split(values, len(first_step), len(first_mask))
-        guard = Guard(mask[0]) if mask else None
-        inner = frame.inside(step=step[0] if step else None, guard=guard)
+        inner = frame.inside(step=step[0] if step else None, guard=mask[0] if mask else None)
         return interpreter.carry(eqn, interpreter.run(body, [*consts, *carry], inner), inner), inner.harvest
 
     staged = stage(rewritten, [*map(jax.typeof, first_step + first_mask), *in_avals(body)[len(consts) :]], body)

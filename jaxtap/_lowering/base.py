@@ -9,7 +9,7 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter.constructs import Construct, Kind, construct_of
-from jaxtap._interpreter.core import Context, Frame, Harvest, Interpreter, Position, Staged, bind
+from jaxtap._interpreter.core import Context, Frame, Harvest, Interpreter, Position, Staged, Value, bind
 from jaxtap._interpreter.derivative_rules import call_with_derivative, call_with_vjp, is_jvp_call, jvp_of
 from jaxtap._interpreter.stripping import without
 from jaxtap._lowering.extras import Extras
@@ -17,12 +17,9 @@ from jaxtap._sites import marks
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.selection import describe
 from jaxtap._sites.session import begin_marking
-from jaxtap._sites.survey import Node
+from jaxtap._sites.survey import Node, Survey
 from jaxtap._sites.trees import cut, is_array
 
-# Takes the traced arguments, and the positional ones as they were given if an option asks for them. Returns the
-# program's results, and whatever the wrapper adds.
-Lowered = Callable[[Sequence[Any], tuple[Any, ...]], tuple[Any, Any]]
 # Takes the operands of a mark. At a gate it returns them, perhaps changed.
 Action = Callable[[list[Any], Frame], Any]
 
@@ -30,19 +27,23 @@ Action = Callable[[list[Any], Frame], Any]
 class Lowering(Interpreter):
     """Without actions, it only removes the marks."""
 
-    def __init__(self, containers: set[Position]) -> None:
-        self.containers = containers
+    def __init__(self, survey: Survey) -> None:
+        self.survey, self.containers = survey, survey.containers
         self.keeps_marks = bool(begin_marking())  # An enclosing jaxtap call needs them too.
         self.before: dict[Position, list[Action]] = defaultdict(list)
         self.after: dict[Position, list[Action]] = defaultdict(list)
 
-    def evaluate(
-        self, program: Staged, arrays: Sequence[Any], args: tuple[Any, ...], operands: Any = None
-    ) -> tuple[Any, Harvest]:
-        """Runs `program` on `arrays`. `args` is for the options that ask for it."""
+    def __call__(self, arrays: Sequence[Value], args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """What the program returns, and then what the pass adds. `args` is for the options that ask for it."""
         arguments, self._args = cut(args, is_array)
-        frame = Frame(context=Context(operands=operands, arguments=arguments))
-        return program.tree.unflatten(self.run(program.jaxpr, [*program.consts, *arrays], frame)), frame.reap()
+        frame = Frame(context=Context(operands=self.operands(), arguments=arguments))
+        return *self.evaluate(self.survey.program, arrays, frame), *self.added(frame.reap(), frame.context)
+
+    def operands(self) -> Any:
+        """The value of `Context.operands`."""
+
+    def added(self, harvest: Harvest, context: Context) -> Sequence[Any]:
+        return ()
 
     def extras(self, asked: Sequence[str], node: Node, attribute: str, context: Context) -> Extras:
         """What the options at one site have asked for."""

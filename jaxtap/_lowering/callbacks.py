@@ -16,11 +16,11 @@ from jax.interpreters import ad
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, kind_of
-from jaxtap._interpreter.core import Context, Frame, Harvest, Staged, Store, stage
+from jaxtap._interpreter.core import Context, Frame, Harvest, Store, stage
 from jaxtap._interpreter.derivative_rules import call_with_derivative, jvp_of
 from jaxtap._lanes import lane_max
 from jaxtap._lowering.backward_taps import tap_backward
-from jaxtap._lowering.base import Lowered, Lowering
+from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.events import Block, Channel, Listener, send
 from jaxtap._lowering.extras import Extras, asked_by, call_with
 from jaxtap._lowering.options import Options
@@ -129,9 +129,9 @@ def _appended(kept: Block, new: Block) -> Block:
     return Block(kept.count + lane_max(new.count), *jax.tree.map(write, kept[1:], new[1:]))
 
 
-class _Streamer(Lowering):
+class Streamer(Lowering):
     def __init__(self, plan: Plan, delivery: Delivery, options: Options) -> None:
-        super().__init__(plan.survey.containers)
+        super().__init__(plan.survey)
         self.delivery, self.options = delivery, options  # The reducer, and `when`.
         self.asked_by_reducer, self.asked_by_when = plan.request.asked, asked_by([delivery.when])
         self.routes: list[_Route] = []
@@ -154,7 +154,7 @@ class _Streamer(Lowering):
         if kind_of(eqn) is not Kind.WHILE or not self.acts_within(frame.position):
             return rewrite(eqn, args, frame)
         # Differentiation and `remat` run a whole `while` loop again, events and all. They get a silent copy.
-        silent = Lowering(self.containers)
+        silent = Lowering(self.survey)
         silent.keeps_marks = False
         position = frame.position
 
@@ -250,9 +250,3 @@ class _Streamer(Lowering):
                 f"`when` failed on {item}: {type(error).__name__}: {error}\nIt must be a JAX function that takes the "
                 "whole reduced value and returns one boolean. Change it, or leave this site out with `where`."
             ) from error
-
-
-def lower_to_callbacks(program: Staged, plan: Plan, delivery: Delivery, options: Options) -> Lowered:
-    """A function that returns the results of `program`, and sends its taps to the host."""
-    streamer = _Streamer(plan, delivery, options)
-    return lambda arrays, args: (streamer.evaluate(program, arrays, args)[0], None)

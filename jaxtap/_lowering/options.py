@@ -13,7 +13,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.core import ShapedArray, Tracer
@@ -21,9 +21,9 @@ from jax.extend.core import Literal, Var
 from jax.sharding import AbstractMesh
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import Staged, Value, stage
+from jaxtap._interpreter.core import Staged, stage
 from jaxtap._interpreter.fingerprints import jaxpr_key, value_key
-from jaxtap._sites.trees import Template, cut, is_array
+from jaxtap._sites.trees import Template, cut, is_array, joined
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,24 +37,15 @@ class Use:
     mesh: AbstractMesh
 
     def trace(self, values: Sequence[Any]) -> Traced:
-        results = []
-
-        def flat(*leaves: Value) -> list[Value]:
-            arrays, rest = cut(self.fn(values, *self.arguments.fill(leaves)), is_array)
-            results.append(rest)
-            return arrays
-
         # A later call traces it outside the program. The jitted functions that it calls must find the same context.
         with jax.sharding.use_abstract_mesh(self.mesh):
-            staged, [rest] = _without_literals(stage(flat, self.avals)), results
-        order = compat.derivative_order()
-        return Traced(staged, rest, (jaxpr_key(staged.jaxpr, order), rest.structure, value_key(rest.leaves, order)))
+            staged = stage(lambda *leaves: cut(self.fn(values, *self.arguments.fill(leaves)), is_array), self.avals)
+        staged, rest, order = _without_literals(staged), staged.avals[1], compat.derivative_order()
+        return Traced(staged, (jaxpr_key(staged.jaxpr, order), rest.structure, value_key(rest.leaves, order)))
 
 
-@dataclasses.dataclass(frozen=True)
-class Traced:
-    staged: Staged
-    result: Template
+class Traced(NamedTuple):
+    staged: Staged  # Its result comes cut into its arrays and the rest.
     fingerprint: Hashable
 
 
@@ -78,52 +69,46 @@ class Options:
 
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
+        self._traced: dict[Hashable, Traced] = {}
 
     def call(self, name: Hashable, fn: Callable[..., Any], *args: Any) -> Any:
         """`fn(self.values, *args)`, where `fn` closes over no traced value. `name` says which option and site it is."""
         return fn(self.values, *args)
 
-
-class Traces:
-    """The uses that one call has traced. None is traced twice, since an option may draw a random number each time."""
-
-    def __init__(self, values: Sequence[Any]) -> None:
-        self.values = values
-        self._known: dict[Hashable, Traced] = {}
-
-    def of(self, use: Use) -> Traced:
-        if use.key not in self._known:
-            self._known[use.key] = use.trace(self.values)
-        return self._known[use.key]
+    def traced(self, use: Use) -> Traced:
+        """None is traced twice, since an option may draw a random number each time."""
+        if use.key not in self._traced:
+            self._traced[use.key] = use.trace(self.values)
+        return self._traced[use.key]
 
 
 class Recorder(Options):
     """Notes each use, and gives the program a stand-in for each of that use's constants."""
 
-    def __init__(self, traces: Traces) -> None:
-        super().__init__(traces.values)
-        self.traces: Traces | None = traces
+    def __init__(self, options: Options, *, is_open: bool = True) -> None:
+        super().__init__(options.values)
+        self.options: Options | None = options if is_open else None
         self.uses: list[tuple[Use, Traced, list[Tracer]]] = []
         self.is_reusable = True  # Whether all that the options read has a stand-in.
         self._counts: collections.Counter[Hashable] = collections.Counter()
 
     def close(self) -> None:
         """A derivative rule may run after the program is finished. It then calls the options as they are."""
-        self.traces, self.uses = None, []
+        self.options, self.uses = None, []
 
     def call(self, name: Hashable, fn: Callable[..., Any], *args: Any) -> Any:
-        if self.traces is None:
+        if self.options is None:
             return super().call(name, fn, *args)
         leaves, arguments = cut(args, is_array)
         avals, mesh = tuple(map(jax.typeof, leaves)), jax.sharding.get_abstract_mesh()
         self._counts[name] += 1
         key = name, self._counts[name], arguments.structure, value_key(arguments.leaves, 0), avals, mesh
         use = Use(key, fn, arguments, avals, mesh)
-        traced = self.traces.of(use)
+        traced = self.options.traced(use)
         variables = traced.staged.jaxpr.invars[: len(traced.staged.consts)]
         if not all(isinstance(var.aval, ShapedArray) for var in variables):  # A ref or a hijax value is an object.
             self.is_reusable = False
-            return traced.result.fill(traced.staged(*leaves))
+            return joined(traced.staged(*leaves))
         stand_ins = [compat.tracer_for(Var(var.aval)) for var in variables]
         self.uses.append((use, traced, stand_ins))
-        return traced.result.fill(traced.staged.with_consts(stand_ins)(*leaves))
+        return joined(traced.staged.with_consts(stand_ins)(*leaves))

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtap._interpreter.constructs import Axis, Construct, Kind
-from jaxtap._interpreter.core import Context, Frame, Harvest, Position, Staged, Store
-from jaxtap._lowering.base import Lowered, Lowering
+from jaxtap._interpreter.core import Context, Frame, Harvest, Position, Store
+from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.kept_rows import ByKey, ChosenRows, Totals
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Item, Plan, is_while_loop
@@ -27,7 +27,7 @@ from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.marks import Levels
 from jaxtap._sites.survey import Node, RecordRef
-from jaxtap._sites.trees import Template, cut, is_array, one_or_tuple
+from jaxtap._sites.trees import Template, one_or_tuple
 from jaxtap._taps.contents import ATTRIBUTES, PathMap, Summary
 from jaxtap._taps.taps import Taps
 
@@ -55,9 +55,9 @@ class _Output:
     assemble: _Assemble
 
 
-class _Capture(Lowering):
+class Capturer(Lowering):
     def __init__(self, plan: Plan, options: Options) -> None:
-        super().__init__(plan.survey.containers)
+        super().__init__(plan.survey)
         self.plan, self.request = plan, plan.request
         self.reducing = None if plan.request.reduce is None else options
         self.keys = itertools.count()
@@ -218,7 +218,11 @@ class _Capture(Lowering):
         last = (loop.axis.size or 0) - 1 if loop.is_reversed else None
         return ByKey([Totals(counters), *(ChosenRows(group, steps, last) for steps, group in groups.items())])
 
-    def taps(self, harvest: Harvest, context: Context) -> Taps:
+    def added(self, harvest: Harvest, context: Context) -> Sequence[Taps]:
+        with hidden():
+            return [self._taps(harvest, context)]
+
+    def _taps(self, harvest: Harvest, context: Context) -> Taps:
         found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
         ranks, histograms, sizes, counts = [], [], {}, {}
         self.temporary.clear()
@@ -273,15 +277,3 @@ def _check_size(sizes: dict[str, int], max_bytes: float | None) -> None:
         + "".join(f"\n  {name}: {size:,} bytes" for name, size in largest)
         + "\nUse `reduce` to keep statistics, `where` to select fewer sites, or jaxtap.stream; or raise `max_bytes`."
     )
-
-
-def lower_to_outputs(program: Staged, plan: Plan, options: Options) -> Lowered:
-    """A function that returns the results of `program`, and `Taps`."""
-    capture = _Capture(plan, options)
-
-    def lowered(arrays: Sequence[Any], args: tuple[Any, ...]) -> tuple[Any, Taps]:
-        results, harvest = capture.evaluate(program, arrays, args)
-        with hidden():
-            return results, capture.taps(harvest, Context(arguments=cut(args, is_array)[0]))
-
-    return lowered

@@ -12,10 +12,10 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import ad
 
 from jaxtap._errors import warn
-from jaxtap._interpreter.core import Context, Environment, Frame, Position, Staged, last_uses, stage
+from jaxtap._interpreter.core import Context, Environment, Frame, Position, last_uses, stage
 from jaxtap._lowering.backward_rules import CustomDerivative
 from jaxtap._lowering.backward_taps import tap_backward
-from jaxtap._lowering.base import Lowered, Lowering
+from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.batched_rules import Batch
 from jaxtap._lowering.edits import Edit
 from jaxtap._lowering.extras import Extras
@@ -74,9 +74,11 @@ def _refuse(keyword: str, node: Node, problem: str | None) -> None:
         raise ValueError(f"Cannot apply `{keyword}` at {node.path!r}: {problem}.")
 
 
-class _Patcher(Lowering):
+class Patcher(Lowering):
+    """`options` has one edit for each target."""
+
     def __init__(self, survey: Survey, targets: Targets, asked: Asked, options: Options) -> None:
-        super().__init__(survey.containers)
+        super().__init__(survey)
         self.options, self.asked = options, asked
         self.regions: dict[Position, _Region] = {}
         self.edited: dict[Position, Node] = {}
@@ -86,6 +88,10 @@ class _Patcher(Lowering):
                 self._plan(keyword, node, index)
         for message in layout_warnings(list({node: None for _, nodes in targets for node in nodes})):
             warn(message)
+
+    def operands(self) -> dict[int, Any]:
+        """The edits that are replacements, by their index."""
+        return self.options.call("replacements", _replacements)
 
     def _plan(self, keyword: str, node: Node, change: int) -> None:
         slot = "inputs" if keyword == "inputs" else node.main_slot
@@ -229,15 +235,5 @@ def _tap(options: Options, mark: MarkParams, edits: Sequence[Edit], operands: li
     return [*tap_backward(leaves, closure, on_adjoint, message), *guards]
 
 
-def lower_to_edits(program: Staged, survey: Survey, targets: Targets, asked: Asked, options: Options) -> Lowered:
-    """A function that returns the results of `program` with the edits applied. `options` has one for each target."""
-    patcher = _Patcher(survey, targets, asked, options)
-
-    def patched(arrays: Sequence[Any], args: tuple[Any, ...]) -> tuple[Any, None]:
-        return patcher.evaluate(program, arrays, args, options.call("replacements", _replacements))[0], None
-
-    return patched
-
-
-def _replacements(values: Sequence[Any]) -> dict[int, Any]:
-    return {index: value for index, value in enumerate(values) if not callable(value)}
+def _replacements(edits: Sequence[Any]) -> dict[int, Any]:
+    return {index: edit for index, edit in enumerate(edits) if not callable(edit)}

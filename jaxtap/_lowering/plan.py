@@ -114,6 +114,8 @@ class Request:
 class Probing:
     """What a gradient call did to put sites on its backward path."""
 
+    sites: Sequence[Node]  # All those of the program before it was differentiated, and the ones that `where` chose.
+    selected: Sequence[Node]
     probed: frozenset[tuple[Call, str]]
     blocked: Mapping[tuple[Call, str], str]  # To the operation that JAX cannot differentiate.
 

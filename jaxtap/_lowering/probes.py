@@ -48,9 +48,10 @@ class _Prober(Interpreter):
 
 
 def differentiate(
-    program: Staged, wrt: Sequence[int], survey: Survey, selected: Sequence[Node], attributes: Sequence[str]
+    survey: Survey, wrt: Sequence[int], selected: Sequence[Node], attributes: Sequence[str]
 ) -> tuple[Staged, Probing]:
-    """A program that returns the results of `program` and their gradients, with a record of each adjoint."""
+    """A program that returns what the surveyed one does and then the gradients, with a record of each adjoint."""
+    program = survey.program
     records = {
         (node.call, slot): record
         for node in selected
@@ -63,17 +64,18 @@ def differentiate(
         probed = frozenset(records.keys() - blocked.keys())
         prober = _Prober(survey, probed, blockers)
 
-        def gradients(*args: Any) -> tuple[list[Any], list[Any]]:
-            def loss(variables: list[Any], probe: Any) -> tuple[Any, list[Any]]:
-                values = [*program.consts, *replaced(args, wrt, variables)]
-                results = prober.run(program.jaxpr, values, Frame(context=Context(operands=probe)))
-                return results[0], results
+        def gradients(*args: Any) -> tuple[Any, ...]:
+            def loss(variables: list[Any], probe: Any) -> tuple[Any, Any]:
+                results = prober.evaluate(
+                    program, replaced(args, wrt, variables), Frame(context=Context(operands=probe))
+                )
+                return jax.tree.leaves(results)[0], results
 
             trace_is_uncached()
             (found, _), results = jax.grad(loss, (0, 1), has_aux=True)([args[index] for index in wrt], np.float32(0))
-            return results, found
+            return *results, found
 
-        return stage(gradients, program.in_avals, program.jaxpr), Probing(probed, blocked)
+        return stage(gradients, program.in_avals, program.jaxpr), Probing(survey.sites, selected, probed, blocked)
 
     try:
         return attempt(Blockers())

@@ -16,7 +16,7 @@ from jax.extend.core import Literal
 
 from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import mark_all, trace, tracing
+from jaxtap._api.pipeline import survey_call
 from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.observe import is_stateful
 from jaxtap._interpreter import compat
@@ -137,19 +137,16 @@ def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> 
     ]
     invocation.also_trace(suspects)
     needs = session.Needs(weights=True) | selection.needs if selection else session.Needs()
-    with tracing(needs | session.Needs(lanes_first=True)) as opened:
-        program = mark_all(trace(invocation), opened)
-    staged = program.staged
+    survey = survey_call(invocation, needs | session.Needs(lanes_first=True))
     if selection is not None:
-        survey = Survey(staged.jaxpr, opened)
-        staged = with_witnesses(staged, survey, selection.select(survey)[0], inf=inf)
+        survey = Survey(with_witnesses(survey, selection.select(survey)[0], inf=inf), survey.session)
+    staged = survey.program
     if any(map(_is_tracer, staged.consts)):
         raise TypeError(_TRANSFORMED)
     inputs = [*staged.consts, *invocation.arrays]
     if not any(holds(test, result) for result in _results(staged, inputs)):
-        untraced = [
-            leaf for leaf in (*program.packed.template.leaves, *program.packed.state.leaves) if holds(test, leaf)
-        ]
+        packed = staged.avals[1]
+        untraced = [leaf for leaf in (*packed.template.leaves, *packed.state.leaves) if holds(test, leaf)]
         return _given_report(_subject(holds(np.isnan, untraced[0])), Origin("constant")) if untraced else None
 
     names = dict(_leaf_names(invocation))
@@ -164,7 +161,7 @@ def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> 
         nan = search.origins[label]
         infinity = None if nan.infinity is None else search.origins[nan.infinity]
         if (step := nan.unexamined or (infinity and infinity.unexamined)) is None:
-            return _report(_subject(label == first_label(results)), nan, search, Survey(staged.jaxpr, opened), staged)
+            return _report(_subject(label == first_label(results)), nan, search, survey)
         required.add(step)
 
 
@@ -255,8 +252,9 @@ def _is_hidden(nan: Origin, search: Search, descriptions: Descriptions) -> bool:
     return bool(discards) and discards[-1]
 
 
-def _report(subject: str, nan: Origin, search: Search, survey: Survey, staged: Staged) -> NanReport:
-    descriptions, infinity = Descriptions(staged.jaxpr), None if nan.infinity is None else search.origins[nan.infinity]
+def _report(subject: str, nan: Origin, search: Search, survey: Survey) -> NanReport:
+    descriptions = Descriptions(survey.program.jaxpr)
+    infinity = None if nan.infinity is None else search.origins[nan.infinity]
     report = _origin_report(subject, nan, descriptions, survey)
     cause = infinity and _origin_report("It came from an infinity that", infinity, descriptions, survey)
     lines = [str(report), str(cause)] if cause else [str(report)]

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxtap._errors import warn
 from jaxtap._interpreter.constructs import Construct, Kind
-from jaxtap._interpreter.core import Frame, Harvest, Staged, Store, stage
+from jaxtap._interpreter.core import Context, Frame, Harvest, Staged, Store, stage
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.kept_rows import Totals
 from jaxtap._lowering.values import LeafLayout
@@ -27,7 +27,7 @@ from jaxtap._sites.trees import is_inexact
 
 class _Witnesses(Lowering):
     def __init__(self, survey: Survey, records: Sequence[RecordRef], inf: bool) -> None:
-        super().__init__(survey.containers)
+        super().__init__(survey)
         self.keeps_marks, self.inf = True, inf  # The report reads its path from them.
         for key, record in enumerate(records):
             self.before[record.position].append(functools.partial(self._witness, key, LeafLayout.of_value(record)))
@@ -36,6 +36,9 @@ class _Witnesses(Lowering):
         leaves = [leaf for leaf in layout.leaves(operands, None, "", {}) if is_inexact(jax.typeof(leaf))]
         sizes = [jnp.abs(leaf).astype(np.float32) for leaf in leaves]
         frame.harvest[key] = [jnp.where(~jnp.isfinite(x) if self.inf else jnp.isnan(x), x, 0).sum() for x in sizes]
+
+    def added(self, harvest: Harvest, context: Context) -> Sequence[Any]:
+        return [harvest]
 
     def counts_steps(self, loop: Construct) -> bool:
         return False
@@ -50,8 +53,8 @@ class _Witnesses(Lowering):
         return super().custom_call(eqn, primal, args, frame)
 
 
-def with_witnesses(program: Staged, survey: Survey, sites: Sequence[Node], *, inf: bool) -> Staged:
-    """`program` with more results, which are not finite if a value, adjoint or weight adjoint of `sites` is not."""
+def with_witnesses(survey: Survey, sites: Sequence[Node], *, inf: bool) -> Staged:
+    """The program with more results, which are not finite if a value, adjoint or weight adjoint of `sites` is not."""
     records, unseen = [], {}
     for node in sites:
         if problem := node.problem_with(node.main_slot):
@@ -64,4 +67,4 @@ def with_witnesses(program: Staged, survey: Survey, sites: Sequence[Node], *, in
             raise ValueError(message)
         warn(message)
     witnesses = _Witnesses(survey, [record for record in records if not record.problem], inf)
-    return stage(lambda *args: jax.tree.leaves(witnesses.evaluate(program, args, ())), program.in_avals, program.jaxpr)
+    return stage(lambda *args: witnesses(args, ()), survey.program.in_avals, survey.program.jaxpr)

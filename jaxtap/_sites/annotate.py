@@ -30,7 +30,6 @@ from jaxtap._interpreter.core import (
     Context,
     Environment,
     Frame,
-    Guard,
     Interpreter,
     Position,
     Staged,
@@ -53,7 +52,7 @@ from jaxtap._sites.requests import Requests, is_alias, is_request
 from jaxtap._sites.session import Needs
 from jaxtap._sites.solvers import as_forward_solve
 from jaxtap._sites.spans import Span, computed, find_spans, free_variables, last_readers
-from jaxtap._sites.trees import cut, is_array_type, one_or_tuple
+from jaxtap._sites.trees import cut, is_array_type, joined, one_or_tuple
 from jaxtap._sites.unreachable import deferred_body, may_defer_a_body
 from jaxtap._sites.weights import with_weights_first
 from jaxtap._sites.work import Work, site_of
@@ -70,6 +69,10 @@ class Annotator(Interpreter):
         self.environments: list[Mapping[Var, Value]] = []  # Of the jaxprs around the current equation.
         self.labels: dict[int, Any] = {}  # The name stack entry that replaces each plain one.
         self.shadowed: dict[Span, dict[Var, Value]] = {}  # Inputs as they are outside their scope.
+
+    def evaluate(self, program: Staged, args: Sequence[Value] = (), frame: Frame | None = None) -> Any:
+        with jax.named_scope(Label("jaxtap", role="marked")):
+            return super().evaluate(program, args, frame)
 
     def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
         parent, outer = frame.position[:-1], self.root
@@ -152,7 +155,7 @@ class Annotator(Interpreter):
     def _guarded(self, mark: marks.MarkParams, frame: Frame) -> tuple[marks.MarkParams, list[Any]]:
         """Adds the guards of the enclosing branches and loops to a mark."""
         # A mask that a `vmap` had batched before jaxtap was called cannot be lined up with the value's axes.
-        masks = [guard.mask for guard in frame.context.guards if not guard.is_batched]
+        masks = [guard for guard in frame.context.guards if guard.ndim == 0]
         unbatched = (None,) * len(mark.sizes)
         return dataclasses.replace(mark, lanes=(*mark.lanes, *[unbatched] * len(masks))), masks
 
@@ -240,7 +243,7 @@ class Annotator(Interpreter):
         mark = marks.new_mark(self.loops[position], "carries", template, leaves, len(self.enclosures[position].vmaps))
         if others:
             mark = mark.lacking(gaps.hides_arrays(type(others[0]).__name__))
-        own_mask = [frame.context.guards[-1].mask] if self.constructs[position].is_batched_loop else []
+        own_mask = [frame.context.guards[-1]] if self.constructs[position].is_batched_loop else []
         if own_mask and own_mask[0].ndim == len(mark.sizes):
             mark = _laid_out_like(own_mask[0], mark)
         else:
@@ -297,23 +300,18 @@ def _laid_out_like(predicate: Value, mark: marks.MarkParams) -> marks.MarkParams
     return dataclasses.replace(mark, sizes=predicate.shape, names=(None,) * count, avals=avals, lanes=lanes)
 
 
-def annotate(program: Staged, annotator: Annotator, guards: tuple[Guard, ...] = ()) -> Staged:
+def annotate(program: Staged, annotator: Annotator, guards: tuple[Value, ...] = ()) -> Staged:
     """`program` with marks at all its sites, under a label that says so. Modules and `tap` have theirs already."""
-
-    def annotated(*args: Any) -> Any:
-        frame = Frame(context=Context(guards=guards))
-        with jax.named_scope(Label("jaxtap", role="marked")):
-            return program.tree.unflatten(annotator.run(program.jaxpr, [*program.consts, *args], frame))
-
-    return stage(annotated, program.in_avals, program.jaxpr)
+    frame = Frame(context=Context(guards=guards))
+    return stage(lambda *args: annotator.evaluate(program, args, frame), program.in_avals, program.jaxpr)
 
 
-def _run_rule(rule: Callable[[], Any], root: Enclosure, guards: tuple[Guard, ...], successors: dict[Var, Value]) -> Any:
+def _run_rule(rule: Callable[[], Any], root: Enclosure, guards: tuple[Value, ...], successors: dict[Var, Value]) -> Any:
     """Runs a custom derivative rule with `successors` for what it closes over, and with marks if anyone wants them."""
     sessions = session.begin_marking()
     if not (sessions or successors):
         return rule()
-    program, template = trace_rule(rule, root.custom_call or "", successors)
+    program = trace_rule(rule, root.custom_call or "", successors)
     # A rule may call its own function, whose rule closes over the same values and runs in a higher derivative.
     finds_closures = bool(successors) or compat.is_differentiating()
     if sessions:
@@ -324,4 +322,4 @@ def _run_rule(rule: Callable[[], Any], root: Enclosure, guards: tuple[Guard, ...
         annotator, guards = Annotator(work, Enclosure(marked=True)), ()
     annotator.environments.append(successors)
     with session.interpreting():
-        return template.fill(annotate(program, annotator, guards)())
+        return joined(annotate(program, annotator, guards)())

@@ -13,7 +13,8 @@ an operand, and `trace_rule` gives it to the rule.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax.core import Tracer
@@ -29,31 +30,24 @@ from jaxtap._sites.trees import Template, cut
 
 def closed_over(eqn: JaxprEqn, is_in_reach: Callable[[Var], bool]) -> list[Var]:
     """The variables in reach that the rules of a custom call read, though they are not its operands."""
-
-    @contextlib.contextmanager
-    def as_user_code() -> Iterator[None]:  # JAX may keep these traces of the rules for their real run.
-        with compat.own_tracebacks(), session.running_user_code(construct_of(eqn).name):
-            yield
-
+    # JAX may keep these traces of the rules for their real run.
+    as_user_code = functools.partial(session.running_user_code, construct_of(eqn).name)
     # A rule that fails here, as one for inference only does, may never run. If it does, it fails again.
     with kept_values.standing_in(is_in_reach) as found, contextlib.suppress(Exception), session.interpreting():
         stage_derivative(eqn, as_user_code)
     return list(found)
 
 
-def trace_rule(rule: Callable[[], Any], name: str, successors: Mapping[Var, Value]) -> tuple[Staged, Template]:
-    """A program that gives the traced values in what `rule` returns, and the rest of that."""
-    templates = []
+def trace_rule(rule: Callable[[], Any], name: str, successors: Mapping[Var, Value]) -> Staged:
+    """A program that gives what `rule` returns, cut into its traced values and the rest."""
 
-    def traced() -> list[Value]:
-        with compat.own_tracebacks(), session.running_user_code(name):
-            leaves, template = cut(rule(), lambda leaf: isinstance(leaf, Tracer))
-        templates.append(template)
-        return leaves
+    def traced() -> tuple[list[Value], Template]:
+        with session.running_user_code(name):
+            return cut(rule(), lambda leaf: isinstance(leaf, Tracer))
 
     def successor(const: Any) -> Any:
         return successors.get(compat.atom_of(const), const) if compat.is_staging_tracer(const) else const  # pyright: ignore
 
     with kept_values.standing_in(successors.__contains__):
         program = stage(traced, [])
-    return program.with_consts(list(map(successor, program.consts))), templates[0]
+    return program.with_consts(list(map(successor, program.consts)))

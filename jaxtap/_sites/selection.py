@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -39,10 +41,10 @@ def _needs_of(pattern: str) -> Needs:
     """The op, the call or the loop within a call that the end of a pattern asks for."""
     *_, before, last = ("", *(unnumbered(part).removesuffix("#*") for part in pattern.split("/")))
     if last.startswith("@"):
-        return Needs(ops=(last[1:],))
+        return Needs(ops=frozenset({last[1:]}))
     if last.endswith("()"):
-        return Needs(calls=(last.removesuffix("()"),))
-    return Needs(calls=(before.removesuffix("()"),), jax_loops=True) if before.endswith("()") else Needs()
+        return Needs(calls=frozenset({last.removesuffix("()")}))
+    return Needs(calls=frozenset({before.removesuffix("()")}), jax_loops=True) if before.endswith("()") else Needs()
 
 
 class Matcher:
@@ -59,7 +61,7 @@ class Matcher:
             self.text = entry.pattern
             names = re.findall(r"(\w+)\\\(\\\)", self.text)
             calls = ("*", *names) if r"\(\)" in self.text else ()
-            self.needs = Needs(ops=("*",) if "@" in self.text else (), calls=calls)
+            self.needs = Needs(ops=frozenset({"*"} if "@" in self.text else ()), calls=frozenset(calls))
         elif not isinstance(entry, type) and (not callable(entry) or _is_module(entry)):
             raise TypeError(
                 "A site is selected by a pattern, a compiled regular expression, a module class, a jaxtap.Site or a "
@@ -132,10 +134,7 @@ def _is_module(value: object) -> bool:
 
 
 def needs_of(matchers: Iterable[Matcher]) -> Needs:
-    needs = Needs()
-    for matcher in matchers:
-        needs |= matcher.needs
-    return needs
+    return functools.reduce(operator.or_, (matcher.needs for matcher in matchers), Needs())
 
 
 class Selection:

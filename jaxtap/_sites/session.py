@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Iterator
@@ -15,8 +16,7 @@ import jax
 from jaxtap._interpreter import compat
 
 
-@dataclasses.dataclass(frozen=True)
-class Needs:
+class Needs(NamedTuple):
     """Which of the optional marks to make. Each could disturb a program, so none is made unasked."""
 
     inputs: bool = False
@@ -27,22 +27,11 @@ class Needs:
     derivatives: bool = False  # Whether jaxtap itself will differentiate the program.
     jax_loops: bool = False  # The loops within JAX's own functions.
     lanes_first: bool = False  # Whether each `vmap` keeps its axis in front of every value.
-    ops: tuple[str, ...] = ()  # Patterns for their names.
-    calls: tuple[str, ...] = ()  # The same, for Python functions.
+    ops: frozenset[str] = frozenset()  # Patterns for their names.
+    calls: frozenset[str] = frozenset()  # The same, for Python functions.
 
     def __or__(self, other: Needs) -> Needs:
-        return Needs(
-            inputs=self.inputs or other.inputs,
-            weights=self.weights or other.weights,
-            variables=self.variables or other.variables,
-            edits=self.edits or other.edits,
-            streams=self.streams or other.streams,
-            derivatives=self.derivatives or other.derivatives,
-            jax_loops=self.jax_loops or other.jax_loops,
-            lanes_first=self.lanes_first or other.lanes_first,
-            ops=self.ops + other.ops,
-            calls=self.calls + other.calls,
-        )
+        return Needs(*map(operator.or_, self, other))
 
 
 @dataclasses.dataclass(eq=False)
@@ -122,15 +111,18 @@ class _Wanted(NamedTuple):
     custom_function: str | None
 
 
-def running_user_code(custom_function: str | None = None) -> contextlib.AbstractContextManager[None]:
-    """While it is entered, the transformations and the calls that are made are the user's.
+@contextlib.contextmanager
+def running_user_code(custom_function: str | None = None) -> Iterator[None]:
+    """While it is entered, the transformations, the calls and the source lines are the user's.
 
     `custom_function` names the function with a custom derivative whose body or rule this is.
     """
-    if not _thread.sessions:
-        return _wanted(None)
-    needs = _thread.sessions[-1].needs
-    return _wanted(_Wanted(needs, custom_function if needs.ops or needs.calls else None))
+    wanted = None
+    if _thread.sessions:
+        needs = _thread.sessions[-1].needs
+        wanted = _Wanted(needs, custom_function if needs.ops or needs.calls else None)
+    with _wanted(wanted), compat.own_tracebacks():
+        yield
 
 
 def custom_function() -> str | None:

@@ -22,7 +22,7 @@ from jax.extend.core import JaxprEqn
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Jaxpr
 from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, construct_of
-from jaxtap._interpreter.core import Position
+from jaxtap._interpreter.core import Position, Staged
 from jaxtap._sites import gaps, marks
 from jaxtap._sites.enclosures import Enclosure, walk
 from jaxtap._sites.labels import Address, Call, Label
@@ -131,8 +131,8 @@ def _repeats(record: RecordRef, first: RecordRef | None) -> bool:
 class Survey:
     """The sites of a jaxpr, in the order of the forward pass, each after those within it."""
 
-    def __init__(self, jaxpr: Jaxpr, session: Session) -> None:
-        self._session = session
+    def __init__(self, program: Staged, session: Session) -> None:
+        self.program, self.session = program, session
         self._nodes: list[Node] = []
         self._instances: dict[Call, list[Node]] = defaultdict(list)
         self._plain: dict[tuple[Node | None, int], Node] = {}
@@ -144,12 +144,11 @@ class Survey:
         self.differentiates = False
         self.containers: set[Position] = set()  # The equations that hold marks.
         self.matches: dict[str, list[Node]] = {}  # By pattern. A kept survey is searched at every call.
-        self._read(jaxpr)
+        self._read(program.jaxpr)
         # A function that returned no array is no site, and takes no number.
         self._nodes = [node for node in self._nodes if node.finished or node.call.kind != "call"]
         self._assign_paths()
         self._find_spare_inits()
-        self.jaxpr = jaxpr
         self.sites = sorted((node for node in self._nodes if node.finished or node.problem), key=lambda n: n.order)
 
     def path_at(self, enclosure: Enclosure) -> str:
@@ -179,7 +178,7 @@ class Survey:
     def _is_barren(self, body: Jaxpr) -> bool:
         """Whether a body has no site wherever it is. Shared `jit`s within each other would take exponential time."""
         if id(body) not in self._barren:
-            self._barren[id(body)] = not self._session.needs.ops and all(map(self._is_plain, body.eqns))
+            self._barren[id(body)] = not self.session.needs.ops and all(map(self._is_plain, body.eqns))
         return self._barren[id(body)]
 
     def _is_plain(self, eqn: JaxprEqn) -> bool:
@@ -191,7 +190,7 @@ class Survey:
         self, eqn: JaxprEqn, construct: Construct, enclosure: Enclosure, is_new_enclosure: bool
     ) -> None:
         """Notes the scopes, loops and ops that could not be given marks."""
-        call = None if enclosure.transposes else site_of(eqn, construct, enclosure, self._session.needs)
+        call = None if enclosure.transposes else site_of(eqn, construct, enclosure, self.session.needs)
         if call is not None and construct.kind is Kind.WHILE:  # Linearization makes two of it.
             loop = compat.opened(construct.bodies[0]).debug_info.func_src_info, enclosure.entries
             call = None if loop in self._unmarked_loops else call
@@ -213,7 +212,7 @@ class Survey:
             return
         is_part_of_an_op = call.kind == "op" and enclosure.in_jax_function
         is_unasked_loop = call.kind == "loop" and call.is_unlisted and self._asked_through(enclosure) is None
-        if enclosure.hidden or is_part_of_an_op or is_unasked_loop or call.address(self._session.depth) is None:
+        if enclosure.hidden or is_part_of_an_op or is_unasked_loop or call.address(self.session.depth) is None:
             return
         if eqn.primitive is marks.gate_p:
             if mark.phase != "value" or mark.present == mark.gated:  # Differentiation may have split it.
@@ -275,7 +274,7 @@ class Survey:
     def _node_of_call(
         self, call: Call, parent: Node | None, enclosure: Enclosure, recorded: Call | None
     ) -> Node | None:
-        address, known = call.address(self._session.depth), self._instances[call]
+        address, known = call.address(self.session.depth), self._instances[call]
         if address is None:
             return None
         # A finished call's scope comes up again around its adjoints, which belong to it. If it comes up in the forward

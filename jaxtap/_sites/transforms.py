@@ -25,14 +25,14 @@ from jaxtap._interpreter.compat import OpenJaxpr
 from jaxtap._interpreter.core import Environment, Frame, Value, replaced, stage
 from jaxtap._interpreter.effect import tap_effect
 from jaxtap._sites import kept_values, session
-from jaxtap._sites.annotate import Annotator
+from jaxtap._sites.annotate import Annotator, annotate
 from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import Label, hidden
 from jaxtap._sites.lanes_first import LanesFirst
 from jaxtap._sites.repeats import Repeats
 from jaxtap._sites.replacing import Replacements, Shared
 from jaxtap._sites.trace_caches import SessionCache
-from jaxtap._sites.trees import cut
+from jaxtap._sites.trees import Template, cut, joined
 from jaxtap._sites.work import Work
 
 # The running traces of functions that a transformation is about to get.
@@ -68,32 +68,24 @@ class _Replay(Annotator):
 
 def _marked_first(fn: Callable[..., Any], *args: Any, is_batching: bool = False) -> Any:
     """Calls `fn(*args)`. It closes over its arguments, so it can do with them all that it could without jaxtap."""
-    templates = []
 
-    def traced() -> list[Any]:
+    def traced() -> tuple[list[Value], Template]:
         session.trace_is_uncached()
         _before_transforms.add(compat.staging_trace())
         # An NNX variable belongs to the trace in which it was unflattened, so that is done once more in this one.
         own_args = jax.tree.map(lambda leaf: leaf, args)
         with compat.own_tracebacks():
-            outputs, template = cut(fn(*own_args), compat.is_made_by_running_trace)
-        templates.append(template)
-        return outputs
+            return cut(fn(*own_args), compat.is_made_by_running_trace)
 
     program = stage(traced, [])
     replay = _Replay(session.sessions()[-1].needs)
     if tap_effect in program.jaxpr.effects or replay.work.is_in_jaxpr(program.jaxpr):
         session.begin_marking()
 
-    def marked() -> list[Any]:
-        with jax.named_scope(Label("jaxtap", role="marked")):
-            return replay.run(program.jaxpr, program.consts, Frame())
-
     with session.interpreting():
         if is_batching and replay.needs.lanes_first:
-            staged = stage(marked, [])
-            return templates[0].fill(LanesFirst().run(staged.jaxpr, staged.consts, Frame()))
-        return templates[0].fill(marked())
+            return joined(LanesFirst().evaluate(annotate(program, replay)))
+        return joined(replay.evaluate(program))
 
 
 def _should_mark_first() -> bool:

@@ -76,9 +76,10 @@ def flatten(tree: Any, is_leaf: Predicate = _never, *, named: bool = False) -> t
     return leaves, Structure(treedef, tuple(dicts), paths)
 
 
+@jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Template:
-    """A Python value with some of its leaves cut out."""
+    """A Python value with some of its leaves cut out. It is static, so a staged function can return it."""
 
     structure: Structure
     leaves: tuple[Any, ...]  # `None` in the holes.
@@ -120,6 +121,11 @@ def cut(
 ) -> tuple[list[Any], Template]:
     """The wanted leaves of `tree`, and what is left of it."""
     return _cut_leaves(*flatten(tree, is_leaf, named=named), wanted)
+
+
+def joined(parts: tuple[Sequence[Any], Template]) -> Any:
+    """The inverse of `cut`."""
+    return parts[1].fill(parts[0])
 
 
 def cut_sorted(tree: Any, wanted: Predicate, is_leaf: Predicate) -> tuple[list[Any], Template]:

@@ -38,7 +38,7 @@ def deferred_body(eqn: JaxprEqn) -> Jaxpr | None:
 
     def implementation(*args: object) -> None:
         session.trace_is_uncached()
-        with compat.own_tracebacks(), session.running_user_code():
+        with session.running_user_code():
             eqn.primitive.impl(*args, **eqn.params)
 
     with contextlib.suppress(Exception):  # An implementation may need real arrays, and then it traces nothing.
