@@ -17,7 +17,7 @@ from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import marking
 from jaxtap._api.running import Marked, run
 from jaxtap._api.wrapping import wraps
-from jaxtap._frontends.observe import is_stateful
+from jaxtap._frontends.values import is_stateful
 from jaxtap._lowering.kept_rows import Steps
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request
 from jaxtap._lowering.probes import differentiate

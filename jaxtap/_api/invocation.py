@@ -15,7 +15,7 @@ from jax.core import Tracer
 from jaxtap import _frontends
 from jaxtap._errors import explain
 from jaxtap._frontends import nnx_state
-from jaxtap._frontends.observe import is_stateful
+from jaxtap._frontends.values import is_stateful
 from jaxtap._interpreter import compat
 from jaxtap._sites.trees import Template, cut, cut_sorted, hides_tracers, is_array, is_number
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from jaxtap._api.wrapping import wraps
-from jaxtap._frontends.observe import mark_tag
+from jaxtap._frontends.values import mark_tag
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -19,7 +19,7 @@ from jax import lax
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
 from jaxtap._errors import warn
-from jaxtap._frontends.observe import mark_tag
+from jaxtap._frontends.values import mark_tag
 from jaxtap._sites.selection import describe
 from jaxtap._sites.session import Needs
 
@@ -84,7 +84,7 @@ CHECKS = (
 def _found(program: Callable[[jax.Array], Any]) -> Any:
     try:
         survey = survey_call(Invocation(program, [jax.ShapeDtypeStruct((2,), np.float32)], {}), Needs())
-        return [(node.path, describe(node).shape, len(node.adjoints[node.main_slot])) for node in survey.sites]
+        return [(node.path, describe(node).shape, len(node.adjoints[node.call.main_slot])) for node in survey.sites]
     except Exception as error:
         return f"{type(error).__name__}: {error}"
 

@@ -17,10 +17,11 @@ from typing import Any
 
 import jax
 
-from jaxtap._frontends.observe import FrontEnd, is_stateful, observe, report_unseen, running, with_method
+from jaxtap._frontends.observe import FrontEnd, module_call, observe
+from jaxtap._frontends.values import is_stateful, note_value
 from jaxtap._sites import gaps
 from jaxtap._sites.containers import key_name
-from jaxtap._sites.labels import Address
+from jaxtap._sites.labels import Address, Call
 from jaxtap._sites.replacing import Replacements, Shared
 from jaxtap._sites.session import Session, begin_marking, sessions
 from jaxtap._sites.trees import flatten
@@ -46,8 +47,6 @@ def nested(leaves: Iterable[tuple[tuple[Any, ...], Any]]) -> dict[Any, Any]:
 
 
 class AttributeFrontEnd(FrontEnd):
-    base: type  # Of all modules.
-
     def __init__(self) -> None:
         self._wrapped = Shared(self._wrapping)
 
@@ -135,14 +134,23 @@ class AttributeFrontEnd(FrontEnd):
             return
         if frame.f_back is not None and frame.f_back.f_globals["__name__"].startswith("jaxtap._api"):
             return  # It is the very function that is being traced.
-        origins = [self.identities(call.module)[1] for call in running(sessions()[0]) if call.front_end is self]
+        origins = [self.identities(call.module)[1] for call in self._callers(sessions()[0])]
         if not _is_method(code.co_name, method) or self.identities(owner)[1] in origins:
             return
         reported = sessions()[0].state.setdefault("unseen", set())
         if (key := (self.identities(owner)[0], code.co_name)) not in reported:
             reported.add(key)
-            addresses = {each.depth: with_method(self.address(owner, each), code.co_name) for each in begin_marking()}
-            report_unseen(owner, code.co_name, addresses, gaps.BOUND_BEFORE)
+            self._report_unseen(owner, code.co_name)
+
+    def _report_unseen(self, module: Any, method: str) -> None:
+        if listening := begin_marking():
+            call = module_call(self, module, method, listening)
+            with call.scope():
+                note_value(call, "intermediates", None, problem=gaps.BOUND_BEFORE)
+
+    def _callers(self, session: Session) -> list[Call]:
+        """The running calls of this library's modules, innermost first."""
+        return [call for call in reversed(session.running) if isinstance(call.module, self.base)]
 
     def modules_in(self, value: Any) -> Iterator[tuple[Address, Any]]:
         """The outermost modules in a pytree."""
@@ -202,14 +210,15 @@ class AttributeFrontEnd(FrontEnd):
     def address(self, module: Any, session: Session) -> Address:
         if address := self._look_up(module, session.state.get("arguments", {})):
             return address
-        callers = [caller for caller in reversed(running(session)) if caller.front_end is self]
-        for caller in callers:
+        below = session.state.setdefault("submodules", {})
+        for caller in self._callers(session):
+            assert caller.addresses is not None
             # A miss may mean that the caller has made the submodule during this call.
-            if caller.submodules is None or not self._look_up(module, caller.submodules):
-                caller.submodules = self._index(caller.module, caller.address, {})
-            if address := self._look_up(module, caller.submodules):
+            if not self._look_up(module, below.get(caller, {})):
+                below[caller] = self._index(caller.module, caller.addresses[session.depth], {})
+            if address := self._look_up(module, below[caller]):
                 return address
         return self.add_root(module, session)
 
-    def is_helper(self, module: Any, method: str, caller: Any) -> bool:
+    def is_helper(self, module: Any, method: str, caller: Call) -> bool:
         return self.identities(module)[1] is self.identities(caller.module)[1]

@@ -11,7 +11,6 @@ to replace an argument could change what the function does. So it opens a scope,
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import fnmatch
 import functools
 import inspect
@@ -27,16 +26,17 @@ import jax
 from jax.core import Tracer
 
 from jaxtap._frontends.frames import Slot, arguments, pass_instead, profiling
-from jaxtap._frontends.observe import describe_value, holds_arrays, is_stateful, running
+from jaxtap._frontends.values import describe_value, holds_arrays, is_stateful
 from jaxtap._interpreter import compat
 from jaxtap._sites import marks, session
-from jaxtap._sites.labels import Call, Label
+from jaxtap._sites.labels import Call
 from jaxtap._sites.session import Needs
 from jaxtap._sites.sources import directories
-from jaxtap._sites.trees import hides_tracers, is_array, is_inexact, one_or_tuple
+from jaxtap._sites.trees import hides_tracers, is_array, is_inexact
 
 _JAXTAP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _LIBRARIES = ("jax", "jaxlib", "numpy", "opt_einsum", "flax", "haiku", "equinox", "keras")
+_PYTHON, _PACKAGES = sysconfig.get_path("stdlib"), (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # A function with a custom derivative is entered here, outside its rules. Within them it would have no adjoint.
 _CUSTOM_JVP, _CUSTOM_VJP = (compat.code_of(kind.__call__) for kind in (jax.custom_jvp, jax.custom_vjp))
@@ -49,8 +49,7 @@ def _is_library(file: str) -> bool:
     """Whether a file is part of JAX, of a model library or of Python itself."""
     if file.startswith(directories(_LIBRARIES)):
         return True
-    is_package = file.startswith((sysconfig.get_path("purelib"), sysconfig.get_path("platlib")))
-    return file.startswith("<frozen") or (file.startswith(sysconfig.get_path("stdlib")) and not is_package)
+    return file.startswith("<frozen") or (file.startswith(_PYTHON) and not file.startswith(_PACKAGES))
 
 
 def _can_be_site(code: CodeType) -> bool:
@@ -86,8 +85,7 @@ def _aliased(call: Call, arguments: dict[Slot, Any], needs: Needs) -> dict[Slot,
         if not can_alias(value):
             return value
         if id(value) not in aliases or needs.inputs:  # Each input needs its own. Otherwise `query is key` stays true.
-            mark = dataclasses.replace(marks.new_mark(call, "inputs", one_or_tuple(1), [value]), phase="alias")
-            [aliases[id(value)]] = marks.gate_p.bind(value, mark=mark)
+            aliases[id(value)] = marks.lone_gate(call, value, "alias")
         return aliases[id(value)]
 
     return {slot: aliased(value) for slot, value in arguments.items()}
@@ -96,31 +94,20 @@ def _aliased(call: Call, arguments: dict[Slot, Any], needs: Needs) -> dict[Slot,
 def _request(call: Call, slot: str, value: Any) -> None:
     leaves, _, mark = describe_value(call, slot, value)
     constants = tuple((index, leaf) for index, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array))
-    marks.record(dataclasses.replace(mark, phase="request", constants=constants), leaves)
+    marks.record(mark.replace(phase="request", constants=constants), leaves)
 
 
-def _begins_module_call(code: CodeType) -> bool:
-    """Whether this is the method of the innermost module call, which is a site already."""
-    calls = running(session.sessions()[-1])
-    if not calls or calls[-1].has_begun or calls[-1].method != code.co_name:
-        return False
-    calls[-1].has_begun = True
-    return True
-
-
-@dataclasses.dataclass(frozen=True)
-class _Wanted:
-    """How a function is asked for."""
-
-    by_name: bool
-    is_library: bool
+def _is_wanted(code: CodeType, file: str, patterns: frozenset[str]) -> bool:
+    """A wildcard leaves out the libraries. Equal code may come from two files, so a cache needs `file` too."""
+    is_matched = _can_be_site(code) and any(fnmatch.fnmatchcase(code.co_name, pattern) for pattern in patterns)
+    return is_matched and (code.co_name in patterns or not _is_library(file))
 
 
 class _Watcher:
     def __init__(self) -> None:
-        self._wanted: dict[tuple[CodeType, str, frozenset[str]], _Wanted | None] = {}
         self._running: list[tuple[FrameType, list[Call], contextlib.ExitStack]] = []
-        self._is_library = functools.cache(_is_library)
+        self._begun: set[Call] = set()  # The modules' calls whose own method has been seen to start.
+        self._is_wanted = functools.cache(_is_wanted)
 
     def notice(self, frame: FrameType, event: str, result: Any) -> None:
         if event == "call":
@@ -144,34 +131,30 @@ class _Watcher:
             calls.append(Call("op", "@softmax"))
         if _is_custom_call(frame):
             code = _own_code(frame.f_locals["self"].fun) or code
-        key = code, code.co_filename, needs.calls
-        if key not in self._wanted:
-            self._wanted[key] = self._how_wanted(code, needs.calls)
-        wanted = self._wanted[key]
         if (
-            wanted
+            self._is_wanted(code, code.co_filename, needs.calls)
             and code.co_name.lstrip("_") != session.custom_function()
             and not compat.is_internal_call(code, frame.f_back)
         ):
-            is_unlisted = wanted.is_library or _begins_module_call(code) or _is_protocol(code.co_name)
-            if wanted.by_name or not is_unlisted:
-                calls.append(
-                    Call("call", f"{code.co_name}()", is_unlisted=is_unlisted, is_from_jax=compat.is_numerics(code))
-                )
+            is_unlisted = _is_library(code.co_filename) or self._begins_module_call(code) or _is_protocol(code.co_name)
+            if code.co_name in needs.calls or not is_unlisted:
+                calls.append(Call("call", f"{code.co_name}()", is_unlisted, is_from_jax=compat.is_numerics(code)))
         return calls if calls and compat.staging_trace() is not None else []
 
-    def _how_wanted(self, code: CodeType, patterns: frozenset[str]) -> _Wanted | None:
-        if not (_can_be_site(code) and any(fnmatch.fnmatchcase(code.co_name, pattern) for pattern in patterns)):
-            return None
-        wanted = _Wanted(by_name=code.co_name in patterns, is_library=self._is_library(code.co_filename))
-        return wanted if wanted.by_name or not wanted.is_library else None
+    def _begins_module_call(self, code: CodeType) -> bool:
+        """Whether this is the method of the innermost module call, which is a site already."""
+        calls = session.sessions()[-1].running
+        if not calls or calls[-1] in self._begun or calls[-1].method != code.co_name:
+            return False
+        self._begun.add(calls[-1])
+        return True
 
     def _start(self, frame: FrameType, calls: list[Call]) -> None:
         needs, stack = session.begin_marking()[-1].needs, contextlib.ExitStack()
         self._running.append((frame, calls, stack))
         passed = arguments(frame)
         for call in calls:
-            stack.enter_context(jax.named_scope(Label(call.name, call, "silent")))
+            stack.enter_context(call.scope())
             if session.wants_gates():
                 passed = _aliased(call, passed, needs)
                 pass_instead(frame, passed)

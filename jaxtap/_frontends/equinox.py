@@ -16,9 +16,8 @@ import jax
 from equinox._jit import _JitWrapper
 
 from jaxtap._frontends.attributes import AttributeFrontEnd, nested
-from jaxtap._frontends.observe import Running
 from jaxtap._sites.containers import key_name
-from jaxtap._sites.labels import Address
+from jaxtap._sites.labels import Address, Call
 from jaxtap._sites.replacing import Replacements
 from jaxtap._sites.session import Session, sessions
 
@@ -96,7 +95,7 @@ class _Equinox(AttributeFrontEnd):
         _lineage().just_flattened.clear()
         return address
 
-    def is_helper(self, module: Any, method: str, caller: Running) -> bool:
+    def is_helper(self, module: Any, method: str, caller: Call) -> bool:
         # A guessed origin is not enough here: a module may well call another of its class.
         return module is caller.module or (method != caller.method and super().is_helper(module, method, caller))
 

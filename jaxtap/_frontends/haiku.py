@@ -29,7 +29,7 @@ def _params() -> Mapping[str, Mapping[str, Any]]:
 
 
 class _Haiku(FrontEnd):
-    module_with_setup = hk.Module
+    base, has_setup = hk.Module, True
 
     def intercepting(self) -> contextlib.AbstractContextManager[None]:
         return hk.intercept_methods(self.intercept)

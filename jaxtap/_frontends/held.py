@@ -16,9 +16,9 @@ from jaxtap._sites.trees import is_array
 _LIBRARIES = ("flax", "haiku", "jax", "jaxlib", "jaxtap")
 
 
-def held_arrays(module: Any, module_type: type | tuple[()]) -> Iterator[Tracer]:
+def held_arrays(module: Any, module_type: type) -> Iterator[Tracer]:
     """The traced arrays that can be reached from the attributes of a module and of its submodules."""
-    seen, waiting = {}, [module] if isinstance(module, module_type) else []
+    seen, waiting = {}, [module]
     while waiting:
         value = waiting.pop()
         if id(value) in seen:

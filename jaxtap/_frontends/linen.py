@@ -9,11 +9,11 @@ import flax.linen as nn
 import jax
 from flax.core import axes_scan, lift
 
-from jaxtap._frontends.observe import FrontEnd, Running, observe, replacing_scopes
+from jaxtap._frontends.observe import FrontEnd, observe, replacing_scopes
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import Kind
 from jaxtap._sites.carries import add_wrapper
-from jaxtap._sites.labels import Address, Label
+from jaxtap._sites.labels import Address, Call, Label
 from jaxtap._sites.session import Session, begin_marking, muted
 
 add_wrapper(Kind.SCAN, axes_scan.scan, "scan_fn", key=1)
@@ -46,7 +46,7 @@ def _is_probing() -> bool:
 
 
 class _Linen(FrontEnd):
-    module_with_setup = nn.Module
+    base, has_setup = nn.Module, True
 
     def intercepting(self) -> contextlib.AbstractContextManager[None]:
         return nn.intercept_methods(self.intercept)
@@ -83,7 +83,7 @@ class _Linen(FrontEnd):
     def is_initializing(self, module: nn.Module) -> bool:
         return module.scope is not None and module.is_initializing()
 
-    def is_helper(self, module: nn.Module, method: str, caller: Running) -> bool:
+    def is_helper(self, module: nn.Module, method: str, caller: Call) -> bool:
         other = caller.module
         if module is other:
             return True

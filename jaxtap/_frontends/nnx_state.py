@@ -13,7 +13,7 @@ from flax.errors import TraceContextError
 from flax.nnx.graphlib import GRAPH_CONTEXT
 from flax.nnx.transforms.compilation import JitWrapped, SimpleJitWrapped
 
-from jaxtap._frontends.observe import is_stateful
+from jaxtap._frontends.values import is_stateful
 from jaxtap._sites.trees import Template, cut, flatten, is_array
 
 CLOSURE_HINT = "jaxtap: a module that changes state cannot be closed over; pass it as an argument."

@@ -23,7 +23,7 @@ from jaxtap._lowering.edits import conformed, leaves_like
 from jaxtap._lowering.events import is_send
 from jaxtap._lowering.extras import Extras, call_with
 from jaxtap._lowering.options import Options
-from jaxtap._sites.labels import Label, hidden
+from jaxtap._sites.labels import hidden, with_role
 from jaxtap._sites.session import interpreting, running_user_code
 from jaxtap._sites.trees import Template, is_inexact
 
@@ -147,7 +147,7 @@ class CustomDerivative:
 
         def default(cotangents: list[Any]) -> list[Any]:
             # Only now, since a rule may exist because JAX cannot take the default derivative.
-            with jax.named_scope(Label("jaxtap", role="recomputed")), interpreting():
+            with with_role("recomputed"), interpreting():
                 _, pull = jax.vjp(lambda *both: run(*both, rest)[0], inputs, weights)
                 found, logged = compat.pull_back(pull, cotangents)
             logs.update(logged)

@@ -213,10 +213,10 @@ class Streamer(Lowering):
         layout = dataclasses.replace(layout, levels=tuple(None if each is None else levels for each in layout.levels))
         operands = [jax.lax.stop_gradient(settled(operand)) for operand in operands]
         extras = self.extras(self.asked_by_reducer, item.node, item.attribute, context)
-        value, _ = without_edges(layout.leaves(operands, self.options, str(item), extras))
+        value = without_edges(layout.leaves(operands, self.options, str(item), extras))
         ran = layout.mask(operands, levels)
         conditions = []
-        if mark.guards or self.delivery.when is not None:
+        if mark.has_guards or self.delivery.when is not None:
             passes = ran if self.delivery.when is None else ran & self._passes(item, value, sum(levels), context)
             conditions.append(lane_max(jnp.any(passes)))
         if steps and self.delivery.every not in (None, 1):

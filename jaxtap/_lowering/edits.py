@@ -23,7 +23,7 @@ from jaxtap._lowering.extras import Extras, call_with
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.values import lanes_back, lanes_first
 from jaxtap._sites.enclosures import Enclosure
-from jaxtap._sites.labels import Label
+from jaxtap._sites.labels import Call, Label
 from jaxtap._sites.marks import MarkParams, levels_of
 from jaxtap._sites.session import running_user_code
 from jaxtap._sites.trees import Template, is_array, is_inexact, is_number
@@ -125,7 +125,7 @@ class _Change:
         lanes = mark.lanes[: len(leaves)]
         old = list(map(lanes_first, leaves, lanes))
         # What an edit computes gets a path component of its own, so that it renumbers no site of the model.
-        with jax.named_scope(Label.group("edit")), compat.own_tracebacks():
+        with jax.named_scope(Label("edit", Call("group", "edit"), "unmarked")), compat.own_tracebacks():
             new = self._mapped(mark, old) if callable(self.change) else self._replaced(mark, old, steps, replacement)
         return list(map(lanes_back, new, lanes))
 

@@ -14,43 +14,42 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtap._interpreter.constructs import Axis, Construct, Kind
+from jaxtap._interpreter.constructs import LOOPS, Axis, Construct, Kind
 from jaxtap._interpreter.core import Context, Frame, Harvest, Position, Store
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.kept_rows import ByKey, ChosenRows, Totals
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Item, Plan, is_while_loop
-from jaxtap._lowering.timing import roots, timings
+from jaxtap._lowering.timing import Clock, roots
 from jaxtap._lowering.values import LeafLayout, masked, reduce_leaf
-from jaxtap._reducers.binned import without_edges
+from jaxtap._reducers.binned import is_binned
 from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.marks import Levels
 from jaxtap._sites.survey import Node, RecordRef
 from jaxtap._sites.trees import Template, one_or_tuple
-from jaxtap._taps.contents import ATTRIBUTES, PathMap, Summary
+from jaxtap._taps.assembly import Described, Entry, assembled
+from jaxtap._taps.contents import Summary
 from jaxtap._taps.taps import Taps
 
-# For each hole of a template: its value, and how many axes lead in the arrays of that.
-_Assemble = Callable[[Harvest, Context], list[tuple[Any, int]]]
+# For each hole of a template: its value, and the axes that lead in the arrays of that.
+_Assemble = Callable[[Harvest, Context], list[tuple[Any, Sequence[Axis]]]]
 
 
-def _arranged(tree: Any, enclosure: Enclosure, levels: Levels) -> Any:
-    """Loops add their axes outside those of all vmaps. This puts each where it belongs."""
-    leading = enclosure.leading_axes(levels)
+def _arranged(tree: Any, enclosure: Enclosure, levels: Levels | None) -> tuple[Any, Sequence[Axis]]:
+    """Loops add their axes outside those of all vmaps. This puts each where it belongs, and says which they are."""
+    leading = [] if levels is None else enclosure.leading_axes(levels)
     order = sorted(range(len(leading)), key=lambda index: leading[index].kind is Kind.VMAP)
-    if order == sorted(order):
-        return tree
-    return jax.tree.map(lambda array: jnp.moveaxis(array, range(len(order)), order), tree)
+    if order != sorted(order):
+        tree = jax.tree.map(lambda array: jnp.moveaxis(array, range(len(order)), order), tree)
+    return tree, leading
 
 
 @dataclasses.dataclass(frozen=True)
 class _Output:
     """One entry of `Taps`, and how to make it from the harvest."""
 
-    attribute: str
-    node: Node
-    axes: Sequence[Axis]
+    item: Item
     template: Template
     assemble: _Assemble
 
@@ -63,14 +62,16 @@ class Capturer(Lowering):
         self.keys = itertools.count()
         self.temporary: collections.Counter[str] = collections.Counter()  # Bytes that are stored but not returned.
         self.counters: dict[Position, int] = {}  # The key that counts the steps of each `while` loop.
-        self.chosen: dict[int, Sequence[int]] = {}  # By key: the steps to keep of its innermost loop.
+        self.chosen: dict[int, Sequence[int] | None] = {}  # By key: the steps to keep of its innermost loop.
         self.innermost: dict[int, Position] = {}
         self.loops: dict[Position, bool] = {}  # Whether each runs in reverse.
-        self.outputs = [self._plan_item(item) for item in plan.items]
-        records = self._captured_records()
-        self.outputs += [
-            self._plan_ran(node, record) for node, record in records.items() if self._is_conditional(record)
+        self.outputs = [
+            self._plan_value(item) if len(item.layouts) == 1 else self._plan_sum(item) for item in plan.items
         ]
+        records = self._captured_records()
+        for node, record in records.items():
+            if record.is_conditional:
+                self._plan_ran(node, record)
         self._plan_trip_counts(list(records.values()))
 
     def _captured_records(self) -> dict[Node, RecordRef]:
@@ -78,7 +79,7 @@ class Capturer(Lowering):
         wants_masks = self.request.by_name and "ran" in self.request.attributes
         records = {}
         for node in self.plan.sites if wants_masks else (item.node for item in self.plan.items):
-            record = node.values.get(node.main_slot) or next(iter(node.values.values()), None)
+            record = node.values.get(node.call.main_slot) or next(iter(node.values.values()), None)
             if record is not None and not self.plan.problem_with(record):
                 records[node] = record
         return records
@@ -91,10 +92,8 @@ class Capturer(Lowering):
             if (record := node.values.get("carries")) and (node in selected or record.position[:-2] in enclosing):
                 self._plan_trip_count(node, record)
 
-    def _harvest(
-        self, record: RecordRef, read: Callable[[list[Any], Context], Any], steps: Sequence[int] | None
-    ) -> int:
-        """Carries a value out from a record. `steps` are the rows to keep of its innermost loop, if not all."""
+    def _harvest(self, item: Item, record: RecordRef, read: Callable[[list[Any], Context], Any]) -> int:
+        """Carries a value out from a record, and returns its key."""
         key = next(self.keys)
 
         def action(operands: list[Any], frame: Frame) -> None:
@@ -102,33 +101,26 @@ class Capturer(Lowering):
                 frame.harvest[key] = read(operands, frame.context)
 
         self.before[record.position].append(action)
-        if steps is not None:
-            self.chosen[key] = steps
+        self.chosen[key] = self.plan.chosen_steps(item)
         return key
 
-    def _plan_item(self, item: Item) -> _Output:
-        first = item.layouts[0]
-        assemble = self._plan_value(item) if len(item.layouts) == 1 else self._plan_sum(item)
-        return _Output(item.attribute, item.node, first.record.enclosure.axes, first.record.mark.template, assemble)
-
-    def _plan_value(self, item: Item) -> _Assemble:
+    def _plan_value(self, item: Item) -> _Output:
         [layout] = item.layouts
-        enclosure = layout.record.enclosure
 
         def read(operands: list[Any], context: Context) -> list[Any]:
             extras = self.extras(self.request.asked, item.node, item.attribute, context)
             return layout.leaves(operands, self.reducing, str(item), extras)
 
-        key = self._harvest(layout.record, read, self.plan.chosen_steps(item.node, layout.record))
-        return lambda harvest, _: [
-            (None, 0) if levels is None else (_arranged(leaf, enclosure, levels), len(enclosure.leading_axes(levels)))
-            for leaf, levels in zip(harvest[key], layout.levels, strict=True)
-        ]
+        def assemble(harvest: Harvest, _: Context) -> list[Any]:
+            pairs = zip(harvest[key], layout.levels, strict=True)
+            return [_arranged(leaf, layout.record.enclosure, levels) for leaf, levels in pairs]
 
-    def _plan_sum(self, item: Item) -> _Assemble:
+        key = self._harvest(item, layout.record, read)
+        return _Output(item, layout.record.mark.template, assemble)
+
+    def _plan_sum(self, item: Item) -> _Output:
         """An adjoint that comes in parts, which can be reduced only once they are added up."""
-        first = item.layouts[0]
-        enclosure, steps = first.record.enclosure, self.plan.chosen_steps(item.node, first.record)
+        first, enclosure = item.layouts[0], item.layouts[0].record.enclosure
 
         def read_part(layout: LeafLayout, operands: list[Any], _: Context) -> list[Any]:
             return layout.leaves(operands, None, str(item), {})
@@ -138,66 +130,54 @@ class Capturer(Lowering):
             mask = first.mask(operands, levels)
             return mask, tuple(jnp.broadcast_to(step, mask.shape) for step in context.steps)
 
-        keys = [self._harvest(each.record, functools.partial(read_part, each), steps) for each in item.layouts]
+        keys = {self._harvest(item, each.record, functools.partial(read_part, each)): each for each in item.layouts}
         row_keys = {
-            levels: self._harvest(first.record, functools.partial(read_rows, levels), steps)
+            levels: self._harvest(item, first.record, functools.partial(read_rows, levels))
             for levels in dict.fromkeys(levels for each in item.layouts for levels in each.levels)
             if levels is not None and self.reducing is not None
         }
 
-        def leaf(harvest: Harvest, context: Context, index: int) -> tuple[Any, int]:
-            parts = [
-                (_arranged(harvest[key][index], enclosure, levels), levels)
-                for key, layout in zip(keys, item.layouts, strict=True)
-                if (levels := layout.levels[index]) is not None
-            ]
-            if not parts:
-                return None, 0
-            value, levels = functools.reduce(jnp.add, [part for part, _ in parts]), parts[0][1]
-            leading = len(enclosure.leading_axes(levels))
+        def leaf(harvest: Harvest, context: Context, index: int) -> tuple[Any, Sequence[Axis]]:
+            reached = {key: levels for key, each in keys.items() if (levels := each.levels[index]) is not None}
+            if not reached:
+                return None, ()
+            parts = [_arranged(harvest[key][index], enclosure, levels)[0] for key, levels in reached.items()]
+            value, levels = functools.reduce(jnp.add, parts), next(iter(reached.values()))
+            leading = enclosure.leading_axes(levels)
             if self.reducing is None:
                 return value, leading
-            whole = sum(_bytes(part, enclosure.axes) for part, _ in parts)
+            whole = sum(_bytes(part, enclosure.axes) for part in parts)
             self.temporary[f"{item}, whose parts are stored whole until they are summed"] += whole
-            mask, step = _arranged(harvest[row_keys[levels]], enclosure, levels)
+            (mask, step), _ = _arranged(harvest[row_keys[levels]], enclosure, levels)
             extras = self.extras(self.request.asked, item.node, item.attribute, context)
             by_row = {"step": step} if "step" in extras else {}
-            value = reduce_leaf(self.reducing, value, leading, str(item), extras, by_row)
-            return masked(mask, value) if self._is_conditional(first.record) else value, leading
+            value = reduce_leaf(self.reducing, value, len(leading), str(item), extras, by_row)
+            return masked(mask, value) if first.record.is_conditional else value, leading
 
-        return lambda harvest, context: [leaf(harvest, context, index) for index in range(len(first.levels))]
+        def assemble(harvest: Harvest, context: Context) -> list[Any]:
+            return [leaf(harvest, context, index) for index in range(len(first.levels))]
 
-    @staticmethod
-    def _is_conditional(record: RecordRef) -> bool:
-        return bool(record.enclosure.in_branch or record.enclosure.in_while or record.mark.guards)
+        return _Output(item, first.record.mark.template, assemble)
 
-    def _plan_ran(self, node: Node, record: RecordRef) -> _Output:
+    def _plan_ran(self, node: Node, record: RecordRef) -> None:
         layout = LeafLayout.of_value(record)
-        key = self._harvest(
-            record, lambda operands, _: layout.mask(operands, layout.all_levels), self.plan.chosen_steps(node, record)
-        )
-        return self._leading_only("ran", node, key, record.enclosure, layout.all_levels)
+        self._plan_mask(Item(node, "ran", (layout,)), layout.all_levels, np.bool_)
 
     def _plan_trip_count(self, node: Node, record: RecordRef) -> None:
+        """It is the sum of the masks of the loop's steps, so it has no axis for that loop."""
         outer = dataclasses.replace(record.enclosure, axes=record.enclosure.axes[:-1])
         if problem := record.problem or self.plan.problem_with_loops(outer.loops):
             self.plan.skipped[node]["trip_counts"] = problem
             return
-        layout, levels = LeafLayout.of_value(record), record.mark.guard_levels()
-        key = self._harvest(record, lambda operands, _: layout.mask(operands, levels).astype(np.int32), None)
-        self.counters[record.position[:-2]] = key
-        self.outputs.append(self._leading_only("trip_counts", node, key, outer, levels))
+        item = Item(node, "trip_counts", (LeafLayout.of_value(dataclasses.replace(record, enclosure=outer)),))
+        self.counters[record.position[:-2]] = self._plan_mask(item, record.mark.guard_levels(), np.int32)
 
-    @staticmethod
-    def _leading_only(attribute: str, node: Node, key: int, enclosure: Enclosure, levels: Levels) -> _Output:
-        leading = len(enclosure.leading_axes(levels))
-        return _Output(
-            attribute,
-            node,
-            enclosure.axes,
-            one_or_tuple(1),
-            lambda harvest, _: [(_arranged(harvest[key], enclosure, levels), leading)],
-        )
+    def _plan_mask(self, item: Item, levels: Levels, dtype: type) -> int:
+        [layout] = item.layouts
+        key = self._harvest(item, layout.record, lambda operands, _: layout.mask(operands, levels).astype(dtype))
+        assemble = lambda harvest, _: [_arranged(harvest[key], layout.record.enclosure, levels)]
+        self.outputs.append(_Output(item, one_or_tuple(1), assemble))
+        return key
 
     def counts_steps(self, loop: Construct) -> bool:
         return "step" in self.request.asked
@@ -211,8 +191,8 @@ class Capturer(Lowering):
             is_innermost = self.innermost.setdefault(key, frame.position) == frame.position  # Those come here first.
             if key == self.counters.get(frame.position):
                 counters[key] = aval
-            elif is_innermost and key in self.chosen:
-                groups[self.chosen[key]][key] = aval
+            elif is_innermost and (steps := self.chosen[key]) is not None:
+                groups[steps][key] = aval
             elif loop.kind is Kind.WHILE:
                 groups[range(self.request.max_steps or 0)][key] = aval
         last = (loop.axis.size or 0) - 1 if loop.is_reversed else None
@@ -223,39 +203,32 @@ class Capturer(Lowering):
             return [self._taps(harvest, context)]
 
     def _taps(self, harvest: Harvest, context: Context) -> Taps:
-        found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
-        ranks, histograms, sizes, counts = [], [], {}, {}
-        self.temporary.clear()
-        for output in sorted(self.outputs, key=lambda output: output.node.order):
-            holes, edges = without_edges(output.assemble(harvest, context))
-            value = output.template.present([part for part, _ in holes])
-            leading = {id(array): count for part, count in holes for array in jax.tree.leaves(part)}
-            found[output.attribute][output.node.path] = value
-            arrays = jax.tree.leaves(value)
-            own = tuple(jnp.ndim(array) - leading.get(id(array), 0) for array in arrays)
-            ranks.append((output.attribute, output.node.path, own))
-            histograms += [
-                (output.attribute, output.node.path, index, edges[id(array)])
-                for index, array in enumerate(arrays)
-                if id(array) in edges
-            ]
-            counts[output.attribute, output.node] = [leading.get(id(array), 0) for array in arrays]
-            sizes[f"{output.attribute}[{output.node.path!r}]"] = sum(_bytes(array, output.axes) for array in arrays)
+        clock = Clock(self.plan, self.loops, [output.item for output in self.outputs])
+        entries, sizes = [], {}
+        for output in sorted(self.outputs, key=lambda output: output.item.node.order):
+            item, holes = output.item, output.assemble(harvest, context)
+            parts = [jax.tree.map(functools.partial(_described, axes), part, is_leaf=is_binned) for part, axes in holes]
+            value = output.template.present([jax.tree.map(lambda each: each.array, part) for part in parts])
+            by_identity = {id(each.array): each for each in jax.tree.leaves(parts)}
+            arrays = [by_identity.get(id(array), Described(array)) for array in jax.tree.leaves(value)]
+            entries.append(Entry(item.attribute, item.node.path, value, arrays, clock.timing(item)))
+            sizes[str(item)] = sum(_bytes(each.array, item.layouts[0].record.enclosure.axes) for each in arrays)
         _check_size({**sizes, **self.temporary}, self.request.max_bytes)
         skipped = [(node.path, *entry) for node, reasons in self.plan.skipped.items() for entry in reasons.items()]
-        paths = tuple(node.path for node in self.plan.sites)
-        aliases = {node.path: node.alias for node in self.plan.sites if node.alias}
         summary = Summary(
-            paths=paths,
+            paths=tuple(node.path for node in self.plan.sites),
             skipped=tuple(skipped),
             reduced=self.request.reduce is not None,
-            ranks=tuple(ranks),
-            histograms=tuple(histograms),
-            timings=timings(self.plan, self.loops, counts),
             roots=roots(self.plan),
-            aliases=tuple(aliases.items()),
+            aliases=tuple((node.path, alias) for node in self.plan.sites if (alias := node.alias)),
         )
-        return Taps(**{attribute: PathMap(values, aliases) for attribute, values in found.items()}, _summary=summary)
+        return assembled(entries, summary)
+
+
+def _described(leading: Sequence[Axis], leaf: Any) -> Described:
+    letters = "".join("l" if axis.kind in LOOPS else "b" for axis in leading)
+    array, edges = (leaf.counts, leaf.edges) if is_binned(leaf) else (leaf, ())
+    return Described(array, len(leading), letters, edges)
 
 
 def _bytes(array: Any, axes: Sequence[Axis]) -> int:

@@ -94,7 +94,7 @@ class Patcher(Lowering):
         return self.options.call("replacements", _replacements)
 
     def _plan(self, keyword: str, node: Node, change: int) -> None:
-        slot = "inputs" if keyword == "inputs" else node.main_slot
+        slot = "inputs" if keyword == "inputs" else node.call.main_slot
         _refuse(keyword, node, node.problem_with(slot))
         record, what = node.values[slot], f"The `{keyword}` edit of {node.path!r}"
         _refuse(keyword, node, gaps.borrowed(record.mark.borrowed, slot) if record.mark.borrowed else None)

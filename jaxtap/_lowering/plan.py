@@ -171,13 +171,15 @@ class Plan:
         is_bounded = self.request.max_steps is not None or self.request.streams
         return None if is_bounded or all(axis.kind is Kind.SCAN for axis in loops) else gaps.UNBOUNDED
 
-    def chosen_steps(self, node: Node, record: RecordRef) -> Sequence[int] | None:
-        """The steps of a record's innermost loop that `steps` keeps."""
-        loops, choice = record.enclosure.loops, self.request.steps
-        if choice is None or not loops:
+    def chosen_steps(self, item: Item) -> Sequence[int] | None:
+        """The steps of an item's innermost loop that `steps` keeps, if not all."""
+        loops, choice = item.layouts[0].record.enclosure.loops, self.request.steps
+        if choice is None or not loops or item.attribute == "trip_counts":
             return None
         length = loops[-1].size
-        return choice.in_while(self.request.max_steps) if length is None else choice.in_scan(length, repr(node.path))
+        return (
+            choice.in_while(self.request.max_steps) if length is None else choice.in_scan(length, repr(item.node.path))
+        )
 
 
 def _likeness(node: Node) -> Hashable:
@@ -202,7 +204,7 @@ def make_plan(survey: Survey, request: Request, probing: Probing | None = None) 
             "Use jaxtap.grad_with_taps(loss), or transform a function that calls jax.grad."
         )
     for node in sites:
-        for slot in node.slots:
+        for slot in _slots(node):
             problem = plan.problem_with(node.values[slot]) if slot in node.values else node.problem_with(slot)
             for attribute in (slot, ADJOINT_OF[slot]) if has_adjoints else (slot,):
                 if attribute not in request.attributes:
@@ -217,6 +219,12 @@ def make_plan(survey: Survey, request: Request, probing: Probing | None = None) 
                     _plan_adjoint(plan, node, slot, probing)
     _report(plan, by_entry)
     return plan
+
+
+def _slots(node: Node) -> list[str]:
+    """The values that a site of its kind has. A module without weights lacks nothing."""
+    inputs = [] if node.call.kind in ("loop", "tag") else ["inputs"]
+    return [node.call.main_slot, *inputs, *(["weights"] if "weights" in node.values else [])]
 
 
 def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) -> None:

@@ -6,7 +6,6 @@ layer has a tangent, and its adjoint is computed.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,7 +39,7 @@ class _Prober(Interpreter):
         mark = eqn.params["mark"] if marks.is_mark(eqn) else None
         if mark is not None and mark.phase == "value" and (mark.call, mark.slot) in self.probed:
             probe = [frame.context.operands] if eqn.primitive is marks.gate_p else []
-            mark = dataclasses.replace(mark, instance=self.instances.get(frame.position))
+            mark = mark.replace(instance=self.instances.get(frame.position))
             return bind(eqn, [*args, *probe], {"mark": mark})
         if operands := self.detached.get(frame.position):
             args = replaced(args, operands, [jax.lax.stop_gradient(args[index]) for index in operands])

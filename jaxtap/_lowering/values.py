@@ -159,7 +159,7 @@ class LeafLayout:
             array, lanes = present.get(index) or (compat.zeros(mark.avals[index]), (None,) * len(levels))
             array = widen(lanes_first(settled(array), lanes), levels_of(lanes), levels, mark.sizes)
             leaf = reduce_leaf(options, array, sum(levels), site, extras)
-            leaves.append(masked(self.mask(operands, levels), leaf) if mark.guards else leaf)
+            leaves.append(masked(self.mask(operands, levels), leaf) if mark.has_guards else leaf)
         return leaves
 
 

@@ -18,7 +18,7 @@ from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
 from jaxtap._api.wrapping import wraps
-from jaxtap._frontends.observe import is_stateful
+from jaxtap._frontends.values import is_stateful
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Frame, Staged, stage
 from jaxtap._interpreter.dispatch import Executable

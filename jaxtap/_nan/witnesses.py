@@ -57,10 +57,14 @@ def with_witnesses(survey: Survey, sites: Sequence[Node], *, inf: bool) -> Stage
     """The program with more results, which are not finite if a value, adjoint or weight adjoint of `sites` is not."""
     records, unseen = [], {}
     for node in sites:
-        if problem := node.problem_with(node.main_slot):
+        if problem := node.problem_with(node.call.main_slot):
             unseen[node.path] = problem
         else:
-            records += [node.values[node.main_slot], *node.adjoints[node.main_slot], *node.adjoints["weights"]]
+            records += [
+                node.values[node.call.main_slot],
+                *node.adjoints[node.call.main_slot],
+                *node.adjoints["weights"],
+            ]
     if unseen:
         message = f"jaxtap.find_nan cannot look at {listed(unseen, 4)}: {next(iter(unseen.values()))}."
         if not records:

@@ -37,8 +37,9 @@ def noting_histograms() -> Iterator[dict[int, Binned]]:
         _made.reset(token)
 
 
-def without_edges(tree: Any) -> tuple[Any, dict[int, tuple[float, ...]]]:
-    """A tree with bare counts, and their edges by their identity."""
-    leaves, structure = jax.tree.flatten(tree, lambda node: isinstance(node, Binned))
-    edges = {id(leaf.counts): leaf.edges for leaf in leaves if isinstance(leaf, Binned)}
-    return structure.unflatten([leaf.counts if isinstance(leaf, Binned) else leaf for leaf in leaves]), edges
+def is_binned(value: object) -> bool:
+    return isinstance(value, Binned)
+
+
+def without_edges(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.counts if is_binned(leaf) else leaf, tree, is_leaf=is_binned)

@@ -12,7 +12,6 @@ a run of equations under one scope or as one equation. With each equation's name
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -47,12 +46,12 @@ from jaxtap._sites.carries import user_carry
 from jaxtap._sites.custom_rules import closed_over, trace_rule
 from jaxtap._sites.derived import with_derived_values_anew
 from jaxtap._sites.enclosures import Enclosure, locate
-from jaxtap._sites.labels import Call, Label, hidden
+from jaxtap._sites.labels import Call, Label, hidden, with_role
 from jaxtap._sites.requests import Requests, is_alias, is_request
 from jaxtap._sites.session import Needs
 from jaxtap._sites.solvers import as_forward_solve
 from jaxtap._sites.spans import Span, computed, find_spans, free_variables, last_readers
-from jaxtap._sites.trees import cut, is_array_type, joined, one_or_tuple
+from jaxtap._sites.trees import cut, is_array_type, joined
 from jaxtap._sites.unreachable import deferred_body, may_defer_a_body
 from jaxtap._sites.weights import with_weights_first
 from jaxtap._sites.work import Work, site_of
@@ -71,7 +70,7 @@ class Annotator(Interpreter):
         self.shadowed: dict[Span, dict[Var, Value]] = {}  # Inputs as they are outside their scope.
 
     def evaluate(self, program: Staged, args: Sequence[Value] = (), frame: Frame | None = None) -> Any:
-        with jax.named_scope(Label("jaxtap", role="marked")):
+        with with_role("marked"):
             return super().evaluate(program, args, frame)
 
     def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
@@ -127,11 +126,11 @@ class Annotator(Interpreter):
         others = [var.aval for var in variables if not isinstance(var.aval, ShapedArray)]
         variables = [var for var in variables if is_array_type(var.aval)]
         values, call = env.read(variables), self.labels[id(span.scope.entry)].name.call
-        mark = marks.new_mark(call, slot, one_or_tuple(len(values)), values, span.scope.vmaps)
+        mark = marks.new_mark(call, slot, values, vmaps=span.scope.vmaps)
         if others:
             mark = mark.lacking(gaps.hides_arrays(type(others[0]).__name__))
         elif slot == "intermediates" and not values:
-            mark = dataclasses.replace(mark, problem=gaps.UNUSED_SCOPE)
+            mark = mark.replace(problem=gaps.UNUSED_SCOPE)
         with self.source(near, span.scope.depth + 1):
             env.write(variables, self._mark(mark, values, frame))
 
@@ -157,7 +156,7 @@ class Annotator(Interpreter):
         # A mask that a `vmap` had batched before jaxtap was called cannot be lined up with the value's axes.
         masks = [guard for guard in frame.context.guards if guard.ndim == 0]
         unbatched = (None,) * len(mark.sizes)
-        return dataclasses.replace(mark, lanes=(*mark.lanes, *[unbatched] * len(masks))), masks
+        return mark.replace(lanes=(*mark.lanes, *[unbatched] * len(masks))), masks
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         if marks.is_mark(eqn):
@@ -186,7 +185,7 @@ class Annotator(Interpreter):
         """A scope that keeps sites from vanishing where this pass cannot go."""
         if construct.kind is Kind.OPAQUE and enclosure.markable and self.work.is_within(construct, markable=True):
             # A transformation may put the user's rule in its place, as `vmap` does with a `custom_vmap`.
-            return jax.named_scope(Label("jaxtap", role="unmarked"))
+            return with_role("unmarked")
         if enclosure.markable and (body := deferred_body(eqn)) is not None:
             label = Label(construct.name, role="silent")
             label.body = body
@@ -201,7 +200,7 @@ class Annotator(Interpreter):
             return super().equation(eqn, args, frame)
         if call.kind == "loop":
             self.loops[frame.position] = call
-            with jax.named_scope(Label(call.name, call, "silent")):
+            with call.scope():
                 return super().equation(eqn, args, frame)
         if call.kind == "op" and self.needs.inputs:
             own = slice(construct.consts, None)  # Without what a custom function closes over.
@@ -227,8 +226,8 @@ class Annotator(Interpreter):
         """Marks the arrays among an equation's operands or results."""
         indices = [index for index, atom in enumerate(atoms) if is_array_type(atom.aval)]
         leaves = [values[index] for index in indices]
-        mark = marks.new_mark(call, slot, one_or_tuple(len(leaves)), leaves, len(self.enclosures[frame.position].vmaps))
-        with jax.named_scope(Label(call.name, call, "silent")):
+        mark = marks.new_mark(call, slot, leaves, vmaps=len(self.enclosures[frame.position].vmaps))
+        with call.scope():
             return replaced(values, indices, self._mark(mark, leaves, frame))
 
     def carry(self, loop: JaxprEqn, carry: list[Value], frame: Frame) -> list[Value]:
@@ -240,7 +239,7 @@ class Annotator(Interpreter):
         if others:
             indices, template = cut(template.fill(indices), lambda i: isinstance(jax.typeof(carry[i]), ShapedArray))
         leaves = [carry[index] for index in indices]
-        mark = marks.new_mark(self.loops[position], "carries", template, leaves, len(self.enclosures[position].vmaps))
+        mark = marks.new_mark(self.loops[position], "carries", leaves, template, len(self.enclosures[position].vmaps))
         if others:
             mark = mark.lacking(gaps.hides_arrays(type(others[0]).__name__))
         own_mask = [frame.context.guards[-1]] if self.constructs[position].is_batched_loop else []
@@ -297,7 +296,7 @@ def _laid_out_like(predicate: Value, mark: marks.MarkParams) -> marks.MarkParams
     count = predicate.ndim
     avals = tuple(aval.update(shape=aval.shape[count:], sharding=None) for aval in mark.avals)
     lanes = (tuple(range(count)),) * (len(avals) + 1)  # The predicate is its first guard.
-    return dataclasses.replace(mark, sizes=predicate.shape, names=(None,) * count, avals=avals, lanes=lanes)
+    return mark.replace(sizes=predicate.shape, names=(None,) * count, avals=avals, lanes=lanes)
 
 
 def annotate(program: Staged, annotator: Annotator, guards: tuple[Value, ...] = ()) -> Staged:

@@ -10,7 +10,6 @@ give it no gradient. So the call says which values its module holds, and they ar
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -105,8 +104,8 @@ def _without(lost: set[Var], eqn: JaxprEqn) -> JaxprEqn:
     """One of a call's marks, given that some uses of the weights in `lost` are out of its reach."""
     mark: marks.MarkParams = eqn.params["mark"]
     if mark.slot == "variables":
-        mark = dataclasses.replace(mark, problem=gaps.DERIVED_BEFORE)
+        mark = mark.replace(problem=gaps.DERIVED_BEFORE)
     elif mark.slot == "weights":
         gated = tuple(index for index in mark.gated if not _variables([eqn.invars[index]]) & lost)
-        mark = dataclasses.replace(mark, gated=gated)
+        mark = mark.replace(gated=gated)
     return eqn.replace(params={"mark": mark})

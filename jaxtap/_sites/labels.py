@@ -1,11 +1,15 @@
-"""Calls, and the named scopes that stand for them in a jaxpr."""
+"""The record of a site, and the named scopes that stand for it in a jaxpr.
+
+When `model.embed.attend(x)` is traced, it makes a `Call` of the kind "module" with the address `("model", "embed")`.
+The label around its equations and each of its marks refer to that object, so every later step reads the same facts.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 
@@ -16,26 +20,57 @@ Address = tuple[str, ...]
 Role = Literal["name", "silent", "marked", "unmarked", "hidden", "recomputed", "condition"]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+def with_method(address: Address, method: str) -> Address:
+    return address if method == "__call__" else (*address[:-1], f"{address[-1]}.{method}")
+
+
+def relative(address: Address, outer: Address) -> str:
+    """The part of an address that the enclosing module's does not spell already. That may end in a method."""
+    shared = 0
+    for own, other in zip(address[:-1], outer, strict=False):
+        if own not in (other, other.rpartition(".")[0]):
+            break
+        shared += 1
+    return "/".join(address[shared:])
+
+
+@dataclasses.dataclass(eq=False)
 class Call:
-    """One traced run of a site. It gets its path later, from where it lies in the jaxpr."""
+    """What is known of one traced run of a site. The survey adds only where a program evaluates it."""
 
     kind: str  # A `Site.kind`, or "group" for a path component that is no site.
     name: str
-    module_type: type | None = None
-    # For modules, by the depth of each session that was tracing. Where one is missing, it was a helper method.
-    addresses: Mapping[int, Address] | None = None
-    is_init: bool = False  # A module's call that makes its variables.
     is_unlisted: bool = False  # Only a pattern that asks for it sees it: a library's function, or a loop within JAX.
     is_from_jax: bool = False  # A call of one of JAX's own functions.
+
+    # For a module.
+    module_type: type | None = None
+    method: str = "__call__"
+    # By the depth of each session that was tracing. Where one is missing, it was a helper method.
+    addresses: Mapping[int, Address] | None = None
+    is_init: bool = False  # Whether it makes the module's variables.
+    # Only until the method returns, since they may hold tracers.
+    module: Any = None
+    function: Any = None
 
     @property
     def is_in_paths(self) -> bool:
         """Whether it is a component of the paths of the sites within it."""
         return self.kind not in ("loop", "op", "call")
 
-    def address(self, depth: int) -> Address | None:
-        return (self.name,) if self.addresses is None else self.addresses.get(depth)
+    @property
+    def main_slot(self) -> str:
+        return "carries" if self.kind == "loop" else "intermediates"
+
+    def address(self, depth: int) -> Address:
+        """With its method, as the session of that depth knows it. Empty if it is no site there."""
+        if self.addresses is None:
+            return (self.name,)
+        return with_method(self.addresses[depth], self.method) if depth in self.addresses else ()
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        """A scope for its marks, which leaves no name in the finished program."""
+        return jax.named_scope(Label(self.name, self, "silent"))
 
 
 class Label(str):
@@ -60,12 +95,11 @@ class Label(str):
         label.call, label.role = call, role
         return label
 
-    @classmethod
-    def group(cls, name: str) -> Label:
-        """A path component that is no site, for user code that jaxtap adds to a marked program."""
-        return cls(name, Call("group", name), "unmarked")
+
+def with_role(role: Role) -> contextlib.AbstractContextManager[object]:
+    return jax.named_scope(Label("jaxtap", role=role))
 
 
 def hidden() -> contextlib.AbstractContextManager[object]:
     """A scope for jaxtap's own operations, in which an enclosing jaxtap call finds no sites."""
-    return jax.named_scope(Label("jaxtap", role="hidden"))
+    return with_role("hidden")

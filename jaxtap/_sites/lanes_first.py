@@ -4,7 +4,6 @@ Left to itself, JAX puts that axis wherever is cheapest: `vmap(lambda x: w @ x)`
 a gate whose batching rule moves it.
 """
 
-import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -15,16 +14,13 @@ from jaxtap._interpreter.constructs import Construct, Kind
 from jaxtap._interpreter.core import Frame, Interpreter, Value
 from jaxtap._sites import marks
 from jaxtap._sites.labels import Call
-from jaxtap._sites.trees import is_inexact, one_or_tuple
+from jaxtap._sites.trees import is_inexact
 
 _CALL = Call("group", "lanes first")
 
 
 def _in_front(value: Value) -> Value:
-    if not is_inexact(jax.typeof(value)):
-        return value
-    mark = dataclasses.replace(marks.new_mark(_CALL, "inputs", one_or_tuple(1), [value]), phase="front")
-    return marks.gate_p.bind(value, mark=mark)[0]
+    return marks.lone_gate(_CALL, value, "front") if is_inexact(jax.typeof(value)) else value
 
 
 class LanesFirst(Interpreter):

@@ -24,7 +24,7 @@ from jaxtap._interpreter.core import replaced
 from jaxtap._interpreter.effect import stay_in_loop, tap_effect
 from jaxtap._sites import gaps
 from jaxtap._sites.labels import Call
-from jaxtap._sites.trees import Template, is_inexact
+from jaxtap._sites.trees import Template, is_inexact, one_or_tuple
 
 # For each enclosing `vmap`, outermost first: the axis of an operand that it maps, or `None`.
 Lanes = tuple[int | None, ...]
@@ -67,8 +67,8 @@ class MarkParams:
     times_linearized: int = 0  # How often linearization has put it on the primal side.
 
     @property
-    def guards(self) -> int:
-        return len(self.lanes) - len(self.present)
+    def has_guards(self) -> bool:
+        return len(self.lanes) > len(self.present)
 
     def guard_levels(self) -> Levels:
         """The `vmap`s that batch any of the guards."""
@@ -79,9 +79,12 @@ class MarkParams:
         lanes = self.lanes[: len(self.present)]
         return tuple(union(len(self.sizes), [levels_of(each), self.guard_levels()]) for each in lanes)
 
+    def replace(self, **changes: Any) -> MarkParams:
+        return dataclasses.replace(self, **changes)
+
     def lacking(self, reason: str) -> MarkParams:
         """The parameters for a value with a part that cannot be captured, such as a ref or a hijax value."""
-        return dataclasses.replace(self, caveat=reason) if self.present else dataclasses.replace(self, problem=reason)
+        return self.replace(caveat=reason) if self.present else self.replace(problem=reason)
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
         """Leaves, guards and probes."""
@@ -91,7 +94,7 @@ class MarkParams:
     def keep(self, indices: Sequence[int], **changes: Any) -> MarkParams:
         """The parameters for some of the present leaves."""
         lanes = tuple(self.lanes[i] for i in indices) + self.lanes[len(self.present) :]
-        return dataclasses.replace(self, present=tuple(self.present[i] for i in indices), lanes=lanes, **changes)
+        return self.replace(present=tuple(self.present[i] for i in indices), lanes=lanes, **changes)
 
     def __repr__(self) -> str:
         return f"{self.call.name}:{self.slot}:{self.phase}"
@@ -122,11 +125,18 @@ def insert(mark: MarkParams, leaves: Sequence[Any], guards: Sequence[Any] = ()) 
     return leaves
 
 
-def new_mark(call: Call, slot: str, template: Template, leaves: Sequence[Any], vmaps: int = 0) -> MarkParams:
+def new_mark(
+    call: Call, slot: str, leaves: Sequence[Any], template: Template | None = None, vmaps: int = 0
+) -> MarkParams:
     """The parameters for a whole value, which `vmaps` enclosing `vmap`s have batched already."""
     every, unknown = tuple(range(len(leaves))), (None,) * vmaps
-    avals = tuple(map(jax.typeof, leaves))
-    return MarkParams(call, slot, template.emptied(), avals, every, (unknown,) * len(leaves), unknown, gated=every)
+    template, avals = template.emptied() if template else one_or_tuple(len(leaves)), tuple(map(jax.typeof, leaves))
+    return MarkParams(call, slot, template, avals, every, (unknown,) * len(leaves), unknown, gated=every)
+
+
+def lone_gate(call: Call, value: Any, phase: Literal["alias", "front"]) -> Any:
+    """A gate that no record follows."""
+    return gate_p.bind(value, mark=new_mark(call, "inputs", [value]).replace(phase=phase))[0]
 
 
 def _identity(*operands: Any, mark: MarkParams) -> list[Any]:
@@ -182,9 +192,7 @@ def _batched(mark: MarkParams, vmap: Any, dims: Sequence[int | None]) -> MarkPar
         return dim, *(axis if axis is None or dim is None else axis + (axis >= dim) for axis in lanes)
 
     lanes, spmd = tuple(map(shifted, mark.lanes, dims)), mark.spmd or vmap.spmd_name is not None
-    return dataclasses.replace(
-        mark, lanes=lanes, sizes=(vmap.size, *mark.sizes), names=(vmap.name, *mark.names), spmd=spmd
-    )
+    return mark.replace(lanes=lanes, sizes=(vmap.size, *mark.sizes), names=(vmap.name, *mark.names), spmd=spmd)
 
 
 def _gate_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, mark: MarkParams) -> tuple[Any, Any]:
@@ -222,9 +230,9 @@ def _record_partial_eval(trace: Any, *operands: Any, mark: MarkParams) -> list[A
     if compat.is_hoisting():
         return stay_in_loop(trace, record_p, tracers, {"mark": mark})
     if all(tracer.is_known() for tracer in tracers):
-        mark = dataclasses.replace(mark, times_linearized=mark.times_linearized + 1)
+        mark = mark.replace(times_linearized=mark.times_linearized + 1)
     else:
-        tracers, mark = [True], dataclasses.replace(mark, present=(), lanes=(), problem=gaps.DEPENDS_ON_TANGENTS)
+        tracers, mark = [True], mark.replace(present=(), lanes=(), problem=gaps.DEPENDS_ON_TANGENTS)
     return trace.default_process_primitive(record_p, tracers, {"mark": mark})
 
 

@@ -6,7 +6,6 @@ returned an array from its closure, the readers of the result cannot be told fro
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 
 from jax.extend.core import JaxprEqn, Literal, Var
@@ -51,7 +50,7 @@ class Requests:
         """The parameters for the mark that takes a request's place."""
         mark: marks.MarkParams = request.params["mark"]
         if mark.slot == "weights":  # `weights.py` has decided.
-            return dataclasses.replace(mark, phase="value")
+            return mark.replace(phase="value")
         atoms = mark.split(request.invars)[0]
         constants = {index: atom.val for index, atom in enumerate(atoms) if isinstance(atom, Literal)}
         constants |= dict(mark.constants)
@@ -64,6 +63,4 @@ class Requests:
         variables = [index for index in mark.present if index not in constants]
         gated = tuple(index for index in variables if can_pass_gate(atoms[index]))
         borrowed = tuple(index for index in variables if index not in gated)
-        return dataclasses.replace(
-            mark, phase="value", gated=gated, borrowed=borrowed, constants=tuple(constants.items())
-        )
+        return mark.replace(phase="value", gated=gated, borrowed=borrowed, constants=tuple(constants.items()))

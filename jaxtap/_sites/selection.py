@@ -22,7 +22,7 @@ Where = Entry | Iterable[Entry] | None
 
 
 def describe(node: Node) -> Site:
-    record = node.values.get(node.main_slot)
+    record = node.values.get(node.call.main_slot)
     shape = None if record is None or record.problem else _shape(record)
     source = (node.eqn and user_line(node.eqn, with_column=True)) or definition(node.call.module_type)
     return Site(node.path, node.call.kind, node.call.module_type, shape, source)

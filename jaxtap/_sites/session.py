@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxtap._interpreter import compat
+from jaxtap._sites.labels import Call
 
 
 class Needs(NamedTuple):
@@ -43,6 +44,7 @@ class Session:
     # Set while a library traces only to analyse dependencies, which a record would upset.
     muted: bool = False
     differentiations: int = 0  # How many of the user's are running. Only the outermost session counts them.
+    running: list[Call] = dataclasses.field(default_factory=list)  # The modules' calls that have not returned yet.
     # Each front end's own state.
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
 

@@ -25,7 +25,7 @@ from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, construct_of
 from jaxtap._interpreter.core import Position, Staged
 from jaxtap._sites import gaps, marks
 from jaxtap._sites.enclosures import Enclosure, walk
-from jaxtap._sites.labels import Address, Call, Label
+from jaxtap._sites.labels import Call, Label, relative
 from jaxtap._sites.session import Session
 from jaxtap._sites.work import site_of
 
@@ -40,14 +40,21 @@ class RecordRef:
     gate: Position | None
     problem: str | None
 
+    @property
+    def is_conditional(self) -> bool:
+        return self.enclosure.in_branch or self.enclosure.in_while or self.mark.has_guards
+
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """A path component. It is a site if it has a value or a problem."""
+    """Where a program evaluates a call. A jitted function that is traced once and called twice gives it two.
+
+    It is a path component, and a site if it has a value or a problem.
+    """
 
     call: Call
     parent: Node | None
-    address: Address
+    name: str  # Its component, before it is numbered.
     eqn: JaxprEqn | None = None  # For its source line.
     backward: bool = False
     path: str = ""
@@ -60,18 +67,8 @@ class Node:
     ambiguous: bool = False  # Some adjoint belongs to this call or to a twin.
 
     @property
-    def main_slot(self) -> str:
-        return "carries" if self.call.kind == "loop" else "intermediates"
-
-    @property
     def finished(self) -> bool:
-        return self.main_slot in self.values
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        if self.call.kind in ("loop", "tag"):
-            return (self.main_slot,)
-        return (self.main_slot, "inputs", "weights") if "weights" in self.values else (self.main_slot, "inputs")
+        return self.call.main_slot in self.values
 
     def lineage(self) -> list[Node]:
         """The components of its path, outermost first."""
@@ -100,21 +97,6 @@ class Node:
         if slot in self.values:
             return self.values[slot].problem
         return self.problem or gaps.TRACED_BEFORE
-
-    @property
-    def name(self) -> str:
-        """The part of the address that the enclosing module does not spell already."""
-        module = self.parent
-        while module is not None and module.call.kind != "module":
-            module = module.parent
-        shared = 0
-        if module is not None and self.call.kind == "module":
-            while shared < min(len(self.address) - 1, len(module.address)):
-                # The module's own name may end in its entry method, as `embed.attend` does.
-                if self.address[shared] not in (module.address[shared], module.address[shared].rpartition(".")[0]):
-                    break
-                shared += 1
-        return "/".join(self.address[shared:])
 
 
 def _repeats(record: RecordRef, first: RecordRef | None) -> bool:
@@ -201,7 +183,7 @@ class Survey:
         if call is not None or has_plain_scope:
             parent = self._resolve(enclosure, eqn, None)
             if call is not None and (call.kind != "loop" or not call.is_unlisted):
-                node = self._add(call, parent, (call.name,), eqn)
+                node = self._add(call, parent, eqn)
                 node.problem = enclosure.problem or gaps.DIFFERENTIATED_BEFORE
                 self._touch(node, enclosure)
 
@@ -212,7 +194,7 @@ class Survey:
             return
         is_part_of_an_op = call.kind == "op" and enclosure.in_jax_function
         is_unasked_loop = call.kind == "loop" and call.is_unlisted and self._asked_through(enclosure) is None
-        if enclosure.hidden or is_part_of_an_op or is_unasked_loop or call.address(self.session.depth) is None:
+        if enclosure.hidden or is_part_of_an_op or is_unasked_loop or not call.address(self.session.depth):
             return
         if eqn.primitive is marks.gate_p:
             if mark.phase != "value" or mark.present == mark.gated:  # Differentiation may have split it.
@@ -262,7 +244,7 @@ class Survey:
                 assert name.call is not None
                 node = self._node_of_call(name.call, parent, enclosure, recorded)
             elif (node := self._plain.get((parent, id(scope.entry)))) is None:
-                node = self._add(Call("scope", name), self._parent_for_new(parent, enclosure), (name,), eqn)
+                node = self._add(Call("scope", name), self._parent_for_new(parent, enclosure), eqn)
                 node.problem = enclosure.problem or gaps.DIFFERENTIATED_BEFORE
                 self._plain[parent, id(scope.entry)] = node
             if node is not None and node.call.is_in_paths:
@@ -274,9 +256,9 @@ class Survey:
     def _node_of_call(
         self, call: Call, parent: Node | None, enclosure: Enclosure, recorded: Call | None
     ) -> Node | None:
-        address, known = call.address(self.session.depth), self._instances[call]
-        if address is None:
+        if not call.address(self.session.depth):
             return None
+        known = self._instances[call]
         # A finished call's scope comes up again around its adjoints, which belong to it. If it comes up in the forward
         # pass, its jaxpr is being evaluated a second time, and that is another site.
         repeats = recorded is not None and (call is recorded or not enclosure.transposes)
@@ -287,7 +269,7 @@ class Survey:
                 parent = self._instances[function][-1]
             elif call.kind != "tag":
                 parent = self._parent_for_new(parent, enclosure)
-            known.append(self._add(call, parent, address))
+            known.append(self._add(call, parent))
             known[-1].backward = bool(enclosure.transposes)
         return known[-1]
 
@@ -301,12 +283,14 @@ class Survey:
         if not enclosure.transposes or (parent is not None and parent.backward):
             return parent
         if parent not in self._backward:
-            self._backward[parent] = self._add(Call("group", "backward"), parent, ("backward",))
+            self._backward[parent] = self._add(Call("group", "backward"), parent)
             self._backward[parent].backward = True
         return self._backward[parent]
 
-    def _add(self, call: Call, parent: Node | None, address: Address, eqn: JaxprEqn | None = None) -> Node:
-        self._nodes.append(Node(call, parent, address, eqn, backward=parent is not None and parent.backward))
+    def _add(self, call: Call, parent: Node | None, eqn: JaxprEqn | None = None) -> Node:
+        modules = [node.call for node in parent.lineage() if node.call.kind == "module"] if parent else []
+        name = relative(call.address(self.session.depth), modules[-1].address(self.session.depth) if modules else ())
+        self._nodes.append(Node(call, parent, name, eqn, backward=parent is not None and parent.backward))
         return self._nodes[-1]
 
     def _touch(self, node: Node, enclosure: Enclosure) -> None:

@@ -27,7 +27,7 @@ from jaxtap._interpreter.effect import tap_effect
 from jaxtap._sites import kept_values, session
 from jaxtap._sites.annotate import Annotator, annotate
 from jaxtap._sites.enclosures import Enclosure
-from jaxtap._sites.labels import Label, hidden
+from jaxtap._sites.labels import with_role
 from jaxtap._sites.lanes_first import LanesFirst
 from jaxtap._sites.repeats import Repeats
 from jaxtap._sites.replacing import Replacements, Shared
@@ -58,7 +58,7 @@ class _Replay(Annotator):
         return own + self.caller if own is not None and len(self.environments) == 1 else own
 
     def moved_condition(self, *, is_first: bool) -> contextlib.AbstractContextManager[object]:
-        return hidden() if is_first else jax.named_scope(Label("jaxtap", role="condition"))
+        return with_role("hidden" if is_first else "condition")
 
     def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
         super().equations(jaxpr, env, frame)

@@ -10,7 +10,6 @@ a call leaves an *opening* as it starts and a request as it returns, and the req
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 from jax.extend.core import JaxprEqn, Literal
@@ -60,4 +59,4 @@ def _followed(request: JaxprEqn, call: Sequence[JaxprEqn]) -> tuple[int, ...]:
 def _gating(request: JaxprEqn, gated: tuple[int, ...]) -> JaxprEqn:
     mark: marks.MarkParams = request.params["mark"]
     borrowed = tuple(index for index in mark.present if index not in gated)
-    return request.replace(params={"mark": dataclasses.replace(mark, gated=gated, borrowed=borrowed, constants=())})
+    return request.replace(params={"mark": mark.replace(gated=gated, borrowed=borrowed, constants=())})

@@ -5,7 +5,6 @@ This is version 1 of the format in docs/files.md. Every later release must read 
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,8 +12,9 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, FlattenedIndexKey, SequenceKey
 
+from jaxtap._taps.assembly import Described, Entry, assembled
 from jaxtap._taps.containers import as_array, children, name_of
-from jaxtap._taps.contents import ATTRIBUTES, Loop, PathMap, Summary, Timing
+from jaxtap._taps.contents import ATTRIBUTES, Loop, Summary, Timing
 from jaxtap._taps.rows import Leaf, leaves, readable
 from jaxtap._taps.taps import Taps
 from jaxtap._taps.tensors import UnknownError, from_tensor, to_tensor
@@ -108,45 +108,24 @@ def _plain_key(key: Any) -> str | int:
     return name_of(key)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Stored:
-    """An array, with what the file says of its axes."""
-
-    array: Any
-    rows: int
-    axes: str
-    edges: tuple[float, ...]
-
-
 def rebuild(manifest: Mapping[str, Any], read: Callable[[str], np.ndarray]) -> Taps:
     """Undoes `describe`, given a function that reads a tensor."""
-    found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
-    ranks, histograms, timings = [], [], []
+    entries = []
     for entry in manifest["entries"]:
-        attribute, path = entry["attribute"], entry["path"]
-        if attribute not in found:
-            raise UnknownError(f"the attribute {attribute!r}")
+        if entry["attribute"] not in ATTRIBUTES:
+            raise UnknownError(f"the attribute {entry['attribute']!r}")
         stored = _value(entry["value"], read)
-        found[attribute][path] = _arrays_of(stored)
-        # A container that became a dict may have its leaves in another order for JAX, so the facts are gathered anew.
-        arrays = [leaf for leaf in jax.tree.leaves(stored) if isinstance(leaf, _Stored)]
-        ranks.append((attribute, path, tuple(leaf.array.ndim - leaf.rows for leaf in arrays)))
-        histograms += [(attribute, path, index, leaf.edges) for index, leaf in enumerate(arrays) if leaf.edges]
-        if "loops" in entry:
-            loops = tuple(map(loop_from_json, entry["loops"]))
-            timings.append((attribute, path, Timing(entry["moment"], loops, tuple(leaf.axes for leaf in arrays))))
+        timing = Timing(entry["moment"], tuple(map(loop_from_json, entry["loops"]))) if "loops" in entry else None
+        # A container that became a dict may have its leaves in another order for JAX, so they are gathered anew.
+        entries.append(Entry(entry["attribute"], entry["path"], _arrays_of(stored), jax.tree.leaves(stored), timing))
     summary = Summary(
         paths=tuple(manifest["paths"]),
         skipped=tuple((each["path"], each["attribute"], each["reason"]) for each in manifest["skipped"]),
         reduced=manifest["reduced"],
-        ranks=tuple(ranks),
-        histograms=tuple(histograms),
-        timings=tuple(timings),
         roots=tuple(manifest["roots"]),
         aliases=tuple(manifest["aliases"].items()),
     )
-    maps = {attribute: PathMap(values, manifest["aliases"]) for attribute, values in found.items()}
-    return Taps(**maps, _summary=summary)
+    return assembled(entries, summary)
 
 
 def loop_from_json(loop: Mapping[str, Any]) -> Loop:
@@ -160,7 +139,7 @@ def _value(node: Any, read: Callable[[str], np.ndarray]) -> Any:
         array = from_tensor(read(node["tensor"]), node["dtype"])
         if not len(node["axes"]) <= node["rows"] <= array.ndim:
             raise ValueError(f"the tensor {node['tensor']!r} has too few axes")
-        return _Stored(array, node["rows"], node["axes"], tuple(map(float, node.get("edges", ()))))
+        return Described(array, node["rows"], node["axes"], tuple(map(float, node.get("edges", ()))))
     if "dict" in node:
         return {key: _value(child, read) for key, child in node["dict"]}
     if "tuple" in node:
@@ -169,9 +148,9 @@ def _value(node: Any, read: Callable[[str], np.ndarray]) -> Any:
 
 
 def _arrays_of(value: Any) -> Any:
-    """Unwraps each `_Stored`. `jax.tree.map` would sort the dicts."""
+    """Unwraps each `Described`. `jax.tree.map` would sort the dicts."""
     if isinstance(value, dict):
         return {key: _arrays_of(child) for key, child in value.items()}
     if isinstance(value, tuple | list):
         return type(value)(map(_arrays_of, value))
-    return value.array if isinstance(value, _Stored) else value
+    return value.array if isinstance(value, Described) else value

@@ -1,0 +1,39 @@
+"""Puts a `Taps` together from values and what is known of their arrays, for a capture and for a file alike."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxtap._taps.contents import ATTRIBUTES, PathMap, Summary, Timing
+from jaxtap._taps.taps import Taps
+
+
+@dataclasses.dataclass(frozen=True)
+class Described:
+    array: Any
+    rows: int = 0  # How many of its axes come from loops, vmaps and meshes.
+    axes: str = ""  # What the last of those are; see `Timing.axes`.
+    edges: tuple[float, ...] = ()  # If it holds the counts of a histogram.
+
+
+class Entry(NamedTuple):
+    attribute: str
+    path: str
+    value: Any
+    arrays: Sequence[Described]  # Those of the value, in JAX's order.
+    timing: Timing | None
+
+
+def assembled(entries: Sequence[Entry], summary: Summary) -> Taps:
+    """`summary` has all that is not about single arrays."""
+    found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
+    ranks, histograms, timings = [], [], []
+    for attribute, path, value, arrays, timing in entries:
+        found[attribute][path] = value
+        ranks.append((attribute, path, tuple(each.array.ndim - each.rows for each in arrays)))
+        histograms += [(attribute, path, index, each.edges) for index, each in enumerate(arrays) if each.edges]
+        if timing is not None:
+            timings.append((attribute, path, dataclasses.replace(timing, axes=tuple(each.axes for each in arrays))))
+    summary = dataclasses.replace(summary, ranks=tuple(ranks), histograms=tuple(histograms), timings=tuple(timings))
+    aliases = dict(summary.aliases)
+    return Taps(**{attribute: PathMap(values, aliases) for attribute, values in found.items()}, _summary=summary)
