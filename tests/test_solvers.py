@@ -131,6 +131,19 @@ def test_a_site_that_a_primitive_runs_only_when_compiled_is_reported(name):
     assert any("product" in path for path in taps.skipped)
 
 
+def test_a_site_in_the_users_own_class_of_operator_is_reported():
+    class Doubling(lineax.IdentityLinearOperator):
+        def mv(self, vector):
+            return tap(2 * vector, "product")
+
+    def solve(b):
+        return lineax.linear_solve(Doubling(jax.eval_shape(lambda: b)), b, lineax.CG(1e-4, 1e-4)).value
+
+    with pytest.warns(jaxtap.JaxtapWarning, match="inside linear_solve"):
+        _, taps = jax.eval_shape(jaxtap.transform(solve), EIGENVALUES)
+    assert any(path.endswith("/product") for path in taps.skipped)
+
+
 def test_an_operator_without_a_site_is_not_reported():
     assert not jax.eval_shape(jaxtap.transform(matrix_free(lambda v: 2 * v)), EIGENVALUES)[1].skipped
 

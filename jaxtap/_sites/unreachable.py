@@ -5,34 +5,42 @@ there, but the sites must be reported. So its implementation is traced once, onl
 """
 
 import contextlib
-from types import CodeType, FunctionType
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Jaxpr
 from jaxtap._interpreter.constructs import CONSTRUCTS, LOOPS, equations_within
 from jaxtap._interpreter.core import stage
 from jaxtap._sites import marks, session
 from jaxtap._sites.labels import Label
-from jaxtap._sites.sources import directories
+from jaxtap._sites.sources import user_line
 
-_LIBRARIES = ("jax", "equinox", "lineax", "optimistix", "diffrax")
+_LIBRARIES = ("jax", "jaxlib", "jaxtap", "equinox", "lineax", "optimistix", "diffrax", "builtins", "collections")
 
 
-def _user_functions(eqn: JaxprEqn) -> set[CodeType]:
-    """Equinox's primitives keep the leaves of their arguments that are no arrays in a tuple."""
-    leaves = (leaf for param in eqn.params.values() if type(param) is tuple for leaf in param)
-    codes = (leaf.__code__ for leaf in leaves if isinstance(leaf, FunctionType))
-    return {code for code in codes if not code.co_filename.startswith(directories(_LIBRARIES))}
+def _definitions(param: Any) -> Iterator[Any]:
+    """Equinox's primitives keep their arguments' functions in a tuple, and their classes in a tree's structure."""
+    if type(param) is tuple:
+        yield from (leaf for leaf in param if isinstance(leaf, FunctionType))
+    elif isinstance(param, jax.tree_util.PyTreeDef) and (node := param.node_data()) is not None:
+        yield node[0]
+        yield from (each for child in param.children() for each in _definitions(child))
 
 
 def may_defer_a_body(eqn: JaxprEqn) -> bool:
-    return eqn.primitive not in CONSTRUCTS and bool(eqn.params) and bool(_user_functions(eqn))
+    """Whether a function or a class of the user's is among the parameters of an unknown primitive."""
+    found = (each for param in eqn.params.values() for each in _definitions(param))
+    return eqn.primitive not in CONSTRUCTS and any(
+        str(each.__module__).partition(".")[0] not in _LIBRARIES for each in found
+    )
 
 
 def deferred_body(eqn: JaxprEqn) -> Jaxpr | None:
-    """What an equation will run, if one of the user's functions makes a site there."""
+    """What an equation will run, if the user's code makes a site there."""
     if not may_defer_a_body(eqn):
         return None
 
@@ -42,10 +50,10 @@ def deferred_body(eqn: JaxprEqn) -> Jaxpr | None:
             eqn.primitive.impl(*args, **eqn.params)
 
     with contextlib.suppress(Exception):  # An implementation may need real arrays, and then it traces nothing.
-        body, functions = stage(implementation, [atom.aval for atom in eqn.invars]).jaxpr, _user_functions(eqn)
+        body = stage(implementation, [atom.aval for atom in eqn.invars]).jaxpr
         for inner, construct in equations_within(body):
             is_in_scope = any(not isinstance(entry.name, Label) for entry in inner.source_info.name_stack.stack[-1:])
             is_site = marks.is_mark(inner) or is_in_scope or construct.kind in LOOPS or bool(inner.effects)
-            if is_site and not functions.isdisjoint(compat.callers(inner)):
+            if is_site and user_line(inner, outside=_LIBRARIES):
                 return body
     return None
