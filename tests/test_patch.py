@@ -776,3 +776,38 @@ def test_what_an_edit_gives_may_come_bare_for_the_only_array(edit):
     assert (found.dtype, found.tolist()) == (jnp.bfloat16, [0, 0, 0])
     with pytest.raises(ValueError, match=r"structure \*, but the site's is \(\*, \*\)"):
         jaxtap.patch(lambda x: jaxtap.tap((x, x + 1), "out"), intermediates={"out": 0.0})(jnp.ones(3))
+
+
+def twice_the_default(call, adjoint):
+    return jax.tree.map(lambda leaf: 2 * leaf, call.pullback(adjoint))
+
+
+@pytest.mark.parametrize("axis", [0, None], ids=["batched", "shared"])
+def test_a_rule_under_vmap_for_a_site_with_integers(axis):
+    site = jax.named_scope("site")(lambda x, count: (jnp.sin(x) * count, count + 1))
+
+    def loss(xs, counts):
+        ys, later = jax.vmap(site, (0, axis))(xs, counts)
+        return (ys * later).sum()
+
+    counts = jnp.arange(4) if axis == 0 else jnp.array(2)
+    found = jax.grad(patch(loss, backward={"site": twice_the_default}))(XS, counts)
+    assert_close(found, 2 * jax.grad(loss)(XS, counts))
+
+
+def test_a_rule_under_an_outer_vmap_that_does_not_batch_its_site():
+    def loss(xs):
+        return jax.vmap(lambda gain: gain * jax.vmap(jax.named_scope("site")(jnp.sin))(xs))(jnp.arange(3.0)).sum()
+
+    assert_close(jax.grad(patch(loss, backward={"site": twice_the_default}))(XS), 2 * 3 * jnp.cos(XS))
+
+
+def test_an_error_in_a_rule_names_the_site():
+    with pytest.raises(ZeroDivisionError, match="backward rule of 'site'"):
+        jax.grad(patch(jax.named_scope("site")(jnp.sin), backward={"site": lambda call, adjoint: 1 / 0}))(1.0)
+
+
+def test_an_edit_cannot_batch_a_leaf_that_vmap_shares():
+    pairs = jax.vmap(lambda x, shared: tap((x, shared), "pair"), (0, None))
+    with pytest.raises(ValueError, match="mixes a batched leaf"):
+        patch(pairs, intermediates={"pair": lambda pair: (pair[0], pair[0])})(BATCH, BATCH[0])

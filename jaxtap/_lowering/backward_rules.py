@@ -48,23 +48,29 @@ class BackwardCall:
 BackwardRule = Callable[..., tuple[Any, Any]]  # Takes a `BackwardCall`, an adjoint, and what it asks for.
 
 
-def _adjoint_or_none(cotangent: Any, primal: Any) -> Any:
+def _adjoint(cotangent: Any, primal: Any) -> Any:
+    """An array, or `None` for a value that has no adjoint."""
     if not is_inexact(jax.typeof(primal)):
         return None
     return ad.zeros_like_aval(cotangent.aval) if is_zero(cotangent) else cotangent
 
 
-def _cotangent(adjoint: Any, primal: Any, what: str) -> Any:
-    """The inverse of `_adjoint_or_none`, for a value from the user. `None` is zero."""
-    aval = jax.typeof(primal)
-    if not is_inexact(aval):
-        return np.zeros(aval.shape, jax.dtypes.float0)
-    return ad.zeros_like_aval(aval) if adjoint is None else conformed(adjoint, aval, what)
+def _cotangents(adjoints: Sequence[Any], primals: Sequence[Any]) -> list[Any]:
+    """Adjoints as a pullback of JAX's takes them."""
+    pairs = zip(map(_adjoint, adjoints, primals), primals, strict=True)
+    return [np.zeros(jnp.shape(primal), jax.dtypes.float0) if each is None else each for each, primal in pairs]
 
 
-def _cotangents(template: Template, adjoint: Any, primals: Sequence[Any], what: str) -> list[Any]:
-    leaves = [None] * len(primals) if not jax.tree.leaves(adjoint) else leaves_like(template, adjoint, what)
-    return [_cotangent(leaf, primal, what) for leaf, primal in zip(leaves, primals, strict=True)]
+def _from_user(template: Template, adjoint: Any, primals: Sequence[Any], what: str) -> list[Any]:
+    """The leaves of an adjoint that a rule gives, in which `None` is zero."""
+
+    def checked(leaf: Any, aval: Any) -> Any:
+        if not is_inexact(aval):
+            return None
+        return ad.zeros_like_aval(aval) if leaf is None else conformed(leaf, aval, what)
+
+    leaves = leaves_like(template, adjoint, what) if jax.tree.leaves(adjoint) else [None] * len(primals)
+    return list(map(checked, leaves, map(jax.typeof, primals)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,15 +92,12 @@ class CustomDerivative:
         """
         count = len(region.consts)
         operands = inputs, weights, [*region.consts, *rest]
-        region = region.with_consts([])
+        tree = region.tree
 
-        def run(inputs: list[Any], weights: list[Any], rest: list[Any]) -> tuple[list[Any], list[Any]]:
-            return region.with_consts(rest[:count])(*inputs, *weights, *rest[count:])
+        def evaluate(jaxpr: Any, inputs: list[Any], weights: list[Any], rest: list[Any]) -> tuple[list[Any], list[Any]]:
+            return Staged(jaxpr, rest[:count], tree)(*inputs, *weights, *rest[count:])
 
-        silent = Staged(without(is_send, region.jaxpr), [], region.tree)
-
-        def rerun(inputs: list[Any], weights: list[Any], rest: list[Any]) -> tuple[list[Any], list[Any]]:
-            return silent.with_consts(rest[:count])(*inputs, *weights, *rest[count:])
+        run, rerun = (functools.partial(evaluate, jaxpr) for jaxpr in (region.jaxpr, without(is_send, region.jaxpr)))
 
         # Traced now, while all that the rule closes over is in reach.
         output_avals = region.avals[0]
@@ -123,7 +126,7 @@ class CustomDerivative:
 
         def backward(residuals: Any, cotangents: Any) -> tuple[Any, dict[str, Any]]:
             values, rule_consts, results, moving = residuals
-            adjoints = list(map(_adjoint_or_none, cotangents[0], results[0]))
+            adjoints = list(map(_adjoint, cotangents[0], results[0]))
             by_rule, logs = rule.with_consts(rule_consts)(*jax.tree.leaves((values, results[0], adjoints)))
             return (self._add_defaults(rerun, values, results, cotangents, list(moving), by_rule), None), logs
 
@@ -145,13 +148,13 @@ class CustomDerivative:
         inputs, weights, rest = values
         logs: dict[str, Any] = {}
 
-        def default(cotangents: list[Any]) -> list[Any]:
+        def default(given: list[Any]) -> list[Any]:
             # Only now, since a rule may exist because JAX cannot take the default derivative.
             with with_role("recomputed"), interpreting():
                 _, pull = jax.vjp(lambda *both: run(*both, rest)[0], inputs, weights)
-                found, logged = compat.pull_back(pull, cotangents)
+                found, logged = compat.pull_back(pull, _cotangents(given, outputs))
             logs.update(logged)
-            return [*found[0], *found[1]]
+            return list(map(_adjoint, [*found[0], *found[1]], [*inputs, *weights]))
 
         found = self.batch.map_rule(
             functools.partial(self._one_example, rule), default, [*inputs, *weights], outputs, adjoints
@@ -165,8 +168,8 @@ class CustomDerivative:
         inputs, weights = operands[:count], operands[count:]
 
         def pullback(adjoint: Any) -> tuple[Any, Any]:
-            given = _cotangents(self.output, adjoint, outputs, f"The adjoint for the pullback of {self.path!r}")
-            found = list(map(_adjoint_or_none, default(given), operands))
+            given = _from_user(self.output, adjoint, outputs, f"The adjoint for the pullback of {self.path!r}")
+            found = default(given)
             return self.inputs.present(found[:count]), self.weights.present(found[count:])
 
         call = BackwardCall(
@@ -180,26 +183,23 @@ class CustomDerivative:
             raise
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"{what} must return (input_adjoints, weight_adjoints). Either may be None, for zeros.")
-        for_inputs = _cotangents(self.inputs, result[0], inputs, f"{what}, for the inputs,")
-        return for_inputs + _cotangents(self.weights, result[1], weights, f"{what}, for the weights,")
+        for_inputs = _from_user(self.inputs, result[0], inputs, f"{what}, for the inputs,")
+        return for_inputs + _from_user(self.weights, result[1], weights, f"{what}, for the weights,")
 
     @staticmethod
     def _add_defaults(run: Any, values: Any, results: Any, cotangents: Any, moving: list[int], by_rule: Any) -> Any:
         """Adds the derivatives that the rule knows nothing of: of side results, and for values that are closed over."""
         inputs, weights, rest = values
-
-        def dense(part: int) -> list[Any]:
-            return [
-                _cotangent(None if is_zero(ct) else ct, x, "")
-                for ct, x in zip(cotangents[part], results[part], strict=True)
-            ]
+        dense = tuple(map(_cotangents, cotangents, results))
 
         def with_rest(changed: dict[int, Any]) -> Any:
             return run(inputs, weights, [changed.get(index, value) for index, value in enumerate(rest)])
 
         with hidden():
             if not all(map(is_zero, cotangents[1])):
-                found = jax.vjp(lambda *both: run(*both, rest)[1], inputs, weights)[1](dense(1))
-                by_rule = jax.tree.map(lambda a, b: jnp.add(a, b) if is_inexact(jax.typeof(a)) else a, by_rule, found)
-            [others] = jax.vjp(with_rest, {i: rest[i] for i in moving})[1]((dense(0), dense(1))) if moving else [{}]
+                found = jax.vjp(lambda *both: run(*both, rest)[1], inputs, weights)[1](dense[1])
+                by_rule = jax.tree.map(
+                    lambda a, b: a if a is None else a + b, by_rule, found, is_leaf=lambda a: a is None
+                )
+            [others] = jax.vjp(with_rest, {i: rest[i] for i in moving})[1](dense) if moving else [{}]
         return *by_rule, [others.get(index) for index in range(len(rest))]

@@ -13,19 +13,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxtap._sites.marks import Lanes
-from jaxtap._sites.trees import is_inexact
 
-# From the cotangents of a site's outputs to those of its inputs and weights.
+# From the adjoints of a site's outputs to those of its inputs and weights. A value that has no adjoint has `None`.
 Pullback = Callable[[list[Any]], list[Any]]
 # Takes the default pullback, the inputs and weights, the outputs, and their adjoints.
 FlatRule = Callable[[Pullback, list[Any], list[Any], list[Any]], list[Any]]
-
-
-def _has_adjoint(value: Any) -> bool:
-    return is_inexact(jax.typeof(value))
 
 
 def _inner(lanes: Lanes) -> Lanes:
@@ -58,24 +52,16 @@ class Batch:
             adjoints = [
                 jnp.where(is_first, a, 0) if is_shared else a for a, is_shared in zip(adjoints, shared, strict=True)
             ]
-            found = inner.map_rule(rule, pullback, operands, outputs, adjoints)
-            return [each if _has_adjoint(each) else None for each in found]
+            return inner.map_rule(rule, pullback, operands, outputs, adjoints)
 
-        found = jax.vmap(one_example, (operand_axes, output_axes, output_axes), axis_name=name)(
-            operands, outputs, adjoints
-        )
-        return [
-            _zero_tangent(operand) if each is None else _put_back(each, axis)
-            for each, operand, axis in zip(found, operands, operand_axes, strict=True)
-        ]
-
-
-def _zero_tangent(value: Any) -> Any:
-    return np.zeros(jnp.shape(value), jax.dtypes.float0)
+        mapped = jax.vmap(one_example, (operand_axes, output_axes, output_axes), axis_name=name)
+        return list(map(_put_back, mapped(operands, outputs, adjoints), operand_axes))
 
 
 def _put_back(stacked: Any, axis: int | None) -> Any:
-    """Cotangents with the examples in front, as one for a value that has them at `axis`, or is shared."""
+    """Adjoints with the examples in front, as one for a value that has them at `axis`, or is shared."""
+    if stacked is None:
+        return None
     return stacked.sum(0) if axis is None else jnp.moveaxis(stacked, 0, axis)
 
 
@@ -84,29 +70,21 @@ def _for_one_example(
     name: object,
     operand_axes: Sequence[int | None],
     output_axes: Sequence[int | None],
-    cotangents: list[Any],
+    adjoints: list[Any],
 ) -> list[Any]:
     own, size = jax.lax.axis_index(name), jax.lax.axis_size(name)
 
-    def whole(stack: Callable[[Any], Any]) -> list[Any]:
-        stacked = [stack(each) if _has_adjoint(each) else None for each in cotangents]
-        return [
-            _put_back(each, axis) if each is not None else _widened(given, axis, size)
-            for each, given, axis in zip(stacked, cotangents, output_axes, strict=True)
-        ]
+    def pulled(stack: Callable[[Any], Any]) -> list[Any]:
+        return default(list(map(_put_back, jax.tree.map(stack, adjoints), output_axes)))
 
-    def alone(cotangent: Any) -> Any:
-        return jnp.zeros((size, *cotangent.shape), cotangent.dtype).at[own].set(cotangent)
+    def alone(adjoint: Any) -> Any:
+        return jnp.zeros((size, *adjoint.shape), adjoint.dtype).at[own].set(adjoint)
 
-    together = default(whole(lambda cotangent: jax.lax.all_gather(cotangent, name)))
+    together = pulled(lambda adjoint: jax.lax.all_gather(adjoint, name))
     # A shared operand has only the sum over all examples, so each example takes a derivative of its own for that.
-    is_any_shared = any(axis is None and _has_adjoint(each) for each, axis in zip(together, operand_axes, strict=True))
-    apart = default(whole(alone)) if is_any_shared else together
+    is_any_shared = any(axis is None and each is not None for each, axis in zip(together, operand_axes, strict=True))
+    apart = pulled(alone) if is_any_shared else together
     return [
-        single if axis is None else jnp.take(each, own, axis) if _has_adjoint(each) else np.take(each, 0, axis)
+        single if axis is None or each is None else jnp.take(each, own, axis)
         for each, single, axis in zip(together, apart, operand_axes, strict=True)
     ]
-
-
-def _widened(value: Any, axis: int | None, size: int) -> Any:
-    return value if axis is None else np.repeat(np.expand_dims(value, axis), size, axis)
