@@ -338,3 +338,21 @@ def test_a_carry_whose_keys_are_plain_strings_is_a_flat_tuple():
     move = lambda _, particle: Particle(particle.position + particle.speed, 2 * particle.speed)
     _, taps = jaxtap.transform(lambda speed: lax.fori_loop(0, 2, move, Particle(0.0, speed)).position)(1.0)
     assert listed(taps.carries) == {"scan": ([1, 3], [2, 4])}
+
+
+def nested_counting(x):
+    count_three = lambda start: lax.while_loop(lambda n: n < start + 3, lambda n: n + 1, start)
+    return lax.while_loop(lambda n: n < 20, jax.named_scope("inner")(count_three), x)
+
+
+def test_a_trip_count_that_was_asked_for_and_cannot_be_kept_gets_a_warning():
+    with pytest.warns(jaxtap.JaxtapWarning, match="'inner/while'.*max_steps"):
+        _, taps = jaxtap.transform(nested_counting, capture="trip_counts")(0)
+    assert dict(taps.trip_counts) == {"while": 7}
+    assert list(taps.skipped["inner/while"]) == ["trip_counts"]
+
+
+def test_a_mask_that_was_asked_for_and_cannot_be_kept_gets_a_warning():
+    with pytest.warns(jaxtap.JaxtapWarning, match="'inner'.*max_steps"):
+        _, taps = jaxtap.transform(nested_counting, where="inner", capture="ran")(0)
+    assert list(taps.skipped["inner"]) == ["ran"]

@@ -19,14 +19,14 @@ from jaxtap._interpreter.core import Context, Frame, Harvest, Position, Store
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.kept_rows import ByKey, ChosenRows, Totals
 from jaxtap._lowering.options import Options
-from jaxtap._lowering.plan import Item, Plan, is_while_loop
+from jaxtap._lowering.plan import Item, Plan
 from jaxtap._lowering.timing import Clock, roots
 from jaxtap._lowering.values import LeafLayout, masked, reduce_leaf
 from jaxtap._reducers.binned import is_binned
 from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.marks import Levels
-from jaxtap._sites.survey import Node, RecordRef
+from jaxtap._sites.survey import RecordRef
 from jaxtap._sites.trees import Template, one_or_tuple
 from jaxtap._taps.assembly import Described, Entry, assembled
 from jaxtap._taps.contents import Summary
@@ -68,29 +68,7 @@ class Capturer(Lowering):
         self.outputs = [
             self._plan_value(item) if len(item.layouts) == 1 else self._plan_sum(item) for item in plan.items
         ]
-        records = self._captured_records()
-        for node, record in records.items():
-            if record.is_conditional:
-                self._plan_ran(node, record)
-        self._plan_trip_counts(list(records.values()))
-
-    def _captured_records(self) -> dict[Node, RecordRef]:
-        """One record for each site that has something captured, or whose mask was asked for."""
-        wants_masks = self.request.by_name and "ran" in self.request.attributes
-        records = {}
-        for node in self.plan.sites if wants_masks else (item.node for item in self.plan.items):
-            record = node.values.get(node.call.main_slot) or next(iter(node.values.values()), None)
-            if record is not None and not self.plan.problem_with(record):
-                records[node] = record
-        return records
-
-    def _plan_trip_counts(self, captured: Sequence[RecordRef]) -> None:
-        # A loop's count shows whether `max_steps` cut off the sites in it, so it comes with them.
-        enclosing = {record.position[:end] for record in captured for end in range(1, len(record.position), 2)}
-        selected = set(self.plan.sites) if "trip_counts" in self.request.attributes else set()
-        for node in filter(is_while_loop, self.plan.survey.sites):
-            if (record := node.values.get("carries")) and (node in selected or record.position[:-2] in enclosing):
-                self._plan_trip_count(node, record)
+        self.outputs += map(self._plan_mask, plan.masks)
 
     def _harvest(self, item: Item, record: RecordRef, read: Callable[[list[Any], Context], Any]) -> int:
         """Carries a value out from a record, and returns its key."""
@@ -159,25 +137,14 @@ class Capturer(Lowering):
 
         return _Output(item, first.record.mark.template, assemble)
 
-    def _plan_ran(self, node: Node, record: RecordRef) -> None:
-        layout = LeafLayout.of_value(record)
-        self._plan_mask(Item(node, "ran", (layout,)), layout.all_levels, np.bool_)
-
-    def _plan_trip_count(self, node: Node, record: RecordRef) -> None:
-        """It is the sum of the masks of the loop's steps, so it has no axis for that loop."""
-        outer = dataclasses.replace(record.enclosure, axes=record.enclosure.axes[:-1])
-        if problem := record.problem or self.plan.problem_with_loops(outer.loops):
-            self.plan.skipped[node]["trip_counts"] = problem
-            return
-        item = Item(node, "trip_counts", (LeafLayout.of_value(dataclasses.replace(record, enclosure=outer)),))
-        self.counters[record.position[:-2]] = self._plan_mask(item, record.mark.guard_levels(), np.int32)
-
-    def _plan_mask(self, item: Item, levels: Levels, dtype: type) -> int:
+    def _plan_mask(self, item: Item) -> _Output:
+        """A trip count is the sum of the masks of its loop's steps."""
         [layout] = item.layouts
-        key = self._harvest(item, layout.record, lambda operands, _: layout.mask(operands, levels).astype(dtype))
-        assemble = lambda harvest, _: [_arranged(harvest[key], layout.record.enclosure, levels)]
-        self.outputs.append(_Output(item, one_or_tuple(1), assemble))
-        return key
+        record, levels, dtype = layout.record, layout.all_levels, np.bool_ if item.attribute == "ran" else np.int32
+        key = self._harvest(item, record, lambda operands, _: layout.mask(operands, levels).astype(dtype))
+        if item.attribute == "trip_counts":
+            self.counters[record.position[:-2]] = key
+        return _Output(item, one_or_tuple(1), lambda harvest, _: [_arranged(harvest[key], record.enclosure, levels)])
 
     def counts_steps(self, loop: Construct) -> bool:
         return "step" in self.request.asked

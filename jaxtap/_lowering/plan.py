@@ -11,6 +11,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from jaxtap._errors import warn
 from jaxtap._interpreter.constructs import Axis, Kind
+from jaxtap._interpreter.core import Position
 from jaxtap._lowering.extras import asked_by, check_names
 from jaxtap._lowering.kept_rows import Choice, Steps
 from jaxtap._lowering.values import LeafLayout, Reduce, fixed_part, reducers_in
@@ -139,6 +140,7 @@ class Plan:
     request: Request
     sites: list[Node]
     items: list[Item] = dataclasses.field(default_factory=list)
+    masks: list[Item] = dataclasses.field(default_factory=list)  # For `ran` and `trip_counts`.
     skipped: dict[Node, dict[str, str]] = dataclasses.field(default_factory=lambda: defaultdict(dict))
 
     @functools.cached_property
@@ -217,8 +219,41 @@ def make_plan(survey: Survey, request: Request, probing: Probing | None = None) 
                         plan.skipped[node][slot] = caveat
                 else:
                     _plan_adjoint(plan, node, slot, probing)
+    if not request.streams:
+        _plan_masks(plan)
     _report(plan, by_entry)
     return plan
+
+
+def _plan_masks(plan: Plan) -> None:
+    """A captured site comes with its mask, and with the counts that show whether `max_steps` has cut it off."""
+    wants_masks = plan.request.by_name and "ran" in plan.request.attributes
+    counted = set(plan.sites) if "trip_counts" in plan.request.attributes else set()
+    enclosing: set[Position] = set()
+    for node in plan.sites if wants_masks else dict.fromkeys(item.node for item in plan.items):
+        record = node.values.get(node.call.main_slot) or next(iter(node.values.values()), None)
+        if record is not None and not plan.problem_with(record):
+            enclosing.update(record.position[:end] for end in range(1, len(record.position), 2))
+            if record.is_conditional:
+                plan.masks.append(Item(node, "ran", (LeafLayout.of_value(record),)))
+        elif wants_masks:
+            plan.skipped[node]["ran"] = (record and plan.problem_with(record)) or node.problem or gaps.TRACED_BEFORE
+    for node in filter(_is_while_loop, plan.survey.sites):
+        record = node.values.get("carries")
+        if node in counted or (record and record.position[:-2] in enclosing):
+            _plan_trip_count(plan, node)
+
+
+def _plan_trip_count(plan: Plan, node: Node) -> None:
+    if problem := node.problem_with("carries"):
+        plan.skipped[node]["trip_counts"] = problem
+        return
+    record = node.values["carries"]
+    outer = dataclasses.replace(record.enclosure, axes=record.enclosure.axes[:-1])  # It has no axis for its own loop.
+    if problem := plan.problem_with_loops(outer.loops):
+        plan.skipped[node]["trip_counts"] = problem
+    else:
+        plan.masks.append(Item(node, "trip_counts", (LeafLayout(dataclasses.replace(record, enclosure=outer), ()),)))
 
 
 def _slots(node: Node) -> list[str]:
@@ -325,7 +360,7 @@ def _refuse_empty_entry(plan: Plan, matcher: Matcher, nodes: Sequence[Node]) -> 
     """Raises for an entry of `where` that yields no value, unless only masks or trip counts were asked of it."""
     request = plan.request
     wants_values = any(map(request.wants, ADJOINT_OF))
-    is_counted = request.by_name and "trip_counts" in request.attributes and any(map(is_while_loop, nodes))
+    is_counted = request.by_name and "trip_counts" in request.attributes and any(map(_is_while_loop, nodes))
     if wants_values and not is_counted:
         kinds = " or ".join(sorted({node.call.kind for node in nodes}))
         article = "An" if kinds.startswith("op") else "A"
@@ -341,7 +376,7 @@ def _deserves_warning(plan: Plan, node: Node, captured: set[str]) -> bool:
     return plan.request.streams and not {gaps.SEVERAL_PASSES, gaps.REPEATED}.isdisjoint(skipped.values())
 
 
-def is_while_loop(node: Node) -> bool:
+def _is_while_loop(node: Node) -> bool:
     return node.call.kind == "loop" and node.call.name == Kind.WHILE
 
 
