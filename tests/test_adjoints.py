@@ -262,3 +262,35 @@ def test_an_op_has_its_value_and_adjoint():
 def test_adjoints_alone_can_be_captured():
     _, taps = jaxtap.grad_with_taps(mlp_loss, capture="adjoints", where="hidden")(MLP, X)
     assert_close(jax.tree.leaves(taps), [mlp_answer()[1]["hidden"]])
+
+
+def doubled_past_ten(x):
+    return jax.lax.while_loop(lambda x: x < 10, lambda x: 2 * x, x)
+
+
+def test_a_while_loop_that_the_loss_does_not_differentiate_blocks_no_adjoint():
+    def loss(w, x):
+        frozen = jaxtap.tap(2 * x, "frozen")
+        return w * frozen * doubled_past_ten(jax.lax.stop_gradient(frozen)), doubled_past_ten(frozen)
+
+    (gradient, aux), taps = jaxtap.grad_with_taps(loss, has_aux=True, where="frozen")(3.0, jnp.float32(1))
+    assert (gradient, aux, taps.adjoints["frozen"]) == (2 * 16, 16, 3 * 16)
+
+
+def test_an_adjoint_that_reaches_a_while_loop_only_at_a_later_step_is_skipped():
+    def loss(w, x):
+        rotate = lambda pair, _: ((pair[1], jaxtap.tap(2 * pair[0], "next")), None)
+        return w * doubled_past_ten(jax.lax.scan(rotate, (x, 3 * x), length=2)[0][0])
+
+    gradient, taps = jaxtap.grad_with_taps(loss, where="next")(3.0, jnp.float32(1))
+    assert gradient == 16
+    assert "while_loop" in taps.skipped["next"]["adjoints"]
+
+
+def test_a_gradient_penalty_sums_the_parts_of_an_adjoint_beside_an_integer():
+    def penalized(x):
+        value, slope = jax.value_and_grad(lambda x: jaxtap.tap((3 * x, jnp.int32(1)), "y")[0] ** 3)(x)
+        return value + slope**2
+
+    _, taps = jaxtap.grad_with_taps(penalized)(0.5)
+    assert_close(taps.adjoints["y"], (jax.grad(lambda y: y**3 + (9 * y**2) ** 2)(1.5), None))

@@ -367,3 +367,12 @@ def test_a_second_derivative_flows_through_what_a_rule_closes_over():
     inner = lambda scale: (jax.grad(lambda x: energy(closing_vjp(tap(x, "x"), scale**2)))(X) ** 2).sum()
     expected = jax.grad(inner)(XS[0])
     assert_close([jaxtap.grad_with_taps(inner)(XS[0])[0], jaxtap.transform(jax.grad(inner))(XS[0])[0]], [expected] * 2)
+
+
+def test_a_tap_of_a_tangent_is_skipped_in_reverse_mode():
+    double = jax.custom_jvp(lambda x: 2 * x)
+    double.defjvp(lambda primals, tangents: (2 * primals[0], tap(2 * tangents[0], "tangent")))
+    with pytest.warns(jaxtap.JaxtapWarning, match="depends on tangents"):
+        gradient, taps = jaxtap.grad_with_taps(double)(1.0)
+    assert gradient == 2
+    assert list(taps.skipped) == ["tangent"]

@@ -188,3 +188,13 @@ def test_a_checkpointed_while_loop_keeps_its_gradient():
     values, _ = zeros_added(lambda p: energy(probed(p, build(), probed(p, build(), X))))
     assert_close(grads, eqx.filter_grad(lambda net: energy(net(net(X))))(build()), 1e-4)
     assert_close(taps.intermediates["Net/first"], np.concatenate([values["first"], np.zeros((1, 2, 3))]))
+
+
+def test_a_backward_rule_gets_the_weights_by_name():
+    def triple_bias(call, adjoint):
+        inputs, weights = call.pullback(adjoint)
+        return inputs, {**weights, "bias": 3 * weights["bias"]}
+
+    linear, loss = eqx.nn.Linear(3, 2, key=jax.random.key(0)), lambda linear: energy(linear(X[0]))
+    found, plain = jax.grad(jaxtap.patch(loss, backward={"Linear": triple_bias}))(linear), jax.grad(loss)(linear)
+    assert_close((found.weight, found.bias), (plain.weight, 3 * plain.bias))

@@ -576,3 +576,18 @@ def test_a_swallowed_overflow_in_the_gradient_of_a_weight_alone():
     assert np.isinf(gradient(variables)["params"]["kernel"]).all()
     assert find_nan(step, inf=True)(variables) is None
     assert blame(find_nan(step, inf=True, where=nn.Dense)(variables)) == ("backward", "Dense", (), "dot_general")
+
+
+def test_a_nan_passes_through_a_scan_of_no_steps():
+    assert find_nan(lambda x: lax.scan(lambda h, y: (h * y, h), jnp.log(x), jnp.zeros(0)))(-1.0).operation == "log"
+
+
+def test_a_chosen_site_that_cannot_be_seen_is_named():
+    def swallowing(x):
+        y = lax.while_loop(lambda x: jaxtap.tap(x, "test") < 3, lambda x: x + 1, x)
+        return jnp.nan_to_num(jaxtap.tap(jnp.log(-y), "log"))
+
+    with pytest.raises(ValueError, match=r"cannot look at 'test'.*condition"):
+        find_nan(swallowing, where="test")(X[0])
+    with pytest.warns(jaxtap.JaxtapWarning, match="cannot look at 'test'"):
+        assert find_nan(swallowing, where=["test", "log"])(X[0]).operation == "log"

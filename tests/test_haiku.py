@@ -118,3 +118,18 @@ def test_initialisation_gives_the_same_parameters():
     params, taps = jaxtap.transform(model.init)(jax.random.key(0), X)
     assert_close(params, model.init(jax.random.key(0), X))
     assert_close(taps.intermediates["linear"], X @ params["linear"]["w"])
+
+
+def test_a_backward_rule_gets_the_weights_of_submodules_by_name():
+    tripled = lambda tree: jax.tree.map(lambda leaf: 3 * leaf, tree)
+
+    def triple_last(call, adjoint):
+        inputs, weights = call.pullback(adjoint)
+        return inputs, {**weights, "linear_1": tripled(weights["linear_1"])}
+
+    net = hk.without_apply_rng(hk.transform(lambda x: energy(hk.nets.MLP([2, 2], activation=jnp.tanh)(x))))
+    params = net.init(jax.random.key(0), X)
+    found, plain = (
+        jax.grad(fn)(params, X) for fn in (jaxtap.patch(net.apply, backward={"mlp": triple_last}), net.apply)
+    )
+    assert_close(found, {**plain, "mlp/~/linear_1": tripled(plain["mlp/~/linear_1"])})

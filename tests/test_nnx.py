@@ -512,3 +512,25 @@ def test_an_error_about_an_argument_does_not_say_that_it_is_closed_over():
     with pytest.raises(Exception, match="Cannot mutate") as caught:
         jaxtap.transform(change_in_a_rule)(Pair(), X)
     assert "closed over" not in "".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
+
+
+def test_a_change_under_an_outer_jax_jit_is_refused_and_not_applied():
+    norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+    with pytest.raises(TraceContextError, match=r"use nnx\.jit"):
+        jax.jit(lambda x: jaxtap.transform(norm)(x))(X)
+    assert not norm.mean[...].any()
+
+
+def test_an_attribute_that_the_call_deletes_is_gone():
+    class Once(nnx.Module):
+        def __init__(self):
+            self.offset = nnx.Variable(jnp.ones(3))
+
+        def __call__(self, x):
+            y = x + self.offset[...]
+            del self.offset
+            return y
+
+    once = Once()
+    assert_close(jaxtap.transform(once)(X)[0], X + 1)
+    assert not hasattr(once, "offset")

@@ -288,3 +288,31 @@ def test_a_tower_of_shared_jits_is_not_unfolded():
         layer = jax.jit(lambda x, inner=layer: inner(inner(x)))
     tapped = jaxtap.transform(lambda x: jaxtap.tap(layer(x), "top"))
     assert jax.eval_shape(tapped, X)[1].intermediates["top"].shape == (4,)
+
+
+def test_a_jitted_function_that_closes_over_a_tracer():
+    def tapped(scale):
+        return jaxtap.transform(jax.jit(lambda x: jaxtap.tap(scale * x, "y")))(jnp.float32(2))[1].intermediates["y"]
+
+    assert jax.vmap(tapped)(jnp.array([1.0, 3.0])).tolist() == [2, 6]
+    assert jax.grad(tapped)(3.0) == 2
+
+
+def test_the_filter_of_an_adjoint_is_that_of_this_call():
+    events, limit = [], [0.0]
+    square = jax.jit(lambda x: jaxtap.tap(3 * x, "y") ** 2)
+    gradient = jax.grad(jaxtap.stream(square, events.append, capture="adjoints", when=lambda slope: slope > limit[0]))
+    gradient(1.0)
+    limit[0] = 10.0
+    gradient(1.0), gradient(2.0)
+    jax.effects_barrier()
+    assert [float(event.value) for event in events] == [6, 12]
+
+
+def test_a_reducer_that_fails_only_at_a_later_call_names_the_site():
+    method = ["sum"]
+    tapped = jaxtap.transform(jax.jit(lambda x: jaxtap.tap(x, "y")), reduce=lambda y: getattr(y, method[0])())
+    assert tapped(X)[1].intermediates["y"] == X.sum()
+    method[0] = "total"
+    with pytest.raises(ValueError, match=r"failed on intermediates\['y'\]"):
+        tapped(X)

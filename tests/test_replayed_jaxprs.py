@@ -1,4 +1,4 @@
-"""One jaxpr that is evaluated several times is several calls."""
+"""Jaxprs that the function evaluates: several times, or after a transformation that jaxtap did not see."""
 
 import jax
 import jax.numpy as jnp
@@ -43,3 +43,37 @@ def test_adjoints_that_cannot_be_told_apart_are_skipped():
     assert [float(value) for value in taps.intermediates.values()] == [3, 9]
     assert not taps.adjoints
     assert "several times" in taps.skipped["tripled#1"]["adjoints"]
+
+
+def traced_beforehand(fn, *args):
+    """A function that evaluates a jaxpr which was made without jaxtap."""
+    traced = jax.make_jaxpr(fn)(*args)
+    return lambda *args: jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *args)
+
+
+def test_a_loop_that_was_differentiated_beforehand_is_reported_once():
+    doubling = jax.named_scope("grow")(lambda x: jax.lax.while_loop(lambda x: x < 10, lambda x: 2 * x, x))
+    with pytest.warns(jaxtap.JaxtapWarning, match="differentiated before"):
+        _, taps = jaxtap.transform(traced_beforehand(lambda x: jax.jvp(doubling, (x,), (x,)), X), max_steps=4)(X)
+    assert list(taps.skipped) == ["grow/while", "grow"]
+
+
+def test_an_edit_in_a_jaxpr_that_was_batched_beforehand_applies_with_a_warning():
+    xs = np.float32([0.5, 1.5])
+    with pytest.warns(jaxtap.JaxtapWarning, match="batched by vmap before"):
+        [found] = jaxtap.patch(traced_beforehand(jax.vmap(wave), xs), intermediates={"wave": jnp.negative})(xs)
+    np.testing.assert_allclose(found, -np.sin(np.sin(xs)), rtol=1e-6)
+
+
+def test_a_nan_in_a_gradient_that_was_traced_beforehand_has_its_path():
+    gradient = jax.grad(jax.named_scope("length")(lambda x: jnp.sqrt(x * x)))
+    report = jaxtap.find_nan(traced_beforehand(gradient, X))(np.float32(0))
+    assert (report.direction, report.path) == ("backward", "length")
+
+
+def test_a_nan_in_a_loop_that_was_batched_beforehand_has_its_step_and_example():
+    step = jax.named_scope("root")(lambda state: (state[0] - 1, jnp.sqrt(state[1] - 1)))
+    fall = lambda count: jax.lax.while_loop(lambda state: state[0] > 0, step, (count, np.float32(5)))[1]
+    counts = jnp.array([1, 4, 2])  # The values are 2, 1, 0 and NaN.
+    report = jaxtap.find_nan(traced_beforehand(jax.vmap(fall), counts))(counts)
+    assert (report.path, report.step, report.operation, report.index) == ("root", (3,), "sqrt", (1,))

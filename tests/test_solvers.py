@@ -132,12 +132,13 @@ def test_a_site_that_a_primitive_runs_only_when_compiled_is_reported(name):
 
 
 def test_a_site_in_the_users_own_class_of_operator_is_reported():
-    class Doubling(lineax.IdentityLinearOperator):
+    class Doubling(lineax.MatrixLinearOperator):
         def mv(self, vector):
             return tap(2 * vector, "product")
 
     def solve(b):
-        return lineax.linear_solve(Doubling(jax.eval_shape(lambda: b)), b, lineax.CG(1e-4, 1e-4)).value
+        operator = Doubling(2 * jnp.eye(3), lineax.positive_semidefinite_tag)
+        return lineax.linear_solve(operator, b, lineax.CG(1e-4, 1e-4)).value
 
     with pytest.warns(jaxtap.JaxtapWarning, match="inside linear_solve"):
         _, taps = jax.eval_shape(jaxtap.transform(solve), EIGENVALUES)

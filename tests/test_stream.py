@@ -608,3 +608,18 @@ def test_a_shard_map_may_leave_two_axes_unmapped(kind):
         (0, [[0, 2, 4, 6]]),
         (1, [[8, 10, 12, 14]]),
     ]
+
+
+def test_a_value_that_an_outer_vmap_does_not_batch_gains_no_axis():
+    events = []
+    jax.vmap(jaxtap.stream(lambda x, w: x * tap(w, "w"), events.append), (0, None))(XS, V)
+    jax.effects_barrier()
+    assert_close([event.value for event in events], [V])
+
+
+def test_options_that_cannot_be_served_are_refused():
+    with pytest.raises(ValueError, match="no kind of event"):
+        jaxtap.stream(jnp.sin, capture="ran")
+    growing = lambda x: lax.while_loop(lambda x: x.sum() < 1, jnp.exp, x)
+    with pytest.raises(ValueError, match="Give a smaller one"):
+        jax.eval_shape(jaxtap.stream(growing, buffer=2**30), V)
