@@ -1,5 +1,6 @@
 """A harmless refactoring of JAX or Flax never changes a result in silence."""
 
+import collections
 import functools
 import importlib.util
 import inspect
@@ -16,7 +17,7 @@ from flax import nnx
 from flax.core import axes_scan
 from flax.nnx.transforms import iteration
 from jax._src import source_info_util
-from jax._src.interpreters import ad
+from jax._src.interpreters import ad, partial_eval
 from jax._src.lax.control_flow import conditionals, loops
 
 import jaxtap
@@ -166,7 +167,17 @@ def copy_scope_names(monkeypatch):
     monkeypatch.setattr(source_info_util.NameStack, "extend", lambda stack, name: extend(stack, "".join(name)))
 
 
-@pytest.mark.parametrize(("change", "subject"), [(forget_wrappers, "carries"), (copy_scope_names, "NNX")])
+def keep_constants_in_another_dict(monkeypatch):
+    def set_attribute(frame, name, value):
+        object.__setattr__(frame, name, collections.OrderedDict(value) if name == "constid_to_tracer" else value)
+
+    monkeypatch.setattr(partial_eval.JaxprStackFrame, "__setattr__", set_attribute)
+
+
+@pytest.mark.parametrize(
+    ("change", "subject"),
+    [(forget_wrappers, "carries"), (copy_scope_names, "NNX"), (keep_constants_in_another_dict, "finished traces")],
+)
 def test_an_untested_version_that_differs_gets_one_warning(untested, monkeypatch, change, subject):
     change(monkeypatch)
     with warnings.catch_warnings(record=True, action="always") as caught:

@@ -121,6 +121,23 @@ class _Gradient(Capture):
         return self.request.selection.matching(marked.probing.sites) == marked.probing.selected
 
 
+def _with_gradient(fn: Any, argnums: Argnums, has_aux: bool, request: Request) -> Callable[..., tuple[Any, Taps]]:
+    is_single = not isinstance(argnums, Iterable)
+    entries = tuple(map(_checked_argnum, argnums if isinstance(argnums, Iterable) else (argnums,)))
+
+    def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
+        invocation = Invocation(fn, args, kwargs)
+        trees = _gradient_trees(invocation, entries, len(args))
+        variables = sorted({leaf.index for leaf in jax.tree.leaves(trees)})
+        invocation.also_trace(variables)
+        value, gradients, taps = run(_Gradient(request, invocation, variables, has_aux), invocation)
+        by_index = dict(zip(variables, gradients, strict=True))
+        trees = jax.tree.map(lambda leaf: by_index[leaf.index], trees)
+        return (value, trees[0] if is_single else tuple(trees)), taps
+
+    return tapped
+
+
 def value_and_grad_with_taps(
     fn: Callable[..., Any],
     argnums: Argnums = 0,
@@ -159,21 +176,7 @@ def value_and_grad_with_taps(
         (9.0, 18.0, 6.0)
     """
     request = Request.checked(where, capture, reduce, max_steps, max_bytes, steps)
-    is_single = not isinstance(argnums, Iterable)
-    entries = tuple(map(_checked_argnum, argnums if isinstance(argnums, Iterable) else (argnums,)))
-
-    @wraps(fn, "value_and_grad_with_taps")
-    def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
-        invocation = Invocation(fn, args, kwargs)
-        trees = _gradient_trees(invocation, entries, len(args))
-        variables = sorted({leaf.index for leaf in jax.tree.leaves(trees)})
-        invocation.also_trace(variables)
-        value, gradients, taps = run(_Gradient(request, invocation, variables, has_aux), invocation)
-        by_index = dict(zip(variables, gradients, strict=True))
-        trees = jax.tree.map(lambda leaf: by_index[leaf.index], trees)
-        return (value, trees[0] if is_single else tuple(trees)), taps
-
-    return tapped
+    return wraps(fn, "value_and_grad_with_taps")(_with_gradient(fn, argnums, has_aux, request))
 
 
 def grad_with_taps(
@@ -216,20 +219,11 @@ def grad_with_taps(
         >>> float(grad), float(taps.adjoints["y"])
         (18.0, 6.0)
     """
-    decorate = wraps(fn, "grad_with_taps")
-    with_value = value_and_grad_with_taps(
-        fn,
-        argnums,
-        has_aux,
-        where=where,
-        capture=capture,
-        reduce=reduce,
-        max_steps=max_steps,
-        max_bytes=max_bytes,
-        steps=steps,
+    with_value = _with_gradient(
+        fn, argnums, has_aux, Request.checked(where, capture, reduce, max_steps, max_bytes, steps)
     )
 
-    @decorate
+    @wraps(fn, "grad_with_taps")
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
         (value, gradients), taps = with_value(*args, **kwargs)
         return ((gradients, value[1]) if has_aux else gradients), taps

@@ -64,14 +64,15 @@ def _typed(values: Sequence[Any]) -> Hashable:
 def _owner_and_method(fn: Any) -> tuple[Any, str | None]:
     """A module's bound method is looked up again while tracing, so that the call is seen."""
     owner, name = getattr(fn, "__self__", None), getattr(getattr(fn, "__func__", None), "__name__", "")
-    is_method = owner is not None and _frontends.is_module(owner) and hasattr(type(owner), name)
-    return (owner, name) if is_method else (fn, None)
+    is_module = owner is not None and any(each.owns_methods(owner) for each in _frontends.loaded())
+    return (owner, name) if is_module and hasattr(type(owner), name) else (fn, None)
 
 
 def _jit_behind(fn: Any) -> tuple[Any, bool]:
     """The function from `jax.jit` that `fn` is or calls, else `None`, and whether it traces Python numbers."""
-    if (filtered := _frontends.filtered_jit(fn)) is not None:
-        return filtered if compat.is_jitted(filtered) else None, False
+    for front_end in _frontends.loaded():
+        if (filtered := front_end.filtered_jit(fn)) is not None:
+            return filtered if compat.is_jitted(filtered) else None, False
     jitted = nnx_state.without_nnx_jit(fn)
     return (jitted, True) if compat.is_jitted(jitted) else (None, False)
 
@@ -187,7 +188,8 @@ class Invocation:
     def call(self, arrays: Sequence[Any], check: Check | None) -> tuple[list[Any], nnx_state.Packed]:
         """Calls the function on traced `arrays`. Returns the arrays of its result and of its changes, and the rest."""
         parts, copies = self._with_arrays(arrays)
-        _frontends.adopt(parts)
+        for front_end in _frontends.loaded():
+            front_end.adopt(parts)
         watch = nnx_state.Watch(copies if self.copies_objects else [])
         fn, *args = parts[: len(parts) - len(self.keywords)]
         kwargs = dict(zip(self.keywords, parts[len(args) + 1 :], strict=True))

@@ -33,7 +33,8 @@ def marking(invocation: Invocation, needs: Needs, check: Check | None = None) ->
         is_nested = opened.depth > 0  # Then anything may yet be applied to the marks.
         if not is_nested:
             undo.enter_context(marking_before_transforms)
-            undo.enter_context(_frontends.intercepting())
+            for front_end in _frontends.loaded():
+                undo.enter_context(front_end.intercepting())
         undo.enter_context(watching_calls(opened.needs))
         program = stage(call, invocation.avals)
         work = Work.for_program(

@@ -1,8 +1,8 @@
 """Checks, on a JAX or Flax that jaxtap was not tested with, what it cannot check by importing a name.
 
 jaxtap also leans on behaviour: that a name stack keeps the very objects that it is given, how a carry's paths are
-spelled, what differentiation hoists out of a scan. Each program here shows one such thing in its paths and shapes.
-They are only traced.
+spelled, what differentiation hoists out of a scan, how a finished trace looks. Each program here shows one such thing
+in its paths and shapes. They are only traced.
 """
 
 import threading
@@ -20,6 +20,7 @@ from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
 from jaxtap._errors import warn
 from jaxtap._frontends.values import mark_tag
+from jaxtap._interpreter import compat
 from jaxtap._sites.selection import describe
 from jaxtap._sites.session import Needs
 
@@ -50,6 +51,13 @@ def _invariant(x: jax.Array) -> jax.Array:
     return jax.vmap(jax.grad(loss))(x)
 
 
+def _kept(x: jax.Array) -> jax.Array:
+    kept = []
+    with jax.check_tracer_leaks(False):
+        jax.make_jaxpr(kept.append)(x)
+    return mark_tag(x, "told" if compat.has_escaped(kept[0]) and not compat.has_escaped(x) else "mistaken")
+
+
 class _Cell(nn.Module):
     def __call__(self, h: jax.Array, _: None) -> tuple[jax.Array, None]:
         return lax.sin(h), None
@@ -76,6 +84,7 @@ CHECKS = (
     Check("scopes and branches", _scopes, [("wave#0", (2,), 0), ("wave#1", (2,), 0), ("wave#2", (), 0)]),
     Check("the structure of carries", _carry, [("scan", {"h": (3, 2)}, 0)]),
     Check("loops under vmap and grad", _invariant, [("w", (2, 3), 1), ("scan", (2, 3), 1)]),
+    Check("tracers of finished traces", _kept, [("told", (2,), 0)]),
     Check("Linen's scan", _linen, [("cell", ((3, 2), None), 0), ("scan", (3, 2), 0)]),
     Check("copies of NNX modules", lambda x: _Outer()(x), [("_Outer/inner", (2,), 0), ("_Outer", (2,), 0)]),
 )

@@ -53,7 +53,7 @@ class FrontEnd:
         return False
 
     def adopt(self, arguments: Any) -> None:
-        """Sees the arguments of the traced function."""
+        """Gives the modules among the traced function's arguments, and all their submodules, their paths."""
 
     def filtered_jit(self, fn: Any) -> Any:
         """The `jax.jit` function behind the library's own `jit`, if `fn` is from that and traces arrays alone."""

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -230,6 +230,15 @@ def primal_replaced(eqn: JaxprEqn, primal: Staged) -> Iterator[dict[str, Any]]:
 def replaced(values: Sequence[Any], indices: Sequence[int], new: Sequence[Any]) -> list[Any]:
     replacements = dict(zip(indices, new, strict=True))
     return [replacements.get(index, value) for index, value in enumerate(values)]
+
+
+def enclosing(position: Position) -> Iterator[Position]:
+    """The positions of the constructs around an equation, outermost first."""
+    return (position[:end] for end in range(1, len(position), 2))
+
+
+def renamed(atoms: Sequence[Atom], new: Mapping[Var, Any]) -> list[Any]:
+    return [atom if isinstance(atom, Literal) else new.get(atom, atom) for atom in atoms]
 
 
 def last_uses(jaxpr: OpenJaxpr) -> dict[Var, int]:

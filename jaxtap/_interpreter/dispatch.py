@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import OpenJaxpr
 from jaxtap._interpreter.constructs import Kind, constants_within, construct_of
-from jaxtap._interpreter.core import Environment, Frame, Interpreter, Staged, Value, bind
+from jaxtap._interpreter.core import Environment, Frame, Interpreter, Staged, Value, bind, last_uses
 from jaxtap._interpreter.fingerprints import equation_key
 
 _MOST_EQUATIONS, _MOST_BYTES = 1024, 2**30
@@ -90,12 +90,10 @@ class Executable(Interpreter):
     def __init__(self, program: Staged) -> None:
         self.program = program
         jaxpr, order = program.jaxpr, compat.derivative_order()
-        last_use: dict[Any, JaxprEqn | None] = {
-            atom: eqn for eqn in jaxpr.eqns for atom in eqn.invars if not isinstance(atom, Literal)
-        }
-        last_use.update((atom, None) for atom in jaxpr.outvars if not isinstance(atom, Literal))
+        last_use = last_uses(jaxpr)
         self._dead = [
-            {atom for atom in eqn.invars if isinstance(atom, Var) and last_use[atom] is eqn} for eqn in jaxpr.eqns
+            {atom for atom in eqn.invars if isinstance(atom, Var) and last_use[atom] == index}
+            for index, eqn in enumerate(jaxpr.eqns)
         ]
         self._runners = [
             _first_seen().like(_without_needed_donations(eqn, dead), order) if construct_of(eqn).bodies else None

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import construct_of
+from jaxtap._interpreter.core import renamed
 from jaxtap._interpreter.effect import tap_effect
 
 
@@ -23,17 +24,13 @@ def _stripped(unwanted: Callable[[JaxprEqn], bool], jaxpr: compat.Jaxpr) -> comp
     if tap_effect not in jaxpr.effects:
         return jaxpr
     body, eqns, sources = compat.opened(jaxpr), [], {}
-
-    def renamed(atoms: list[Any]) -> list[Any]:
-        return [atom if isinstance(atom, Literal) else sources.get(atom, atom) for atom in atoms]
-
     for eqn in body.eqns:
         if unwanted(eqn):
-            sources.update(zip(eqn.outvars, renamed(eqn.invars), strict=False))
+            sources.update(zip(eqn.outvars, renamed(eqn.invars, sources), strict=False))
             continue
-        stripped = eqn.replace(invars=renamed(eqn.invars), params=without(unwanted, eqn.params))
+        stripped = eqn.replace(invars=renamed(eqn.invars, sources), params=without(unwanted, eqn.params))
         bodies = construct_of(stripped).bodies
         is_clean = bodies and not any(tap_effect in inner.effects for inner in bodies)
         eqns.append(stripped.replace(effects=eqn.effects - {tap_effect}) if is_clean else stripped)
     effects = body.effects if any(tap_effect in eqn.effects for eqn in eqns) else body.effects - {tap_effect}
-    return compat.with_body(jaxpr, eqns=eqns, outvars=renamed(body.outvars), effects=effects)
+    return compat.with_body(jaxpr, eqns=eqns, outvars=renamed(body.outvars, sources), effects=effects)

@@ -93,6 +93,7 @@ class _Buffers(Store):
         together = min((steps[key] for key in self.sent), default=0)
         self.capacity = {key: rows[key] * (max(length or 0, 1) if key in self.whole else together) for key in avals}
 
+    @hidden()
     def start(self) -> Any:
         def empty(key: int, block: Block) -> Block:
             # A block that is nearly full must have room for another step's.
@@ -100,26 +101,23 @@ class _Buffers(Store):
             blank = jax.tree.map(lambda aval: ad.zeros_like_aval(aval.update(shape=(rows, *aval.shape[1:]))), block[1:])
             return Block(ad.zeros_like_aval(block.count), *blank)
 
-        with hidden():
-            return {key: empty(key, block) for key, block in self.avals.items()}
+        return {key: empty(key, block) for key, block in self.avals.items()}
 
+    @hidden()
     def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
-        with hidden():
-            state = {key: _appended(state[key], block) for key, block in harvest.items()}
-            if self.sent:
-                is_full = functools.reduce(
-                    jnp.logical_or, [state[key].count >= self.capacity[key] for key in self.sent]
-                )
-                _flush([(self.routes[key].channel, state[key]) for key in self.sent], is_full)
-                state |= {key: state[key]._replace(count=jnp.where(is_full, 0, state[key].count)) for key in self.sent}
+        state = {key: _appended(state[key], block) for key, block in harvest.items()}
+        if self.sent:
+            is_full = functools.reduce(jnp.logical_or, [state[key].count >= self.capacity[key] for key in self.sent])
+            _flush([(self.routes[key].channel, state[key]) for key in self.sent], is_full)
+            state |= {key: state[key]._replace(count=jnp.where(is_full, 0, state[key].count)) for key in self.sent}
         return state, {}
 
+    @hidden()
     def finish(self, state: Any, stacked: Harvest) -> Harvest:
         passed_on = {key for key in self.whole if self.depth > self.routes[key].unbuffered_loops}
         if rest := sorted(state.keys() - passed_on):
-            with hidden():
-                has_rows = functools.reduce(jnp.logical_or, [state[key].count > 0 for key in rest])
-                _flush([(self.routes[key].channel, state[key]) for key in rest], has_rows)
+            has_rows = functools.reduce(jnp.logical_or, [state[key].count > 0 for key in rest])
+            _flush([(self.routes[key].channel, state[key]) for key in rest], has_rows)
         return {key: state[key] for key in passed_on}
 
 

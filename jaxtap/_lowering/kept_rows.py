@@ -82,19 +82,15 @@ class ChosenRows(Store):
         def rows(aval: Any) -> Any:  # All other steps land in a spare row.
             return jax.lax.broadcast(compat.zeros(aval), (len(self.schedule) + 1,))
 
-        with hidden():
-            return jax.tree.map(rows, self.avals), np.int32(0), np.int32(0)
+        return jax.tree.map(rows, self.avals), np.int32(0), np.int32(0)
 
     def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
         kept, row, time = state
         spare = len(self.schedule)
-        with hidden():
-            is_due = (time == self._time_of(row)) & (row < spare)
-            index = jnp.where(is_due, row, spare)
-            kept = jax.tree.map(
-                lambda rows, new: jax.lax.dynamic_update_index_in_dim(rows, new, index, 0), kept, harvest
-            )
-            return (kept, row + is_due.astype(np.int32), time + 1), {}
+        is_due = (time == self._time_of(row)) & (row < spare)
+        index = jnp.where(is_due, row, spare)
+        kept = jax.tree.map(lambda rows, new: jax.lax.dynamic_update_index_in_dim(rows, new, index, 0), kept, harvest)
+        return (kept, row + is_due.astype(np.int32), time + 1), {}
 
     def _time_of(self, row: Any) -> Any:
         if isinstance(self.schedule, range):
@@ -102,11 +98,10 @@ class ChosenRows(Store):
         return jax.lax.dynamic_index_in_dim(np.array([*self.schedule, 0], np.int32), row, keepdims=False)
 
     def finish(self, state: Any, stacked: Harvest) -> Harvest:
-        with hidden():
-            if self.schedule is self.times or self.schedule == list(self.times):
-                return jax.tree.map(lambda rows: jax.lax.slice_in_dim(rows, 0, len(self.schedule)), state[0])
-            order = np.searchsorted(self.schedule, self.times)
-            return jax.tree.map(lambda rows: rows[order], state[0])
+        if self.schedule is self.times or self.schedule == list(self.times):
+            return jax.tree.map(lambda rows: jax.lax.slice_in_dim(rows, 0, len(self.schedule)), state[0])
+        order = np.searchsorted(self.schedule, self.times)
+        return jax.tree.map(lambda rows: rows[order], state[0])
 
 
 class Totals(Store):
@@ -116,12 +111,10 @@ class Totals(Store):
         self.avals = avals
 
     def start(self) -> Any:
-        with hidden():
-            return jax.tree.map(compat.zeros, self.avals)
+        return jax.tree.map(compat.zeros, self.avals)
 
     def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
-        with hidden():
-            return jax.tree.map(jnp.add, state, harvest), {}
+        return jax.tree.map(jnp.add, state, harvest), {}
 
     def finish(self, state: Any, stacked: Harvest) -> Harvest:
         return state
@@ -133,14 +126,17 @@ class ByKey(Store):
     def __init__(self, stores: Sequence[ChosenRows | Totals]) -> None:
         self.stores = [store for store in stores if store.avals]
 
+    @hidden()
     def start(self) -> Any:
         return [store.start() for store in self.stores]
 
+    @hidden()
     def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
         rest = dict(harvest)
         parts = [{key: rest.pop(key) for key in store.avals} for store in self.stores]
         return [store.add(own, part)[0] for store, own, part in zip(self.stores, state, parts, strict=True)], rest
 
+    @hidden()
     def finish(self, state: Any, stacked: Harvest) -> Harvest:
         for store, own in zip(self.stores, state, strict=True):
             stacked = stacked | store.finish(own, {})

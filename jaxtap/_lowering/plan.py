@@ -11,7 +11,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from jaxtap._errors import warn
 from jaxtap._interpreter.constructs import Axis, Kind
-from jaxtap._interpreter.core import Position
+from jaxtap._interpreter.core import Position, enclosing
 from jaxtap._lowering.extras import asked_by, check_names
 from jaxtap._lowering.kept_rows import Choice, Steps
 from jaxtap._lowering.values import LeafLayout, Reduce, fixed_part, reducers_in
@@ -229,18 +229,18 @@ def _plan_masks(plan: Plan) -> None:
     """A captured site comes with its mask, and with the counts that show whether `max_steps` has cut it off."""
     wants_masks = plan.request.by_name and "ran" in plan.request.attributes
     counted = set(plan.sites) if "trip_counts" in plan.request.attributes else set()
-    enclosing: set[Position] = set()
+    around_captured: set[Position] = set()
     for node in plan.sites if wants_masks else dict.fromkeys(item.node for item in plan.items):
         record = node.values.get(node.call.main_slot) or next(iter(node.values.values()), None)
         if record is not None and not plan.problem_with(record):
-            enclosing.update(record.position[:end] for end in range(1, len(record.position), 2))
+            around_captured.update(enclosing(record.position))
             if record.is_conditional:
                 plan.masks.append(Item(node, "ran", (LeafLayout.of_value(record),)))
         elif wants_masks:
             plan.skipped[node]["ran"] = (record and plan.problem_with(record)) or node.problem or gaps.TRACED_BEFORE
     for node in filter(_is_while_loop, plan.survey.sites):
         record = node.values.get("carries")
-        if node in counted or (record and record.position[:-2] in enclosing):
+        if node in counted or (record and record.position[:-2] in around_captured):
             _plan_trip_count(plan, node)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter.constructs import Construct, Kind
-from jaxtap._interpreter.core import Context, Frame, Interpreter, Staged, bind, replaced, stage
+from jaxtap._interpreter.core import Context, Frame, Interpreter, Staged, bind, enclosing, replaced, stage
 from jaxtap._lowering.blockers import Blockers
 from jaxtap._lowering.plan import Probing
 from jaxtap._sites import marks
@@ -29,7 +29,7 @@ class _Prober(Interpreter):
         self.probed, self.detached = probed, blockers.detached
         records = [(node.order, record) for node in survey.sites for record in node.values.values()]
         self.instances = {position: order for order, record in records for position in (record.gate, record.position)}
-        around_detached = {each[:end] for each in self.detached for end in range(1, len(each), 2)}
+        around_detached = {outer for each in self.detached for outer in enclosing(each)}
         self.containers = (survey.containers if probed else set()) | around_detached
 
     def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:

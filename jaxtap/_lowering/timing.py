@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from jaxtap._interpreter.core import Position
+from jaxtap._interpreter.core import Position, enclosing
 from jaxtap._lowering.plan import Item, Plan
 from jaxtap._paths import unnumbered
 from jaxtap._taps.contents import Loop, Timing
@@ -24,15 +24,15 @@ class Clock:
         """Without the `axes`. A sum is complete with its last part."""
         layout = item.layouts[-1]
         position = layout.record.position
-        around = [position[:end] for end in range(len(position)) if position[:end] in self.loops]
+        around = [outer for outer in enclosing(position) if outer in self.loops]
         if item.attribute == "trip_counts":  # It has no axis for its own loop.
             around = around[:-1]
         if len(around) != len(layout.record.enclosure.loops):
             return None
-        enclosing = [Loop(self.moments[loop], self.loops[loop]) for loop in around]
+        loops = [Loop(self.moments[loop], self.loops[loop]) for loop in around]
         if (chosen := self.plan.chosen_steps(item)) is not None:
-            enclosing[-1] = dataclasses.replace(enclosing[-1], steps=tuple(chosen))
-        return Timing(None if layout.is_zero else self.moments[position], tuple(enclosing))
+            loops[-1] = dataclasses.replace(loops[-1], steps=tuple(chosen))
+        return Timing(None if layout.is_zero else self.moments[position], tuple(loops))
 
 
 def roots(plan: Plan) -> tuple[str, ...]:

@@ -10,13 +10,14 @@ give it no gradient. So the call says which values its module holds, and they ar
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Atom, OpenJaxpr
 from jaxtap._interpreter.constructs import Kind, construct_of
+from jaxtap._interpreter.core import renamed
 from jaxtap._sites import gaps, marks
 from jaxtap._sites.labels import Label
 from jaxtap._sites.requests import is_request, is_within
@@ -50,12 +51,12 @@ def _derive_anew(eqns: list[JaxprEqn], start: int, needs: Needs) -> None:
     is_any_from_outside = bool(held.difference(*(eqn.outvars for eqn in eqns[:start])))
     lost = weights - read - sources if is_any_from_outside else set()
 
-    copies, renamed = [], {}
+    copies, anew = [], {}
     if any(needs.ops or needs.calls or not _is_repeatable(eqn, notice) for eqn in chain):
         lost |= sources
     else:
-        copies, renamed = _copied(chain, notice, held)
-    eqns[start:stop] = [*copies, *(_reading(eqn, renamed) for eqn in eqns[start + 1 : stop])]
+        copies, anew = _copied(chain, notice, held)
+    eqns[start:stop] = [*copies, *(eqn.replace(invars=renamed(eqn.invars, anew)) for eqn in eqns[start + 1 : stop])]
     if lost:
         eqns[:] = [
             _without(lost, eqn) if marks.is_mark(eqn) and eqn.params["mark"].call is mark.call else eqn for eqn in eqns
@@ -80,12 +81,12 @@ def _chain(before: Sequence[JaxprEqn], weights: set[Var], held: set[Var]) -> lis
 def _copied(chain: Sequence[JaxprEqn], notice: JaxprEqn, held: set[Var]) -> tuple[list[JaxprEqn], dict[Var, Var]]:
     """Copies of equations for the start of a call, and the new variable of each held value that they compute."""
     hidden = notice.source_info.name_stack.extend(Label("jaxtap", role="hidden"))
-    copies, renamed = [], {}
+    copies, anew = [], {}
     for eqn in chain:
         results, source = [Var(var.aval) for var in eqn.outvars], eqn.source_info.replace(name_stack=hidden)
-        copies.append(_reading(eqn, renamed).replace(outvars=results, source_info=source))
-        renamed.update(zip(eqn.outvars, results, strict=True))
-    return copies, {var: new for var, new in renamed.items() if var in held}
+        copies.append(eqn.replace(invars=renamed(eqn.invars, anew), outvars=results, source_info=source))
+        anew.update(zip(eqn.outvars, results, strict=True))
+    return copies, {var: new for var, new in anew.items() if var in held}
 
 
 def _is_repeatable(eqn: JaxprEqn, notice: JaxprEqn) -> bool:
@@ -94,10 +95,6 @@ def _is_repeatable(eqn: JaxprEqn, notice: JaxprEqn) -> bool:
     own_scopes = [entry.name for entry in eqn.source_info.name_stack.stack if id(entry) not in around_call]
     is_simple = construct.kind is Kind.PLAIN or construct.is_jax_function
     return is_simple and not (eqn.effects or marks.is_mark(eqn)) and all(isinstance(name, Label) for name in own_scopes)
-
-
-def _reading(eqn: JaxprEqn, renamed: Mapping[Var, Var]) -> JaxprEqn:
-    return eqn.replace(invars=[atom if isinstance(atom, Literal) else renamed.get(atom, atom) for atom in eqn.invars])
 
 
 def _without(lost: set[Var], eqn: JaxprEqn) -> JaxprEqn:

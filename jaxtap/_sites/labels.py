@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import jax
@@ -100,6 +100,8 @@ def with_role(role: Role) -> contextlib.AbstractContextManager[object]:
     return jax.named_scope(Label("jaxtap", role=role))
 
 
-def hidden() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
     """A scope for jaxtap's own operations, in which an enclosing jaxtap call finds no sites."""
-    return with_role("hidden")
+    with with_role("hidden"):
+        yield

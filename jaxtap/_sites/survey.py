@@ -22,7 +22,7 @@ from jax.extend.core import JaxprEqn
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Jaxpr
 from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, construct_of
-from jaxtap._interpreter.core import Position, Staged
+from jaxtap._interpreter.core import Position, Staged, enclosing
 from jaxtap._sites import gaps, marks
 from jaxtap._sites.enclosures import Enclosure, walk
 from jaxtap._sites.labels import Call, Label, relative
@@ -148,7 +148,7 @@ class Survey:
         previous = None
         for position, eqn, construct, enclosure in walk(jaxpr, skips=self._is_barren):
             if marks.is_mark(eqn):
-                self.containers.update(position[:end] for end in range(1, len(position), 2))
+                self.containers.update(enclosing(position))
                 self._visit_mark(eqn, position, enclosure)
                 continue
             if enclosure is not previous:

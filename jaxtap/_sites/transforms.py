@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -22,14 +22,14 @@ from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import OpenJaxpr
-from jaxtap._interpreter.core import Environment, Frame, Value, replaced, stage
+from jaxtap._interpreter.core import Environment, Frame, Value, bind, replaced, stage
 from jaxtap._interpreter.effect import tap_effect
+from jaxtap._interpreter.fingerprints import equation_key
 from jaxtap._sites import kept_values, session
 from jaxtap._sites.annotate import Annotator, annotate
 from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import with_role
 from jaxtap._sites.lanes_first import LanesFirst
-from jaxtap._sites.repeats import Repeats
 from jaxtap._sites.replacing import Replacements, Shared
 from jaxtap._sites.trace_caches import SessionCache
 from jaxtap._sites.trees import Template, cut, joined
@@ -45,12 +45,20 @@ class _Replay(Annotator):
     def __init__(self, needs: session.Needs) -> None:
         work = Work.for_program(needs, tracks_lanes=True, wraps_rules=True)
         super().__init__(work, Enclosure(custom_call=session.custom_function()))
-        self.caller, self.repeats = compat.current_traceback(), Repeats()
+        self.caller = compat.current_traceback()
+        self._jitted: dict[Hashable, Callable[..., list[Value]]] = {}
 
     def plain(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
-        if eqn.effects or not any(map(compat.is_linearized, args)):
-            return super().plain(eqn, args)
-        return self.repeats.bind(eqn, args)
+        """JAX keeps the derivative of a jitted function such as `jnp.add`, and derives that of a bare primitive anew.
+
+        So from its second time on, an equation runs as an inlined `jit`, which leaves the same equations behind.
+        """
+        if not eqn.effects and any(map(compat.is_linearized, args)):
+            key = equation_key(eqn, 0), *(atom.aval for atom in eqn.invars)
+            if key in self._jitted:
+                return self._jitted[key](*args)
+            self._jitted[key] = jax.jit(lambda *args: bind(eqn, args), inline=compat.INLINE_AT_ONCE)
+        return bind(eqn, args)
 
     def traceback(self, eqn: JaxprEqn) -> Any:
         """A traceback ends where its jaxpr began. The function's own equations also get the lines that called it."""

@@ -70,8 +70,10 @@ class PathMap(Mapping[str, T]):
             )
         if matches := set(paths):
             return stacked({path: value for path, value in self._items.items() if path in matches}, pattern)
-        closest = f"The nearest are {listed(nearest(pattern, self._items))}." if self._items else "There are none."
-        raise NoMatchError(f"No captured path matches {pattern!r}. {closest}")
+        raise NoMatchError(f"No captured path matches {pattern!r}. {self._nearest(pattern)}")
+
+    def _nearest(self, wanted: str) -> str:
+        return f"The nearest are {listed(nearest(wanted, self._items))}." if self._items else "There are none."
 
     def __getitem__(self, key: str) -> T:
         if key in self._items:
@@ -83,8 +85,9 @@ class PathMap(Mapping[str, T]):
             return self._items[found[0]]
         if found:
             raise KeyError(f"{key!r} is the end of several paths; give more of one: {listed(found)}")
-        closest = f"The nearest are {listed(nearest(key, self._items))}." if self._items else "There are none."
-        raise KeyError(f"No path ends in {key!r}. {closest} `taps.skipped` lists what could not be captured.")
+        raise KeyError(
+            f"No path ends in {key!r}. {self._nearest(key)} `taps.skipped` lists what could not be captured."
+        )
 
     def __contains__(self, key: object) -> bool:
         return key in self._items or (isinstance(key, str) and len(self._ending_in(key)) == 1)

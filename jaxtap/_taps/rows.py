@@ -106,7 +106,7 @@ def leaves(taps: Contents, attributes: Iterable[str]) -> Iterator[Leaf]:
             if len(ranks) != len(arrays):
                 all_rows = summary.reduced or attribute in ("ran", "trip_counts")
                 ranks = [0 if all_rows else len(array.shape) for _, array in arrays]
-            if timing is not None and len(timing.axes) != len(arrays):
+            if timing is not None and [axes.count("l") for axes in timing.axes] != [len(timing.loops)] * len(arrays):
                 timing = None
             mask = None if attribute in ("ran", "trip_counts") else masks.get(path)
             for index, (keys, array) in in_given_order(value, arrays):
