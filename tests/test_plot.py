@@ -209,3 +209,14 @@ def test_a_run_has_maps_of_its_own_for_weights():
     assert weights.images[0].get_array()[:, 1].tolist() == [1, 4, 1, 4]
     assert (adjoints.get_title(), adjoints.get_yticklabels()) == ("weight adjoint size", [])
     assert figure.get_suptitle().endswith("at step 2, in the weight of h/0/a [kernel]")
+
+
+def test_long_paths_that_differ_only_at_their_start_have_different_labels():
+    def model(x):
+        for side in ("encoder", "decoder"):
+            for layer in range(2):
+                x = jaxtap.tap(2 * x, f"{side}/layers/{layer}/{'a_very_long_name_' * 3}")
+        return x
+
+    [axes] = jaxtap.plot(jaxtap.transform(model)(jnp.ones(2))[1]).axes
+    assert [text.get_text().partition("/")[0] for text in axes.get_legend().get_texts()] == ["encoder", "decoder"]

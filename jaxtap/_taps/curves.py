@@ -36,9 +36,10 @@ class _Curve:
 
 
 class _Panel(NamedTuple):
-    width: float  # In inches, as is that of its legend.
-    legend: float
     draw: Callable[[Mapping[str, Axes]], None]  # Onto the axes of each kind.
+    width: float  # In inches, as are the sizes of its legend.
+    legend_width: float = 0
+    legend_height: float = 0
 
 
 def draw(taps: Contents) -> Figure:
@@ -50,8 +51,9 @@ def draw(taps: Contents) -> Figure:
     ]
     if not parts:
         raise ValueError(NOTHING_TO_PLOT)
-    width = max(sum(panel.width + panel.legend for panel in panels) for _, panels in parts) + 0.7
-    heights = [2.6 * len(kinds) + 1.2 for kinds, _ in parts]
+    width = max(sum(panel.width + panel.legend_width for panel in panels) for _, panels in parts) + 0.7
+    # A legend that is taller than its axes would push the next row away.
+    heights = [max(2.6, *(each.legend_height for each in panels)) * len(kinds) + 1.5 for kinds, panels in parts]
     figure = pyplot.figure(figsize=(width, sum(heights)), layout="constrained")
     areas = figure.subfigures(len(parts), squeeze=False, height_ratios=heights)[:, 0]
     for area, (kinds, panels) in zip(areas, parts, strict=True):
@@ -79,10 +81,10 @@ def _panels(series: Mapping[Key, Series], group: Group) -> list[_Panel]:
     if others:
         title = f"other {group.noun}s" if by_layer or by_step else group.noun
         width = min(1.2 + 0.3 * len(others), 6) if by_layer or by_step else 6
-        panels.append(_Panel(width, 0, functools.partial(_points, series=others, title=title)))
+        panels.append(_Panel(functools.partial(_points, series=others, title=title), width))
     for curves, title in ((by_layer, "layer"), (by_step, "layer or step (row of the loop)")):
         if curves:
-            panels.append(_Panel(5, 2.1, functools.partial(_curves, curves=curves, title=title)))
+            panels.append(_panel_of_curves(curves, title))
     return panels
 
 
@@ -125,10 +127,21 @@ def _points(column: Mapping[str, Axes], series: Mapping[Key, Series], title: str
     next(iter(column.values())).set_title(f"{title}, in forward order", fontsize="medium")
 
 
-def _curves(column: Mapping[str, Axes], curves: Sequence[_Curve], title: str) -> None:
+def _panel_of_curves(curves: Sequence[_Curve], title: str) -> _Panel:
     distinct = _distinct(curves)
     chosen = sorted(distinct, key=lambda curve: curve.rank)[:_MOST_CURVES]
     chosen = [curve for curve in distinct if any(curve is each for each in chosen)]
+    names = dict(zip((each.key for each in curves), labels([each.key for each in curves]), strict=True))
+    texts = [_legend_entry(each, names) for each in chosen]
+    note = f"{len(chosen)} of {len(distinct)}; narrow `where`" if len(chosen) < len(distinct) else None
+    draw = functools.partial(_curves, chosen=chosen, texts=texts, note=note, title=title)
+    lines = "\n".join(texts).splitlines()
+    return _Panel(draw, 5, 0.7 + 0.06 * max(map(len, lines)), 0.8 + 0.18 * len(lines))
+
+
+def _curves(
+    column: Mapping[str, Axes], chosen: Sequence[_Curve], texts: Sequence[str], note: str | None, title: str
+) -> None:
     for kind, axes in column.items():
         lines = []
         for index, curve in enumerate(chosen):
@@ -138,9 +151,6 @@ def _curves(column: Mapping[str, Axes], curves: Sequence[_Curve], title: str) ->
             lines.append(_line(axes, places, values, color=f"C{index}", linestyle="-", marker=marker))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         if axes is next(iter(column.values())):
-            names = dict(zip((each.key for each in curves), labels([each.key for each in curves]), strict=True))
-            texts = [_legend_entry(each, names) for each in chosen]
-            note = f"{len(chosen)} of {len(distinct)}; narrow `where`" if len(chosen) < len(distinct) else None
             axes.legend(lines, texts, title=note, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
             axes.set_title(f"by {title}", fontsize="medium")
     list(column.values())[-1].set_xlabel(title.partition(" (")[0])

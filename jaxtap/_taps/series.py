@@ -10,16 +10,17 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from rich.cells import cell_len
 
 from jaxtap._taps.contents import ADJOINT_OF, Contents
 from jaxtap._taps.rows import Leaf, headline_leaves, sizes
-from jaxtap._taps.text import shortened
+from jaxtap._taps.text import printable, shortened
 
 NOTHING_TO_PLOT = (
     "There is nothing to plot: these taps hold no concrete floating-point values, or only histograms. "
     "Capture with no reducer or with reduce=jaxtap.rms, and plot outside jit."
 )
-_LONGEST_LABEL = 30
+_LONGEST_LABEL, _KEPT_START = 48, 10
 _LEAF_PREFIXES = {"inputs": ("input",)}
 # A layer is `3`, `Block_3` or `block3`. Failing that, it is the third call of one module, `cell#3`.
 _NUMBERED = (re.compile(r"(|[^#]*[^#\d])(\d+)(#\d+)?"), re.compile(r"(.*#)(\d+)()"))
@@ -114,7 +115,10 @@ def labels(keys: Sequence[Key]) -> list[str]:
         if start and (parts[start] == "*" or parts[start].isdigit()):
             start -= 1
         name = "/".join(parts[start:]) + (f" [{'/'.join(leaf)}]" if leaf and arrays[path] > 1 else "")
-        names.append(shortened(name, _LONGEST_LABEL).replace("$", r"\$"))
+        name = printable(name)
+        if cell_len(name) > _LONGEST_LABEL:  # Its start may be all that tells it apart.
+            name = name[:_KEPT_START] + shortened(name, _LONGEST_LABEL - _KEPT_START)
+        names.append(name.replace("$", r"\$"))
     return names
 
 
