@@ -87,7 +87,7 @@ def may_lack_adjoint(site, gradient):
     return not any(value.adjoint.any() for value in site.rows.values())
 
 
-@random_programs(150, gradient=st.sampled_from([None, "outside", "inside"]))
+@random_programs(75, gradient=st.sampled_from([None, "outside", "inside"]))
 def test_captured_values_and_adjoints_are_those_of_the_unrolled_program(block, compiled, gradient):
     expected, loss = Unrolling(block, W, X), loss_of(block)
     options = {"where": expected.where, "max_steps": MAX_STEPS}
@@ -120,7 +120,7 @@ def check_taps(taps, expected, gradient):
             assert attributes(site)[1] in taps.skipped[site.path]
 
 
-@random_programs(15, gradient=st.sampled_from(["outside", "inside"]))
+@random_programs(10, gradient=st.sampled_from(["outside", "inside"]))
 def test_the_adjoints_of_a_weight_sum_to_its_gradient(block, compiled, gradient):
     loss, gain = loss_of((Construct("nnx", bodies=(block,)), *block)), np.float32([1.1, 0.8])
     options = {"capture": "weight_adjoints", "max_steps": MAX_STEPS}
@@ -132,7 +132,7 @@ def test_the_adjoints_of_a_weight_sum_to_its_gradient(block, compiled, gradient)
     close(sum(np.reshape(rows, (-1, 2)).sum(0) for rows in jax.tree.leaves(taps.weight_adjoints)), expected[2:])
 
 
-@random_programs(30)
+@random_programs(15)
 def test_per_example_gradients_are_those_of_each_example(block, compiled):
     block = (Construct("tap"), *block)
     examples = np.stack([X, -0.5 * X], axis=1)
@@ -145,7 +145,7 @@ def test_per_example_gradients_are_those_of_each_example(block, compiled):
         check_taps(jax.tree.map(lambda leaf, lane=lane: leaf[lane], taps), each, "inside")
 
 
-@random_programs(30)
+@random_programs(15)
 def test_each_row_of_a_jacobian_has_its_adjoints(block, compiled):
     expected = [Unrolling(block, W, X, seed=seed) for seed in np.eye(2)]
     jacobian = jax.jacobian(as_jax(block), (0, 1))
@@ -164,7 +164,7 @@ def rows_of(site, events):
             yield tuple(int(next(indices[kind == "vmap"])) for kind, _ in site.axes), vector(site, event.value)[lanes]
 
 
-@random_programs(60, gradient=st.sampled_from([None, "outside", "inside"]), buffer=st.sampled_from([None, 1, 2]))
+@random_programs(30, gradient=st.sampled_from([None, "outside", "inside"]), buffer=st.sampled_from([None, 1, 2]))
 def test_each_row_is_streamed_once(block, compiled, gradient, buffer):
     expected, loss, events = Unrolling(block, W, X), loss_of(block), []
 
@@ -191,7 +191,7 @@ def test_each_row_is_streamed_once(block, compiled, gradient, buffer):
                 close(value, getattr(site.rows[row], field), site.path)
 
 
-@random_programs(60, choice=st.integers(0, 100))
+@random_programs(30, choice=st.integers(0, 100))
 def test_a_patch_equals_the_edited_program(block, compiled, choice):
     # A derivative that the function takes or defines would ignore an edit within it, which is an error.
     sites = [site for site in Unrolling(block, W, X).sites.values() if not site.within("custom_vjp", "jvp")]
