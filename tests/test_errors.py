@@ -232,3 +232,15 @@ def test_an_adjoint_that_is_stored_whole_before_it_is_reduced_counts_toward_max_
 
     with pytest.raises(ValueError, match=r"adjoints\['x'\], whose parts are stored whole"):
         jaxtap.grad_with_taps(penalised, reduce=jaxtap.rms, max_bytes=XS.nbytes)(XS)
+
+
+def test_the_path_in_an_error_has_the_entry_method_of_each_module():
+    class Encoder(nnx.Module):
+        def __init__(self):
+            self.project = nnx.Linear(5, 2, rngs=nnx.Rngs(0))
+
+        def encode(self, x):
+            return self.project(x)
+
+    with pytest.raises(TypeError, match=r"in the module Encoder\.encode/project\."):
+        jaxtap.transform(Encoder().encode)(X)

@@ -591,3 +591,12 @@ def test_a_chosen_site_that_cannot_be_seen_is_named():
         find_nan(swallowing, where="test")(X[0])
     with pytest.warns(jaxtap.JaxtapWarning, match="cannot look at 'test'"):
         assert find_nan(swallowing, where=["test", "log"])(X[0]).operation == "log"
+
+
+def test_a_nan_from_a_backward_rule_names_the_rules_own_line():
+    def rule(call, adjoint):
+        return jnp.log(-adjoint), None
+
+    patched = jaxtap.patch(jax.named_scope("site")(lambda x: jnp.sin(x)), backward={"site": rule})
+    report = find_nan(jax.grad(patched))(1.0)
+    assert (report.operation, report.source.rpartition(" ")[2]) == ("log", "(rule)")

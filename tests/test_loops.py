@@ -356,3 +356,12 @@ def test_a_mask_that_was_asked_for_and_cannot_be_kept_gets_a_warning():
     with pytest.warns(jaxtap.JaxtapWarning, match="'inner'.*max_steps"):
         _, taps = jaxtap.transform(nested_counting, where="inner", capture="ran")(0)
     assert list(taps.skipped["inner"]) == ["ran"]
+
+
+def test_a_site_that_always_runs_lacks_no_mask():
+    def with_unused_scope(x):
+        scoped("unused", jnp.sin)(x)
+        return lax.cond(x > 0, lambda: tap(x, "chosen"), lambda: x)
+
+    _, taps = jaxtap.transform(with_unused_scope, capture="ran")(jnp.float32(1))
+    assert (dict(taps.ran), dict(taps.skipped)) == ({"chosen": True}, {})

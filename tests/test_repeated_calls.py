@@ -14,6 +14,7 @@ from flax import nnx
 from jax.extend.core import JaxprEqn
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from models import checking_leaks
 
 import jaxtap
 
@@ -316,3 +317,31 @@ def test_a_reducer_that_fails_only_at_a_later_call_names_the_site():
     method[0] = "total"
     with pytest.raises(ValueError, match=r"failed on intermediates\['y'\]"):
         tapped(X)
+
+
+@jax.custom_jvp
+def tapped_within_a_rule(x):
+    return jaxtap.tap(2 * x, "y")
+
+
+tapped_within_a_rule.defjvp(lambda primals, tangents: (2 * primals[0], 2 * tangents[0]))
+WRAPPERS = {
+    "transform": jaxtap.transform,
+    "stream": lambda fn: jaxtap.stream(fn, lambda event: None, capture="intermediates"),
+    "patch": lambda fn: jaxtap.patch(fn, intermediates={"y": jnp.negative}),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_a_finished_program_keeps_nothing_that_the_function_closed_over(wrap):
+    def call(w):
+        return wrap(lambda x: jax.lax.scan(lambda h, _: (tapped_within_a_rule(h), None), x * w, length=2)[0])(X)
+
+    with checking_leaks():
+        jax.make_jaxpr(call)(X)
+    w = jnp.array(X)
+    reference = weakref.ref(w)
+    jax.block_until_ready(call(w))
+    del w
+    gc.collect()
+    assert reference() is None

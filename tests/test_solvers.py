@@ -1,6 +1,7 @@
 """Sites in the forward solve of implicit solvers, and loops within JAX's own functions."""
 
 import re
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -198,3 +199,11 @@ def test_a_warning_does_not_list_a_reason_for_each_of_many_sites():
     with pytest.warns(jaxtap.JaxtapWarning, match="And 3 more reason") as caught:
         jaxtap.grad_with_taps(checkpointed(body), capture="adjoints")(1.0)
     assert str(caught[0].message).count("read the adjoint at") == 8
+
+
+def test_looking_for_hidden_bodies_runs_none_of_jaxs_own_primitives(capsys):
+    class Pair(typing.NamedTuple):
+        first: jax.Array
+
+    jaxtap.sites(lambda x: jax.debug.print("{}", Pair(x)))(EIGENVALUES)
+    assert not capsys.readouterr().out

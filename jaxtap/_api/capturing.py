@@ -138,7 +138,7 @@ def sites(fn: Callable[P, Any], *, where: Where = None) -> Callable[P, list[Site
 
     @wraps(fn, "sites")
     def list_sites(*args: Any, **kwargs: Any) -> list[Site]:
-        survey = survey_call(Invocation(fn, args, kwargs), selection.needs)
+        _, survey = survey_call(Invocation(fn, args, kwargs), selection.needs)
         return SiteList(map(describe, selection.select(survey)[0]))
 
     return list_sites

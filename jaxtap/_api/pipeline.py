@@ -10,7 +10,7 @@ from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Check, Invocation
 from jaxtap._frontends.calls import watching_calls
 from jaxtap._frontends.nnx_state import Packed
-from jaxtap._interpreter.core import Value, stage
+from jaxtap._interpreter.core import Staged, Value, stage
 from jaxtap._sites import session
 from jaxtap._sites.annotate import Annotator, annotate
 from jaxtap._sites.session import Needs
@@ -20,8 +20,8 @@ from jaxtap._sites.work import Work
 
 
 @contextlib.contextmanager
-def marking(invocation: Invocation, needs: Needs, check: Check | None = None) -> Iterator[Survey]:
-    """Gives the survey of a call while its session is still open. The program returns what `Invocation.call` does."""
+def marking(invocation: Invocation, needs: Needs, check: Check | None = None) -> Iterator[tuple[Staged, Survey]]:
+    """Gives a marked program and its survey while their session is open. It returns what `Invocation.call` does."""
 
     def call(*arrays: Value) -> tuple[list[Value], Packed]:
         session.trace_is_uncached()
@@ -43,10 +43,10 @@ def marking(invocation: Invocation, needs: Needs, check: Check | None = None) ->
         # A program of modules alone has all its marks, and unless it is transformed later it needs no label to say so.
         if work.wraps_rules or work.is_in_jaxpr(program.jaxpr):
             program = annotate(program, Annotator(work))
-        yield Survey(program, opened)
+        yield program, Survey(program.jaxpr, opened)
 
 
 @with_headroom
-def survey_call(invocation: Invocation, needs: Needs) -> Survey:
-    with marking(invocation, needs) as survey:
-        return survey
+def survey_call(invocation: Invocation, needs: Needs) -> tuple[Staged, Survey]:
+    with marking(invocation, needs) as marked:
+        return marked

@@ -24,7 +24,7 @@ from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
 from jaxtap._errors import noting_warnings, warn
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import Value, stage
+from jaxtap._interpreter.core import Staged, Value, stage
 from jaxtap._interpreter.dispatch import Executable, as_arrays
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.edits import KeptValueError
@@ -39,6 +39,7 @@ _MOST_MARKED, _MOST_LOWERED = 16, 64
 
 @dataclasses.dataclass(eq=False)
 class Marked:
+    program: Staged
     survey: Survey
     probing: Probing | None = None
     is_kept: bool = False
@@ -56,7 +57,7 @@ class Job:
     asked: tuple[str, ...] = ()  # What any of them asks for beside its value.
 
     def mark(self, invocation: Invocation) -> Marked:
-        return Marked(survey_call(invocation, self.needs))
+        return Marked(*survey_call(invocation, self.needs))
 
     def can_use(self, marked: Marked) -> bool:
         """Whether a kept program with the same `needs` and `details` serves."""
@@ -125,7 +126,7 @@ def _marked(job: Job, invocation: Invocation) -> Marked:
         if job.can_use(marked):
             return marked
     marked = job.mark(invocation)
-    if not any(isinstance(const, Tracer) for const in marked.survey.program.consts):
+    if not any(isinstance(const, Tracer) for const in marked.program.consts):
         marked.is_kept = True
         kept.appendleft(marked)
     return marked
@@ -133,7 +134,8 @@ def _marked(job: Job, invocation: Invocation) -> Marked:
 
 @with_headroom
 def _lower(job: Job, marked: Marked, invocation: Invocation, options: Options, *arrays: Value) -> tuple[Any, ...]:
-    return job.lower(marked, options)(arrays, invocation.positional(arrays) if "args" in job.asked else ())
+    args = invocation.positional(arrays) if "args" in job.asked else ()
+    return job.lower(marked, options)(marked.program, arrays, args)
 
 
 def _executable(job: Job, marked: Marked, invocation: Invocation) -> tuple[Executable, list[Value]]:

@@ -92,7 +92,7 @@ CHECKS = (
 
 def _found(program: Callable[[jax.Array], Any]) -> Any:
     try:
-        survey = survey_call(Invocation(program, [jax.ShapeDtypeStruct((2,), np.float32)], {}), Needs())
+        _, survey = survey_call(Invocation(program, [jax.ShapeDtypeStruct((2,), np.float32)], {}), Needs())
         return [(node.path, describe(node).shape, len(node.adjoints[node.call.main_slot])) for node in survey.sites]
     except Exception as error:
         return f"{type(error).__name__}: {error}"

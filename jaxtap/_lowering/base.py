@@ -17,7 +17,7 @@ from jaxtap._sites import marks
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.selection import describe
 from jaxtap._sites.session import begin_marking
-from jaxtap._sites.survey import Node, Survey
+from jaxtap._sites.survey import Node
 from jaxtap._sites.trees import cut, is_array
 
 # Takes the operands of a mark. At a gate it returns them, perhaps changed.
@@ -27,17 +27,17 @@ Action = Callable[[list[Any], Frame], Any]
 class Lowering(Interpreter):
     """Without actions, it only removes the marks."""
 
-    def __init__(self, survey: Survey) -> None:
-        self.survey, self.containers = survey, survey.containers
+    def __init__(self, containers: set[Position]) -> None:
+        self.containers = containers
         self.keeps_marks = bool(begin_marking())  # An enclosing jaxtap call needs them too.
         self.before: dict[Position, list[Action]] = defaultdict(list)
         self.after: dict[Position, list[Action]] = defaultdict(list)
 
-    def __call__(self, arrays: Sequence[Value], args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def __call__(self, program: Staged, arrays: Sequence[Value], args: tuple[Any, ...]) -> tuple[Any, ...]:
         """What the program returns, and then what the pass adds. `args` is for the options that ask for it."""
         arguments, self._args = cut(args, is_array)
         frame = Frame(context=Context(operands=self.operands(), arguments=arguments))
-        return *self.evaluate(self.survey.program, arrays, frame), *self.added(frame.reap(), frame.context)
+        return *self.evaluate(program, arrays, frame), *self.added(frame.reap(), frame.context)
 
     def operands(self) -> Any:
         """The value of `Context.operands`."""

@@ -129,7 +129,7 @@ def _appended(kept: Block, new: Block) -> Block:
 
 class Streamer(Lowering):
     def __init__(self, plan: Plan, delivery: Delivery, options: Options) -> None:
-        super().__init__(plan.survey)
+        super().__init__(plan.survey.containers)
         self.delivery, self.options = delivery, options  # The reducer, and `when`.
         self.asked_by_reducer, self.asked_by_when = plan.request.asked, asked_by([delivery.when])
         self.routes: list[_Route] = []
@@ -152,7 +152,7 @@ class Streamer(Lowering):
         if kind_of(eqn) is not Kind.WHILE or not self.acts_within(frame.position):
             return rewrite(eqn, args, frame)
         # Differentiation and `remat` run a whole `while` loop again, events and all. They get a silent copy.
-        silent = Lowering(self.survey)
+        silent = Lowering(self.containers)
         silent.keeps_marks = False
         position = frame.position
 

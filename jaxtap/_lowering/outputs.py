@@ -28,7 +28,7 @@ from jaxtap._sites.labels import hidden
 from jaxtap._sites.marks import Levels
 from jaxtap._sites.survey import RecordRef
 from jaxtap._sites.trees import Template, one_or_tuple
-from jaxtap._taps.assembly import Described, Entry, assembled
+from jaxtap._taps.assembly import Captured, Described, assembled
 from jaxtap._taps.contents import Summary
 from jaxtap._taps.taps import Taps
 
@@ -56,7 +56,7 @@ class _Output:
 
 class Capturer(Lowering):
     def __init__(self, plan: Plan, options: Options) -> None:
-        super().__init__(plan.survey)
+        super().__init__(plan.survey.containers)
         self.plan, self.request = plan, plan.request
         self.reducing = None if plan.request.reduce is None else options
         self.keys = itertools.count()
@@ -178,7 +178,7 @@ class Capturer(Lowering):
             value = output.template.present([jax.tree.map(lambda each: each.array, part) for part in parts])
             by_identity = {id(each.array): each for each in jax.tree.leaves(parts)}
             arrays = [by_identity.get(id(array), Described(array)) for array in jax.tree.leaves(value)]
-            entries.append(Entry(item.attribute, item.node.path, value, arrays, clock.timing(item)))
+            entries.append(Captured(item.attribute, item.node.path, value, arrays, clock.timing(item)))
             sizes[str(item)] = sum(_bytes(each.array, item.layouts[0].record.enclosure.axes) for each in arrays)
         _check_size({**sizes, **self.temporary}, self.request.max_bytes)
         skipped = [(node.path, *entry) for node, reasons in self.plan.skipped.items() for entry in reasons.items()]

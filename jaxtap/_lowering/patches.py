@@ -78,7 +78,7 @@ class Patcher(Lowering):
     """`options` has one edit for each target."""
 
     def __init__(self, survey: Survey, targets: Targets, asked: Asked, options: Options) -> None:
-        super().__init__(survey)
+        super().__init__(survey.containers)
         self.options, self.asked = options, asked
         self.regions: dict[Position, _Region] = {}
         self.edited: dict[Position, Node] = {}

@@ -236,7 +236,7 @@ def _plan_masks(plan: Plan) -> None:
             around_captured.update(enclosing(record.position))
             if record.is_conditional:
                 plan.masks.append(Item(node, "ran", (LeafLayout.of_value(record),)))
-        elif wants_masks:
+        elif wants_masks and (record is None or record.is_conditional):
             plan.skipped[node]["ran"] = (record and plan.problem_with(record)) or node.problem or gaps.TRACED_BEFORE
     for node in filter(_is_while_loop, plan.survey.sites):
         record = node.values.get("carries")

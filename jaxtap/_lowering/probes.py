@@ -47,10 +47,9 @@ class _Prober(Interpreter):
 
 
 def differentiate(
-    survey: Survey, wrt: Sequence[int], selected: Sequence[Node], attributes: Sequence[str]
+    program: Staged, survey: Survey, wrt: Sequence[int], selected: Sequence[Node], attributes: Sequence[str]
 ) -> tuple[Staged, Probing]:
-    """A program that returns what the surveyed one does and then the gradients, with a record of each adjoint."""
-    program = survey.program
+    """A program that returns what `program` does and then the gradients, with a record of each adjoint."""
     records = {
         (node.call, slot): record
         for node in selected

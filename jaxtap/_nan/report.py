@@ -137,10 +137,10 @@ def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> 
     ]
     invocation.also_trace(suspects)
     needs = session.Needs(weights=True) | selection.needs if selection else session.Needs()
-    survey = survey_call(invocation, needs | session.Needs(lanes_first=True))
+    staged, survey = survey_call(invocation, needs | session.Needs(lanes_first=True))
     if selection is not None:
-        survey = Survey(with_witnesses(survey, selection.select(survey)[0], inf=inf), survey.session)
-    staged = survey.program
+        staged = with_witnesses(staged, survey, selection.select(survey)[0], inf=inf)
+        survey = Survey(staged.jaxpr, survey.session)
     if any(map(_is_tracer, staged.consts)):
         raise TypeError(_TRANSFORMED)
     inputs = [*staged.consts, *invocation.arrays]
@@ -253,7 +253,7 @@ def _is_hidden(nan: Origin, search: Search, descriptions: Descriptions) -> bool:
 
 
 def _report(subject: str, nan: Origin, search: Search, survey: Survey) -> NanReport:
-    descriptions = Descriptions(survey.program.jaxpr)
+    descriptions = Descriptions(survey.jaxpr)
     infinity = None if nan.infinity is None else search.origins[nan.infinity]
     report = _origin_report(subject, nan, descriptions, survey)
     cause = infinity and _origin_report("It came from an infinity that", infinity, descriptions, survey)

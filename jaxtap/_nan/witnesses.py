@@ -27,7 +27,7 @@ from jaxtap._sites.trees import is_inexact
 
 class _Witnesses(Lowering):
     def __init__(self, survey: Survey, records: Sequence[RecordRef], inf: bool) -> None:
-        super().__init__(survey)
+        super().__init__(survey.containers)
         self.keeps_marks, self.inf = True, inf  # The report reads its path from them.
         for key, record in enumerate(records):
             self.before[record.position].append(functools.partial(self._witness, key, LeafLayout.of_value(record)))
@@ -53,8 +53,8 @@ class _Witnesses(Lowering):
         return super().custom_call(eqn, primal, args, frame)
 
 
-def with_witnesses(survey: Survey, sites: Sequence[Node], *, inf: bool) -> Staged:
-    """The program with more results, which are not finite if a value, adjoint or weight adjoint of `sites` is not."""
+def with_witnesses(program: Staged, survey: Survey, sites: Sequence[Node], *, inf: bool) -> Staged:
+    """`program` with more results, which are not finite if a value, adjoint or weight adjoint of `sites` is not."""
     records, unseen = [], {}
     for node in sites:
         if problem := node.problem_with(node.call.main_slot):
@@ -71,4 +71,4 @@ def with_witnesses(survey: Survey, sites: Sequence[Node], *, inf: bool) -> Stage
             raise ValueError(message)
         warn(message)
     witnesses = _Witnesses(survey, [record for record in records if not record.problem], inf)
-    return stage(lambda *args: witnesses(args, ()), survey.program.in_avals, survey.program.jaxpr)
+    return stage(lambda *args: witnesses(program, args, ()), program.in_avals, program.jaxpr)

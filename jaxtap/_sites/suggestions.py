@@ -36,7 +36,7 @@ def suggest(pattern: str, survey: Survey) -> list[str]:
     """Patterns like this one that end in an op or a call. A call comes before the op of the same name."""
     *outer, last = pattern.split("/")
     parents = [part for part in outer if not unnumbered(part).endswith("()")]  # Calls add nothing to paths.
-    names, wanted = _names(survey.program.jaxpr), _stem(last)
+    names, wanted = _names(survey.jaxpr), _stem(last)
     stems = {_stem(name) for name in names}
     containing = sorted(stem for stem in stems if len(wanted) > 2 and wanted in stem.split("_"))
     closest = (difflib.get_close_matches(wanted, stems, n=1, cutoff=0.75) or containing)[:1]

@@ -22,7 +22,7 @@ from jax.extend.core import JaxprEqn
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Jaxpr
 from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, construct_of
-from jaxtap._interpreter.core import Position, Staged, enclosing
+from jaxtap._interpreter.core import Position, enclosing
 from jaxtap._sites import gaps, marks
 from jaxtap._sites.enclosures import Enclosure, walk
 from jaxtap._sites.labels import Call, Label, relative
@@ -113,8 +113,9 @@ def _repeats(record: RecordRef, first: RecordRef | None) -> bool:
 class Survey:
     """The sites of a jaxpr, in the order of the forward pass, each after those within it."""
 
-    def __init__(self, program: Staged, session: Session) -> None:
-        self.program, self.session = program, session
+    def __init__(self, jaxpr: Jaxpr, session: Session) -> None:
+        # Not its constants: a derivative rule in a finished program may keep the survey, and they may be tracers.
+        self.jaxpr, self.session = jaxpr, session
         self._nodes: list[Node] = []
         self._instances: dict[Call, list[Node]] = defaultdict(list)
         self._plain: dict[tuple[Node | None, int], Node] = {}
@@ -126,7 +127,7 @@ class Survey:
         self.differentiates = False
         self.containers: set[Position] = set()  # The equations that hold marks.
         self.matches: dict[str, list[Node]] = {}  # By pattern. A kept survey is searched at every call.
-        self._read(program.jaxpr)
+        self._read(jaxpr)
         # A function that returned no array is no site, and takes no number.
         self._nodes = [node for node in self._nodes if node.finished or node.call.kind != "call"]
         self._assign_paths()

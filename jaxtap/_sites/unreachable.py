@@ -13,7 +13,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter.compat import Jaxpr
-from jaxtap._interpreter.constructs import CONSTRUCTS, LOOPS, equations_within
+from jaxtap._interpreter.constructs import LOOPS, equations_within
 from jaxtap._interpreter.core import stage
 from jaxtap._sites import marks, session
 from jaxtap._sites.labels import Label
@@ -31,12 +31,16 @@ def _definitions(param: Any) -> Iterator[Any]:
         yield from (each for child in param.children() for each in _definitions(child))
 
 
+def _package(definition: Any) -> str:
+    return str(definition.__module__).partition(".")[0]
+
+
 def may_defer_a_body(eqn: JaxprEqn) -> bool:
-    """Whether a function or a class of the user's is among the parameters of an unknown primitive."""
-    found = (each for param in eqn.params.values() for each in _definitions(param))
-    return eqn.primitive not in CONSTRUCTS and any(
-        str(each.__module__).partition(".")[0] not in _LIBRARIES for each in found
-    )
+    """Whether another library's primitive has a function or a class of the user's among its parameters."""
+    implementation = eqn.primitive.impl
+    if not isinstance(implementation, FunctionType) or _package(implementation) == "jax":  # JAX's may print.
+        return False
+    return any(_package(each) not in _LIBRARIES for param in eqn.params.values() for each in _definitions(param))
 
 
 def deferred_body(eqn: JaxprEqn) -> Jaxpr | None:

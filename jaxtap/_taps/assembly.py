@@ -16,7 +16,7 @@ class Described:
     edges: tuple[float, ...] = ()  # If it holds the counts of a histogram.
 
 
-class Entry(NamedTuple):
+class Captured(NamedTuple):
     attribute: str
     path: str
     value: Any
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
     timing: Timing | None
 
 
-def assembled(entries: Sequence[Entry], summary: Summary) -> Taps:
+def assembled(entries: Sequence[Captured], summary: Summary) -> Taps:
     """`summary` has all that is not about single arrays."""
     found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
     ranks, histograms, timings = [], [], []

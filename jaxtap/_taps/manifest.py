@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, FlattenedIndexKey, SequenceKey
 
-from jaxtap._taps.assembly import Described, Entry, assembled
+from jaxtap._taps.assembly import Captured, Described, assembled
 from jaxtap._taps.containers import as_array, children, name_of
 from jaxtap._taps.contents import ATTRIBUTES, Loop, Summary, Timing
 from jaxtap._taps.rows import Leaf, leaves, readable
@@ -117,7 +117,7 @@ def rebuild(manifest: Mapping[str, Any], read: Callable[[str], np.ndarray]) -> T
         stored = _value(entry["value"], read)
         timing = Timing(entry["moment"], tuple(map(loop_from_json, entry["loops"]))) if "loops" in entry else None
         # A container that became a dict may have its leaves in another order for JAX, so they are gathered anew.
-        entries.append(Entry(entry["attribute"], entry["path"], _arrays_of(stored), jax.tree.leaves(stored), timing))
+        entries.append(Captured(entry["attribute"], entry["path"], _arrays_of(stored), jax.tree.leaves(stored), timing))
     summary = Summary(
         paths=tuple(manifest["paths"]),
         skipped=tuple((each["path"], each["attribute"], each["reason"]) for each in manifest["skipped"]),
