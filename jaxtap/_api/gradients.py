@@ -110,10 +110,11 @@ class _Gradient(Capture):
 
     @with_headroom
     def mark(self, invocation: Invocation) -> Marked:
-        with marking(invocation, self.needs, functools.partial(_checked, has_aux=self.has_aux)) as (program, forward):
+        with marking(invocation, self.needs, functools.partial(_checked, has_aux=self.has_aux)) as (program, opened):
+            forward = Survey(program.jaxpr, opened)
             selected = self.request.selection.matching(forward.sites)
             program, probing = differentiate(program, forward, self.wrt, selected, self.request.attributes)
-        return Marked(program, Survey(program.jaxpr, forward.session), probing)
+        return Marked(program, Survey(program.jaxpr, opened), probing)
 
     def can_use(self, marked: Marked) -> bool:
         """Only the selected sites were put on the backward path."""

@@ -13,15 +13,15 @@ from jaxtap._frontends.nnx_state import Packed
 from jaxtap._interpreter.core import Staged, Value, stage
 from jaxtap._sites import session
 from jaxtap._sites.annotate import Annotator, annotate
-from jaxtap._sites.session import Needs
+from jaxtap._sites.session import Needs, Session
 from jaxtap._sites.survey import Survey
 from jaxtap._sites.transforms import marking_before_transforms
 from jaxtap._sites.work import Work
 
 
 @contextlib.contextmanager
-def marking(invocation: Invocation, needs: Needs, check: Check | None = None) -> Iterator[tuple[Staged, Survey]]:
-    """Gives a marked program and its survey while their session is open. It returns what `Invocation.call` does."""
+def marking(invocation: Invocation, needs: Needs, check: Check | None = None) -> Iterator[tuple[Staged, Session]]:
+    """Gives a marked program, which returns what `Invocation.call` does, and its session while that is open."""
 
     def call(*arrays: Value) -> tuple[list[Value], Packed]:
         session.trace_is_uncached()
@@ -43,10 +43,10 @@ def marking(invocation: Invocation, needs: Needs, check: Check | None = None) ->
         # A program of modules alone has all its marks, and unless it is transformed later it needs no label to say so.
         if work.wraps_rules or work.is_in_jaxpr(program.jaxpr):
             program = annotate(program, Annotator(work))
-        yield program, Survey(program.jaxpr, opened)
+        yield program, opened
 
 
 @with_headroom
 def survey_call(invocation: Invocation, needs: Needs) -> tuple[Staged, Survey]:
-    with marking(invocation, needs) as marked:
-        return marked
+    with marking(invocation, needs) as (program, opened):
+        return program, Survey(program.jaxpr, opened)

@@ -210,7 +210,8 @@ class AttributeFrontEnd(FrontEnd):
     def address(self, module: Any, session: Session) -> Address:
         if address := self._look_up(module, session.state.get("arguments", {})):
             return address
-        below = session.state.setdefault("submodules", {})
+        known = session.state.get("submodules", {})
+        below = session.state["submodules"] = {call: known[call] for call in session.running if call in known}
         for caller in self._callers(session):
             assert caller.addresses is not None
             # A miss may mean that the caller has made the submodule during this call.

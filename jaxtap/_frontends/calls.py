@@ -97,17 +97,16 @@ def _request(call: Call, slot: str, value: Any) -> None:
     marks.record(mark.replace(phase="request", constants=constants), leaves)
 
 
-def _is_wanted(code: CodeType, file: str, patterns: frozenset[str]) -> bool:
-    """A wildcard leaves out the libraries. Equal code may come from two files, so a cache needs `file` too."""
-    is_matched = _can_be_site(code) and any(fnmatch.fnmatchcase(code.co_name, pattern) for pattern in patterns)
-    return is_matched and (code.co_name in patterns or not _is_library(file))
+def _is_matched(code: CodeType, file: str, patterns: frozenset[str]) -> bool:
+    """Equal code may come from two files, so a cache needs `file` too."""
+    return _can_be_site(code) and any(fnmatch.fnmatchcase(code.co_name, pattern) for pattern in patterns)
 
 
 class _Watcher:
     def __init__(self) -> None:
         self._running: list[tuple[FrameType, list[Call], contextlib.ExitStack]] = []
         self._begun: set[Call] = set()  # The modules' calls whose own method has been seen to start.
-        self._is_wanted = functools.cache(_is_wanted)
+        self._is_library, self._is_matched = functools.cache(_is_library), functools.cache(_is_matched)
 
     def notice(self, frame: FrameType, event: str, result: Any) -> None:
         if event == "call":
@@ -132,11 +131,14 @@ class _Watcher:
         if _is_custom_call(frame):
             code = _own_code(frame.f_locals["self"].fun) or code
         if (
-            self._is_wanted(code, code.co_filename, needs.calls)
+            self._is_matched(code, code.co_filename, needs.calls)
+            and (code.co_name in needs.calls or not self._is_library(code.co_filename))  # Not for a wildcard.
             and code.co_name.lstrip("_") != session.custom_function()
             and not compat.is_internal_call(code, frame.f_back)
         ):
-            is_unlisted = _is_library(code.co_filename) or self._begins_module_call(code) or _is_protocol(code.co_name)
+            is_unlisted = (
+                self._is_library(code.co_filename) or self._begins_module_call(code) or _is_protocol(code.co_name)
+            )
             if code.co_name in needs.calls or not is_unlisted:
                 calls.append(Call("call", f"{code.co_name}()", is_unlisted, is_from_jax=compat.is_numerics(code)))
         return calls if calls and compat.staging_trace() is not None else []

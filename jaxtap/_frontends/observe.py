@@ -163,7 +163,8 @@ def observe(
         with replacing_scopes(scopes, Label(name, role="name" if scopes else "silent")):
             return run(*args, **kwargs)
 
-    call, needs, weights = module_call(front_end, module, name, sessions), sessions[-1].needs, None
+    call = module_call(front_end, module, name, sessions)
+    needs, weights = sessions[-1].needs, None
     with contextlib.ExitStack() as stack:
         stack.enter_context(replacing_scopes(scopes, Label(call.name, call)))
         stack.enter_context(_running(call, module, function, sessions))

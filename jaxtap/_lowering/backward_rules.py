@@ -190,16 +190,18 @@ class CustomDerivative:
     def _add_defaults(run: Any, values: Any, results: Any, cotangents: Any, moving: list[int], by_rule: Any) -> Any:
         """Adds the derivatives that the rule knows nothing of: of side results, and for values that are closed over."""
         inputs, weights, rest = values
-        dense = tuple(map(_cotangents, cotangents, results))
+
+        def dense(part: int) -> list[Any]:
+            return _cotangents(cotangents[part], results[part])
 
         def with_rest(changed: dict[int, Any]) -> Any:
             return run(inputs, weights, [changed.get(index, value) for index, value in enumerate(rest)])
 
         with hidden():
             if not all(map(is_zero, cotangents[1])):
-                found = jax.vjp(lambda *both: run(*both, rest)[1], inputs, weights)[1](dense[1])
+                found = jax.vjp(lambda *both: run(*both, rest)[1], inputs, weights)[1](dense(1))
                 by_rule = jax.tree.map(
                     lambda a, b: a if a is None else a + b, by_rule, found, is_leaf=lambda a: a is None
                 )
-            [others] = jax.vjp(with_rest, {i: rest[i] for i in moving})[1](dense) if moving else [{}]
+            [others] = jax.vjp(with_rest, {i: rest[i] for i in moving})[1]((dense(0), dense(1))) if moving else [{}]
         return *by_rule, [others.get(index) for index in range(len(rest))]

@@ -40,7 +40,8 @@ class Use:
         # A later call traces it outside the program. The jitted functions that it calls must find the same context.
         with jax.sharding.use_abstract_mesh(self.mesh):
             staged = stage(lambda *leaves: cut(self.fn(values, *self.arguments.fill(leaves)), is_array), self.avals)
-        staged, rest, order = _without_literals(staged), staged.avals[1], compat.derivative_order()
+        staged = _without_literals(staged)
+        rest, order = staged.avals[1], compat.derivative_order()
         return Traced(staged, (jaxpr_key(staged.jaxpr, order), rest.structure, value_key(rest.leaves, order)))
 
 

@@ -140,7 +140,8 @@ class Capturer(Lowering):
     def _plan_mask(self, item: Item) -> _Output:
         """A trip count is the sum of the masks of its loop's steps."""
         [layout] = item.layouts
-        record, levels, dtype = layout.record, layout.all_levels, np.bool_ if item.attribute == "ran" else np.int32
+        record, levels = layout.record, layout.all_levels
+        dtype = np.bool_ if item.attribute == "ran" else np.int32
         key = self._harvest(item, record, lambda operands, _: layout.mask(operands, levels).astype(dtype))
         if item.attribute == "trip_counts":
             self.counters[record.position[:-2]] = key

@@ -232,12 +232,13 @@ def _plan_masks(plan: Plan) -> None:
     around_captured: set[Position] = set()
     for node in plan.sites if wants_masks else dict.fromkeys(item.node for item in plan.items):
         record = node.values.get(node.call.main_slot) or next(iter(node.values.values()), None)
-        if record is not None and not plan.problem_with(record):
+        problem = plan.problem_with(record) if record else node.problem_with(node.call.main_slot)
+        if record and not problem:
             around_captured.update(enclosing(record.position))
             if record.is_conditional:
                 plan.masks.append(Item(node, "ran", (LeafLayout.of_value(record),)))
-        elif wants_masks and (record is None or record.is_conditional):
-            plan.skipped[node]["ran"] = (record and plan.problem_with(record)) or node.problem or gaps.TRACED_BEFORE
+        elif problem and wants_masks and (record is None or record.is_conditional):
+            plan.skipped[node]["ran"] = problem
     for node in filter(_is_while_loop, plan.survey.sites):
         record = node.values.get("carries")
         if node in counted or (record and record.position[:-2] in around_captured):

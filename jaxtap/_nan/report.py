@@ -16,7 +16,7 @@ from jax.extend.core import Literal
 
 from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import survey_call
+from jaxtap._api.pipeline import marking
 from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.values import is_stateful
 from jaxtap._interpreter import compat
@@ -137,10 +137,11 @@ def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> 
     ]
     invocation.also_trace(suspects)
     needs = session.Needs(weights=True) | selection.needs if selection else session.Needs()
-    staged, survey = survey_call(invocation, needs | session.Needs(lanes_first=True))
+    with marking(invocation, needs | session.Needs(lanes_first=True)) as (staged, opened):
+        pass
     if selection is not None:
+        survey = Survey(staged.jaxpr, opened)
         staged = with_witnesses(staged, survey, selection.select(survey)[0], inf=inf)
-        survey = Survey(staged.jaxpr, survey.session)
     if any(map(_is_tracer, staged.consts)):
         raise TypeError(_TRANSFORMED)
     inputs = [*staged.consts, *invocation.arrays]
@@ -161,7 +162,7 @@ def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> 
         nan = search.origins[label]
         infinity = None if nan.infinity is None else search.origins[nan.infinity]
         if (step := nan.unexamined or (infinity and infinity.unexamined)) is None:
-            return _report(_subject(label == first_label(results)), nan, search, survey)
+            return _report(_subject(label == first_label(results)), nan, search, Survey(staged.jaxpr, opened))
         required.add(step)
 
 

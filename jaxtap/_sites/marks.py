@@ -130,7 +130,8 @@ def new_mark(
 ) -> MarkParams:
     """The parameters for a whole value, which `vmaps` enclosing `vmap`s have batched already."""
     every, unknown = tuple(range(len(leaves))), (None,) * vmaps
-    template, avals = template.emptied() if template else one_or_tuple(len(leaves)), tuple(map(jax.typeof, leaves))
+    template = template.emptied() if template else one_or_tuple(len(leaves))
+    avals = tuple(map(jax.typeof, leaves))
     return MarkParams(call, slot, template, avals, every, (unknown,) * len(leaves), unknown, gated=every)
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import fnmatch
-import functools
-import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -134,7 +132,10 @@ def _is_module(value: object) -> bool:
 
 
 def needs_of(matchers: Iterable[Matcher]) -> Needs:
-    return functools.reduce(operator.or_, (matcher.needs for matcher in matchers), Needs())
+    needs = Needs()
+    for matcher in matchers:
+        needs |= matcher.needs
+    return needs
 
 
 class Selection:

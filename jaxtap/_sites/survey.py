@@ -115,7 +115,8 @@ class Survey:
 
     def __init__(self, jaxpr: Jaxpr, session: Session) -> None:
         # Not its constants: a derivative rule in a finished program may keep the survey, and they may be tracers.
-        self.jaxpr, self.session = jaxpr, session
+        self.jaxpr = jaxpr
+        self._session = session
         self._nodes: list[Node] = []
         self._instances: dict[Call, list[Node]] = defaultdict(list)
         self._plain: dict[tuple[Node | None, int], Node] = {}
@@ -161,7 +162,7 @@ class Survey:
     def _is_barren(self, body: Jaxpr) -> bool:
         """Whether a body has no site wherever it is. Shared `jit`s within each other would take exponential time."""
         if id(body) not in self._barren:
-            self._barren[id(body)] = not self.session.needs.ops and all(map(self._is_plain, body.eqns))
+            self._barren[id(body)] = not self._session.needs.ops and all(map(self._is_plain, body.eqns))
         return self._barren[id(body)]
 
     def _is_plain(self, eqn: JaxprEqn) -> bool:
@@ -173,7 +174,7 @@ class Survey:
         self, eqn: JaxprEqn, construct: Construct, enclosure: Enclosure, is_new_enclosure: bool
     ) -> None:
         """Notes the scopes, loops and ops that could not be given marks."""
-        call = None if enclosure.transposes else site_of(eqn, construct, enclosure, self.session.needs)
+        call = None if enclosure.transposes else site_of(eqn, construct, enclosure, self._session.needs)
         if call is not None and construct.kind is Kind.WHILE:  # Linearization makes two of it.
             loop = compat.opened(construct.bodies[0]).debug_info.func_src_info, enclosure.entries
             call = None if loop in self._unmarked_loops else call
@@ -195,7 +196,7 @@ class Survey:
             return
         is_part_of_an_op = call.kind == "op" and enclosure.in_jax_function
         is_unasked_loop = call.kind == "loop" and call.is_unlisted and self._asked_through(enclosure) is None
-        if enclosure.hidden or is_part_of_an_op or is_unasked_loop or not call.address(self.session.depth):
+        if enclosure.hidden or is_part_of_an_op or is_unasked_loop or not call.address(self._session.depth):
             return
         if eqn.primitive is marks.gate_p:
             if mark.phase != "value" or mark.present == mark.gated:  # Differentiation may have split it.
@@ -257,7 +258,7 @@ class Survey:
     def _node_of_call(
         self, call: Call, parent: Node | None, enclosure: Enclosure, recorded: Call | None
     ) -> Node | None:
-        if not call.address(self.session.depth):
+        if not call.address(self._session.depth):
             return None
         known = self._instances[call]
         # A finished call's scope comes up again around its adjoints, which belong to it. If it comes up in the forward
@@ -290,7 +291,7 @@ class Survey:
 
     def _add(self, call: Call, parent: Node | None, eqn: JaxprEqn | None = None) -> Node:
         modules = [node.call for node in parent.lineage() if node.call.kind == "module"] if parent else []
-        name = relative(call.address(self.session.depth), modules[-1].address(self.session.depth) if modules else ())
+        name = relative(call.address(self._session.depth), modules[-1].address(self._session.depth) if modules else ())
         self._nodes.append(Node(call, parent, name, eqn, backward=parent is not None and parent.backward))
         return self._nodes[-1]
 
