@@ -354,8 +354,14 @@ def test_a_trip_count_that_was_asked_for_and_cannot_be_kept_gets_a_warning():
 
 def test_a_mask_that_was_asked_for_and_cannot_be_kept_gets_a_warning():
     with pytest.warns(jaxtap.JaxtapWarning, match="'inner'.*max_steps"):
-        _, taps = jaxtap.transform(nested_counting, where="inner", capture="ran")(0)
+        _, taps = jaxtap.transform(nested_counting, capture="ran")(0)
     assert list(taps.skipped["inner"]) == ["ran"]
+
+
+@pytest.mark.parametrize(("where", "capture"), [("inner", "ran"), ("inner/while", "trip_counts")])
+def test_an_entry_whose_masks_or_counts_are_all_skipped_is_an_error(where, capture):
+    with pytest.raises(ValueError, match=r"Nothing can be captured(?s:.*)max_steps"):
+        jaxtap.transform(nested_counting, where=where, capture=capture)(0)
 
 
 def test_a_site_that_always_runs_lacks_no_mask():

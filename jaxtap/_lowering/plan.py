@@ -358,11 +358,12 @@ def _report(plan: Plan, by_entry: Mapping[Matcher, Sequence[Node]]) -> None:
 
 
 def _refuse_empty_entry(plan: Plan, matcher: Matcher, nodes: Sequence[Node]) -> None:
-    """Raises for an entry of `where` that yields no value, unless only masks or trip counts were asked of it."""
+    """Raises for an entry of `where` that yields no value, unless masks or counts were asked of it and can be given."""
     request = plan.request
     wants_values = any(map(request.wants, ADJOINT_OF))
     is_counted = request.by_name and "trip_counts" in request.attributes and any(map(_is_while_loop, nodes))
-    if wants_values and not is_counted:
+    is_all_skipped = any(node in plan.skipped for node in nodes) and not {item.node for item in plan.masks} & set(nodes)
+    if is_all_skipped or (wants_values and not is_counted):
         kinds = " or ".join(sorted({node.call.kind for node in nodes}))
         article = "An" if kinds.startswith("op") else "A"
         other = f" {article} {kinds} site has no {listed(request.attributes)}; change `capture` or `where`."
