@@ -376,3 +376,13 @@ def test_a_tap_of_a_tangent_is_skipped_in_reverse_mode():
         gradient, taps = jaxtap.grad_with_taps(double)(1.0)
     assert gradient == 2
     assert list(taps.skipped) == ["tangent"]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_numpy_batch_may_go_straight_into_a_custom_function_under_vmap(dtype):
+    batch = np.array([-1, 2, 3], dtype)
+    rectify = jax.vmap(lambda x: tap(jax.nn.relu(x), "y"))
+    _, taps = jaxtap.transform(rectify)(batch)
+    assert_close(taps.intermediates["y"], np.maximum(batch, 0))
+    gradient, _ = jaxtap.grad_with_taps(lambda w, batch: w * rectify(batch).sum())(1.0, batch)
+    assert gradient == 5

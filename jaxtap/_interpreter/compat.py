@@ -26,6 +26,7 @@ from jax._src import (
     config,
     core,
     debugging,
+    dtypes,
     hijax,
     pjit,
     shard_map,
@@ -52,6 +53,7 @@ UNSPECIFIED = sharding_impls.UNSPECIFIED
 AbstractRef = jax.ref.AbstractRef
 DebugEffect = debugging.DebugEffect
 ordered_io_effect = callback._OrderedIOEffect
+canonicalize_value = dtypes.canonicalize_value
 DeviceArray = array.ArrayImpl
 JitFunction = type(jax.jit(abs))
 

@@ -19,6 +19,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from jax.core import Tracer
 from jax.extend.core import Literal, Var
 
@@ -95,6 +96,9 @@ def exchanging() -> Iterator[None]:
             value = _exchanged(value, trace)
             if compat.is_staging_tracer(value) and compat.trace_of(value) is trace:
                 return value
+        # A function closes over its NumPy arguments, and `vmap` hands one to a custom call in a form that JAX refuses.
+        if type(value) is np.ndarray and sessions():
+            value = compat.canonicalize_value(value)
         return original(trace, value, *args, **kwargs)
 
     with Replacements() as replacements:
