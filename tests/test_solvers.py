@@ -1,5 +1,6 @@
 """Sites in the forward solve of implicit solvers, and loops within JAX's own functions."""
 
+import functools
 import re
 import typing
 
@@ -10,7 +11,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy.sparse.linalg import cg
-from models import assert_close, equations
+from models import assert_close, equations, upgraded_jax
 
 import jaxtap
 from jaxtap import tap
@@ -132,6 +133,13 @@ def test_a_site_that_a_primitive_runs_only_when_compiled_is_reported(name):
     assert any("product" in path for path in taps.skipped)
 
 
+def test_a_site_in_an_operator_that_is_named_after_a_jax_function_is_reported():
+    product = functools.wraps(jnp.positive)(lambda v: tap(2 * v, "product"))
+    with pytest.warns(jaxtap.JaxtapWarning, match="inside linear_solve"):
+        _, taps = jax.eval_shape(jaxtap.transform(matrix_free(product)), EIGENVALUES)
+    assert any(path.endswith("/product") for path in taps.skipped)
+
+
 def test_a_site_in_the_users_own_class_of_operator_is_reported():
     class Doubling(lineax.MatrixLinearOperator):
         def mv(self, vector):
@@ -207,3 +215,16 @@ def test_looking_for_hidden_bodies_runs_none_of_jaxs_own_primitives(capsys):
 
     jaxtap.sites(lambda x: jax.debug.print("{}", Pair(x)))(EIGENVALUES)
     assert not capsys.readouterr().out
+
+
+def test_the_forward_solve_of_each_example_under_grad_and_jaxs_upgrade_flags():
+    def square_root(a):
+        newton = lambda _, x: lax.scan(lambda x, _: (tap((x + a / x) / 2, "estimate"), None), x, length=6)[0]
+        return lax.custom_root(lambda x: x * x - a, jnp.float32(1), newton, lambda slope, y: y / slope(1.0))
+
+    squares, estimates = np.float32([1, 2, 3]), [np.ones(3, np.float32)]
+    for _ in range(6):
+        estimates.append((estimates[-1] + squares / estimates[-1]) / 2)
+    with upgraded_jax():
+        slopes, taps = jaxtap.transform(jax.vmap(jax.grad(jax.checkpoint(square_root))), where="estimate")(squares)
+    assert_close((slopes, taps.intermediates["estimate"]), (0.5 / np.sqrt(squares), np.stack(estimates[1:], 1)))

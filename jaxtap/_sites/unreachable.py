@@ -32,7 +32,9 @@ def _definitions(param: Any) -> Iterator[Any]:
 
 
 def _package(definition: Any) -> str:
-    return str(definition.__module__).partition(".")[0]
+    # `functools.wraps` gives a function the `__module__` of another, but leaves its globals.
+    module = definition.__globals__.get("__name__") if isinstance(definition, FunctionType) else definition.__module__
+    return str(module).partition(".")[0]
 
 
 def may_defer_a_body(eqn: JaxprEqn) -> bool:
