@@ -8,6 +8,7 @@ import pytest
 from models import X, assert_close, assert_taps, energy, normal, zeros_added
 
 import jaxtap
+from jaxtap._interpreter import compat
 
 
 class Linear(eqx.Module):
@@ -110,6 +111,102 @@ def test_transformed_siblings_of_one_class_keep_their_own_paths(how):
     assert_taps(taps, answer(build()))
 
 
+class Trio(eqx.Module):
+    a: Linear
+    b: Linear
+    c: Linear
+
+
+def trio():
+    return Trio(*(Linear(normal(seed, 3, 3)) for seed in range(3)))
+
+
+def _after_a_penalty(net, module):
+    jax.tree.leaves(net)
+    return jax.lax.stop_gradient(module)
+
+
+def _updated(_, module):
+    return eqx.apply_updates(module, eqx.filter_grad(lambda module: 0 * module.w.sum())(module))
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda _, module: jax.lax.stop_gradient(module),
+        lambda _, module: jax.tree.map_with_path(lambda _, leaf: leaf + 0, module),
+        lambda _, module: eqx.tree_at(lambda module: module.w, module, module.w + 0),
+        lambda _, module, cast=jax.jit(lambda module: jax.tree.map(jnp.float32, module)): cast(module),  # noqa: B008
+        _after_a_penalty,
+        _updated,
+    ],
+    ids=["frozen", "with_path", "tree_at", "shared_jit", "after_a_penalty", "updated"],
+)
+@pytest.mark.parametrize("wrap", [lambda f: f, eqx.filter_jit], ids=["plain", "jitted"])
+def test_a_copy_keeps_its_path_whatever_is_flattened_or_called_before_its_use(copy, wrap):
+    def run(net):
+        b = copy(net, net.b)
+        h = jax.vmap(net.a)(X)
+        c = copy(net, net.c)
+        return jax.vmap(c)(jax.vmap(b)(h))
+
+    net = trio()
+    h = X @ net.a.w
+    _, taps = jaxtap.transform(wrap(run))(net)
+    assert_close(dict(taps.intermediates), {"Trio/a": h, "Trio/b": h @ net.b.w, "Trio/c": h @ net.b.w @ net.c.w})
+
+
+def test_each_branch_knows_the_module_that_it_is_given():
+    def run(net):
+        return jax.lax.cond(X[0, 0] > 9, lambda a: jax.jit(call)(net.b, X), lambda a: a(X), net.a)
+
+    _, taps = jaxtap.transform(run)(trio())
+    assert_close(dict(taps.intermediates), {"Trio/b": 0 * X, "Trio/a": X @ trio().a.w})
+
+
+def test_a_submodule_that_is_differentiated_alone_keeps_its_path():
+    _, taps = jaxtap.transform(lambda net: eqx.filter_grad(loss)(net.b, X))(trio())
+    assert_close(dict(taps.adjoints), {"Trio/b": jax.grad(energy)(X @ trio().b.w)})
+
+
+def test_a_stack_of_layers_is_named_by_their_class_and_not_after_the_first():
+    def run(net):
+        layers = jax.tree.map(lambda *leaves: jnp.stack(leaves), net.a, net.b)
+        return jax.lax.scan(lambda x, layer: (layer(x), None), X, layers)[0]
+
+    net = trio()
+    _, taps = jaxtap.transform(run, where=Linear)(net)
+    assert_close(dict(taps.intermediates), {"Linear": jnp.stack([X @ net.a.w, X @ net.a.w @ net.b.w])})
+
+
+def test_a_module_built_from_an_older_structure_is_not_taken_for_its_sibling():
+    net = trio()
+    leaves, structure = jax.tree.flatten(net.b)
+    _, taps = jaxtap.transform(lambda net: jax.lax.stop_gradient(net.a)(structure.unflatten(leaves)(X)))(net)
+    assert_close(dict(taps.intermediates), {"Linear": X @ net.b.w, "Trio/a": X @ net.b.w @ net.a.w})
+
+
+def test_copies_of_a_class_that_is_defined_during_the_call_keep_their_paths():
+    def run(w):
+        class Late(Linear):
+            pass
+
+        return Net(Late(w), Late(2 * w), how=jax.jit(call))(X)
+
+    w = normal(0, 3, 3)
+    _, taps = jaxtap.transform(run, where=Linear)(w)
+    assert_close(dict(taps.intermediates), {"Net/first": X @ w, "Net/second": jnp.tanh(X @ w) @ (2 * w)})
+
+
+def test_the_pytree_functions_of_a_class_are_its_own_again_after_an_error():
+    flatten, unflatten = compat.PYTREE_FUNCTIONS[Linear]
+    state = lambda: [(fn.__code__, fn.__kwdefaults__) for fn in (flatten, unflatten.func)]
+    before = state()
+    with pytest.raises(ZeroDivisionError):
+        jaxtap.transform(lambda net: 1 / 0)(trio())
+    assert state() == before
+
+
 def test_layers_scanned_over_their_partition_keep_their_path():
     class Tower(eqx.Module):
         layers: Net
@@ -198,3 +295,14 @@ def test_a_backward_rule_gets_the_weights_by_name():
     linear, loss = eqx.nn.Linear(3, 2, key=jax.random.key(0)), lambda linear: energy(linear(X[0]))
     found, plain = jax.grad(jaxtap.patch(loss, backward={"Linear": triple_bias}))(linear), jax.grad(loss)(linear)
     assert_close((found.weight, found.bias), (plain.weight, 3 * plain.bias))
+
+
+def test_a_bound_method_from_filter_jit_is_a_site_with_its_weights():
+    class Jitted(Linear):
+        @eqx.filter_jit
+        def __call__(self, x):
+            return x @ self.w
+
+    module = Jitted(normal(0, 3, 3))
+    _, taps = jaxtap.transform(module.__call__, capture=("intermediates", "weights"))(X)
+    assert_close((taps.intermediates["Jitted"], taps.weights["Jitted"]), (X @ module.w, {"w": module.w}))

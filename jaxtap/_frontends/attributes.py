@@ -75,6 +75,15 @@ class AttributeFrontEnd(FrontEnd):
     def is_node(self, value: object) -> bool:
         return self.owns_methods(value)
 
+    def classes(self) -> Iterator[type]:
+        """Every subclass of `base`, once."""
+        classes, seen = list(self.base.__subclasses__()), set()
+        for cls in classes:
+            if cls not in seen:
+                seen.add(cls)
+                classes.extend(cls.__subclasses__())
+                yield cls
+
     @contextlib.contextmanager
     def _wrapping(self) -> Iterator[None]:
         with Replacements() as replacements:
@@ -85,12 +94,8 @@ class AttributeFrontEnd(FrontEnd):
                 (original.__get__(None, cls) if original else parent.__init_subclass__)(**kwargs)
                 self._wrap_class(cls, replacements)
 
-            classes, seen = list(self.base.__subclasses__()), set()
-            for cls in classes:
-                if cls not in seen:
-                    seen.add(cls)
-                    classes.extend(cls.__subclasses__())
-                    self._wrap_class(cls, replacements)
+            for cls in self.classes():
+                self._wrap_class(cls, replacements)
             replacements.replace(self.base, "__init_subclass__", classmethod(wrap_new_class))
             self.track_copies(replacements)
             yield
@@ -132,8 +137,9 @@ class AttributeFrontEnd(FrontEnd):
         method = getattr(type(owner), code.co_name, None) if self.owns_methods(owner) else None
         if method is None or getattr(inspect.unwrap(method), "__code__", None) is not code:
             return
-        if frame.f_back is not None and frame.f_back.f_globals["__name__"].startswith("jaxtap._api"):
-            return  # It is the very function that is being traced.
+        is_traced_function = frame.f_back is not None and frame.f_back.f_globals["__name__"].startswith("jaxtap._api")
+        if is_traced_function and not (sessions()[-1].needs.weights and self.weights(owner)):
+            return  # Its result is the wrapper's, so nothing is missing.
         origins = [self.identities(call.module)[1] for call in self._callers(sessions()[0])]
         if not _is_method(code.co_name, method) or self.identities(owner)[1] in origins:
             return
@@ -146,6 +152,8 @@ class AttributeFrontEnd(FrontEnd):
         if listening := begin_marking():
             call = module_call(self, module, method, listening)
             with call.scope():
+                if listening[-1].needs.weights and self.weights(module):
+                    note_value(call, "weights", None, problem=gaps.BOUND_BEFORE)
                 note_value(call, "intermediates", None, problem=gaps.BOUND_BEFORE)
 
     def _callers(self, session: Session) -> list[Call]:

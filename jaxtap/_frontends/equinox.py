@@ -1,14 +1,14 @@
 """Equinox.
 
-Its transformations flatten a module and build a copy that has nothing to tell it by. So a copy is taken for the
-module of its class that was flattened just before. If there were several, it is named by its class: that is
-less exact, but never names another module.
+Its transformations flatten a module and build a copy. Each flattening makes a new tuple of the static fields, and the
+copy is built from that very tuple, which so leads back to the original. If several modules of one class were
+flattened side by side, the copy may be a mix or a stack of them, and is named by its class.
 """
 
 import collections
 import dataclasses
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import equinox as eqx
@@ -16,10 +16,11 @@ import jax
 from equinox._jit import _JitWrapper
 
 from jaxtap._frontends.attributes import AttributeFrontEnd, nested
+from jaxtap._interpreter import compat
 from jaxtap._sites.containers import key_name
 from jaxtap._sites.labels import Address, Call
 from jaxtap._sites.replacing import Replacements
-from jaxtap._sites.session import Session, sessions
+from jaxtap._sites.session import Session, begin_marking, sessions
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,16 +35,38 @@ class _Lineage:
 
     def __init__(self) -> None:
         self.known: dict[int, tuple[weakref.ref[Any], object, _Origin]] = {}
-        self.ever_flattened: dict[type, set[_Origin]] = collections.defaultdict(set)
-        self.just_flattened: dict[type, set[_Origin]] = collections.defaultdict(set)
+        self.built: dict[int, tuple[weakref.ref[Any], _Origin]] = {}
+        # The modules that are being flattened together. `jax.tree.map` may make one copy of them all.
+        self.side_by_side: dict[type, set[_Origin]] = collections.defaultdict(set)
+        self.by_static: dict[int, tuple[Any, set[_Origin]]] = {}
+        # Flattening with paths cannot be redirected. It shows only by reading a module's `__dict__`.
+        self.just_read: dict[type, set[_Origin]] = collections.defaultdict(set)
 
     def get(self, module: Any) -> tuple[object, _Origin] | None:
         entry = self.known.get(id(module))
         return entry[1:] if entry is not None and entry[0]() is module else None
 
-    def guess(self, module: Any) -> _Origin:
-        candidates = self.just_flattened[type(module)] or self.ever_flattened[type(module)]
-        return next(iter(candidates)) if len(candidates) == 1 else _Origin()
+    def note_flattened(self, cls: type, origin: _Origin, static: Any) -> None:
+        self.just_read.pop(cls, None)
+        if origin in self.side_by_side[cls]:  # It has come round again, so this is another tree.
+            del self.side_by_side[cls]
+        self.side_by_side[cls].add(origin)
+        self.by_static[id(static)] = static, self.side_by_side[cls]
+
+    def note_built(self, module: Any, static: Any) -> None:
+        self.side_by_side.clear()
+        origins = self.by_static[id(static)][1] if id(static) in self.by_static else self.just_read[type(module)]
+        if len(origins) == 1:
+            self.built[id(module)] = weakref.ref(module), next(iter(origins))
+
+    def origin_of_new(self, module: Any) -> _Origin:
+        entry = self.built.pop(id(module), None)
+        return entry[1] if entry is not None and entry[0]() is module else _Origin()
+
+    def begin_anew(self) -> None:
+        """What is flattened next has nothing to do with what came before."""
+        self.side_by_side.clear()
+        self.just_read.clear()
 
 
 def _lineage() -> _Lineage:
@@ -68,10 +91,10 @@ class _Equinox(AttributeFrontEnd):
 
     def identities(self, module: Any) -> tuple[Any, Any]:
         lineage = _lineage()
-        return lineage.get(module) or self._meet(module, lineage.guess(module), lineage)
+        return lineage.get(module) or self._meet(module, lineage.origin_of_new(module), lineage)
 
     def _meet(self, module: Any, origin: _Origin, lineage: _Lineage) -> tuple[object, _Origin]:
-        """Gives a new module its origin. Its submodules get those of the origin's, so they need no guess."""
+        """Gives a new module its origin. Its submodules get those of the origin's."""
         own = object()
         lineage.known[id(module)] = weakref.ref(module), own, origin
         for name, value in self.attributes(module):
@@ -89,14 +112,15 @@ class _Equinox(AttributeFrontEnd):
             if lineage.get(module) is None and len(sessions()) == 1:
                 self._meet(module, _Origin(), lineage)
         super().adopt(arguments)
+        lineage.begin_anew()
 
     def address(self, module: Any, session: Session) -> Address:
         address = super().address(module, session)
-        _lineage().just_flattened.clear()
+        _lineage().begin_anew()
         return address
 
     def is_helper(self, module: Any, method: str, caller: Call) -> bool:
-        # A guessed origin is not enough here: a module may well call another of its class.
+        # A shared origin is not enough here: a module may well call a changed copy of itself.
         return module is caller.module or (method != caller.method and super().is_helper(module, method, caller))
 
     def filtered_jit(self, fn: Any) -> Any:
@@ -111,26 +135,47 @@ class _Equinox(AttributeFrontEnd):
         return nested((tuple(map(key_name, keys)), leaf) for keys, leaf in leaves if eqx.is_array(leaf))
 
     def track_copies(self, replacements: Replacements) -> None:
-        get_attribute = eqx.Module.__getattribute__
+        get_attribute, tracked = eqx.Module.__getattribute__, set()
+
+        def track(cls: type) -> None:
+            if cls not in tracked and cls in compat.PYTREE_FUNCTIONS:
+                tracked.add(cls)
+                flatten, unflatten = compat.PYTREE_FUNCTIONS[cls]
+                replacements.redirect(flatten, self._flatten)
+                replacements.redirect(unflatten.func, self._unflatten)
 
         def watch(module: Any, name: str) -> Any:
             if sessions() and (name == "__dict__" or not name.startswith("__")) and self.is_model_class(type(module)):
-                self._touch(module, is_flattened=name == "__dict__")
+                track(type(module))  # Its class may be new.
+                self._touch(module, is_read_whole=name == "__dict__")
             return get_attribute(module, name)
 
+        for cls in filter(self.is_model_class, self.classes()):
+            track(cls)
         replacements.replace(eqx.Module, "__getattribute__", watch)
 
-    def _touch(self, module: Any, *, is_flattened: bool) -> None:
+    def _flatten(self, flatten: Callable[..., Any], module: Any) -> tuple[Any, Any]:
+        children, static = flatten(module)
+        if sessions() and (known := _lineage().get(module)) is not None:
+            _lineage().note_flattened(type(module), known[1], static)
+        return children, static
+
+    def _unflatten(self, unflatten: Callable[..., Any], cls: type, static: Any, children: Any) -> Any:
+        module = unflatten(cls, static, children)
+        if sessions():
+            begin_marking()  # A cached trace would return the copy of this module for the next one too.
+            _lineage().note_built(module, static)
+        return module
+
+    def _touch(self, module: Any, *, is_read_whole: bool) -> None:
         lineage = _lineage()
         if lineage.get(module) is None:
             if len(_fields(module)) < len(dataclasses.fields(type(module))):  # It is still being built.
                 return
             for session in sessions():
                 self.add_root(module, session)
-        if is_flattened:
-            origin = self.identities(module)[1]
-            lineage.ever_flattened[type(module)].add(origin)
-            lineage.just_flattened[type(module)].add(origin)
+        if is_read_whole:
+            lineage.just_read[type(module)].add(self.identities(module)[1])
 
 
 FRONT_END = _Equinox()

@@ -17,7 +17,7 @@ from jaxtap._frontends.attributes import AttributeFrontEnd, nested
 from jaxtap._interpreter.constructs import Kind
 from jaxtap._sites.carries import add_wrapper
 from jaxtap._sites.replacing import Replacements
-from jaxtap._sites.session import sessions
+from jaxtap._sites.session import begin_marking, sessions
 
 add_wrapper(Kind.SCAN, _graph_updates_scan, "scan_wrapper", key=0)
 add_wrapper(Kind.SCAN, _simple_scan, "simple_scan_wrapper", key=0)
@@ -48,6 +48,7 @@ def _origin(state: Any) -> Any:
 def _is_setup(state: Any) -> int:
     if not sessions():
         return bool(state._is_setup)
+    begin_marking()  # A cached trace would return the copy of this module for the next one too.
     flag = _Flag(state._is_setup)
     flag.origin, flag.trace = _origin(state), _trace_token()
     return flag

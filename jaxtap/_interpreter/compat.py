@@ -31,6 +31,7 @@ from jax._src import (
     pjit,
     shard_map,
     sharding_impls,
+    tree_util,
     util,
 )
 from jax._src import source_info_util as source_info
@@ -56,6 +57,7 @@ ordered_io_effect = callback._OrderedIOEffect
 canonicalize_value = dtypes.canonicalize_value
 DeviceArray = array.ArrayImpl
 JitFunction = type(jax.jit(abs))
+PYTREE_FUNCTIONS = tree_util._registry  # By class: the functions that flatten and unflatten it.
 
 add_any_p, pvary_p, reshard_p = ad_util.add_any_p, core.pvary_p, pjit.reshard_p
 hijax_p, shard_map_p = hijax.call_hi_primitive_p, shard_map.shard_map_p

@@ -1,15 +1,30 @@
 """Temporary changes to other libraries, which are undone whatever happens."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 _ABSENT = object()
 
 
+def _redirected(*args: Any, target: Callable[..., Any]) -> Any:
+    return target(*args)
+
+
 class Replacements(contextlib.ExitStack):
     """Attributes of classes and modules that are replaced until this is closed."""
+
+    def redirect(self, fn: Any, wrapper: Callable[..., Any]) -> None:
+        """Makes `fn(*args)` run `wrapper(original, *args)`, for a function that compiled code holds on to."""
+        if fn.__code__ is not _redirected.__code__:
+            original = FunctionType(fn.__code__, fn.__globals__, argdefs=fn.__defaults__)
+            self.callback(setattr, fn, "__kwdefaults__", fn.__kwdefaults__)
+            self.callback(setattr, fn, "__code__", fn.__code__)
+            fn.__kwdefaults__ = {"target": functools.partial(wrapper, original)}
+            fn.__code__ = _redirected.__code__
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         self.callback(self._restore, owner, name, value, vars(owner).get(name, _ABSENT))
