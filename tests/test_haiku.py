@@ -133,3 +133,22 @@ def test_a_backward_rule_gets_the_weights_of_submodules_by_name():
         jax.grad(fn)(params, X) for fn in (jaxtap.patch(net.apply, backward={"mlp": triple_last}), net.apply)
     )
     assert_close(found, {**plain, "mlp/~/linear_1": tripled(plain["mlp/~/linear_1"])})
+
+
+def test_a_parameter_under_a_name_scope_is_a_weight_of_the_module_around_it():
+    class Gated(hk.Module):
+        def __init__(self):
+            super().__init__()
+            with hk.name_scope("early"):
+                self.shift = hk.get_parameter("b", (3,), init=jnp.ones)
+
+        def __call__(self, x):
+            with hk.name_scope("gate/inner"):
+                return hk.Linear(2)(x * hk.get_parameter("w", (3,), init=jnp.ones) + self.shift)
+
+    loss = hk.without_apply_rng(hk.transform(lambda: energy(Gated()(X))))
+    params = loss.init(jax.random.key(0))
+    grads = jax.grad(loss.apply)(params)
+    _, taps = jaxtap.grad_with_taps(loss.apply, capture="weight_adjoints")(params)
+    own = {"early": grads["gated/~/early"], "gate": {"inner": grads["gated/gate/inner"]}}
+    assert_close(dict(taps.weight_adjoints), {"gated/linear": grads["gated/gate/inner/linear"], "gated": own})

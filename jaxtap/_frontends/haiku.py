@@ -6,12 +6,14 @@ from typing import Any
 
 import haiku as hk
 from haiku._src.base import current_frame
+from haiku._src.module import NameScopeModule
 
+from jaxtap._frontends.attributes import nested
 from jaxtap._frontends.observe import FrontEnd, observe, replacing_scopes
 from jaxtap._interpreter.constructs import Kind
 from jaxtap._sites.carries import add_wrapper
 from jaxtap._sites.labels import Address, Label
-from jaxtap._sites.session import Session
+from jaxtap._sites.session import Session, sessions
 
 add_wrapper(Kind.SCAN, hk.scan, key=0)
 add_wrapper(Kind.WHILE, hk.while_loop, key=0)
@@ -28,6 +30,23 @@ def _params() -> Mapping[str, Mapping[str, Any]]:
     return current_frame().params
 
 
+def _name_scopes() -> set[str]:
+    """The full names of those from `hk.name_scope`. They own parameters as modules do, but are never called."""
+    return sessions()[0].state.setdefault("haiku", set())
+
+
+def _below(module: hk.Module, *, with_submodules: bool) -> dict[str, Any]:
+    """The parameters under a module's name, nested by the rest of theirs."""
+    found, depth = [], module.module_name.count("/") + 1
+    for owner, params in _params().items():
+        if f"{owner}/".startswith(f"{module.module_name}/"):
+            parts = owner.split("/")
+            ends = [end for end in range(depth, len(parts)) if not parts[end].startswith("~")]  # Not the methods.
+            if with_submodules or all("/".join(parts[: end + 1]) in _name_scopes() for end in ends):
+                found += [((*(parts[end] for end in ends), name), value) for name, value in params.items()]
+    return nested(found)
+
+
 class _Haiku(FrontEnd):
     base, has_setup = hk.Module, True
 
@@ -37,7 +56,10 @@ class _Haiku(FrontEnd):
     def intercept(self, run: Callable[..., Any], args: Any, kwargs: Any, context: hk.MethodContext) -> Any:
         module, name = context.module, context.method_name
         if not hasattr(module, "module_name"):  # Its constructor has only just begun.
-            return run(*args, **kwargs)
+            result = run(*args, **kwargs)
+            if isinstance(module, NameScopeModule):
+                _name_scopes().add(module.module_name)
+            return result
         scopes = [_name(module)] if name == "__call__" else [name, _name(module)]
         if name in ("__init__", "__post_init__") or isinstance(getattr(type(module), name, None), property):
             with replacing_scopes(scopes, Label(_name(module))):
@@ -51,17 +73,10 @@ class _Haiku(FrontEnd):
         return hk.running_init()
 
     def weights(self, module: hk.Module) -> dict[str, Any]:
-        return dict(_params().get(module.module_name, {}))
+        return _below(module, with_submodules=False)
 
     def variables(self, module: hk.Module) -> Any:
-        nested: dict[str, Any] = {}
-        for owner, params in _params().items():
-            if f"{owner}/".startswith(f"{module.module_name}/"):
-                level = nested
-                for part in owner.removeprefix(module.module_name).split("/")[1:]:
-                    level = level if part.startswith("~") else level.setdefault(part, {})
-                level.update(params)
-        return nested
+        return _below(module, with_submodules=True)
 
 
 FRONT_END = _Haiku()
