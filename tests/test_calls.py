@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from models import MLP, XS, Mlp, W, X, assert_close, assert_taps, energy, layer, mlp_answer, mlp_loss
+from models import MLP, XS, Mlp, W, X, assert_close, assert_taps, energy, layer, mlp_answer, mlp_loss, normal
 
 import jaxtap
 from jaxtap import tap
@@ -247,3 +247,15 @@ def test_a_reducers_closure_is_read_afresh_for_a_jitted_function_too():
     tapped(X)
     settings["scale"] = 5.0
     assert_close(tapped(X)[1].intermediates["x"], 5 * X)
+
+
+@pytest.mark.parametrize("argnums", [0, -2, 1, (0, 1)])
+def test_a_loss_iterates_over_its_dicts_in_the_order_that_jax_grad_gives_it(argnums):
+    def loss(first, second):
+        h = X
+        for w in (*first.values(), *second.values()):
+            h = jaxtap.tap(h @ w, "h")
+        return h.sum()
+
+    args = [{"enc": normal(seed, 3, 3), "dec": normal(seed + 1, 3, 3)} for seed in (0, 2)]
+    assert_close(jaxtap.value_and_grad_with_taps(loss, argnums)(*args)[0], jax.value_and_grad(loss, argnums)(*args))

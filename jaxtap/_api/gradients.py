@@ -38,6 +38,15 @@ class _Leaf:
         self.index = index
 
 
+def _as_jax_passes_them(args: Sequence[Any], argnums: Sequence[int | nnx.DiffState]) -> list[Any]:
+    """`jax.grad` sorts the dicts in the arguments that it differentiates, and a loss may iterate over one."""
+    indices = [entry.argnum if isinstance(entry, nnx.DiffState) else entry for entry in argnums]
+    return [
+        jax.tree.map(lambda leaf: leaf, arg, is_leaf=is_stateful) if {index, index - len(args)} & {*indices} else arg
+        for index, arg in enumerate(args)
+    ]
+
+
 def _gradient_trees(invocation: Invocation, argnums: Sequence[int | nnx.DiffState], count: int) -> list[Any]:
     """Each differentiated argument as its gradient will be, with a `_Leaf` in place of each array."""
     parts, _ = invocation.rebuilt([_Leaf(index) for index in range(len(invocation.leaves))])
@@ -127,7 +136,7 @@ def _with_gradient(fn: Any, argnums: Argnums, has_aux: bool, request: Request) -
     entries = tuple(map(_checked_argnum, argnums if isinstance(argnums, Iterable) else (argnums,)))
 
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
-        invocation = Invocation(fn, args, kwargs)
+        invocation = Invocation(fn, _as_jax_passes_them(args, entries), kwargs)
         trees = _gradient_trees(invocation, entries, len(args))
         variables = sorted({leaf.index for leaf in jax.tree.leaves(trees)})
         invocation.also_trace(variables)
