@@ -300,6 +300,19 @@ def test_nested_batched_while_loops(log, side):
     ]
 
 
+@both_sides
+@pytest.mark.parametrize("when", [None, lambda value: value[0] > 0])
+def test_the_adjoint_of_a_leaf_that_all_lanes_share_is_one_sum(log, side, when):
+    def one(scale, x):
+        y, log_det = tap((x * scale, jnp.log(scale)), "bijector")
+        return y + log_det
+
+    gradient(lambda scale: jax.vmap(one, (None, 0))(scale, V).sum(), log, side, when=when)(2.0)
+    [value], [adjoint] = log.of(), log.of("adjoints")
+    same(value.value, (2 * V, np.full(3, np.log(2))))
+    same(adjoint.value, (np.ones(3), 3.0))
+
+
 def test_two_vmaps_give_their_axes_outermost_first(log):
     xs = np.arange(24.0, dtype=np.float32).reshape(2, 3, 4)
     inner = jaxtap.stream(jax.vmap(lambda x: tap(x + 1, "y"), in_axes=1), log, reduce=jnp.sum)

@@ -16,7 +16,7 @@ from jax.interpreters import ad
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, kind_of
-from jaxtap._interpreter.core import Context, Frame, Harvest, Store, stage
+from jaxtap._interpreter.core import Context, Frame, Harvest, Store, replaced, stage
 from jaxtap._interpreter.derivative_rules import call_with_derivative, jvp_of
 from jaxtap._lanes import lane_max
 from jaxtap._lowering.backward_taps import tap_backward
@@ -25,11 +25,12 @@ from jaxtap._lowering.events import Block, Channel, Listener, send
 from jaxtap._lowering.extras import Extras, asked_by, call_with
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Item, Plan
-from jaxtap._lowering.values import LeafLayout, per_example
+from jaxtap._lowering.values import LeafLayout, per_example, widen
 from jaxtap._reducers.binned import without_edges
 from jaxtap._reducers.operands import settled
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.trees import is_key
+from jaxtap._taps.contents import ADJOINTS
 
 # Unless `buffer` is given, a block holds this many rows, or as many as fit in this many bytes.
 _BLOCK_ROWS, _BLOCK_BYTES = 512, 2**20
@@ -207,15 +208,22 @@ class Streamer(Lowering):
         """A block of one row, and whether that row is an event."""
         mark, levels, steps = layout.record.mark, layout.all_levels, context.steps
         context = context._replace(arguments=jax.lax.stop_gradient(context.arguments))
-        # An event has one shape, so here a leaf gets every lane that the others have.
-        layout = dataclasses.replace(layout, levels=tuple(None if each is None else levels for each in layout.levels))
         operands = [jax.lax.stop_gradient(settled(operand)) for operand in operands]
         extras = self.extras(self.asked_by_reducer, item.node, item.attribute, context)
-        value = without_edges(layout.leaves(operands, self.options, str(item), extras))
+        leaves = without_edges(layout.leaves(operands, self.options, str(item), extras))
+        by_lane = [
+            None
+            if own is None
+            else jax.tree.map(functools.partial(widen, has=own, wanted=levels, sizes=mark.sizes), leaf)
+            for leaf, own in zip(leaves, layout.levels, strict=True)
+        ]
+        # Each leaf gets the lanes that the others have, but the adjoint of one that all lanes share is their sum.
+        summed = mark.present if item.attribute in ADJOINTS else ()
+        value = replaced(by_lane, summed, [leaves[index] for index in summed])
         ran = layout.mask(operands, levels)
         conditions = []
         if mark.has_guards or self.delivery.when is not None:
-            passes = ran if self.delivery.when is None else ran & self._passes(item, value, sum(levels), context)
+            passes = ran if self.delivery.when is None else ran & self._passes(item, by_lane, sum(levels), context)
             conditions.append(lane_max(jnp.any(passes)))
         if steps and self.delivery.every not in (None, 1):
             conditions.append(steps[-1] % self.delivery.every == 0)
