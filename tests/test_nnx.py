@@ -534,3 +534,49 @@ def test_an_attribute_that_the_call_deletes_is_gone():
     once = Once()
     assert_close(jaxtap.transform(once)(X)[0], X + 1)
     assert not hasattr(once, "offset")
+
+
+def test_siblings_that_one_jitted_function_copies_keep_their_own_paths():
+    cast = jax.jit(lambda module: jax.tree.map(jnp.float32, module))
+    net = nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.Linear(3, 3, rngs=nnx.Rngs(1)))
+    _, taps = jaxtap.transform(lambda net: [cast(layer)(X) for layer in net.layers])(net)
+    assert_close(dict(taps.intermediates), {f"Sequential/layers/{i}": net.layers[i](X) for i in range(2)})
+
+
+class Scaled(nnx.Module):
+    def __init__(self):
+        self.linear, self.scale = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.Param(jnp.arange(3.0))
+
+    def loss(self, x):
+        return energy(self.linear(x) * self.scale)
+
+    @nnx.jit
+    def jitted(self, x):
+        return self.loss(x)
+
+
+def test_a_bound_method_from_nnx_jit_is_a_site_with_its_weights():
+    model = Scaled()
+    with pytest.warns(jaxtap.JaxtapWarning, match="bound before"):  # Its program must not be reused below.
+        jaxtap.transform(Scaled.jitted, capture=("intermediates", "weights"))(model, X)
+    _, taps = jaxtap.transform(model.jitted, capture=("intermediates", "weights"))(X)
+    assert_close(dict(taps.intermediates), {"Scaled.jitted/linear": model.linear(X), "Scaled.jitted": model.loss(X)})
+    assert_close(taps.weights["Scaled.jitted"], {"scale": model.scale[...]})
+
+
+def test_a_method_from_its_class_is_reported_only_if_weights_go_missing():
+    model = Scaled()
+    assert list(jaxtap.grad_with_taps(Scaled.loss)(model, X)[1].adjoints) == ["Scaled/linear"]
+    with pytest.warns(jaxtap.JaxtapWarning, match="Scaled.loss"):
+        _, taps = jaxtap.grad_with_taps(Scaled.loss, capture="weight_adjoints")(model, X)
+    assert list(taps.weight_adjoints) == ["Scaled/linear"]
+
+
+def test_a_method_that_is_bound_through_super_is_not_replaced_by_the_subclasses():
+    class Doubled(Scaled):
+        def loss(self, x):
+            return 2 * super().loss(x)
+
+    model = Doubled()
+    loss, _ = jaxtap.transform(super(Doubled, model).loss)(X)
+    assert_close(loss, Scaled().loss(X))

@@ -161,3 +161,49 @@ def test_each_layer_is_seen_during_a_keras_fit(wrap):
                 assert_close(found[step], expected)
         weights = [w - 0.1 * g for w, g in zip(weights, jax.grad(loss)(weights, rows), strict=True)]
     assert_close(model.get_weights(), weights)
+
+
+def stateful_keras_model(*first):
+    import keras
+
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(4, name="dense"), keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)]
+    return keras.Sequential([*(keras.Input(shape) for shape in first), *layers], name="net")
+
+
+def keras_state(model):
+    return [np.asarray(variable) for variable in model.variables]
+
+
+@pytest.mark.parametrize("first", [[(3,)], []], ids=["built", "unbuilt"])
+@pytest.mark.parametrize(
+    "wrap",
+    [jaxtap.transform, jaxtap.value_and_grad_with_taps, lambda fn: jaxtap.transform(jaxtap.transform(fn))],
+    ids=["transform", "gradient", "nested"],
+)
+def test_a_keras_model_is_built_and_advanced_as_without_jaxtap(wrap, first):
+    x, twin = jnp.ones((2, 3)).at[0].set(2.0), stateful_keras_model(*first)
+    expected = [twin(x, training=True) for _ in range(2)], keras_state(twin)
+    model = stateful_keras_model(*first)
+    wrap(lambda x: model(x, training=True).sum())(x)
+    found = model(x, training=True), keras_state(model)
+    assert_close(found, (expected[0][1], expected[1]), 1e-4)
+
+
+def test_listing_sites_or_an_error_leaves_a_keras_model_as_it_was():
+    model, x = stateful_keras_model((3,)), normal(0, 2, 3)
+    before = keras_state(model)
+    assert jaxtap.sites(model, where="dense")(x, training=True)
+    with pytest.raises(ZeroDivisionError):
+        jaxtap.transform(lambda x: (model(x, training=True), 1 / 0))(x)
+    assert_close(keras_state(model), before)
+
+
+def test_under_a_gradient_a_keras_seed_advances_and_a_moving_mean_is_reported():
+    model, twin, x = stateful_keras_model((3,)), stateful_keras_model((3,)), normal(0, 2, 3)
+    norm_before = keras_state(model.layers[1])
+    with pytest.warns(jaxtap.JaxtapWarning, match="moving_mean.*stateless_call"):
+        jaxtap.transform(jax.grad(lambda x: model(x, training=True).sum()))(x)
+    twin(x, training=True)
+    assert_close(keras_state(model.layers[1]), norm_before)
+    assert_close(keras_state(model.layers[2]), keras_state(twin.layers[2]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from jax.core import Tracer
 
 from jaxtap import _frontends
 from jaxtap._errors import explain
-from jaxtap._frontends import nnx_state
+from jaxtap._frontends import keras_state, nnx_state
 from jaxtap._frontends.values import is_stateful
 from jaxtap._interpreter import compat
 from jaxtap._sites.trees import Template, cut, cut_sorted, hides_tracers, is_array, is_number
@@ -61,11 +62,17 @@ def _typed(values: Sequence[Any]) -> Hashable:
     return tuple((type(value), value) for value in values)
 
 
-def _owner_and_method(fn: Any) -> tuple[Any, str | None]:
-    """A module's bound method is looked up again while tracing, so that the call is seen."""
-    owner, name = getattr(fn, "__self__", None), getattr(getattr(fn, "__func__", None), "__name__", "")
-    is_module = owner is not None and any(each.owns_methods(owner) for each in _frontends.loaded())
-    return (owner, name) if is_module and hasattr(type(owner), name) else (fn, None)
+def _bound_method(fn: Any) -> tuple[Any, Any, str] | None:
+    """The function, the module and the name of a method, which must be looked up again while tracing to be seen."""
+    function, owner = getattr(fn, "__func__", fn), getattr(fn, "__self__", None)
+    # `nnx.jit` and `eqx.filter_jit` bind a method by applying it partially.
+    if _jit_behind(getattr(fn, "func", None))[0] is not None and len(getattr(fn, "args", ())) == 1 and not fn.keywords:
+        function, [owner] = fn.func, fn.args
+    if not any(each.owns_methods(owner) for each in _frontends.loaded()):
+        return None
+    name = getattr(function, "__name__", "")
+    is_that_of_its_class = inspect.unwrap(getattr(type(owner), name, object)) is inspect.unwrap(function)
+    return (function, owner, name) if is_that_of_its_class else None
 
 
 def _jit_behind(fn: Any) -> tuple[Any, bool]:
@@ -102,11 +109,13 @@ class Invocation:
     """
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.bound_args = 0
-        while isinstance(fn, functools.partial) and type(fn) is functools.partial:
-            self.bound_args += len(fn.args)
+        given, self.method = len(args), None
+        while isinstance(fn, functools.partial) and type(fn) is functools.partial and not _bound_method(fn):
             fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
-        fn, self.method = _owner_and_method(fn)
+        if bound := _bound_method(fn):
+            fn, owner, self.method = bound
+            args = (owner, *args)
+        self.bound_args = len(args) - given
         self.keywords = tuple(kwargs)
         self.parts = [fn, *args, *kwargs.values()]
         self.jitted, traces_numbers = _jit_behind(fn)
@@ -155,7 +164,7 @@ class Invocation:
         static = tuple((each.structure, each.holes, _typed(each.static_leaves())) for each in templates)
         numbers = _typed([self.leaves[index] for index in sorted(set(range(len(self.leaves))).difference(self.traced))])
         objects = tuple(map(is_stateful, self.found)) if self.objects else ()
-        key = static, numbers, objects, self.keywords, self.graph, tuple(self.traced), tuple(self.avals)
+        key = static, numbers, objects, self.method, self.keywords, self.graph, tuple(self.traced), tuple(self.avals)
         try:
             hash(key)
         except TypeError:
@@ -194,7 +203,8 @@ class Invocation:
         fn, *args = parts[: len(parts) - len(self.keywords)]
         kwargs = dict(zip(self.keywords, parts[len(args) + 1 :], strict=True))
         try:
-            result = (getattr(fn, self.method) if self.method else fn)(*args, **kwargs)
+            with keras_state.deferring() as assignments:
+                result = getattr(args[0], self.method)(*args[1:], **kwargs) if self.method else fn(*args, **kwargs)
         except TraceContextError as error:
             if not watch.was_changing(error):
                 explain(error, nnx_state.CLOSURE_HINT)
@@ -208,7 +218,8 @@ class Invocation:
                     error, "jaxtap: put that jit outside, as in jax.jit(jaxtap.transform(fn), compiler_options=...)."
                 )
             raise
-        outputs, packed = nnx_state.pack((check(result) if check else result, watch.changes()), watch.nodes, _is_result)
+        result = check(result) if check else result
+        outputs, packed = nnx_state.pack((result, watch.changes(), assignments), watch.nodes, _is_result)
         if hiding := [leaf for leaf in packed.template.leaves if hides_tracers(leaf)]:
             raise TypeError(
                 f"The function returns arrays in a {type(hiding[0]).__name__}, which is no pytree, so they cannot "
@@ -217,9 +228,11 @@ class Invocation:
         return outputs, packed
 
     def result(self, arrays: Sequence[Any], packed: nnx_state.Packed) -> Any:
-        """What the function returned. Its changes to NNX objects take effect now."""
+        """What the function returned. Its changes to NNX objects and Keras variables take effect now."""
         nnx_state.consume_static_cache()
         originals = nnx_state.nodes(self.objects if self.copies_objects else [])
-        result, changes = packed.unpack(arrays, originals)
+        result, changes, assignments = packed.unpack(arrays, originals)
         nnx_state.apply_changes(originals, changes)
+        for assign, value in assignments:
+            assign(value)
         return result

@@ -195,7 +195,7 @@ def _leaf_names(invocation: Invocation) -> Iterator[tuple[int, str]]:
     """The identity of each leaf of the arguments, and the expression that reaches it."""
     fn, *args = invocation.parts[: len(invocation.parts) - len(invocation.keywords)]
     try:
-        parameters = inspect.signature(getattr(fn, invocation.method) if invocation.method else fn).parameters.values()
+        parameters = inspect.signature(fn).parameters.values()
     except (TypeError, ValueError):
         parameters = ()
     named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][: len(args)]

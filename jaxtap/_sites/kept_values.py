@@ -64,6 +64,11 @@ def standing_in(may_close_over: Callable[[Var], bool]) -> Iterator[dict[Var, Any
         _thread.rules.pop()
 
 
+def successor(value: Any) -> Any:
+    """What a kept value is to the running trace: itself, unless jaxtap has evaluated its variable anew."""
+    return _exchanged(value, compat.staging_trace()) if compat.is_staging_tracer(value) else value
+
+
 def _exchanged(tracer: Any, trace: Any) -> Any:
     """What another trace's tracer is to `trace`."""
     atom: Any = compat.atom_of(tracer)

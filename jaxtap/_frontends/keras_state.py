@@ -1,0 +1,85 @@
+"""Carries what a function assigns to Keras variables out of its trace.
+
+`model(x, training=True)` advances a seed and a moving mean in place. In a trace that would leave tracers in the model,
+so the old values are put back, and the new ones become results that are assigned once they have been computed.
+"""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from jaxtap._errors import warn
+from jaxtap._frontends.values import is_stateful
+from jaxtap._interpreter import compat
+from jaxtap._paths import listed
+from jaxtap._sites import kept_values
+from jaxtap._sites.replacing import Replacements, Shared
+
+Assignments = list[tuple[Callable[[Any], object], Any]]  # A variable's `assign`, and what to call it with.
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.before: list[dict[int, tuple[Any, Any]]] = []  # For each running call: the variables, and their values.
+
+
+_thread = _Thread()
+
+
+@Shared
+@contextlib.contextmanager
+def _noticing() -> Iterator[None]:
+    from keras.src.backend import Variable
+
+    assign, initialize = Variable.assign, Variable._initialize_with_initializer
+
+    def noted_assign(variable: Any, value: Any) -> Any:
+        if _thread.before and not is_stateful(variable):  # Keras can also make its variables NNX's.
+            _thread.before[-1].setdefault(id(variable), (variable, variable._value))
+        return assign(variable, value)
+
+    def initialize_at_once(variable: Any, initializer: Any) -> None:
+        """A model that is built by its first call gets real weights."""
+        with jax.ensure_compile_time_eval() if _thread.before else contextlib.nullcontext():
+            initialize(variable, initializer)
+
+    with Replacements() as replacements:
+        replacements.replace(Variable, "assign", noted_assign)
+        replacements.replace(Variable, "_initialize_with_initializer", initialize_at_once)
+        yield
+
+
+@contextlib.contextmanager
+def deferring() -> Iterator[Assignments]:
+    """On exit, the variables are as they were, and the list has what was assigned to them."""
+    assignments: Assignments = []
+    if "keras.src.backend.jax" not in sys.modules:
+        yield assignments
+        return
+    _thread.before.append({})
+    try:
+        with _noticing:
+            yield assignments
+    finally:
+        changed = [
+            (variable, variable._value, old)
+            for variable, old in _thread.before.pop().values()
+            if variable._value is not old
+        ]
+        for variable, _, old in changed:
+            variable._value = old
+    lost = []
+    for variable, new, _ in changed:
+        if compat.has_escaped(new := kept_values.successor(new)):
+            lost.append(variable.path)
+        else:
+            assignments.append((variable.assign, new))
+    if lost:
+        warn(
+            f"The function assigns the Keras variables {listed(lost, 4)} under a JAX transformation, which the values "
+            "cannot leave, so they stay as they were. Use the model's stateless_call there."
+        )
