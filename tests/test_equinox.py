@@ -9,6 +9,7 @@ from models import X, assert_close, assert_taps, energy, normal, zeros_added
 
 import jaxtap
 from jaxtap._interpreter import compat
+from jaxtap._sites.replacing import Replacements
 
 
 class Linear(eqx.Module):
@@ -306,3 +307,17 @@ def test_a_bound_method_from_filter_jit_is_a_site_with_its_weights():
     module = Jitted(normal(0, 3, 3))
     _, taps = jaxtap.transform(module.__call__, capture=("intermediates", "weights"))(X)
     assert_close((taps.intermediates["Jitted"], taps.weights["Jitted"]), (X @ module.w, {"w": module.w}))
+
+
+def test_a_bound_method_can_be_redirected():
+    """Equinox 0.13.1 and 0.13.2 give JAX the methods of a helper as flatten and unflatten functions."""
+
+    class Flattener:
+        def flatten(self, module):
+            return [module]
+
+    held = Flattener().flatten
+    with Replacements() as replacements:
+        replacements.redirect(held, lambda flatten, *args: 2 * flatten(*args))
+        assert held("module") == ["module", "module"]
+    assert held("module") == ["module"]

@@ -154,15 +154,16 @@ class _Equinox(AttributeFrontEnd):
             track(cls)
         replacements.replace(eqx.Module, "__getattribute__", watch)
 
-    def _flatten(self, flatten: Callable[..., Any], module: Any) -> tuple[Any, Any]:
-        children, static = flatten(module)
+    def _flatten(self, flatten: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+        module = args[-1]  # Before Equinox 0.13.3, `flatten` is a method of a helper, which comes first.
+        children, static = flatten(*args)
         if sessions() and (known := _lineage().get(module)) is not None:
             _lineage().note_flattened(type(module), known[1], static)
         return children, static
 
     def _unflatten(self, unflatten: Callable[..., Any], cls: type, static: Any, children: Any) -> Any:
         module = unflatten(cls, static, children)
-        if sessions():
+        if sessions() and self.is_model_class(cls):
             begin_marking()  # A cached trace would return the copy of this module for the next one too.
             _lineage().note_built(module, static)
         return module

@@ -30,26 +30,32 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def _at_once(initialize: Callable[..., None]) -> Callable[..., None]:
+    """A model that is built by its first call gets real weights."""
+
+    def initialize_at_once(*args: Any, **kwargs: Any) -> None:
+        with jax.ensure_compile_time_eval() if _thread.before else contextlib.nullcontext():
+            initialize(*args, **kwargs)
+
+    return initialize_at_once
+
+
 @Shared
 @contextlib.contextmanager
 def _noticing() -> Iterator[None]:
     from keras.src.backend import Variable
 
-    assign, initialize = Variable.assign, Variable._initialize_with_initializer
+    assign = Variable.assign
 
     def noted_assign(variable: Any, value: Any) -> Any:
         if _thread.before and not is_stateful(variable):  # Keras can also make its variables NNX's.
             _thread.before[-1].setdefault(id(variable), (variable, variable._value))
         return assign(variable, value)
 
-    def initialize_at_once(variable: Any, initializer: Any) -> None:
-        """A model that is built by its first call gets real weights."""
-        with jax.ensure_compile_time_eval() if _thread.before else contextlib.nullcontext():
-            initialize(variable, initializer)
-
     with Replacements() as replacements:
         replacements.replace(Variable, "assign", noted_assign)
-        replacements.replace(Variable, "_initialize_with_initializer", initialize_at_once)
+        for name in ("__init__", "_deferred_initialize"):
+            replacements.replace(Variable, name, _at_once(getattr(Variable, name)))
         yield
 
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 _ABSENT = object()
@@ -19,6 +19,8 @@ class Replacements(contextlib.ExitStack):
 
     def redirect(self, fn: Any, wrapper: Callable[..., Any]) -> None:
         """Makes `fn(*args)` run `wrapper(original, *args)`, for a function that compiled code holds on to."""
+        if isinstance(fn, MethodType):  # All instances share the function, and `args` then begins with the instance.
+            fn = fn.__func__
         if fn.__code__ is not _redirected.__code__:
             original = FunctionType(fn.__code__, fn.__globals__, argdefs=fn.__defaults__)
             self.callback(setattr, fn, "__kwdefaults__", fn.__kwdefaults__)
