@@ -10,7 +10,7 @@ import lineax
 import numpy as np
 import pytest
 from jax import lax
-from jax.scipy.sparse.linalg import cg
+from jax.scipy.sparse.linalg import bicgstab, cg, gmres
 from models import assert_close, equations, upgraded_jax
 
 import jaxtap
@@ -228,3 +228,13 @@ def test_the_forward_solve_of_each_example_under_grad_and_jaxs_upgrade_flags():
     with upgraded_jax():
         slopes, taps = jaxtap.transform(jax.vmap(jax.grad(jax.checkpoint(square_root))), where="estimate")(squares)
     assert_close((slopes, taps.intermediates["estimate"]), (0.5 / np.sqrt(squares), np.stack(estimates[1:], 1)))
+
+
+@pytest.mark.parametrize("solver", [bicgstab, gmres])
+def test_transposing_the_operator_adds_no_site(solver):
+    matrix, b = jnp.array([[3.0, 1], [0, 2]]), jnp.ones(2)
+    solve = lambda b: solver(lambda v: tap(matrix @ v, "product"), b, x0=b)[0]
+    x, taps = jaxtap.transform(solve, max_steps=3)(b)
+    assert_close(matrix @ x, b, 1e-4)
+    assert not taps.skipped
+    assert list(taps.intermediates) == ["product#0", "product#1", "product#2"]

@@ -24,7 +24,7 @@ def marking(invocation: Invocation, needs: Needs, check: Check | None = None) ->
     """Gives a marked program, which returns what `Invocation.call` does, and its session while that is open."""
 
     def call(*arrays: Value) -> tuple[list[Value], Packed]:
-        session.trace_is_uncached()
+        session.trace_is_uncached(will_differentiate=needs.derivatives)
         with session.running_user_code():
             return invocation.call(arrays, check)
 

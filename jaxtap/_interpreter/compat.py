@@ -76,6 +76,9 @@ CONSTANTS = (partial_eval.DynamicJaxprTrace, "new_const")
 # And these for each call of a function with a custom derivative.
 CUSTOM_JVP_CALLS = (partial_eval.DynamicJaxprTrace, "process_custom_jvp_call")
 CUSTOM_VJP_CALLS = (partial_eval.DynamicJaxprTrace, "process_custom_vjp_call")
+# A linear solve that is not symmetric calls this to transpose the user's operator.
+TRANSPOSED_OPERATOR = (solves, "_transpose_one_output")
+HIJAX_VJP_CALLS = (hijax.custom_vjp3, "__call__")  # In 0.10, `jax_custom_vjp3` makes `custom_vjp` return this class.
 # JAX's caches of traces. Each takes the traced function first, and keeps its entries for as long as that lives.
 TRACE_CACHES = ((partial_eval, "trace_to_jaxpr"), (pjit, "_infer_params_cached"), (ad_checkpoint, "_trace_to_jaxpr"))
 _jit_cache: Any = pjit._infer_params_cached
@@ -229,9 +232,14 @@ def classic_custom_calls() -> Iterator[None]:
 # Types.
 
 
+def has_state(atom: Atom) -> bool:
+    """In 0.10, the type of a mutable hijax value has a state, which a plain trace of its type would lack."""
+    return _IS_0_10 and atom.aval.has_qdd
+
+
 def initial_type(var: Var) -> Any:
-    """The type with which to trace a jaxpr's argument again. In 0.10, that of a mutable value has a state."""
-    return core.AvalQDD(var.aval, var.initial_qdd) if _IS_0_10 and var.aval.has_qdd else var.aval
+    """The type with which to trace a jaxpr's argument again."""
+    return core.AvalQDD(var.aval, var.initial_qdd) if has_state(var) else var.aval
 
 
 def vary(value: Any, axes: frozenset[str]) -> Any:
@@ -328,9 +336,18 @@ def is_staging() -> bool:
     return isinstance(core.trace_ctx.trace, partial_eval.DynamicJaxprTrace)
 
 
+def is_differentiation(trace: object) -> bool:
+    return isinstance(trace, JVPTrace | LinearizeTrace)
+
+
+def staging_traces_and_differentiations() -> list[Any]:
+    """The running traces of these two kinds, innermost first."""
+    return [each for each in _traces() if is_differentiation(each) or isinstance(each, partial_eval.DynamicJaxprTrace)]
+
+
 def derivative_order() -> int:
     """How many differentiations are running."""
-    return sum(isinstance(trace, JVPTrace | LinearizeTrace) for trace in _traces())
+    return sum(map(is_differentiation, _traces()))
 
 
 def is_differentiating() -> bool:
@@ -338,7 +355,7 @@ def is_differentiating() -> bool:
 
 
 def is_right_under_differentiation(trace: Any) -> bool:
-    return isinstance(trace.parent_trace, JVPTrace | LinearizeTrace)
+    return is_differentiation(trace.parent_trace)
 
 
 def is_linearized(value: object) -> bool:

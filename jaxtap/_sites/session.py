@@ -65,6 +65,8 @@ class _Thread(threading.local):
         self.contexts = contextlib.ExitStack()
         self.is_in_jvp_rule = False
         self.marked_traces: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The traces that jaxtap started, and whether it will differentiate each.
+        self.own_traces: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 _thread = _Thread()
@@ -161,9 +163,20 @@ def wants_gates() -> bool:
     return needs.edits or needs.streams or needs.derivatives or _thread.sessions[0].differentiations > 0
 
 
-def trace_is_uncached() -> None:
+def trace_is_uncached(*, will_differentiate: bool = False) -> None:
     """Says that jaxtap started the running trace, so that no cache will hold it."""
     _thread.marked_traces.add(compat.staging_trace())
+    _thread.own_traces[compat.staging_trace()] = will_differentiate
+
+
+def is_differentiated_at_once() -> bool:
+    """Whether, without jaxtap, an operation would now meet a differentiation before it went into any jaxpr."""
+    for trace in compat.staging_traces_and_differentiations():
+        if compat.is_differentiation(trace) or _thread.own_traces.get(trace):
+            return True
+        if trace not in _thread.own_traces:
+            break
+    return False
 
 
 @contextlib.contextmanager

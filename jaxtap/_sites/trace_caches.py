@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxtap._interpreter import compat
 from jaxtap._sites import session
+from jaxtap._sites.late_binding import noting_variables
 
 
 class _Proxy:
@@ -39,7 +40,8 @@ class SessionCache:
         if compat.is_plain_jax_function(fun) and not (sessions[-1].needs.calls or sessions[-1].needs.ops):
             with session.tracing_jax_function():
                 return self._cache(fun, *args, **kwargs)
-        return self._cache(_proxy(fun, sessions[0]), *args, **kwargs)
+        with noting_variables():
+            return self._cache(_proxy(fun, sessions[0]), *args, **kwargs)
 
 
 def _proxy(fun: Any, outermost: session.Session) -> Any:

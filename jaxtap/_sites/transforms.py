@@ -28,8 +28,9 @@ from jaxtap._interpreter.fingerprints import equation_key
 from jaxtap._sites import kept_values, session
 from jaxtap._sites.annotate import Annotator, annotate
 from jaxtap._sites.enclosures import Enclosure
-from jaxtap._sites.labels import with_role
+from jaxtap._sites.labels import hidden, with_role
 from jaxtap._sites.lanes_first import LanesFirst
+from jaxtap._sites.late_binding import with_timely_rule
 from jaxtap._sites.replacing import Replacements, Shared
 from jaxtap._sites.trace_caches import SessionCache
 from jaxtap._sites.trees import Template, cut, joined
@@ -124,6 +125,16 @@ def _batching(original: Callable[..., Any]) -> Callable[..., Any]:
     return batch
 
 
+def _out_of_sight(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function that runs the user's code only to derive another function from it. Those calls are no sites."""
+
+    def run(*args: Any) -> Any:
+        with hidden() if session.sessions() else contextlib.nullcontext():
+            return original(*args)
+
+    return run
+
+
 def _keeping_python_arguments(original: Callable[..., Any], *, stride: int) -> Callable[..., Any]:
     """Under a gradient, a custom function and its rule get a Python argument as it is, and may branch on it.
 
@@ -155,6 +166,10 @@ def marking_before_transforms() -> Iterator[None]:
         compat.BATCHING: _batching,
         compat.CUSTOM_JVP_CALLS: functools.partial(_keeping_python_arguments, stride=1),
         compat.CUSTOM_VJP_CALLS: functools.partial(_keeping_python_arguments, stride=2),
+        (jax.custom_jvp, "__call__"): functools.partial(with_timely_rule, attribute="jvp"),
+        (jax.custom_vjp, "__call__"): functools.partial(with_timely_rule, attribute="fwd"),
+        compat.TRANSPOSED_OPERATOR: _out_of_sight,
+        compat.HIJAX_VJP_CALLS: functools.partial(with_timely_rule, attribute="fwd"),
     }
     with kept_values.exchanging, Replacements() as replacements:
         for (owner, name), wrap in wrappers.items():
