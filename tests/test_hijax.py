@@ -116,6 +116,26 @@ def test_nnx_variables_in_hijax_mode_work_where_they_work_under_jit(inner, outer
     assert_close((result, taps.intermediates["Linear"]), (expected, expected))
 
 
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit_outside"])
+def test_a_gradient_call_differentiates_a_module_in_hijax_mode(outer):
+    def build():
+        return nnx.Sequential(
+            nnx.Linear(3, 2, rngs=nnx.Rngs(0)), nnx.BatchNorm(2, use_running_average=True, rngs=nnx.Rngs(0))
+        )
+
+    def step(model, x):
+        grads, taps = jaxtap.grad_with_taps(loss, where="**/layers/0", capture="weight_adjoints")(model, x)
+        kernel = grads["layers"][0]["kernel"]
+        assert kernel.hijax
+        return kernel[...], taps.weight_adjoints["Sequential/layers/0"]["kernel"]
+
+    loss = lambda model, x: jax.numpy.sum(model(x) ** 2)
+    expected = nnx.grad(loss)(build(), X)["layers"][0]["kernel"][...]
+    with nnx.var_defaults(hijax=True):
+        model = build()
+    assert_close(outer(step)(model, X), (expected, expected))
+
+
 @pytest.mark.parametrize("jit", [jax.jit, lambda fn: fn])
 def test_an_edit_and_a_reducer_may_call_a_module_in_hijax_mode(jit):
     with nnx.var_defaults(hijax=True):
@@ -125,3 +145,13 @@ def test_an_edit_and_a_reducer_may_call_a_module_in_hijax_mode(jit):
     for _ in range(2):
         assert_close((patched(X), tapped(X)[1].intermediates["twice"]), (lens(2 * X) + 1, lens(2 * X)))
         lens.kernel[...] += 1
+
+
+def test_a_while_loop_that_calls_a_module_in_hijax_mode_is_streamed():
+    with nnx.var_defaults(hijax=True):
+        linear = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    twice = lambda linear, x: jax.lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, linear(c[1])), (0, x))[1]
+    events = []
+    jaxtap.stream(twice, events.append, where="Linear")(linear, X)
+    jax.effects_barrier()
+    assert_close([event.value for event in events], [linear(X), linear(linear(X))])

@@ -17,6 +17,7 @@ from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import marking
 from jaxtap._api.running import Marked, run
 from jaxtap._api.wrapping import wraps
+from jaxtap._frontends.nnx_hijax import HijaxModules
 from jaxtap._frontends.values import is_stateful
 from jaxtap._lowering.kept_rows import Steps
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request
@@ -38,9 +39,13 @@ class _Leaf:
         self.index = index
 
 
+def _position_and_kind(entry: int | nnx.DiffState) -> tuple[int, Any]:
+    return (entry.argnum, entry.filter) if isinstance(entry, nnx.DiffState) else (entry, nnx.Param)
+
+
 def _as_jax_passes_them(args: Sequence[Any], argnums: Sequence[int | nnx.DiffState]) -> list[Any]:
     """`jax.grad` sorts the dicts in the arguments that it differentiates, and a loss may iterate over one."""
-    indices = [entry.argnum if isinstance(entry, nnx.DiffState) else entry for entry in argnums]
+    indices = [_position_and_kind(entry)[0] for entry in argnums]
     return [
         jax.tree.map(lambda leaf: leaf, arg, is_leaf=is_stateful) if {index, index - len(args)} & {*indices} else arg
         for index, arg in enumerate(args)
@@ -51,8 +56,7 @@ def _gradient_trees(invocation: Invocation, argnums: Sequence[int | nnx.DiffStat
     """Each differentiated argument as its gradient will be, with a `_Leaf` in place of each array."""
     parts, _ = invocation.rebuilt([_Leaf(index) for index in range(len(invocation.leaves))])
     trees = []
-    for entry in argnums:
-        argnum, kind = (entry.argnum, entry.filter) if isinstance(entry, nnx.DiffState) else (entry, nnx.Param)
+    for argnum, kind in map(_position_and_kind, argnums):
         if not -count <= argnum < count:
             raise TypeError(f"argnums={argnum} needs more than the {count} positional arguments that were given.")
         argument = parts[1 + invocation.bound_args + argnum % count]
@@ -136,13 +140,15 @@ def _with_gradient(fn: Any, argnums: Argnums, has_aux: bool, request: Request) -
     entries = tuple(map(_checked_argnum, argnums if isinstance(argnums, Iterable) else (argnums,)))
 
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
-        invocation = Invocation(fn, _as_jax_passes_them(args, entries), kwargs)
+        hijax = HijaxModules(args, dict(map(_position_and_kind, entries)))
+        invocation = Invocation(hijax.merging(fn), _as_jax_passes_them(hijax.args, entries), kwargs)
         trees = _gradient_trees(invocation, entries, len(args))
         variables = sorted({leaf.index for leaf in jax.tree.leaves(trees)})
         invocation.also_trace(variables)
         value, gradients, taps = run(_Gradient(request, invocation, variables, has_aux), invocation)
         by_index = dict(zip(variables, gradients, strict=True))
         trees = jax.tree.map(lambda leaf: by_index[leaf.index], trees)
+        trees = [hijax.gradient(_position_and_kind(entry)[0], tree) for entry, tree in zip(entries, trees, strict=True)]
         return (value, trees[0] if is_single else tuple(trees)), taps
 
     return tapped

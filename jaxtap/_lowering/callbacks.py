@@ -150,7 +150,11 @@ class Streamer(Lowering):
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         rewrite = super().equation
-        if kind_of(eqn) is not Kind.WHILE or not self.acts_within(frame.position):
+        if (
+            kind_of(eqn) is not Kind.WHILE
+            or not self.acts_within(frame.position)
+            or any(map(compat.has_state, eqn.invars))
+        ):
             return rewrite(eqn, args, frame)
         # Differentiation and `remat` run a whole `while` loop again, events and all. They get a silent copy.
         silent = Lowering(self.containers)
