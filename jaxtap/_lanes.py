@@ -58,5 +58,8 @@ def select_leading(mask: Any, chosen: Any, otherwise: Any) -> Any:
     """`chosen` where `mask` holds and `otherwise` elsewhere. The mask covers the leading axes."""
     if jax.typeof(chosen).dtype == jax.dtypes.float0:
         return chosen
+    spec = jax.typeof(chosen).sharding.spec
+    if (spec.unreduced or spec.reduced) and jnp.ndim(mask) == 0:  # `where` cannot broadcast these.
+        return jax.lax.select(mask, chosen, otherwise)
     mask = jnp.expand_dims(mask, tuple(range(jnp.ndim(mask), jnp.ndim(chosen))))
     return jnp.where(mask, chosen, otherwise)

@@ -59,3 +59,32 @@ def test_a_nan_is_found_among_them(arguments):
     assert jaxtap.find_nan(jax.jit(accumulate))(weights, batches) is None
     step = jax.jit(lambda weights, batches: accumulate(weights, jax.named_scope("root")(jnp.sqrt)(batches)))
     assert jaxtap.find_nan(step)(weights, batches).path == "root"
+
+
+def test_a_while_loop_that_carries_them_is_streamed(arguments):
+    def twice(weights, batches):
+        add = lambda state: (state[0] + 1, state[1] + jax.grad(loss)(weights, batches[0]))
+        return jax.lax.while_loop(lambda state: state[0] < 2, add, (0, accumulate(weights, batches)))[1]
+
+    events = []
+    total = jax.jit(jaxtap.stream(twice, events.append, where="weights#1", capture="adjoints"))(*arguments)
+    jax.effects_barrier()
+    assert_close(jax.reshard(total, P()), GRADIENTS.sum(0) + 2 * GRADIENTS[0], 1e-4)
+    assert_close([event.value for event in events], [GRADIENTS[0]] * 2, 1e-4)
+
+
+def in_shard_map(x):
+    square = lambda x: tap(jax.lax.pcast(x.T @ x, "data", to="unreduced"), "square")
+    return jax.shard_map(square, in_specs=P("data"), out_specs=P(None, None, unreduced={"data"}))(x)
+
+
+def second_derivative(x):
+    square = lambda x: jnp.einsum("ni,nj->ij", x, x, out_sharding=P(None, None, unreduced={"data"}))
+    first = jax.grad(lambda x: (jax.reshard(square(x), P()) ** 2).sum())
+    return jax.grad(lambda x: (first(x) ** 2).sum())(x)
+
+
+@pytest.mark.parametrize("fn", [in_shard_map, second_derivative])
+def test_a_nan_is_followed_through_what_jax_runs_only_compiled(arguments, fn):
+    step = jax.jit(lambda batches: fn(jax.named_scope("root")(jnp.sqrt)(batches[0])))
+    assert jaxtap.find_nan(step)(arguments[1]).path == "root"

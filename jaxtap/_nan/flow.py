@@ -81,7 +81,7 @@ def flow(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[OriginLabels])
     if eqn.primitive is primitives.SUM:
         return [present[0].min(tuple(eqn.params["axes"]), initial=NO_LABEL)]
     # No stand-in can be made for an unreduced operand, and an impure equation cannot run twice.
-    if is_impure(eqn) or any(map(_is_unreduced, [*eqn.invars, *eqn.outvars])):
+    if is_impure(eqn) or has_unreduced(eqn):
         return [np.full(shape, min(each.min() for each in present), np.int32) for shape in shapes]
     if eqn.primitive in primitives.MOVING:
         return _moved(eqn, operands, labels)
@@ -113,8 +113,9 @@ def first_true(mask: np.ndarray) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
 
 
-def _is_unreduced(atom: Any) -> bool:
-    return isinstance(atom.aval, ShapedArray) and bool(atom.aval.sharding.spec.unreduced)
+def has_unreduced(eqn: JaxprEqn) -> bool:
+    avals = (atom.aval for atom in (*eqn.invars, *eqn.outvars))
+    return any(isinstance(aval, ShapedArray) and aval.sharding.spec.unreduced for aval in avals)
 
 
 def is_impure(eqn: JaxprEqn) -> bool:

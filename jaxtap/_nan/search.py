@@ -27,6 +27,7 @@ from jaxtap._nan.flow import (
     first_index,
     first_true,
     flow,
+    has_unreduced,
     is_finite,
     is_impure,
     is_ref,
@@ -230,7 +231,9 @@ class Search:
 
     def _primitive(self, eqn: JaxprEqn, args: list[Value], at: _At) -> list[Value]:
         operands = _arrays(args)
-        results = bind(eqn, operands)
+        # Outside a `jit`, JAX cannot run every primitive on unreduced values.
+        compiled = self._whole(eqn, functools.partial(_silently, eqn), eqn, args) if has_unreduced(eqn) else None
+        results = compiled or bind(eqn, operands)
         if any(map(is_ref, [*operands, *results])):
             args = self._through_refs(args, results)
             operands = _arrays(args)
