@@ -1,12 +1,11 @@
 """Custom rules that close over a Python variable which is rebound after the call. Plain JAX gives the answers."""
 
-import contextlib
 import functools
 
 import jax
 import jax.numpy as jnp
 import pytest
-from models import assert_close
+from models import assert_close, upgraded_jax
 
 import jaxtap
 
@@ -75,10 +74,7 @@ def test_a_rule_reads_the_values_of_its_own_call(loss, around, way):
 @pytest.mark.parametrize("loss", [jvp_rule, forward_rule_with_a_helper])
 def test_the_same_holds_for_hijax_rules(loss):
     loss = functools.partial(loss, around=AROUND["bare"])
-    with contextlib.ExitStack() as undo:
-        for flag in {"jax_custom_jvp3", "jax_custom_vjp3"} & jax.config.values.keys():
-            undo.callback(jax.config.update, flag, jax.config.values[flag])
-            jax.config.update(flag, True)
+    with upgraded_jax():
         assert_close(WAYS["gradient call"](loss), jax.value_and_grad(loss)(X))
 
 

@@ -39,24 +39,21 @@ class _Leaf:
         self.index = index
 
 
-def _position_and_kind(entry: int | nnx.DiffState) -> tuple[int, Any]:
-    return (entry.argnum, entry.filter) if isinstance(entry, nnx.DiffState) else (entry, nnx.Param)
-
-
-def _as_jax_passes_them(args: Sequence[Any], argnums: Sequence[int | nnx.DiffState]) -> list[Any]:
+def _as_jax_passes_them(args: Sequence[Any], entries: Sequence[nnx.DiffState]) -> list[Any]:
     """`jax.grad` sorts the dicts in the arguments that it differentiates, and a loss may iterate over one."""
-    indices = [_position_and_kind(entry)[0] for entry in argnums]
+    indices = [entry.argnum for entry in entries]
     return [
         jax.tree.map(lambda leaf: leaf, arg, is_leaf=is_stateful) if {index, index - len(args)} & {*indices} else arg
         for index, arg in enumerate(args)
     ]
 
 
-def _gradient_trees(invocation: Invocation, argnums: Sequence[int | nnx.DiffState], count: int) -> list[Any]:
+def _gradient_trees(invocation: Invocation, entries: Sequence[nnx.DiffState], count: int) -> list[Any]:
     """Each differentiated argument as its gradient will be, with a `_Leaf` in place of each array."""
     parts, _ = invocation.rebuilt([_Leaf(index) for index in range(len(invocation.leaves))])
     trees = []
-    for argnum, kind in map(_position_and_kind, argnums):
+    for entry in entries:
+        argnum, kind = entry.argnum, entry.filter
         if not -count <= argnum < count:
             raise TypeError(f"argnums={argnum} needs more than the {count} positional arguments that were given.")
         argument = parts[1 + invocation.bound_args + argnum % count]
@@ -105,12 +102,12 @@ def _kind(value: Any) -> str:
     return f"a {type(value).__name__}"
 
 
-def _checked_argnum(entry: object) -> int | nnx.DiffState:
+def _checked_argnum(entry: object) -> nnx.DiffState:
     if isinstance(entry, nnx.DiffState):
         return entry
     if isinstance(entry, bool) or not isinstance(entry, numbers.Integral):
         raise TypeError(f"`argnums` must be integers or nnx.DiffState, and has {entry!r}.")
-    return int(entry)
+    return nnx.DiffState(int(entry), nnx.Param)
 
 
 class _Gradient(Capture):
@@ -140,15 +137,18 @@ def _with_gradient(fn: Any, argnums: Argnums, has_aux: bool, request: Request) -
     entries = tuple(map(_checked_argnum, argnums if isinstance(argnums, Iterable) else (argnums,)))
 
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
-        hijax = HijaxModules(args, dict(map(_position_and_kind, entries)))
-        invocation = Invocation(hijax.merging(fn), _as_jax_passes_them(hijax.args, entries), kwargs)
+        invocation = Invocation(fn, _as_jax_passes_them(args, entries), kwargs)
+        hijax = HijaxModules(args, entries) if invocation.has_hijax_variables else None
+        if hijax is not None:
+            invocation = Invocation(hijax.merging(fn), _as_jax_passes_them(hijax.args, entries), kwargs)
         trees = _gradient_trees(invocation, entries, len(args))
         variables = sorted({leaf.index for leaf in jax.tree.leaves(trees)})
         invocation.also_trace(variables)
         value, gradients, taps = run(_Gradient(request, invocation, variables, has_aux), invocation)
         by_index = dict(zip(variables, gradients, strict=True))
         trees = jax.tree.map(lambda leaf: by_index[leaf.index], trees)
-        trees = [hijax.gradient(_position_and_kind(entry)[0], tree) for entry, tree in zip(entries, trees, strict=True)]
+        if hijax is not None:
+            trees = [hijax.gradient(entry.argnum, tree) for entry, tree in zip(entries, trees, strict=True)]
         return (value, trees[0] if is_single else tuple(trees)), taps
 
     return tapped

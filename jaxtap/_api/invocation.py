@@ -134,6 +134,8 @@ class Invocation:
         state_leaves, self.state = cut(state, _is_data)
         has_refs = any(isinstance(leaf, jax.Ref) for leaf in self.state.leaves)
         self.copies_objects = not self.objects or (can_split and not has_refs)
+        # A plain variable comes apart into its value, so one that is left whole is in hijax mode.
+        self.has_hijax_variables = any(map(is_stateful, self.state.leaves)) if can_split else bool(self.objects)
 
         self.leaves = [*itertools.filterfalse(is_stateful, self.found), *state_leaves] if self.objects else self.found
         if self.jitted is None:

@@ -4,7 +4,7 @@ Such a variable is a pytree leaf, and shows no array. So the call takes plain co
 module, and puts the module together again inside the function.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flax import nnx
@@ -17,14 +17,15 @@ def _has_hijax_variables(arg: object) -> bool:
 
 
 class HijaxModules:
-    """Those among the differentiated arguments. `kinds` gives the filter for the weights of each, by position."""
+    """Those among the differentiated arguments, which `entries` name."""
 
-    def __init__(self, args: Sequence[Any], kinds: Mapping[int, Any]) -> None:
+    def __init__(self, args: Sequence[Any], entries: Sequence[nnx.DiffState]) -> None:
         self.args = list(args)
         self._rest: dict[int, tuple[Any, Any]] = {}
-        for position, kind in kinds.items():
+        for entry in entries:
+            position = entry.argnum
             if -len(args) <= position < len(args) and _has_hijax_variables(args[position]):
-                graph, weights, others = nnx.split(args[position], kind, ..., graph=True)
+                graph, weights, others = nnx.split(args[position], entry.filter, ..., graph=True)
                 self.args[position] = nnx.with_vars(weights, hijax=False)
                 self._rest[position] = graph, others
 

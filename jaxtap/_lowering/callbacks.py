@@ -150,11 +150,9 @@ class Streamer(Lowering):
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         rewrite = super().equation
-        if (
-            kind_of(eqn) is not Kind.WHILE
-            or not self.acts_within(frame.position)
-            or any(map(compat.has_state, eqn.invars))
-        ):
+        if kind_of(eqn) is not Kind.WHILE or not self.acts_within(frame.position):
+            return rewrite(eqn, args, frame)
+        if any(map(compat.has_state, eqn.invars)):  # Such a loop cannot be staged from its types alone.
             return rewrite(eqn, args, frame)
         # Differentiation and `remat` run a whole `while` loop again, events and all. They get a silent copy.
         silent = Lowering(self.containers)
