@@ -155,3 +155,17 @@ def test_a_while_loop_that_calls_a_module_in_hijax_mode_is_streamed():
     jaxtap.stream(twice, events.append, where="Linear")(linear, X)
     jax.effects_barrier()
     assert_close([event.value for event in events], [linear(X), linear(linear(X))])
+
+
+def test_a_gradient_call_refuses_to_lose_a_use_or_an_assignment_of_a_hijax_weight():
+    def assigning(linear, x):
+        linear.bias[...] += 1
+        return linear(x).sum()
+
+    with nnx.var_defaults(hijax=True):
+        linear = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="Argument 0 shares weights"):
+        jaxtap.grad_with_taps(lambda first, second, x: (first(x) * second(x)).sum())(linear, linear, X)
+    with pytest.raises(ValueError, match="assigns a weight in hijax mode"):
+        jaxtap.grad_with_taps(assigning)(linear, X)
+    assert_close(linear.bias[...], np.zeros(2))

@@ -138,7 +138,7 @@ def _with_gradient(fn: Any, argnums: Argnums, has_aux: bool, request: Request) -
 
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
         invocation = Invocation(fn, _as_jax_passes_them(args, entries), kwargs)
-        hijax = HijaxModules(args, entries) if invocation.has_hijax_variables else None
+        hijax = HijaxModules(args, entries, invocation.objects) if invocation.has_hijax_variables else None
         if hijax is not None:
             invocation = Invocation(hijax.merging(fn), _as_jax_passes_them(hijax.args, entries), kwargs)
         trees = _gradient_trees(invocation, entries, len(args))
