@@ -1,10 +1,17 @@
-"""Custom rules that close over a Python variable which is rebound after the call. Plain JAX gives the answers."""
+"""Custom rules that read Python state which changes after the call. Plain JAX gives the answers."""
 
+import contextlib
+import contextvars
+import dataclasses
 import functools
+import threading
+import types
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from models import assert_close, upgraded_jax
 
 import jaxtap
@@ -91,7 +98,8 @@ def test_under_the_users_own_jit_a_rule_runs_late_as_in_jax(way):
     assert_close(WAYS[way](jax.jit(lambda x: plain(x))), late)
 
 
-def test_a_forward_rule_may_assign_a_variable_for_the_backward_rule():
+@pytest.mark.parametrize("flags", [contextlib.nullcontext, upgraded_jax])
+def test_a_forward_rule_may_assign_a_variable_for_the_backward_rule(flags):
     def loss(x):
         size = None
 
@@ -104,4 +112,159 @@ def test_a_forward_rule_may_assign_a_variable_for_the_backward_rule():
         fn.defvjp(forward, lambda _, g: (size * g,))
         return jaxtap.tap(fn(x), "y").sum()
 
-    assert_close(WAYS["gradient call"](loss), (3.0, jnp.full(2, 2.0)))
+    with flags():
+        assert_close(WAYS["gradient call"](loss), (3.0, jnp.full(2, 2.0)))
+
+
+SCALE = 1.0
+
+
+def set_global(scale):
+    global SCALE
+    SCALE = scale
+
+
+def in_attribute(holder):
+    return functools.partial(setattr, holder, "scale"), lambda: holder.scale
+
+
+def in_property():
+    class Schedule:
+        @property
+        def scale(self):
+            return self.options["scale"]
+
+    schedule = Schedule()
+    schedule.options = {}
+    return lambda scale: schedule.options.update(scale=scale), lambda: schedule.scale
+
+
+def in_list():
+    scales = []
+    return scales.append, lambda: scales[-1]
+
+
+def in_new_keys():
+    seen = {}
+    return lambda scale: seen.update({len(seen): scale}), lambda: sum(seen.values())
+
+
+def in_context_variable():
+    variable = contextvars.ContextVar("scale")
+    return variable.set, variable.get
+
+
+def in_nnx_variable():
+    variable = nnx.Variable(1.0)
+    return lambda scale: variable.set_value(jnp.asarray(scale)), lambda: variable[...]
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float = 1.0
+
+
+# Each makes a function that sets a scale, and one that reads it.
+STATES = {
+    "global": lambda: (set_global, lambda: SCALE),
+    "attribute": lambda: in_attribute(types.SimpleNamespace()),
+    "class": lambda: in_attribute(type("Options", (), {})),
+    "module": lambda: in_attribute(types.ModuleType("options")),
+    "slot": lambda: in_attribute(Slotted()),
+    "thread": lambda: in_attribute(threading.local()),
+    "property": in_property,
+    "list": in_list,
+    "new keys": in_new_keys,
+    "context variable": in_context_variable,
+    "nnx variable": in_nnx_variable,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("state", STATES)
+def test_a_rule_reads_any_state_as_it_was_at_its_call(state, way):
+    readers = []
+
+    def loss(x):
+        set_scale, scale = STATES[state]()
+        readers.append(scale)
+        fn = jax.custom_jvp(lambda x: x)
+        fn.defjvp(lambda primals, tangents: (primals[0], scale() * tangents[0]), symbolic_zeros=True)
+        for each in (2.0, 5.0):
+            set_scale(each)
+            x = jaxtap.tap(fn(x), "y")
+        set_scale(3.0)
+        return jnp.sum(x**2)
+
+    expected = jax.value_and_grad(loss)(X)
+    assert_close(expected[1], 2 * X * (2 * 7 if state == "new keys" else 2 * 5))
+    assert_close(WAYS[way](loss), expected)
+    if state != "nnx variable":  # Which holds a traced value.
+        assert readers[-1]() == readers[0]()
+
+
+def test_a_rule_reads_a_static_argument_as_it_was():
+    fn = jax.custom_vjp(lambda layer, x: x, nondiff_argnums=(0,))
+    fn.defvjp(lambda layer, x: (x, layer.scale), lambda _, scale, g: (scale * g,))
+
+    def loss(x):
+        layer = Slotted()
+        for layer.scale in (2.0, 5.0):
+            x = jaxtap.tap(fn(layer, x), "y")
+        return x.sum()
+
+    assert_close(WAYS["gradient call"](loss), (3.0, jnp.full(2, 10.0)))
+
+
+def test_what_only_rules_change_goes_from_one_rule_to_the_next():
+    def loss(x, count, log):
+        def forward(x):
+            count[0] += 1
+            log.append("rule")
+            return x, float(count[0])
+
+        fn = jax.custom_vjp(lambda x: x)
+        fn.defvjp(forward, lambda scale, g: (scale * g,))
+        for _ in range(3):
+            x = jaxtap.tap(fn(x), "y")
+        log.append("end")
+        return x.sum()
+
+    count, log = [1], []
+    grad, _ = jaxtap.grad_with_taps(lambda x: loss(x, count, log))(X)
+    assert_close(grad, jax.grad(loss)(X, [1], []))
+    assert (count, set(log)) == ([4], {"rule", "end"})
+
+
+def test_a_rule_has_the_matmul_precision_of_its_call():
+    fn = jax.custom_vjp(lambda x: x)
+    fn.defvjp(lambda x: (x, x @ x), lambda scale, g: (scale * g,))
+
+    def loss(x):
+        with jax.default_matmul_precision("highest"):
+            return jaxtap.tap(fn(x), "y").sum()
+
+    assert "Precision.HIGHEST" in str(jax.make_jaxpr(jaxtap.grad_with_taps(loss))(X))
+
+
+class Noisy(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dropout(0.5, deterministic=False)(nn.Dense(16)(x))
+
+
+class WithLiftedRule(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        call = lambda module, x: module(x)
+        lifted = nn.custom_vjp(call, lambda module, x: nn.vjp(call, module, x), lambda pullback, g: pullback(2 * g))
+        noisy = Noisy()
+        return noisy(lifted(noisy, lifted(noisy, x)))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_dropout_within_a_lifted_custom_vjp_keeps_its_masks(way):
+    model, key = WithLiftedRule(), jax.random.key(0)
+    variables = model.init(key, jnp.ones((4, 16)))
+    loss = lambda x: jnp.sum(jaxtap.tap(model.apply(variables, jnp.tile(x, (4, 8)), rngs={"dropout": key}), "y") ** 2)
+    assert_close(WAYS[way](loss), jax.value_and_grad(loss)(X))

@@ -13,7 +13,7 @@ import inspect
 import os
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, TypeAlias, TypeGuard, TypeVar
 
@@ -186,6 +186,11 @@ def is_transform(entry: object) -> bool:
 # Custom derivatives.
 
 
+def nondiff_argnums(custom: Any) -> Collection[int]:
+    """Which arguments of a `custom_jvp` or `custom_vjp` function reach its rules as Python values."""
+    return custom.static_argnums if isinstance(custom, hijax.custom_vjp3) else custom.nondiff_argnums
+
+
 def replace_subfun(subfun: Any, fn: Callable[..., Any]) -> Any:
     """`fn` in the form in which a custom derivative's `bind` takes `subfun`."""
     return linear_util.wrap_init(fn, debug_info=subfun.debug_info.with_unknown_names())
@@ -278,6 +283,10 @@ def is_folding_constants() -> bool:
 def staging_constants() -> contextlib.AbstractContextManager[None]:
     """Undoes `jax.ensure_compile_time_eval`."""
     return config.eager_constant_folding(False)
+
+
+def matmul_precision() -> str | None:
+    return config.default_matmul_precision.value
 
 
 def softmax_has_no_equation() -> bool:
