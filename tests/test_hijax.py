@@ -1,5 +1,6 @@
 """JAX's next `remat` and custom derivatives, and values of hijax types."""
 
+import contextlib
 import dataclasses
 
 import jax
@@ -37,6 +38,33 @@ def test_the_flags_change_no_path_and_no_value(wrap, where):
     with upgraded_jax():
         assert "_prim" in jax.make_jaxpr(jax.checkpoint(jnp.sin))(X).eqns[0].params
         assert_close(jax.jit(wrap(model(), where=where))(X), expected)
+
+
+@pytest.mark.parametrize("flags", [contextlib.nullcontext, upgraded_jax])
+def test_the_rule_of_a_jax_function_has_ops_only_if_it_is_the_users(flags):
+    with flags():
+        rounded = jax.custom_jvp(jnp.floor)
+        rounded.defjvp(lambda primals, tangents: (rounded(*primals), jnp.cos(primals[0]) * tangents[0]))
+        loss = lambda x: jnp.sum(jnp.logaddexp(jax.nn.relu(x), x) + rounded(x))
+        _, taps = jaxtap.grad_with_taps(loss, where=["@relu", "@cos", "@*g*"], capture="intermediates")(X)
+    relu = np.maximum(X, 0)
+    assert_close(dict(taps.intermediates), {"@relu": relu, "@logaddexp": np.logaddexp(relu, X), "@cos": np.cos(X)})
+
+
+@pytest.mark.parametrize("flags", [contextlib.nullcontext, upgraded_jax])
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint, jax.vmap], ids=["bare", "remat", "vmap"])
+@pytest.mark.parametrize("option", ["optimize_remat", "defremat"])
+def test_the_flags_change_no_site_of_a_function_with_rules_for_remat(option, around, flags):
+    if option == "defremat" and not hasattr(jax.custom_vjp, "defremat"):
+        option = None
+    with flags():
+        sine = jax.custom_vjp(jnp.sin)
+        forward, backward = lambda x: (jnp.sin(x), tap(jnp.cos(x), "slope")), lambda slope, g: (slope * g,)
+        sine.defvjp(forward, backward, optimize_remat=option == "optimize_remat")
+        if option == "defremat":
+            sine.defremat(forward, lambda slope, x: (jnp.sin(x), slope), backward)
+        grad, taps = jaxtap.transform(jax.grad(lambda x: around(sine)(x).sum()), capture="intermediates")(X)
+    assert_close((grad, taps.intermediates["slope"]), (np.cos(X), np.cos(X)))
 
 
 def test_edits_streams_and_nans_under_the_flags():

@@ -256,12 +256,12 @@ def test_a_gradient_passes_an_implicit_solver_that_holds_a_site(name):
 
 
 # jaxtap rewrites these.
-REWRITTEN = {"jit", "scan", "while", "cond", "remat", "shard_map", "custom_jvp_call", "custom_vjp_call"}
+REWRITTEN = {"jit", "scan", "while", "cond", "remat", "remat_opt", "shard_map", "custom_jvp_call", "custom_vjp_call"}
 # These keep each body in a parameter of its own, or in a tuple, which is where jaxtap looks for sites to report.
 REPORTED = {
     *("async_start", "call_thunky", "closed_call", "collective_group", "composite", "compute_on", "cudnn_fusion"),
     *("custom_partitioning", "custom_vmap", "eval_jaxpr", "fused", "linear_call", "linear_solve", "program_order"),
-    *("reduce", "reduce_window", "remat_opt", "run_state", "select_and_scatter", "xla_metadata_call"),
+    *("reduce", "reduce_window", "run_state", "select_and_scatter", "xla_metadata_call"),
     *("scatter", "scatter_add", "scatter_max", "scatter_min", "scatter_mul", "scatter_sub"),
     *("_dot_product_attention_bwd", "_dot_product_attention_fwd"),
 }

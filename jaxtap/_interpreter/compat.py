@@ -9,12 +9,13 @@ Branches detect features. Each one marked "0.10" can go when jaxtap stops suppor
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 import sys
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from types import CodeType, FrameType
+from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import jax
@@ -25,6 +26,7 @@ from jax._src import (
     callback,
     config,
     core,
+    custom_derivatives,
     debugging,
     dtypes,
     hijax,
@@ -60,6 +62,7 @@ JitFunction = type(jax.jit(abs))
 PYTREE_FUNCTIONS = tree_util._registry  # By class: the functions that flatten and unflatten it.
 
 add_any_p, pvary_p, reshard_p = ad_util.add_any_p, core.pvary_p, pjit.reshard_p
+forward_rule_p = custom_derivatives.remat_opt_p  # Holds that of a `custom_vjp` with `optimize_remat`.
 hijax_p, shard_map_p = hijax.call_hi_primitive_p, shard_map.shard_map_p
 HiRemat, HiName, HiCustomVjp = ad_checkpoint.RematTraced, ad_checkpoint.CheckpointName, hijax.CustomVJPTraced
 _IS_0_10 = not hasattr(config, "custom_jvp3")
@@ -516,6 +519,22 @@ def is_plain_jax_function(fn: Any) -> bool:
 def is_jax_rule(rule: Any) -> bool:
     """Whether a custom call's rule is one of JAX's own."""
     return f" at {_JAX_SOURCE}" in rule.debug_info.func_src_info
+
+
+def hijax_rule(primitive: Any) -> Callable[..., Any]:
+    """The JVP rule or the backward rule of a custom function's hijax form."""
+    return primitive.bwd if type(primitive) is HiCustomVjp else primitive.jvp_rule
+
+
+def is_all_jax(fn: Any, outer: tuple[Any, ...] = ()) -> bool:
+    """Whether a function is JAX's, and so are those that it closes over. A hijax rule closes over the user's."""
+    if type(fn) is tuple:
+        return all(is_all_jax(each, outer) for each in fn)
+    fn = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn) if callable(fn) else None
+    if not isinstance(fn, FunctionType | MethodType) or fn in outer:
+        return True
+    held = tuple(cell.cell_contents for cell in fn.__closure__ or () if cell != CellType())
+    return fn.__code__.co_filename.startswith(_JAX_SOURCE) and is_all_jax(held, (*outer, fn))
 
 
 def is_defjvps_rule(rule: Any) -> bool:

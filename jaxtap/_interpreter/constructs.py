@@ -186,10 +186,9 @@ def _hijax(params: dict[str, Any]) -> Construct:
     if kind is compat.HiRoot:
         solver = Solver(bodies[0], tuple(range(len(compat.opened(bodies[0]).invars))))
         return Construct(Kind.OPAQUE, "custom_root", bodies, solver=solver)
-    # The classic primitives have nothing like these two options.
-    is_classic = not (primitive.params.get("remat_rules") or primitive.params.get("generic_batching"))
-    if kind in (compat.HiCustomJvp, compat.HiCustomVjp) and is_classic:
-        is_jax = compat.is_jax_function(bodies[0])
+    # The classic primitive has no generic batching, and JAX does not use it then whatever the flags say.
+    if kind in (compat.HiCustomJvp, compat.HiCustomVjp) and not primitive.params.get("generic_batching"):
+        is_jax = compat.is_jax_function(bodies[0]) and compat.is_all_jax(compat.hijax_rule(primitive))
         name = _function_name(bodies[0])
         return Construct(
             Kind.OPAQUE, name, bodies, has_user_rules=not is_jax, may_close_over=not is_jax, classic_kind=Kind.CUSTOM
@@ -200,6 +199,7 @@ def _hijax(params: dict[str, Any]) -> Construct:
 CONSTRUCTS: dict[Primitive, Callable[[dict[str, Any]], Construct]] = {
     primitives.jit_p: _jit,
     primitives.closed_call_p: _call,
+    compat.forward_rule_p: lambda params: Construct(Kind.CALL, compat.forward_rule_p.name, (params["fwd_jaxpr"],)),
     primitives.remat_p: _remat,
     primitives.custom_jvp_call_p: _custom,
     primitives.custom_vjp_call_p: _custom,

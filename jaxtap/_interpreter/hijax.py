@@ -4,6 +4,7 @@ With `jax_remat3`, `jax_custom_jvp3` or `jax_custom_vjp3`, JAX binds one primiti
 and the rules. The annotator replaces each such equation that holds a site, so the later passes never meet one.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,9 +31,10 @@ def as_classic(eqn: JaxprEqn, construct: Construct) -> JaxprEqn:
     if construct.classic_kind is Kind.REMAT:
         options = {"policy": hijax.policy, "prevent_cse": hijax.params.get("prevent_cse", True)}
         return eqn.replace(primitive=primitives.REMAT, params={"jaxpr": body, "differentiated": False, **options})
-    return as_custom_call(
-        eqn, body, lambda fn: (_with_vjp if type(hijax) is compat.HiCustomVjp else _with_jvp)(fn, hijax)
-    )
+    # A rule that is JAX's own must still pass for that, or the operations in it would be sites.
+    as_rule = (lambda rule: rule) if construct.has_user_rules else functools.wraps(compat.hijax_rule(hijax))
+    with_rules = _with_vjp if type(hijax) is compat.HiCustomVjp else _with_jvp
+    return as_custom_call(eqn, body, lambda fn: with_rules(fn, hijax, as_rule))
 
 
 def as_custom_call(eqn: JaxprEqn, body: Jaxpr, with_rules: Callable[[Callable[..., Any]], Any]) -> JaxprEqn:
@@ -55,7 +57,8 @@ def _from_hijax(tree: Any, tangents: Any) -> list[Any]:
     return [SymbolicZero(each.aval) if type(each) is ad.Zero else each for each in tree.flatten_up_to(tangents)]
 
 
-def _with_jvp(fn: Callable[..., Any], hijax: Any) -> Any:
+def _with_jvp(fn: Callable[..., Any], hijax: Any, as_rule: Callable[..., Any]) -> Any:
+    @as_rule
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         outputs, dots = hijax.jvp(hijax.in_tree.unflatten(primals), _to_hijax(hijax.in_tree, tangents))
         return hijax.out_tree.flatten_up_to(outputs), _from_hijax(hijax.out_tree, dots)
@@ -65,12 +68,13 @@ def _with_jvp(fn: Callable[..., Any], hijax: Any) -> Any:
     return custom
 
 
-def _with_vjp(fn: Callable[..., Any], hijax: Any) -> Any:
+def _with_vjp(fn: Callable[..., Any], hijax: Any, as_rule: Callable[..., Any]) -> Any:
     def forward(*primals: Any) -> tuple[list[Any], Any]:
         perturbed = hijax.in_tree.unflatten([primal.perturbed for primal in primals])
         outputs, residuals, *_ = hijax.vjp_fwd(perturbed, *hijax.in_tree.unflatten([each.value for each in primals]))
         return hijax.out_tree.flatten_up_to(outputs), residuals
 
+    @as_rule
     def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, Any]:
         found, logs = compat.hijax_backward(hijax, residuals, _to_hijax(hijax.out_tree, cotangents))
         return tuple(_from_hijax(hijax.in_tree, found)), logs
