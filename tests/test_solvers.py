@@ -238,3 +238,43 @@ def test_transposing_the_operator_adds_no_site(solver):
     assert_close(matrix @ x, b, 1e-4)
     assert not taps.skipped
     assert list(taps.intermediates) == ["product#0", "product#1", "product#2"]
+
+
+def scoped(value, name):
+    with jax.named_scope(name):
+        return 1.0 * value
+
+
+def root_with_a_site_in_its_derivative(site, a):
+    solve, tangent_solve = lambda f, y: site(jnp.sqrt(a), "solve"), lambda g, y: site(y / g(1.0), "other")
+    return lax.custom_root(lambda y: y * y - a, 1.0, solve, tangent_solve)
+
+
+def solve_with_a_site_in_its_transpose(site, b):
+    solve, transposed = lambda _, b: site(b / 2, "solve"), lambda _, b: site(b / 2, "other")
+    return lax.custom_linear_solve(lambda x: 2 * x, b, solve, transposed)
+
+
+@pytest.mark.parametrize("site", [tap, scoped])
+@pytest.mark.parametrize("solver", [root_with_a_site_in_its_derivative, solve_with_a_site_in_its_transpose])
+@pytest.mark.parametrize(
+    "outer",
+    [jax.grad, jax.hessian, lambda f: jax.grad(jax.checkpoint(f)), lambda f: lambda x: jax.vmap(jax.grad(f))(x[None])],
+    ids=["grad", "hessian", "remat", "vmap"],
+)
+def test_a_site_that_only_the_derivative_runs_is_reported(outer, solver, site):
+    fn, x = outer(lambda x: tap(solver(site, x), "other")), jnp.array(4.0)
+    with pytest.warns(jaxtap.JaxtapWarning, match="derivative/other"):
+        result, taps = jaxtap.transform(fn, capture=["intermediates", "inputs"], where=["solve", "other"])(x)
+    assert_close(result, fn(x))
+    assert_close({path: value.sum() for path, value in taps.intermediates.items()}, {"solve": 2.0, "other": 2.0})
+    assert set(taps.skipped["derivative/other"].values()) == {gaps.ONLY_IN_DERIVATIVE}
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit, jax.grad])
+def test_a_scope_in_the_rule_of_a_custom_vmap_is_seen(outer):
+    double = jax.custom_batching.custom_vmap(lambda x: 2 * x)
+    double.def_vmap(lambda size, is_batched, x: (scoped(2 * x, "rule"), True))
+    with pytest.warns(jaxtap.JaxtapWarning, match="batch"):
+        _, taps = jaxtap.transform(outer(lambda x: jax.vmap(double)(x).sum()), capture="intermediates")(EIGENVALUES)
+    assert_close(taps.intermediates["rule"], 2 * EIGENVALUES)

@@ -26,6 +26,7 @@ from jax._src import (
     callback,
     config,
     core,
+    custom_batching,
     custom_derivatives,
     debugging,
     dtypes,
@@ -63,7 +64,7 @@ PYTREE_FUNCTIONS = tree_util._registry  # By class: the functions that flatten a
 
 add_any_p, pvary_p, reshard_p = ad_util.add_any_p, core.pvary_p, pjit.reshard_p
 forward_rule_p = custom_derivatives.remat_opt_p  # Holds that of a `custom_vjp` with `optimize_remat`.
-hijax_p, shard_map_p = hijax.call_hi_primitive_p, shard_map.shard_map_p
+hijax_p, shard_map_p, custom_vmap_p = hijax.call_hi_primitive_p, shard_map.shard_map_p, custom_batching.custom_vmap_p
 HiRemat, HiName, HiCustomVjp = ad_checkpoint.RematTraced, ad_checkpoint.CheckpointName, hijax.CustomVJPTraced
 _IS_0_10 = not hasattr(config, "custom_jvp3")
 HiCustomJvp = None if _IS_0_10 else hijax.CustomJVPTraced

@@ -76,6 +76,7 @@ class Construct:
     is_recomputation: bool = False  # The backward pass of a `remat`.
     has_user_rules: bool = False
     may_close_over: bool = False  # Whether its rules could read values that are not its operands.
+    expands_later: bool = False  # An opaque one in whose place a transformation runs other code of the user's.
     solver: Solver | None = None
     # What `hijax.py` can turn it into. Until then it is opaque.
     classic_kind: Kind | None = None
@@ -175,6 +176,14 @@ def _linear_solve(params: dict[str, Any]) -> Construct:
     return Construct(Kind.OPAQUE, primitives.linear_solve_p.name, _jaxprs_in(jaxprs), solver=solver)
 
 
+def _custom_vmap(params: dict[str, Any]) -> Construct:
+    return Construct(Kind.OPAQUE, compat.custom_vmap_p.name, (params["call"],), expands_later=True)
+
+
+def _forward_rule(params: dict[str, Any]) -> Construct:
+    return Construct(Kind.CALL, compat.forward_rule_p.name, (params["fwd_jaxpr"],))
+
+
 def _hijax(params: dict[str, Any]) -> Construct:
     """JAX is moving its constructs behind one primitive, whose parameter is an object of a class for each."""
     primitive = params["_prim"]
@@ -185,7 +194,7 @@ def _hijax(params: dict[str, Any]) -> Construct:
         return Construct(Kind.OPAQUE, primitives.remat_p.name, bodies, classic_kind=Kind.REMAT)
     if kind is compat.HiRoot:
         solver = Solver(bodies[0], tuple(range(len(compat.opened(bodies[0]).invars))))
-        return Construct(Kind.OPAQUE, "custom_root", bodies, solver=solver)
+        return Construct(Kind.OPAQUE, "custom_root", bodies, expands_later=True, solver=solver)
     # The classic primitive has no generic batching, and JAX does not use it then whatever the flags say.
     if kind in (compat.HiCustomJvp, compat.HiCustomVjp) and not primitive.params.get("generic_batching"):
         is_jax = compat.is_jax_function(bodies[0]) and compat.is_all_jax(compat.hijax_rule(primitive))
@@ -199,7 +208,7 @@ def _hijax(params: dict[str, Any]) -> Construct:
 CONSTRUCTS: dict[Primitive, Callable[[dict[str, Any]], Construct]] = {
     primitives.jit_p: _jit,
     primitives.closed_call_p: _call,
-    compat.forward_rule_p: lambda params: Construct(Kind.CALL, compat.forward_rule_p.name, (params["fwd_jaxpr"],)),
+    compat.forward_rule_p: _forward_rule,
     primitives.remat_p: _remat,
     primitives.custom_jvp_call_p: _custom,
     primitives.custom_vjp_call_p: _custom,
@@ -208,6 +217,7 @@ CONSTRUCTS: dict[Primitive, Callable[[dict[str, Any]], Construct]] = {
     primitives.while_p: _while,
     compat.shard_map_p: _shard_map,
     primitives.linear_solve_p: _linear_solve,
+    compat.custom_vmap_p: _custom_vmap,
     primitives.name_p: lambda params: Construct(Kind.TAG, params["name"]),
     compat.hijax_p: _hijax,
 }

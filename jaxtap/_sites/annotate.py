@@ -183,8 +183,8 @@ class Annotator(Interpreter):
         self, eqn: JaxprEqn, construct: Construct, enclosure: Enclosure
     ) -> AbstractContextManager[object]:
         """A scope that keeps sites from vanishing where this pass cannot go."""
-        if construct.kind is Kind.OPAQUE and enclosure.markable and self.work.is_within(construct, markable=True):
-            # A transformation may put the user's rule in its place, as `vmap` does with a `custom_vmap`.
+        is_opaque = construct.kind is Kind.OPAQUE and enclosure.markable
+        if is_opaque and (construct.expands_later or self.work.is_within(construct, markable=True)):
             return with_role("unmarked")
         if enclosure.markable and (body := deferred_body(eqn)) is not None:
             label = Label(construct.name, role="silent")

@@ -13,6 +13,10 @@ DIFFERENTIATED_BEFORE = (
 )
 TRACED_BEFORE = "it was traced before jaxtap asked for this value"
 BOUND_BEFORE = "its method was bound before jaxtap began to trace; use a lambda that calls the method"
+ONLY_IN_DERIVATIVE = (
+    "only the implicit derivative of a solver runs it, and jaxtap captures the forward solve; tap the solution, and "
+    "read its adjoint"
+)
 UNCLEAR_VMAPS = "jaxtap cannot tell which of the enclosing vmaps batch it; apply vmap outside jaxtap"
 SPLIT_EXAMPLES = "a vmap with spmd_axis_name splits its examples over a shard_map; apply that vmap outside jaxtap"
 

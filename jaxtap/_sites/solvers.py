@@ -3,23 +3,30 @@
 JAX runs a solver's bodies again for tangents and cotangents, so marks in them would be met several times. A solver
 that holds a site therefore becomes a `custom_jvp` call of its forward body. Its rule takes the derivative of the
 original equation out of sight, and runs the forward body once more for the marks.
+
+A site that only the derivative runs, as in `tangent_solve`, gets a mark without a value, and so is reported as skipped.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Var
 
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.compat import Jaxpr
 from jaxtap._interpreter.constructs import Construct
-from jaxtap._interpreter.core import bind
+from jaxtap._interpreter.core import bind, stage
 from jaxtap._interpreter.derivative_rules import jvp_of
 from jaxtap._interpreter.hijax import as_custom_call
 from jaxtap._interpreter.stripping import without
-from jaxtap._sites import marks
-from jaxtap._sites.labels import hidden
-from jaxtap._sites.session import interpreting
+from jaxtap._sites import gaps, marks
+from jaxtap._sites.enclosures import walk
+from jaxtap._sites.labels import Call, hidden
+from jaxtap._sites.session import Needs, interpreting, listening
+from jaxtap._sites.work import site_of
+
+_Tree = dict[Hashable, tuple[Call, "_Tree"]]  # Sites by name, each with those within it.
 
 
 def as_forward_solve(eqn: JaxprEqn, construct: Construct) -> JaxprEqn:
@@ -34,6 +41,10 @@ def as_forward_solve(eqn: JaxprEqn, construct: Construct) -> JaxprEqn:
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         with interpreting():
             bind(call, [jax.lax.stop_gradient(primal) for primal in primals])
+            if listening():
+                derivative = stage(lambda: jvp_of(lambda *values: bind(eqn, values), primals, tangents), []).jaxpr
+                with Call("group", "derivative").scope():  # So that they renumber no other site.
+                    _report(_lacking(_sites_in(derivative), _sites_in(body)))
             with hidden():
                 return jvp_of(lambda *values: bind(silent, values), primals, tangents)
 
@@ -44,3 +55,34 @@ def as_forward_solve(eqn: JaxprEqn, construct: Construct) -> JaxprEqn:
 
     call = as_custom_call(eqn, forward, with_rule)
     return call
+
+
+def _sites_in(jaxpr: Jaxpr) -> _Tree:
+    tree: _Tree = {}
+    for _, eqn, construct, enclosure in walk(jaxpr):
+        if enclosure.hidden:
+            continue
+        names = [scope.entry.name for scope in enclosure.scopes]
+        calls = [getattr(name, "call", None) or Call("scope", name) for name in names]
+        level = tree
+        for call in (*calls, site_of(eqn, construct, enclosure, Needs())):
+            if call is not None and call.is_in_paths:
+                level = level.setdefault(call.address(0) or call.name, (call, {}))[1]
+            elif call is not None and call.kind == "loop":
+                level.setdefault(call.name, (call, {}))
+    return tree
+
+
+def _lacking(tree: _Tree, known: _Tree) -> _Tree:
+    """The sites of `tree` that `known` does not have, with those that they lie in."""
+    rest = {
+        key: (call, _lacking(inner, known[key][1]) if key in known else inner) for key, (call, inner) in tree.items()
+    }
+    return {key: site for key, site in rest.items() if key not in known or site[1]}
+
+
+def _report(tree: _Tree) -> None:
+    for call, inner in tree.values():
+        with call.scope():
+            _report(inner)
+            marks.record(marks.new_mark(call, call.main_slot, []).replace(problem=gaps.ONLY_IN_DERIVATIVE), [])

@@ -96,7 +96,8 @@ class Node:
     def problem_with(self, slot: str) -> str | None:
         if slot in self.values:
             return self.values[slot].problem
-        return self.problem or gaps.TRACED_BEFORE
+        main = self.values.get(self.call.main_slot)
+        return self.problem or (main and main.problem) or gaps.TRACED_BEFORE
 
 
 def _repeats(record: RecordRef, first: RecordRef | None) -> bool:

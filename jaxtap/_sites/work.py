@@ -70,7 +70,7 @@ class Work:
         if any(scope.markable for scope in enclosure.scopes) or is_request(eqn) or may_defer_a_body(eqn):
             return True
         construct = construct_of(eqn)
-        if enclosure.markable and site_of(eqn, construct, enclosure, self.needs) is not None:
+        if enclosure.markable and (construct.expands_later or site_of(eqn, construct, enclosure, self.needs)):
             return True
         return bool(construct.bodies) and self.is_within(construct, markable=enclosure.markable)
 
