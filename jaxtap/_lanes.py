@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -56,6 +57,8 @@ def lane_is_running(predicate: Any) -> jax.Array:
 
 def select_leading(mask: Any, chosen: Any, otherwise: Any) -> Any:
     """`chosen` where `mask` holds and `otherwise` elsewhere. The mask covers the leading axes."""
+    if not isinstance(jax.typeof(chosen), ShapedArray):  # A hijax value.
+        return jax.lax.cond(mask, lambda: chosen, lambda: otherwise)
     if jax.typeof(chosen).dtype == jax.dtypes.float0:
         return chosen
     spec = jax.typeof(chosen).sharding.spec

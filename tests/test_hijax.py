@@ -175,12 +175,23 @@ def test_an_edit_and_a_reducer_may_call_a_module_in_hijax_mode(jit):
         lens.kernel[...] += 1
 
 
-def test_a_while_loop_that_calls_a_module_in_hijax_mode_is_streamed():
+def test_a_while_loop_that_carries_a_hijax_value_is_streamed():
+    step = lambda carry: (carry[0] + 1, box(tap(2 * unbox(carry[1]), "twice")))
+    events = []
+    loop = lambda boxed: jax.lax.while_loop(lambda carry: carry[0] < 2, step, (0, boxed))[1]
+    result = jax.jit(jaxtap.stream(loop, events.append, where="twice"))(Box(X))
+    jax.effects_barrier()
+    assert_close((result.content, [event.value for event in events]), (4 * X, [2 * X, 4 * X]))
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, lambda f: lambda x: jax.jvp(f, (x,), (x,))], ids=["bare", "jvp"])
+def test_a_while_loop_that_calls_a_module_in_hijax_mode_is_streamed(outer):
     with nnx.var_defaults(hijax=True):
         linear = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
     twice = lambda linear, x: jax.lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, linear(c[1])), (0, x))[1]
     events = []
-    jaxtap.stream(twice, events.append, where="Linear")(linear, X)
+    streamed = jaxtap.stream(twice, events.append, where="Linear", capture="intermediates")
+    assert_close(outer(lambda x: streamed(linear, x))(X), outer(lambda x: twice(linear, x))(X))
     jax.effects_barrier()
     assert_close([event.value for event in events], [linear(X), linear(linear(X))])
 

@@ -609,6 +609,60 @@ def test_a_loop_step_has_one_conditional_for_all_its_sites(loop, options):
     assert [eqn.primitive.name for eqn in equations(body)].count("cond") == 1
 
 
+def conditionals(fn, *args):
+    """How many the compiled program has."""
+    return jax.jit(fn).lower(*args).as_text().count("stablehlo.case")
+
+
+def counted(body, x, steps, loop="scan"):
+    if loop == "scan":
+        return lax.scan(lambda x, _: (body(x), None), x, length=steps)[0]
+    return lax.while_loop(lambda c: c[0] < steps, lambda c: (c[0] + 1, body(c[1])), (0, x))[1]
+
+
+@pytest.mark.parametrize("outer", ["scan", "while"])
+@pytest.mark.parametrize("inner", ["scan", "while"])
+def test_inner_loops_add_no_conditional_to_a_step_and_keep_their_order(log, inner, outer):
+    def step(x):
+        x = counted(lambda x: tap(x + 1, "first"), tap(x, "start"), 5, inner)
+        return counted(lambda x: tap(x + 1, "second"), x, 4, inner)
+
+    fn = jaxtap.stream(lambda x: counted(step, x, 4, outer), log, where=["start", "first", "second"], buffer=3)
+    assert conditionals(fn, 0.0) == 4  # One in the body of each loop, and one at the end.
+    jax.jit(fn)(0.0)
+    assert log.steps("intermediates", "first") == [(i, j) for i in range(4) for j in range(5)]
+    same(log.values("intermediates", "first"), np.array([9 * i + j + 1 for i in range(4) for j in range(5)]))
+    same(log.values("intermediates", "second"), np.array([9 * i + j + 6 for i in range(4) for j in range(4)]))
+    same(log.values("intermediates", "start"), np.array([0, 9, 18, 27]))
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint, jax.jit], ids=["bare", "remat", "jit"])
+@pytest.mark.parametrize("options", [{"every": 2}, {"when": lambda g, step: step[0] % 2 == 0}], ids=["every", "when"])
+def test_a_backward_step_has_one_conditional_with_grad_outside(log, options, around):
+    step = around(lambda x: tap(2 * tap(tap(x, "a") + 1, "b"), "c") / 4)
+    fn = jax.grad(jaxtap.stream(lambda x: counted(step, x, 9), log, capture="adjoints", buffer=2, **options))
+    assert conditionals(fn, 0.0) == 2
+    same(fn(0.0), 0.5**9)
+    assert log.steps("adjoints", "a") == numbered([8, 6, 4, 2, 0])
+    for path, first in {"a": 0.5, "b": 0.5, "c": 0.25}.items():
+        same(log.values("adjoints", path), first * 0.25 ** np.arange(5))
+
+
+def test_the_sites_in_a_shard_map_in_a_loop_share_a_conditional(log):
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
+    step = jax.shard_map(lambda x: tap(tap(x + 1, "a") + 1, "b"), mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    fn = jaxtap.stream(lambda x: counted(step, x, 4), log, where=["a", "b"], every=2)
+    assert conditionals(fn, jnp.zeros(2)) == 1
+    jax.jit(fn)(jnp.array([0.0, 10.0]))
+    assert sorted(log.values("intermediates", "b").ravel()) == [2, 6, 12, 16]
+
+
+def test_a_streamed_while_loop_has_its_second_derivative(log):
+    fn = lambda x: counted(lambda x: tap(x * x, "y"), x, 2, "while") ** 2
+    same(jax.jacfwd(jax.jacfwd(jaxtap.stream(fn, log, where="y", capture="intermediates")))(0.5), 56 * 0.5**6)
+    same(log.values(), np.array([0.25, 0.0625]))
+
+
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_shard_map_may_leave_two_axes_unmapped(kind):
     mesh, stage = jax.make_mesh((2, 2, 1), ("stage", "data", "model"), (kind,) * 3), jax.sharding.PartitionSpec("stage")

@@ -9,6 +9,7 @@ Branches detect features. Each one marked "0.10" can go when jaxtap stops suppor
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import os
@@ -39,7 +40,7 @@ from jax._src import (
 )
 from jax._src import source_info_util as source_info
 from jax._src.core import Jaxpr as OpenJaxpr
-from jax._src.interpreters import ad, batching, partial_eval
+from jax._src.interpreters import ad, batching, mlir, partial_eval
 from jax._src.interpreters.ad import JVPTrace, LinearizeTrace, LinearizeTracer, linearize_from_jvp
 from jax._src.lax.control_flow import solves
 from jax._src.lax.control_flow.loops import _scan_known_hoisting, _scan_partial_eval_custom
@@ -187,6 +188,12 @@ def is_transform(entry: object) -> bool:
     return isinstance(entry, Transform)
 
 
+def extend_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
+    """Lowers a primitive by `rule`, which takes JAX's own rule first."""
+    entry = mlir._lowerings[primitive]
+    mlir._lowerings[primitive] = dataclasses.replace(entry, rule=functools.partial(rule, entry.rule))
+
+
 # Custom derivatives.
 
 
@@ -244,6 +251,13 @@ def classic_custom_calls() -> Iterator[None]:
 def has_state(atom: Atom) -> bool:
     """In 0.10, the type of a mutable hijax value has a state, which a plain trace of its type would lack."""
     return _IS_0_10 and atom.aval.has_qdd
+
+
+def has_tangent_type(atom: Atom) -> bool:
+    """A hijax type need not have one. Then JAX can neither differentiate nor recompute what takes it."""
+    return (
+        not isinstance(atom.aval, hijax.HiType) or type(atom.aval).to_tangent_aval is not hijax.HiType.to_tangent_aval
+    )
 
 
 def initial_type(var: Var) -> Any:

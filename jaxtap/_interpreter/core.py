@@ -205,6 +205,9 @@ class Interpreter:
         """Sees the carry at the end of a loop's body."""
         return carry
 
+    def end_of_shard(self, frame: Frame) -> None:
+        """Sees the harvest of one shard, before it leaves its `shard_map`."""
+
     def store(self, loop: Construct, avals: Harvest, frame: Frame) -> Store:
         """How to keep a loop's harvest, given the types of one step's."""
         return Store()

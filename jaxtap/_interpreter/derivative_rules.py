@@ -57,6 +57,11 @@ def _has_tangent(aval: Any) -> bool:
     return isinstance(aval, ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
+def held_constant(values: Sequence[Any]) -> list[Any]:
+    """`stop_gradient` of the arrays among some values. It cannot take a hijax value."""
+    return [jax.lax.stop_gradient(each) if isinstance(jax.typeof(each), ShapedArray) else each for each in values]
+
+
 def following(extras: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
     """`extras`, with tangents only if one of `operands` has. So they never make a rule run that would not have."""
 
@@ -121,9 +126,7 @@ def call_with_derivative(staged: Staged, args: Sequence[Any], differentiate: Cal
         return eval_jaxpr(jaxpr, (), *operands)
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        outputs, dots = differentiate(
-            primals[count:], tangents[count:], lambda: call(*map(jax.lax.stop_gradient, primals))
-        )
+        outputs, dots = differentiate(primals[count:], tangents[count:], lambda: call(*held_constant(primals)))
         return outputs, dots + [SymbolicZero(jax.typeof(tap).to_tangent_aval()) for tap in outputs[len(dots) :]]
 
     call.defjvp(jvp, symbolic_zeros=True)
@@ -150,7 +153,7 @@ def call_with_vjp(
         of_moving = lambda moving: function(*replaced(values, list(moving), list(moving.values()))[count:])
         outputs, pullback = jax.vjp(of_moving, moving)
         with around_rerun():
-            harvest = call(*map(jax.lax.stop_gradient, values))[len(outputs) :]
+            harvest = call(*held_constant(values))[len(outputs) :]
         return outputs + harvest, (pullback, [()] * len(outputs))
 
     def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, Any]:

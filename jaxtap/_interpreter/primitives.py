@@ -12,11 +12,11 @@ from jaxtap._interpreter.constructs import construct_of
 
 SELECT, STOP_GRADIENT, SUM = lax.select_n_p, lax.stop_gradient_p, lax.reduce_sum_p  # pyright: ignore[reportAttributeAccessIssue]
 RESHAPE, TRANSPOSE = lax.reshape_p, lax.transpose_p
-NAME, REMAT, WHILE = primitives.name_p, primitives.remat_p, primitives.while_p
+NAME, REMAT, SCAN, WHILE = primitives.name_p, primitives.remat_p, primitives.scan_p, primitives.while_p
 # When JAX moves invariants out of a scan, it would take the effects out of these, or drop them.
 LOSING_EFFECTS = (primitives.cond_p, WHILE, REMAT)
 # It splits these with their effects intact.
-KEEPING_EFFECTS = (primitives.scan_p, primitives.jit_p, primitives.closed_call_p)
+KEEPING_EFFECTS = (SCAN, primitives.jit_p, primitives.closed_call_p)
 
 # What `jax.numpy` does to operands before the operation that was asked for.
 PREPARING = frozenset({lax.convert_element_type_p, lax.broadcast_in_dim_p, compat.pvary_p, compat.reshard_p})

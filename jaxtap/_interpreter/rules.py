@@ -204,6 +204,7 @@ def _shard_map(
     def rewritten(context: Any, *blocks: Any) -> tuple[tuple[Any, ...], Harvest]:
         inner = Frame(frame.inside().position, context)
         outputs = interpreter.run(construct.bodies[0], blocks, inner)
+        interpreter.end_of_shard(inner)
         return tuple(outputs), jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), inner.harvest)
 
     outputs, harvest = jax.shard_map(

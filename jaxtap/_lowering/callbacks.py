@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,28 +11,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
-from jax.interpreters import ad
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, kind_of
+from jaxtap._interpreter.constructs import Construct, Kind, kind_of
 from jaxtap._interpreter.core import Context, Frame, Harvest, Store, replaced, stage
 from jaxtap._interpreter.derivative_rules import call_with_derivative, jvp_of
 from jaxtap._lanes import lane_max
+from jaxtap._lowering import backward_loops  # noqa: F401  It extends the lowering of `scan`.
 from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
-from jaxtap._lowering.events import Block, Channel, Listener, send
+from jaxtap._lowering.buffers import Buffers, send_rest
+from jaxtap._lowering.events import Block, Channel, Listener, Wait, send, send_if
 from jaxtap._lowering.extras import Extras, asked_by, call_with
 from jaxtap._lowering.options import Options
-from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Item, Plan
+from jaxtap._lowering.plan import Item, Plan
 from jaxtap._lowering.values import LeafLayout, per_example, widen
 from jaxtap._reducers.binned import without_edges
 from jaxtap._reducers.operands import settled
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.trees import is_key
 from jaxtap._taps.contents import ADJOINTS
-
-# Unless `buffer` is given, a block holds this many rows, or as many as fit in this many bytes.
-_BLOCK_ROWS, _BLOCK_BYTES = 512, 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,114 +43,30 @@ class Delivery:
     buffer: int | None
 
 
-@dataclasses.dataclass(frozen=True)
-class _Route:
-    channel: Channel
-    # How many of the outer loops lie beyond a `shard_map`. Rows are not carried out of one.
-    unbuffered_loops: int
-
-
-def _flush(blocks: Sequence[tuple[Channel, Block]], is_due: Any) -> None:
-    if is_due is True:
-        send(blocks)
-    else:
-        _send_if(is_due, *zip(*blocks, strict=True))
-
-
-# Jitted, since a backward pass outside `jit` would compile a bare `cond` at each call.
-@functools.partial(jax.jit, static_argnames="channels", inline=True)
-def _send_if(is_due: Any, channels: tuple[Channel, ...], blocks: tuple[Block, ...]) -> None:
-    jax.lax.cond(lane_max(is_due), lambda: send(list(zip(channels, blocks, strict=True))), lambda: None)
-
-
-def _capacity(row: Block, buffer: int | None) -> int:
-    size = sum(aval.size * aval.dtype.itemsize for aval in jax.tree.leaves(row.value)) // row.ran.shape[0]
-    if buffer is not None and buffer * size > DEFAULT_MAX_BYTES:
-        raise ValueError(f"`buffer`={buffer:,} would take {buffer * size:,} bytes for one site. Give a smaller one.")
-    return buffer or max(1, min(_BLOCK_ROWS, _BLOCK_BYTES // max(size, 1)))
-
-
-class _Buffers(Store):
-    """Appends each step's blocks to larger ones, and sends them all whenever one is full.
-
-    That takes one conditional for each step, however many sites there are. On a GPU each one waits for the host.
-    """
-
-    def __init__(self, avals: Harvest, routes: Sequence[_Route], buffer: int | None, length: int | None, depth: int):
-        self.avals, self.routes, self.depth = avals, routes, depth
-        rows = {key: block.ran.shape[0] for key, block in avals.items()}
-        if buffer is not None and length is not None:
-            buffer = min(buffer, max(length, 1) * max(rows.values(), default=1))
-        steps = {key: math.ceil(_capacity(block, buffer) / rows[key]) for key, block in avals.items()}
-        # All rows of a short scan fit in one block, which the next loop out can go on filling.
-        self.whole = {
-            key for key in avals if length is not None and length * rows[key] <= _capacity(avals[key], buffer)
-        }
-        self.sent = [key for key in avals if key not in self.whole]
-        # Blocks that leave together fill together, or the larger would leave almost empty.
-        together = min((steps[key] for key in self.sent), default=0)
-        self.capacity = {key: rows[key] * (max(length or 0, 1) if key in self.whole else together) for key in avals}
-
-    @hidden()
-    def start(self) -> Any:
-        def empty(key: int, block: Block) -> Block:
-            # A block that is nearly full must have room for another step's.
-            rows = self.capacity[key] + (0 if key in self.whole else block.ran.shape[0] - 1)
-            blank = jax.tree.map(lambda aval: ad.zeros_like_aval(aval.update(shape=(rows, *aval.shape[1:]))), block[1:])
-            return Block(ad.zeros_like_aval(block.count), *blank)
-
-        return {key: empty(key, block) for key, block in self.avals.items()}
-
-    @hidden()
-    def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
-        state = {key: _appended(state[key], block) for key, block in harvest.items()}
-        if self.sent:
-            is_full = functools.reduce(jnp.logical_or, [state[key].count >= self.capacity[key] for key in self.sent])
-            _flush([(self.routes[key].channel, state[key]) for key in self.sent], is_full)
-            state |= {key: state[key]._replace(count=jnp.where(is_full, 0, state[key].count)) for key in self.sent}
-        return state, {}
-
-    @hidden()
-    def finish(self, state: Any, stacked: Harvest) -> Harvest:
-        passed_on = {key for key in self.whole if self.depth > self.routes[key].unbuffered_loops}
-        if rest := sorted(state.keys() - passed_on):
-            has_rows = functools.reduce(jnp.logical_or, [state[key].count > 0 for key in rest])
-            _flush([(self.routes[key].channel, state[key]) for key in rest], has_rows)
-        return {key: state[key] for key in passed_on}
-
-
-def _appended(kept: Block, new: Block) -> Block:
-    new = new._replace(indices=lane_max(new.indices))
-    write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=lane_max(kept.count), axis=0)
-    return Block(kept.count + lane_max(new.count), *jax.tree.map(write, kept[1:], new[1:]))
-
-
 class Streamer(Lowering):
     def __init__(self, plan: Plan, delivery: Delivery, options: Options) -> None:
         super().__init__(plan.survey.containers)
         self.delivery, self.options = delivery, options  # The reducer, and `when`.
         self.asked_by_reducer, self.asked_by_when = plan.request.asked, asked_by([delivery.when])
-        self.routes: list[_Route] = []
+        self.channels: list[Channel] = []
         mapped_outside = jax.sharding.get_abstract_mesh().manual_axes
         for item in plan.items:
             record = item.layouts[0].record
-            axes = [axis for axis in record.enclosure.axes if axis.kind is not Kind.VMAP]
-            mesh_axes = (*mapped_outside, *(name for axis in axes for name, _ in axis.mesh_axes))
-            last_shard_map = max((i for i, axis in enumerate(axes) if axis.kind not in LOOPS), default=0)
+            mesh_axes = (*mapped_outside, *(name for axis in record.enclosure.axes for name, _ in axis.mesh_axes))
             channel = Channel(delivery.listener, item.node.path, item.attribute, mesh_axes, record.mark.template)
             if item.deferred:
                 assert record.gate is not None
                 self.after[record.gate].append(functools.partial(self._tap, item, channel))
             else:
-                self.before[record.position].append(functools.partial(self._record, item, len(self.routes)))
-                self.routes.append(_Route(channel, sum(axis.kind in LOOPS for axis in axes[:last_shard_map])))
+                self.before[record.position].append(functools.partial(self._record, item, len(self.channels)))
+                self.channels.append(channel)
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         rewrite = super().equation
         if kind_of(eqn) is not Kind.WHILE or not self.acts_within(frame.position):
             return rewrite(eqn, args, frame)
-        if any(map(compat.has_state, eqn.invars)):  # Such a loop cannot be staged from its types alone.
-            return rewrite(eqn, args, frame)
+        if any(compat.has_state(atom) or not compat.has_tangent_type(atom) for atom in eqn.invars):
+            return rewrite(eqn, args, frame)  # No function with a custom derivative can take such a hijax value.
         # Differentiation and `remat` run a whole `while` loop again, events and all. They get a silent copy.
         silent = Lowering(self.containers)
         silent.keeps_marks = False
@@ -161,27 +74,38 @@ class Streamer(Lowering):
 
         def differentiate(primals: Any, tangents: Any, run: Callable[[], list[Any]]) -> tuple[list[Any], list[Any]]:
             with hidden():
-                _, dots = jvp_of(lambda *values: silent.equation(eqn, list(values), Frame(position)), primals, tangents)
-            return run(), dots
+                outputs, dots = jvp_of(lambda *xs: silent.equation(eqn, list(xs), Frame(position)), primals, tangents)
+            return outputs + run()[len(outputs) :], dots  # Only the copy's results have a second derivative.
 
-        loop = stage(lambda *values: rewrite(eqn, list(values), frame), [atom.aval for atom in eqn.invars])
-        return call_with_derivative(loop, args, differentiate)
+        inner = Frame(position, frame.context)
+        loop = stage(
+            lambda *values: (rewrite(eqn, list(values), inner), inner.reap()), [atom.aval for atom in eqn.invars]
+        )
+        outputs, harvest = loop.tree.unflatten(call_with_derivative(loop, args, differentiate))
+        frame.harvest.update(harvest)
+        return outputs
+
+    def end_of_shard(self, frame: Frame) -> None:
+        send_rest(frame.reap(), self.channels)  # Each process is to get the events of its own shards.
 
     def store(self, loop: Construct, avals: Harvest, frame: Frame) -> Store:
         assert loop.axis is not None
-        buffers = _Buffers(avals, self.routes, self.delivery.buffer, loop.axis.size, len(frame.context.steps))
+        buffers = Buffers(
+            avals, self.channels, self.delivery.buffer, loop.axis.size, is_inner=bool(frame.context.steps)
+        )
         buffers.keeps_order = bool(self.acts_within(frame.position))  # XLA runs unrolled callbacks in any order.
         return buffers
 
     def _record(self, item: Item, key: int, operands: list[Any], frame: Frame) -> None:
-        route, steps = self.routes[key], frame.context.steps
         with hidden():
-            row, is_due = self._row(item, item.layouts[0], operands, frame.context, route.channel)
-            is_sent_at_once = self.delivery.buffer == 1 and is_due is True
-            if len(steps) > route.unbuffered_loops and not is_sent_at_once:
+            row, is_due = self._row(item, item.layouts[0], operands, frame.context, self.channels[key])
+            if self._may_wait(is_due, frame.context):
                 frame.harvest[key] = row
             else:
-                _flush([(route.channel, row)], is_due)
+                send_if(is_due, [(self.channels[key], row)])
+
+    def _may_wait(self, is_due: Any, context: Context) -> bool:
+        return bool(context.steps) and not (self.delivery.buffer == 1 and is_due is True)
 
     def _tap(self, item: Item, channel: Channel, operands: list[Any], frame: Frame) -> list[Any]:
         value = item.layouts[0].record
@@ -194,7 +118,10 @@ class Streamer(Lowering):
             layout = LeafLayout(dataclasses.replace(value, mark=mark.keep(reached)), item.layouts[0].levels)
             with hidden():
                 row, is_due = self._row(item, layout, [*map(adjoints.get, reached), *guards], context, channel)
-                _flush([(channel, row)], is_due)
+                if self._may_wait(is_due, context):
+                    send([(channel, row)], wait=Wait(self.delivery.buffer, may_be_empty=is_due is not True))
+                else:
+                    send_if(is_due, [(channel, row)])
             return adjoints
 
         message = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +21,7 @@ from jax.sharding import PartitionSpec
 from jaxtap._errors import Forgiven
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.effect import stay_in_loop, tap_effect
+from jaxtap._lanes import lane_max
 from jaxtap._sites.trees import Template
 
 
@@ -120,19 +122,51 @@ _send_p = Primitive("jaxtap_send")
 _send_p.multiple_results = True
 
 
-def send(blocks: Sequence[tuple[Channel, Block]], *, in_order: bool = False) -> None:
+class Wait(NamedTuple):
+    """Lets the rows of a `send` wait in the buffers of a loop around it, should there be one when it is compiled."""
+
+    buffer: int | None
+    may_be_empty: bool
+
+
+def send(blocks: Sequence[tuple[Channel, Block]], *, in_order: bool = False, wait: Wait | None = None) -> None:
     """Sends blocks in one call of the host. XLA may swap such calls, unless they are `in_order`."""
     channels, operands = [], []
     for channel, block in blocks:
         leaves, structure = jax.tree.flatten(block.value)
         channels.append(dataclasses.replace(channel, structure=structure))
         operands += [block.count, block.indices, block.ran, *leaves]
-    _send_p.bind(*operands, channels=tuple(channels), in_order=in_order)
+    _send_p.bind(*operands, channels=tuple(channels), in_order=in_order, wait=wait)
+
+
+def send_if(is_due: Any, blocks: Sequence[tuple[Channel, Block]]) -> None:
+    if is_due is True:
+        send(blocks)
+    else:
+        _send_if(is_due, *zip(*blocks, strict=True))
+
+
+# Jitted, since outside `jit` a bare `cond` would be compiled at each call.
+@functools.partial(jax.jit, static_argnames="channels", inline=True)
+def _send_if(is_due: Any, channels: tuple[Channel, ...], blocks: tuple[Block, ...]) -> None:
+    jax.lax.cond(lane_max(is_due), lambda: send(list(zip(channels, blocks, strict=True))), lambda: None)
 
 
 def _by_channel(channels: Sequence[Channel], operands: Sequence[Any]) -> list[list[Any]]:
     rest = iter(operands)
     return [list(itertools.islice(rest, 3 + channel.structure.num_leaves)) for channel in channels]
+
+
+def blocks_of(operands: Sequence[Any], channels: Sequence[Channel]) -> list[tuple[Channel, Block]]:
+    """What `send` was given."""
+    return [
+        (channel, Block(count, indices, ran, channel.structure.unflatten(leaves)))
+        for channel, (count, indices, ran, *leaves) in zip(channels, _by_channel(channels, operands), strict=True)
+    ]
+
+
+def wait_of(eqn: JaxprEqn) -> Wait | None:
+    return eqn.params["wait"] if is_send(eqn) else None
 
 
 def is_send(eqn: JaxprEqn) -> bool:
@@ -149,7 +183,10 @@ class _Receiver:
                 channel.receive(*block)
 
 
-def _callback(*operands: Any, channels: tuple[Channel, ...], in_order: bool) -> list[Any]:
+def _callback(*operands: Any, channels: tuple[Channel, ...], in_order: bool, wait: Wait | None) -> list[Any]:
+    if wait is not None and wait.may_be_empty:
+        send_if(operands[0] > 0, blocks_of(operands, channels))
+        return []
     if in_order:
         io_callback(_Receiver(channels), None, True, *operands, ordered=True)
         return []
@@ -188,7 +225,7 @@ def _send_partial_eval(trace: Any, *operands: Any, **params: Any) -> list[Any]:
 pe.custom_partial_eval_rules[_send_p] = _send_partial_eval
 _send_p.def_impl(_callback)
 _send_p.def_effectful_abstract_eval(
-    lambda *_, channels, in_order: ([], {tap_effect, compat.ordered_io_effect} if in_order else {tap_effect})
+    lambda *_, channels, in_order, wait: ([], {tap_effect, compat.ordered_io_effect} if in_order else {tap_effect})
 )
 mlir.register_lowering(_send_p, mlir.lower_fun(_callback, multiple_results=True), cacheable=False)
 batching.fancy_primitive_batchers[_send_p] = _send_vmap

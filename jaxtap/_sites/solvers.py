@@ -17,7 +17,7 @@ from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Jaxpr
 from jaxtap._interpreter.constructs import Construct
 from jaxtap._interpreter.core import bind, stage
-from jaxtap._interpreter.derivative_rules import jvp_of
+from jaxtap._interpreter.derivative_rules import held_constant, jvp_of
 from jaxtap._interpreter.hijax import as_custom_call
 from jaxtap._interpreter.stripping import without
 from jaxtap._sites import gaps, marks
@@ -40,7 +40,7 @@ def as_forward_solve(eqn: JaxprEqn, construct: Construct) -> JaxprEqn:
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         with interpreting():
-            bind(call, [jax.lax.stop_gradient(primal) for primal in primals])
+            bind(call, held_constant(primals))
             if listening():
                 derivative = stage(lambda: jvp_of(lambda *values: bind(eqn, values), primals, tangents), []).jaxpr
                 with Call("group", "derivative").scope():  # So that they renumber no other site.

@@ -1,0 +1,64 @@
+"""Buffers the adjoint events of a backward loop that JAX makes after jaxtap has returned.
+
+In `jax.grad(stream(f))` each adjoint is sent by a backward rule of its own, which knows of no loop. The rule leaves a
+`send` that may wait, and when a `scan` that holds one is compiled, it gets the buffers that a forward loop has.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+from jax.interpreters import mlir
+
+from jaxtap._interpreter import compat
+from jaxtap._interpreter.constructs import CALLS, Construct, Kind, construct_of
+from jaxtap._interpreter.core import Frame, Harvest, Interpreter, Store, Value, stage
+from jaxtap._interpreter.effect import tap_effect
+from jaxtap._interpreter.primitives import SCAN
+from jaxtap._lowering.buffers import Buffers
+from jaxtap._lowering.events import Channel, Wait, blocks_of, wait_of
+
+_ENTERED = (*CALLS, Kind.BRANCH, Kind.SCAN)
+
+
+def _waits_in(jaxpr: compat.Jaxpr) -> Iterator[Wait]:
+    for eqn in jaxpr.eqns if tap_effect in jaxpr.effects else ():
+        if (wait := wait_of(eqn)) is not None:
+            yield wait
+        elif (construct := construct_of(eqn)).kind in _ENTERED:
+            yield from (wait for body in construct.bodies for wait in _waits_in(body))
+
+
+class _Gatherer(Interpreter):
+    def __init__(self, buffer: int | None) -> None:
+        self.buffer = buffer
+        self.channels: list[Channel] = []
+
+    def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
+        return construct.kind in _ENTERED and any(wait for body in construct.bodies for wait in _waits_in(body))
+
+    def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
+        if wait_of(eqn) is None:
+            return super().equation(eqn, args, frame)
+        for channel, block in blocks_of(args, eqn.params["channels"]):
+            frame.harvest[len(self.channels)] = block
+            self.channels.append(channel)
+        return []
+
+    def store(self, loop: Construct, avals: Harvest, frame: Frame) -> Store:
+        assert loop.axis is not None
+        buffers = Buffers(avals, self.channels, self.buffer, loop.axis.size, is_inner=len(frame.position) > 1)
+        buffers.keeps_order = True
+        return buffers
+
+
+def _lower_scan(original: Callable[..., Any], context: Any, *operands: Any, **params: Any) -> Any:
+    waits = list(_waits_in(params["jaxpr"]))
+    if not waits:
+        return original(context, *operands, **params)
+    gatherer = _Gatherer(min((wait.buffer for wait in waits if wait.buffer), default=None))
+    scan = lambda *args: gatherer.evaluate(stage(lambda: SCAN.bind(*args, **params), []))
+    return mlir.lower_fun(scan, multiple_results=True)(context, *operands)
+
+
+compat.extend_lowering(SCAN, _lower_scan)

@@ -1,0 +1,107 @@
+"""Gathers the events of a loop on the device, so that they leave in blocks.
+
+A step has one conditional, however many sites and inner loops there are, since on a GPU each one waits for the host:
+
+    for step in loop:
+        append each site's row to its block
+        if a block is full, or an inner loop has left rows over:
+            send all blocks
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from jaxtap._interpreter.core import Harvest, Store
+from jaxtap._lanes import lane_max
+from jaxtap._lowering.events import Block, Channel, send_if
+from jaxtap._lowering.plan import DEFAULT_MAX_BYTES
+from jaxtap._sites.labels import hidden
+
+# Unless `buffer` is given, a block holds this many rows, or as many as fit in this many bytes.
+_BLOCK_ROWS, _BLOCK_BYTES = 512, 2**20
+
+
+def _capacity(row: Block, buffer: int | None) -> int:
+    size = sum(aval.size * aval.dtype.itemsize for aval in jax.tree.leaves(row.value)) // row.ran.shape[0]
+    if buffer is not None and buffer * size > DEFAULT_MAX_BYTES:
+        raise ValueError(f"`buffer`={buffer:,} would take {buffer * size:,} bytes for one site. Give a smaller one.")
+    return buffer or max(1, min(_BLOCK_ROWS, _BLOCK_BYTES // max(size, 1)))
+
+
+def _appended(kept: Block, new: Block) -> Block:
+    new = new._replace(indices=lane_max(new.indices))
+    write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=lane_max(kept.count), axis=0)
+    return Block(kept.count + lane_max(new.count), *jax.tree.map(write, kept[1:], new[1:]))
+
+
+def _any(conditions: Sequence[Any]) -> Any:
+    return lane_max(functools.reduce(jnp.logical_or, conditions))
+
+
+def _send(blocks: Harvest, channels: Sequence[Channel], is_due: Any) -> None:
+    send_if(is_due, [(channels[max(key, ~key)], block) for key, block in blocks.items()])
+
+
+@hidden()
+def send_rest(blocks: Harvest, channels: Sequence[Channel]) -> None:
+    """Sends whatever rows some blocks have."""
+    if blocks:
+        _send(blocks, channels, _any([block.count > 0 for block in blocks.values()]))
+
+
+class Buffers(Store):
+    """Appends each step's blocks to larger ones, and sends them all whenever one is full.
+
+    A block's key is the index of its channel. The rows that a loop has left over have the key `~index`. They must be
+    sent before that loop runs again and sends later ones, so the next loop out does not keep them.
+    """
+
+    def __init__(
+        self, avals: Harvest, channels: Sequence[Channel], buffer: int | None, length: int | None, *, is_inner: bool
+    ) -> None:
+        self.avals = {key: block for key, block in avals.items() if key >= 0}
+        self.channels, self.is_inner = channels, is_inner
+        rows = {key: block.ran.shape[0] for key, block in self.avals.items()}
+        if buffer is not None and length is not None:
+            buffer = min(buffer, max(length, 1) * max(rows.values(), default=1))
+        room = {key: _capacity(block, buffer) for key, block in self.avals.items()}
+        # All rows of a short scan fit in one block, which the next loop out can go on filling.
+        self.whole = {key for key in rows if length is not None and length * rows[key] <= room[key]}
+        self.sent = [key for key in rows if key not in self.whole]
+        # Blocks that leave together fill together, or the larger would leave almost empty.
+        together = min((math.ceil(room[key] / rows[key]) for key in self.sent), default=0)
+        self.capacity = {key: rows[key] * (max(length or 0, 1) if key in self.whole else together) for key in rows}
+
+    @hidden()
+    def start(self) -> Any:
+        def empty(key: int, block: Block) -> Block:
+            # A block that is nearly full must have room for another step's.
+            rows = self.capacity[key] + (0 if key in self.whole else block.ran.shape[0] - 1)
+            blank = jax.tree.map(lambda aval: ad.zeros_like_aval(aval.update(shape=(rows, *aval.shape[1:]))), block[1:])
+            return Block(ad.zeros_like_aval(block.count), *blank)
+
+        return {key: empty(key, block) for key, block in self.avals.items()}
+
+    @hidden()
+    def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
+        state = {key: _appended(block, harvest[key]) for key, block in state.items()}
+        leftovers = {key: block for key, block in harvest.items() if key < 0}
+        reasons = [state[key].count >= self.capacity[key] for key in self.sent]
+        reasons += [block.count > 0 for block in leftovers.values()]
+        if reasons:
+            is_due = _any(reasons)
+            _send({key: state[key] for key in self.sent} | leftovers, self.channels, is_due)
+            state |= {key: state[key]._replace(count=jnp.where(is_due, 0, state[key].count)) for key in self.sent}
+        return state, {}
+
+    def finish(self, state: Any, stacked: Harvest) -> Harvest:
+        if self.is_inner:
+            return {key if key in self.whole else ~key: block for key, block in state.items()}
+        send_rest(state, self.channels)
+        return {}
