@@ -386,3 +386,26 @@ def test_a_numpy_batch_may_go_straight_into_a_custom_function_under_vmap(dtype):
     assert_close(taps.intermediates["y"], np.maximum(batch, 0))
     gradient, _ = jaxtap.grad_with_taps(lambda w, batch: w * rectify(batch).sum())(1.0, batch)
     assert gradient == 5
+
+
+@pytest.mark.parametrize(
+    "gradient",
+    [
+        lambda loss: lambda w: jaxtap.grad_with_taps(loss, where="y")(w)[0],
+        lambda loss: lambda w: jaxtap.transform(jax.grad(loss), where="y")(w)[0],
+        lambda loss: jax.grad(jaxtap.stream(loss, lambda _: None, where="y")),
+    ],
+    ids=["gradient call", "grad inside", "grad outside"],
+)
+def test_the_residuals_of_a_rule_in_a_scan_may_depend_on_what_is_perturbed(gradient):
+    def forward(a, b):
+        factors = {"a": (a, b.value), "b": (b, a.value)}
+        return a.value * b.value, {name: other for name, (own, other) in factors.items() if own.perturbed}
+
+    def backward(factors, g):
+        return tuple(g * factors[name] if name in factors else None for name in "ab")
+
+    times = jax.custom_vjp(lambda a, b: a * b)
+    times.defvjp(forward, backward, symbolic_zeros=True)
+    loss = lambda w: jaxtap.tap(jax.lax.scan(lambda h, _: (times(h, w), None), jnp.float32(2), length=3)[0], "y")
+    assert_close(gradient(loss)(jnp.float32(1.5)), 2 * 3 * 1.5**2)

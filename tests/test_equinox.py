@@ -9,7 +9,7 @@ from models import X, assert_close, assert_taps, energy, normal, zeros_added
 
 import jaxtap
 from jaxtap._interpreter import compat
-from jaxtap._sites.replacing import Replacements
+from jaxtap._interpreter.replacing import Replacements
 
 
 class Linear(eqx.Module):

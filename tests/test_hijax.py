@@ -208,3 +208,18 @@ def test_a_gradient_call_refuses_to_lose_a_use_or_an_assignment_of_a_hijax_weigh
     with pytest.raises(ValueError, match="assigns a weight in hijax mode"):
         jaxtap.grad_with_taps(assigning)(linear, X)
     assert_close(linear.bias[...], np.zeros(2))
+
+
+@pytest.mark.skipif("jax_custom_jvp3" not in jax.config.values, reason="0.10 refuses such a function under jit")
+def test_a_custom_vjp_and_its_rules_may_close_over_a_traced_value_but_not_a_differentiated_one():
+    def loss(x, scale):
+        scale = 2 * scale
+        fn = jax.custom_vjp(lambda x: x * scale)
+        fn.defvjp(lambda x: (x * scale, None), lambda _, g: (3 * g * scale,))
+        return tap(fn(x), "y").sum()
+
+    with upgraded_jax():
+        assert_close(jaxtap.grad_with_taps(loss)(X, X)[0], 6 * X)
+        assert_close(jax.grad(jaxtap.stream(loss, lambda _: None))(X, X), 6 * X)
+        with pytest.raises(Exception, match="with respect to a closed-over value"):
+            jaxtap.grad_with_taps(loss, argnums=1)(X, X)

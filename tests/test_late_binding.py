@@ -268,3 +268,14 @@ def test_dropout_within_a_lifted_custom_vjp_keeps_its_masks(way):
     variables = model.init(key, jnp.ones((4, 16)))
     loss = lambda x: jnp.sum(jaxtap.tap(model.apply(variables, jnp.tile(x, (4, 8)), rngs={"dropout": key}), "y") ** 2)
     assert_close(WAYS[way](loss), jax.value_and_grad(loss)(X))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_rule_may_close_over_an_argument_that_vmap_maps(way):
+    def scaled_gradient(x, scale):
+        fn = jax.custom_jvp(lambda x: x)
+        fn.defjvp(lambda primals, tangents: (primals[0], scale * tangents[0]))
+        return jaxtap.tap(fn(x), "y")
+
+    loss = lambda x: jax.vmap(scaled_gradient)(x, jnp.array([2.0, 5.0])).sum()
+    assert_close(WAYS[way](loss), (3.0, jnp.array([2.0, 5.0])))

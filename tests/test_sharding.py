@@ -303,3 +303,15 @@ def test_a_vmap_around_shard_map_has_its_axis_first_unless_it_is_split_over_the_
     assert taps.intermediates["layer"].shape[0] == 2
     found = taps.intermediates["layer"][:, :2], taps.adjoints["layer"][:, :2]
     assert_close(found, tuple(rows["layer"].reshape(2, 2, 2, 3) for rows in layers_answer(1)))
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_loop_over_an_explicitly_sharded_argument_needs_no_mesh_to_be_set(outer):
+    step = lambda carry: (carry[0] + 1, tap(2 * carry[1], "y"))
+    loop = lambda x: jax.lax.while_loop(lambda carry: carry[0] < 2, step, (0, x))[1]
+    x, rows, events = put(BATCH, EXPLICIT, "data"), np.stack([2 * BATCH, 4 * BATCH]), []
+    assert_close(outer(jaxtap.transform(loop, where="y", max_steps=2))(x)[1].intermediates["y"], rows)
+    assert_close(outer(jaxtap.transform(loop, where="y", steps=[1]))(x)[1].intermediates["y"], rows[1:])
+    outer(jaxtap.stream(loop, events.append, where="y"))(x)
+    jax.effects_barrier()
+    assert_close(np.stack([event.value for event in events]), rows)

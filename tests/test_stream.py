@@ -690,3 +690,11 @@ def test_options_that_cannot_be_served_are_refused():
     growing = lambda x: lax.while_loop(lambda x: x.sum() < 1, jnp.exp, x)
     with pytest.raises(ValueError, match="Give a smaller one"):
         jax.eval_shape(jaxtap.stream(growing, buffer=2**30), V)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_value_is_streamed_without_a_warning_from_xla(log, capfd, kind):
+    x = jax.device_put(XS, NamedSharding(jax.make_mesh((2,), ("data",), (kind,)), P("data")))
+    jax.jit(jaxtap.stream(lambda x: counted(lambda x: tap(2 * x, "y"), x, 2), log, where="y"))(x)
+    same(log.values(), np.stack([2 * XS, 4 * XS]))
+    assert capfd.readouterr().err == ""

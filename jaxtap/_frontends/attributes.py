@@ -19,10 +19,10 @@ import jax
 
 from jaxtap._frontends.observe import FrontEnd, module_call, observe
 from jaxtap._frontends.values import is_stateful, note_value
+from jaxtap._interpreter.replacing import Replacements, Shared
 from jaxtap._sites import gaps
 from jaxtap._sites.containers import key_name
 from jaxtap._sites.labels import Address, Call
-from jaxtap._sites.replacing import Replacements, Shared
 from jaxtap._sites.session import Session, begin_marking, sessions
 from jaxtap._sites.trees import flatten
 

@@ -17,9 +17,9 @@ from equinox._jit import _JitWrapper
 
 from jaxtap._frontends.attributes import AttributeFrontEnd, nested
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.replacing import Replacements
 from jaxtap._sites.containers import key_name
 from jaxtap._sites.labels import Address, Call
-from jaxtap._sites.replacing import Replacements
 from jaxtap._sites.session import Session, begin_marking, sessions
 
 

@@ -15,9 +15,9 @@ import jax
 from jaxtap._errors import warn
 from jaxtap._frontends.values import is_stateful
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.replacing import Replacements, Shared
 from jaxtap._paths import listed
 from jaxtap._sites import kept_values
-from jaxtap._sites.replacing import Replacements, Shared
 
 Assignments = list[tuple[Callable[[Any], object], Any]]  # A variable's `assign`, and what to call it with.
 

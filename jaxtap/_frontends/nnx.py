@@ -15,8 +15,8 @@ from flax.nnx.transforms.iteration import _graph_updates_scan, _simple_scan
 
 from jaxtap._frontends.attributes import AttributeFrontEnd, nested
 from jaxtap._interpreter.constructs import Kind
+from jaxtap._interpreter.replacing import Replacements
 from jaxtap._sites.carries import add_wrapper
-from jaxtap._sites.replacing import Replacements
 from jaxtap._sites.session import begin_marking, sessions
 
 add_wrapper(Kind.SCAN, _graph_updates_scan, "scan_wrapper", key=0)

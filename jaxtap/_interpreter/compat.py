@@ -56,6 +56,7 @@ TreeDef = Any  # `jax.tree_util.PyTreeDef`, which is no type to a checker.
 
 UNSPECIFIED = sharding_impls.UNSPECIFIED
 AbstractRef = jax.ref.AbstractRef
+CustomVJPException = ad.CustomVJPException
 DebugEffect = debugging.DebugEffect
 ordered_io_effect = callback._OrderedIOEffect
 canonicalize_value = dtypes.canonicalize_value
@@ -81,6 +82,7 @@ CONSTANTS = (partial_eval.DynamicJaxprTrace, "new_const")
 # And these for each call of a function with a custom derivative.
 CUSTOM_JVP_CALLS = (partial_eval.DynamicJaxprTrace, "process_custom_jvp_call")
 CUSTOM_VJP_CALLS = (partial_eval.DynamicJaxprTrace, "process_custom_vjp_call")
+KEEPING_RULE_TRACES = (partial_eval, "_memoize")  # And they call this for the function that traces a rule.
 # A linear solve that is not symmetric calls this to transpose the user's operator.
 TRANSPOSED_OPERATOR = (solves, "_transpose_one_output")
 HIJAX_VJP_CALLS = (hijax.custom_vjp3, "__call__")  # In 0.10, `jax_custom_vjp3` makes `custom_vjp` return this class.
@@ -285,9 +287,16 @@ def placed_like(value: Any, aval: Any) -> Any:
 
 def zeros(aval: Any) -> Any:
     """Zeros of exactly this type. For keys, JAX's own function gives a tangent."""
-    if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
-        return placed_like(jax.numpy.zeros(aval.shape, aval.dtype), aval)
-    return ad_util.zeros_like_aval(aval)
+    with _on_mesh_of(aval):
+        if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+            return placed_like(jax.numpy.zeros(aval.shape, aval.dtype), aval)
+        return ad_util.zeros_like_aval(aval)
+
+
+def _on_mesh_of(aval: Any) -> contextlib.AbstractContextManager[object]:
+    """An argument may be sharded though no mesh is set, and then JAX leaves a new array without one."""
+    is_needed = aval.sharding.mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty
+    return jax.sharding.use_abstract_mesh(aval.sharding.mesh) if is_needed else contextlib.nullcontext()
 
 
 # Configuration.
@@ -387,6 +396,13 @@ def is_right_under_differentiation(trace: Any) -> bool:
 
 def is_linearized(value: object) -> bool:
     return isinstance(value, LinearizeTracer)
+
+
+def staged_if_batched(value: Any) -> Any:
+    """An array that a `vmap` maps, as a variable of the running staging trace. Any other value as it is."""
+    if not (isinstance(value, batching.BatchTracer) and isinstance(value.aval, core.ShapedArray)):
+        return value
+    return core.trace_ctx.trace.to_jaxpr_tracer(value, source_info.current())
 
 
 def is_staging_tracer(value: object) -> bool:
@@ -539,6 +555,11 @@ def is_jax_rule(rule: Any) -> bool:
 def hijax_rule(primitive: Any) -> Callable[..., Any]:
     """The JVP rule or the backward rule of a custom function's hijax form."""
     return primitive.bwd if type(primitive) is HiCustomVjp else primitive.jvp_rule
+
+
+def hijax_consts(primitive: Any) -> int:
+    """How many of the operands of a custom function's hijax form are values that the function closes over."""
+    return 0 if _IS_0_10 else len(jax.tree.leaves(primitive.in_avals[0]))
 
 
 def is_all_jax(fn: Any, outer: tuple[Any, ...] = ()) -> bool:

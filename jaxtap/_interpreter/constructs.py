@@ -198,9 +198,14 @@ def _hijax(params: dict[str, Any]) -> Construct:
     # The classic primitive has no generic batching, and JAX does not use it then whatever the flags say.
     if kind in (compat.HiCustomJvp, compat.HiCustomVjp) and not primitive.params.get("generic_batching"):
         is_jax = compat.is_jax_function(bodies[0]) and compat.is_all_jax(compat.hijax_rule(primitive))
-        name = _function_name(bodies[0])
         return Construct(
-            Kind.OPAQUE, name, bodies, has_user_rules=not is_jax, may_close_over=not is_jax, classic_kind=Kind.CUSTOM
+            Kind.OPAQUE,
+            _function_name(bodies[0]),
+            bodies,
+            consts=compat.hijax_consts(primitive),
+            has_user_rules=not is_jax,
+            may_close_over=not is_jax,
+            classic_kind=Kind.CUSTOM,
         )
     return Construct(Kind.OPAQUE if bodies else Kind.PLAIN, compat.hijax_p.name, bodies)
 

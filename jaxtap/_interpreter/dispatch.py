@@ -12,13 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
+from jax.core import ShapedArray, eval_jaxpr
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.compat import OpenJaxpr
+from jaxtap._interpreter.compat import Atom, OpenJaxpr
 from jaxtap._interpreter.constructs import Kind, constants_within, construct_of
-from jaxtap._interpreter.core import Environment, Frame, Interpreter, Staged, Value, bind, last_uses
+from jaxtap._interpreter.core import Environment, Frame, Interpreter, Staged, Value, bind, in_avals, last_uses, stage
 from jaxtap._interpreter.fingerprints import equation_key
 
 _MOST_EQUATIONS, _MOST_BYTES = 1024, 2**30
@@ -84,12 +84,33 @@ def _without_needed_donations(eqn: JaxprEqn, dead: set[Var]) -> JaxprEqn:
     return eqn.replace(params=eqn.params | {"donated_invars": tuple(map(min, donated, is_dead))})
 
 
+def _on_a_mesh(atoms: Sequence[Atom]) -> bool:
+    return any(isinstance(atom.aval, ShapedArray) and atom.aval.sharding.mesh.explicit_axes for atom in atoms)
+
+
+def _makes_an_array_on_a_mesh(eqn: JaxprEqn) -> bool:
+    construct = construct_of(eqn)
+    if construct.kind is Kind.CUSTOM:  # Its body runs one equation at a time.
+        return any(map(_makes_an_array_on_a_mesh, construct.bodies[0].eqns))
+    return _on_a_mesh(eqn.outvars) and not _on_a_mesh(eqn.invars)
+
+
+def _with_devices(program: Staged) -> Staged:
+    """With sharded arguments and no mesh set, only a `jit` that takes them has devices for new arrays such as zeros."""
+    jaxpr = program.jaxpr
+    lacks_mesh = jax.sharding.get_abstract_mesh().empty and _on_a_mesh(jaxpr.invars)
+    if not (lacks_mesh and any(map(_makes_an_array_on_a_mesh, jaxpr.eqns))):
+        return program
+    whole = jax.jit(lambda *args: eval_jaxpr(jaxpr, (), *args), keep_unused=True)
+    return Staged(stage(whole, in_avals(jaxpr)).jaxpr, program.consts, program.tree)
+
+
 class Executable(Interpreter):
     """A program that is ready to run outside any `jit`, under the differentiations that are running now."""
 
     def __init__(self, program: Staged) -> None:
-        self.program = program
-        jaxpr, order = program.jaxpr, compat.derivative_order()
+        self.program = _with_devices(program)
+        jaxpr, order = self.program.jaxpr, compat.derivative_order()
         last_use = last_uses(jaxpr)
         self._dead = [
             {atom for atom in eqn.invars if isinstance(atom, Var) and last_use[atom] == index}

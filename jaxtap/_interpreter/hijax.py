@@ -69,14 +69,19 @@ def _with_jvp(fn: Callable[..., Any], hijax: Any, as_rule: Callable[..., Any]) -
 
 
 def _with_vjp(fn: Callable[..., Any], hijax: Any, as_rule: Callable[..., Any]) -> Any:
+    consts = compat.hijax_consts(hijax)
+
     def forward(*primals: Any) -> tuple[list[Any], Any]:
-        perturbed = hijax.in_tree.unflatten([primal.perturbed for primal in primals])
+        perturbed = hijax.in_tree.unflatten([False] * consts + [primal.perturbed for primal in primals[consts:]])
         outputs, residuals, *_ = hijax.vjp_fwd(perturbed, *hijax.in_tree.unflatten([each.value for each in primals]))
-        return hijax.out_tree.flatten_up_to(outputs), residuals
+        return hijax.out_tree.flatten_up_to(outputs), (residuals, [() for each in primals[:consts] if each.perturbed])
 
     @as_rule
-    def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, Any]:
+    def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, Any]:
+        residuals, perturbed_consts = saved
         found, logs = compat.hijax_backward(hijax, residuals, _to_hijax(hijax.out_tree, cotangents))
+        if perturbed_consts:  # JAX refuses this at once, but a search for what the rules close over must get this far.
+            raise compat.CustomVJPException
         return tuple(_from_hijax(hijax.in_tree, found)), logs
 
     custom = jax.custom_vjp(fn)

@@ -15,8 +15,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
 
+from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Harvest, Store
 from jaxtap._lanes import lane_max
 from jaxtap._lowering.events import Block, Channel, send_if
@@ -83,8 +83,8 @@ class Buffers(Store):
         def empty(key: int, block: Block) -> Block:
             # A block that is nearly full must have room for another step's.
             rows = self.capacity[key] + (0 if key in self.whole else block.ran.shape[0] - 1)
-            blank = jax.tree.map(lambda aval: ad.zeros_like_aval(aval.update(shape=(rows, *aval.shape[1:]))), block[1:])
-            return Block(ad.zeros_like_aval(block.count), *blank)
+            blank = jax.tree.map(lambda aval: compat.zeros(aval.update(shape=(rows, *aval.shape[1:]))), block[1:])
+            return Block(compat.zeros(block.count), *blank)
 
         return {key: empty(key, block) for key, block in self.avals.items()}
 

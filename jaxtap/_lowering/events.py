@@ -183,6 +183,13 @@ class _Receiver:
                 channel.receive(*block)
 
 
+def _replicated(value: Any) -> Any:
+    sharding = jax.typeof(value).sharding.update(spec=PartitionSpec())
+    if sharding.mesh.explicit_axes:
+        value = jax.sharding.reshard(value, sharding)
+    return jax.lax.with_sharding_constraint(value, sharding) if sharding.mesh.auto_axes else value
+
+
 def _callback(*operands: Any, channels: tuple[Channel, ...], in_order: bool, wait: Wait | None) -> list[Any]:
     if wait is not None and wait.may_be_empty:
         send_if(operands[0] > 0, blocks_of(operands, channels))
@@ -196,6 +203,8 @@ def _callback(*operands: Any, channels: tuple[Channel, ...], in_order: bool, wai
     def call_host(*operands: Any) -> None:
         jax.debug.callback(_Receiver(channels), jax.lax.axis_index(unmapped) == 0 if unmapped else True, *operands)
 
+    if not mesh.manual_axes:  # XLA would gather them too, but with a warning for each.
+        operands = tuple(map(_replicated, operands))
     if unmapped:  # JAX would gather over these axes itself, but fails if there are two.
         whole = PartitionSpec()
         operands = tuple(jax.sharding.reshard(each, whole) if mesh.explicit_axes else each for each in operands)

@@ -25,7 +25,7 @@ from jax.extend.core import Literal, Var
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Environment
-from jaxtap._sites.replacing import Replacements, Shared
+from jaxtap._interpreter.replacing import Replacements, Shared
 from jaxtap._sites.session import sessions
 
 

@@ -25,13 +25,13 @@ from jaxtap._interpreter.compat import OpenJaxpr
 from jaxtap._interpreter.core import Environment, Frame, Value, bind, replaced, stage
 from jaxtap._interpreter.effect import tap_effect
 from jaxtap._interpreter.fingerprints import equation_key
+from jaxtap._interpreter.replacing import Replacements, Shared
 from jaxtap._sites import kept_values, session
 from jaxtap._sites.annotate import Annotator, annotate
 from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import hidden, with_role
 from jaxtap._sites.lanes_first import LanesFirst
 from jaxtap._sites.late_binding import with_timely_rule
-from jaxtap._sites.replacing import Replacements, Shared
 from jaxtap._sites.trace_caches import SessionCache
 from jaxtap._sites.trees import Template, cut, joined
 from jaxtap._sites.work import Work
@@ -82,7 +82,8 @@ def _marked_first(fn: Callable[..., Any], *args: Any, is_batching: bool = False)
         session.trace_is_uncached()
         _before_transforms.add(compat.staging_trace())
         # An NNX variable belongs to the trace in which it was unflattened, so that is done once more in this one.
-        own_args = jax.tree.map(lambda leaf: leaf, args)
+        # A custom rule may close over a mapped array and outlive the `vmap`, and only a variable has a successor.
+        own_args = jax.tree.map(compat.staged_if_batched if is_batching else lambda leaf: leaf, args)
         with compat.own_tracebacks():
             return cut(fn(*own_args), compat.is_made_by_running_trace)
 
