@@ -210,7 +210,6 @@ def test_a_gradient_call_refuses_to_lose_a_use_or_an_assignment_of_a_hijax_weigh
     assert_close(linear.bias[...], np.zeros(2))
 
 
-@pytest.mark.skipif("jax_custom_jvp3" not in jax.config.values, reason="0.10 refuses such a function under jit")
 def test_a_custom_vjp_and_its_rules_may_close_over_a_traced_value_but_not_a_differentiated_one():
     def loss(x, scale):
         scale = 2 * scale

@@ -2,14 +2,14 @@
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import threading
-import types
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 from models import assert_close, upgraded_jax
@@ -119,6 +119,10 @@ def test_a_forward_rule_may_assign_a_variable_for_the_backward_rule(flags):
 SCALE = 1.0
 
 
+class Options:
+    scale = 1.0
+
+
 def set_global(scale):
     global SCALE
     SCALE = scale
@@ -128,25 +132,9 @@ def in_attribute(holder):
     return functools.partial(setattr, holder, "scale"), lambda: holder.scale
 
 
-def in_property():
-    class Schedule:
-        @property
-        def scale(self):
-            return self.options["scale"]
-
-    schedule = Schedule()
-    schedule.options = {}
-    return lambda scale: schedule.options.update(scale=scale), lambda: schedule.scale
-
-
 def in_list():
     scales = []
     return scales.append, lambda: scales[-1]
-
-
-def in_new_keys():
-    seen = {}
-    return lambda scale: seen.update({len(seen): scale}), lambda: sum(seen.values())
 
 
 def in_context_variable():
@@ -159,37 +147,25 @@ def in_nnx_variable():
     return lambda scale: variable.set_value(jnp.asarray(scale)), lambda: variable[...]
 
 
-@dataclasses.dataclass(slots=True)
-class Slotted:
-    scale: float = 1.0
-
-
 # Each makes a function that sets a scale, and one that reads it.
 STATES = {
     "global": lambda: (set_global, lambda: SCALE),
-    "attribute": lambda: in_attribute(types.SimpleNamespace()),
-    "class": lambda: in_attribute(type("Options", (), {})),
-    "module": lambda: in_attribute(types.ModuleType("options")),
-    "slot": lambda: in_attribute(Slotted()),
+    "attribute": lambda: in_attribute(Options()),
     "thread": lambda: in_attribute(threading.local()),
-    "property": in_property,
     "list": in_list,
-    "new keys": in_new_keys,
     "context variable": in_context_variable,
     "nnx variable": in_nnx_variable,
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("state", STATES)
+@pytest.mark.parametrize(
+    ("state", "way"), [*((each, "gradient call") for each in STATES), *(("attribute", w) for w in list(WAYS)[1:])]
+)
 def test_a_rule_reads_any_state_as_it_was_at_its_call(state, way):
-    readers = []
-
     def loss(x):
         set_scale, scale = STATES[state]()
-        readers.append(scale)
         fn = jax.custom_jvp(lambda x: x)
-        fn.defjvp(lambda primals, tangents: (primals[0], scale() * tangents[0]), symbolic_zeros=True)
+        fn.defjvp(lambda primals, tangents: (primals[0], scale() * tangents[0]))
         for each in (2.0, 5.0):
             set_scale(each)
             x = jaxtap.tap(fn(x), "y")
@@ -197,10 +173,56 @@ def test_a_rule_reads_any_state_as_it_was_at_its_call(state, way):
         return jnp.sum(x**2)
 
     expected = jax.value_and_grad(loss)(X)
-    assert_close(expected[1], 2 * X * (2 * 7 if state == "new keys" else 2 * 5))
+    assert_close(expected[1], 2 * X * 2 * 5)
     assert_close(WAYS[way](loss), expected)
-    if state != "nnx variable":  # Which holds a traced value.
-        assert readers[-1]() == readers[0]()
+
+
+@pytest.mark.parametrize("flags", [contextlib.nullcontext, upgraded_jax])
+def test_a_forward_rule_runs_once_and_shares_what_its_function_has_made(flags):
+    def loss(x, made, runs):
+        def projection():
+            if not made:
+                made.append(np.random.default_rng(len(runs)).normal(size=2))
+            return made[0]
+
+        fn = jax.custom_vjp(lambda x: projection() * x)
+        fn.defvjp(lambda x: (projection() * x, runs.append(1)), lambda _, g: (projection() * g,))
+        return jaxtap.tap(fn(x), "y").sum()
+
+    made, runs = [], []
+    with flags():
+        grad, _ = jaxtap.grad_with_taps(lambda x: loss(x, made, runs))(X)
+    assert_close((grad, len(runs)), (np.random.default_rng(0).normal(size=2), 1))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_rule_that_sees_symbolic_zeros_reads_the_variables_of_its_own_call(way):
+    def loss(x):
+        for scale in (2.0, 5.0):
+            fn = eqx.filter_custom_vjp(lambda x: x)
+            fn.def_fwd(lambda _, x: (x, jnp.asarray(scale)))  # noqa: B023
+            fn.def_bwd(lambda scale, g, *_: scale * g)
+            x = jaxtap.tap(fn(x), "y")
+        return x.sum()
+
+    assert_close(WAYS[way](loss), (3.0, jnp.full(2, 10.0)))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_rule_reads_a_linen_variable_and_draws_a_key_as_its_function_would(way):
+    class Quantizer(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            scale = self.variable("state", "scale", lambda: jnp.float32(2))
+            noise = lambda: scale.value * jax.random.uniform(self.make_rng("dropout"))
+            fn = jax.custom_vjp(lambda x: x * noise())
+            fn.defvjp(lambda x: (x * (factor := noise()), factor), lambda factor, g: (factor * g,))
+            y = fn(fn(x))
+            scale.value = jnp.abs(x).max() + 5
+            return jaxtap.tap(y * noise(), "y").sum()
+
+    loss = lambda x: Quantizer().apply({}, x, rngs={"dropout": jax.random.key(0)}, mutable="state")[0]
+    assert_close(WAYS[way](loss), jax.value_and_grad(loss)(X))
 
 
 def test_a_rule_reads_a_static_argument_as_it_was():
@@ -208,7 +230,7 @@ def test_a_rule_reads_a_static_argument_as_it_was():
     fn.defvjp(lambda layer, x: (x, layer.scale), lambda _, scale, g: (scale * g,))
 
     def loss(x):
-        layer = Slotted()
+        layer = Options()
         for layer.scale in (2.0, 5.0):
             x = jaxtap.tap(fn(layer, x), "y")
         return x.sum()

@@ -698,3 +698,37 @@ def test_a_sharded_value_is_streamed_without_a_warning_from_xla(log, capfd, kind
     jax.jit(jaxtap.stream(lambda x: counted(lambda x: tap(2 * x, "y"), x, 2), log, where="y"))(x)
     same(log.values(), np.stack([2 * XS, 4 * XS]))
     assert capfd.readouterr().err == ""
+
+
+def test_adjoints_do_not_wait_for_a_later_step_of_the_callers_scan(log):
+    gradient = jax.grad(jaxtap.stream(lambda x: counted(lambda x: tap(x, "y"), x, 2) ** 2, log, capture="adjoints"))
+    counted(lambda x: gradient(gradient(x)), 1.0, 2)
+    same(np.sort(log.values("adjoints").reshape(2, 4)), np.array([[2.0, 2, 4, 4], [8, 8, 16, 16]]))
+
+
+def test_one_listener_may_serve_a_gradient_outside_and_one_inside(log):
+    fn = lambda x: counted(lambda x: 2 * tap(x, "y"), x, 2)
+    jax.grad(jaxtap.stream(fn, log, capture="adjoints"))(1.0)
+    jaxtap.stream(jax.grad(fn), log, capture="adjoints")(1.0)
+    same(log.values("adjoints"), np.array([2.0, 4.0, 2.0, 4.0]))
+
+
+def test_every_holds_for_adjoints_when_the_lanes_take_different_branches(log):
+    fn = lambda x: lax.cond(x > 0, lambda: counted(lambda x: tap(2 * x, "y"), x, 4), lambda: x)
+    jax.vmap(jax.grad(jaxtap.stream(fn, log, capture="adjoints", every=2)))(jnp.array([1.0, -1.0]))
+    assert log.steps("adjoints") == numbered([2, 0])
+
+
+def test_an_adjoint_that_is_on_one_device_is_streamed_outside_jit(log):
+    x = jax.device_put(XS, NamedSharding(jax.make_mesh((2,), ("data",), (AxisType.Auto,)), P("data")))
+    jax.grad(jaxtap.stream(lambda x: tap(x, "y").mean(), log))(x)
+    same(log.values("adjoints"), np.full((1, 4), 0.25))
+
+
+@pytest.mark.parametrize("loop", [None, "scan"])
+def test_a_branch_under_a_vmap_over_an_explicit_axis(log, loop):
+    branch = lambda x: lax.cond(x > 0, lambda: tap(2 * x, "y"), lambda: x)
+    fn = jaxtap.stream(lambda x: counted(branch, x, 1, loop) if loop else branch(x), log, where="y")
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Explicit,))):
+        jax.jit(jax.vmap(fn))(jax.device_put(XS, P("data")))
+    same(log.values(), np.maximum(2 * XS, 0)[None])

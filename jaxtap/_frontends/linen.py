@@ -1,19 +1,22 @@
 """Flax Linen, through its method interceptors."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
-from flax.core import axes_scan, lift
+from flax.core import Scope, axes_scan, lift
 
 from jaxtap._frontends.observe import FrontEnd, observe, replacing_scopes
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import Kind
+from jaxtap._interpreter.replacing import Replacements, Shared
 from jaxtap._sites.carries import add_wrapper
 from jaxtap._sites.labels import Address, Call, Label
+from jaxtap._sites.late_binding import note_draw
 from jaxtap._sites.session import Session, begin_marking, muted
 
 add_wrapper(Kind.SCAN, axes_scan.scan, "scan_fn", key=1)
@@ -45,11 +48,32 @@ def _is_probing() -> bool:
     return False
 
 
+@Shared
+@contextlib.contextmanager
+def _noting_draws() -> Iterator[None]:
+    """Linen counts its random keys in Python, and a custom rule must get those that its function has drawn."""
+    original = Scope.make_rng
+
+    @functools.wraps(original)
+    def make_rng(scope: Scope, *args: Any, **kwargs: Any) -> Any:
+        before, key = dict(scope.rng_counters), original(scope, *args, **kwargs)
+        for name, count in before.items():
+            if scope.rng_counters[name] is not count:
+                note_draw((scope.rng_counters, name, count))
+        return key
+
+    with Replacements() as replacements:
+        replacements.replace(Scope, "make_rng", make_rng)
+        yield
+
+
 class _Linen(FrontEnd):
     base, has_setup = nn.Module, True
 
-    def intercepting(self) -> contextlib.AbstractContextManager[None]:
-        return nn.intercept_methods(self.intercept)
+    @contextlib.contextmanager
+    def intercepting(self) -> Iterator[None]:
+        with nn.intercept_methods(self.intercept), _noting_draws:
+            yield
 
     def intercept(self, run: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module, name = context.module, context.method_name

@@ -15,7 +15,7 @@ import inspect
 import os
 import sys
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any, TypeAlias, TypeGuard, TypeVar
 
@@ -55,6 +55,7 @@ T = TypeVar("T")
 TreeDef = Any  # `jax.tree_util.PyTreeDef`, which is no type to a checker.
 
 UNSPECIFIED = sharding_impls.UNSPECIFIED
+on_devices = sharding_impls._internal_use_concrete_mesh  # Unlike `jax.set_mesh`, it changes no type.
 AbstractRef = jax.ref.AbstractRef
 CustomVJPException = ad.CustomVJPException
 DebugEffect = debugging.DebugEffect
@@ -199,11 +200,6 @@ def extend_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
 # Custom derivatives.
 
 
-def nondiff_argnums(custom: Any) -> Collection[int]:
-    """Which arguments of a `custom_jvp` or `custom_vjp` function reach its rules as Python values."""
-    return custom.static_argnums if isinstance(custom, hijax.custom_vjp3) else custom.nondiff_argnums
-
-
 def replace_subfun(subfun: Any, fn: Callable[..., Any]) -> Any:
     """`fn` in the form in which a custom derivative's `bind` takes `subfun`."""
     return linear_util.wrap_init(fn, debug_info=subfun.debug_info.with_unknown_names())
@@ -245,6 +241,23 @@ def classic_custom_calls() -> Iterator[None]:
     """
     with config.custom_vjp3(False), contextlib.nullcontext() if _IS_0_10 else config.custom_jvp3(False):
         yield
+
+
+_CALL_JVP, _CALL_VJP = jax.custom_jvp.__call__, jax.custom_vjp.__call__
+
+
+def has_classic_form(custom: Any) -> bool:
+    """Whether a `custom_jvp` or `custom_vjp` function uses nothing that only hijax has."""
+    return not any(vars(custom).get(option) for option in ("remat_rules", "generic_batching"))
+
+
+@classic_custom_calls()
+def call_as_classic(custom: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(custom, hijax.custom_vjp3):  # 0.10
+        made, custom = custom, jax.custom_vjp(custom.f, tuple(sorted(custom.static_argnums)))
+        custom.defvjp(made.fwd, made.bwd, symbolic_zeros=made.symz, optimize_remat=made.opt_remat)
+    call: Any = _CALL_JVP if isinstance(custom, jax.custom_jvp) else _CALL_VJP
+    return call(custom, *args, **kwargs)
 
 
 # Types.
@@ -310,10 +323,6 @@ def is_folding_constants() -> bool:
 def staging_constants() -> contextlib.AbstractContextManager[None]:
     """Undoes `jax.ensure_compile_time_eval`."""
     return config.eager_constant_folding(False)
-
-
-def matmul_precision() -> str | None:
-    return config.default_matmul_precision.value
 
 
 def softmax_has_no_equation() -> bool:

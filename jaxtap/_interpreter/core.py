@@ -24,7 +24,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Atom, Jaxpr, OpenJaxpr, TreeDef
 from jaxtap._interpreter.constructs import Construct, Kind, construct_of
-from jaxtap._interpreter.forward_traces import checking_kept_traces
+from jaxtap._interpreter.rule_traces import keeping_rule_traces
 
 # The way to an equation: its index, after the index of each enclosing equation and of the body within that.
 Position = tuple[int, ...]
@@ -116,7 +116,7 @@ def stage(fn: Callable[..., Any], avals: Sequence[AbstractValue], like: Jaxpr | 
         trees.append(tree)
         return leaves
 
-    with checking_kept_traces:
+    with keeping_rule_traces:
         return Staged(*compat.trace_flat(flat, avals, like), trees[0])
 
 

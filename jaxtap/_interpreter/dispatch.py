@@ -5,20 +5,22 @@ is therefore bound with the parameters of the first one seen that has the same s
 """
 
 import collections
+import contextlib
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray, eval_jaxpr
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var
+from jax.sharding import Mesh, NamedSharding
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Atom, OpenJaxpr
 from jaxtap._interpreter.constructs import Kind, constants_within, construct_of
-from jaxtap._interpreter.core import Environment, Frame, Interpreter, Staged, Value, bind, in_avals, last_uses, stage
+from jaxtap._interpreter.core import Environment, Frame, Interpreter, Staged, Value, bind, last_uses
 from jaxtap._interpreter.fingerprints import equation_key
 
 _MOST_EQUATIONS, _MOST_BYTES = 1024, 2**30
@@ -88,34 +90,34 @@ def _on_a_mesh(atoms: Sequence[Atom]) -> bool:
     return any(isinstance(atom.aval, ShapedArray) and atom.aval.sharding.mesh.explicit_axes for atom in atoms)
 
 
-def _makes_an_array_on_a_mesh(eqn: JaxprEqn) -> bool:
+def _needs_devices(eqn: JaxprEqn) -> bool:
+    """Whether an equation makes an array on a mesh, as for a buffer, and has no operand to give it the devices."""
     construct = construct_of(eqn)
     if construct.kind is Kind.CUSTOM:  # Its body runs one equation at a time.
-        return any(map(_makes_an_array_on_a_mesh, construct.bodies[0].eqns))
+        return any(map(_needs_devices, construct.bodies[0].eqns))
     return _on_a_mesh(eqn.outvars) and not _on_a_mesh(eqn.invars)
 
 
-def _with_devices(program: Staged) -> Staged:
-    """With sharded arguments and no mesh set, only a `jit` that takes them has devices for new arrays such as zeros."""
-    jaxpr = program.jaxpr
-    lacks_mesh = jax.sharding.get_abstract_mesh().empty and _on_a_mesh(jaxpr.invars)
-    if not (lacks_mesh and any(map(_makes_an_array_on_a_mesh, jaxpr.eqns))):
-        return program
-    whole = jax.jit(lambda *args: eval_jaxpr(jaxpr, (), *args), keep_unused=True)
-    return Staged(stage(whole, in_avals(jaxpr)).jaxpr, program.consts, program.tree)
+def _mesh_among(values: Iterable[Any]) -> Mesh | None:
+    arrays = (value for value in values if isinstance(value, compat.DeviceArray))
+    meshes = (array.sharding.mesh for array in arrays if isinstance(array.sharding, NamedSharding))
+    return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and mesh.explicit_axes), None)
 
 
 class Executable(Interpreter):
     """A program that is ready to run outside any `jit`, under the differentiations that are running now."""
 
     def __init__(self, program: Staged) -> None:
-        self.program = _with_devices(program)
-        jaxpr, order = self.program.jaxpr, compat.derivative_order()
+        self.program = program
+        jaxpr, order = program.jaxpr, compat.derivative_order()
         last_use = last_uses(jaxpr)
         self._dead = [
             {atom for atom in eqn.invars if isinstance(atom, Var) and last_use[atom] == index}
             for index, eqn in enumerate(jaxpr.eqns)
         ]
+        # Arrays may be sharded though no mesh is set.
+        lacks_mesh = jax.sharding.get_abstract_mesh().empty
+        self._unplaced = {index for index, eqn in enumerate(jaxpr.eqns) if lacks_mesh and _needs_devices(eqn)}
         self._runners = [
             _first_seen().like(_without_needed_donations(eqn, dead), order) if construct_of(eqn).bodies else None
             for eqn, dead in zip(jaxpr.eqns, self._dead, strict=True)
@@ -125,8 +127,12 @@ class Executable(Interpreter):
         return self.program.tree.unflatten(as_arrays(self.run(self.program.jaxpr, [*consts, *args], Frame())))
 
     def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
+        mesh = None
         for index, (eqn, dead) in enumerate(zip(jaxpr.eqns, self._dead, strict=True)):
-            self.execute(eqn, env, frame.at(index))
+            if self._unplaced and mesh is None:
+                mesh = _mesh_among(env.values())
+            with compat.on_devices(mesh) if mesh and index in self._unplaced else contextlib.nullcontext():
+                self.execute(eqn, env, frame.at(index))
             for var in dead:  # Values are real here, so each is dropped after its last use.
                 del env[var]
 

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import Jaxpr
@@ -51,6 +52,11 @@ def _gather(staged: Staged, results: Sequence[Any], frame: Frame) -> list[Any]:
 
 def _split(values: Sequence[Any], first: int, second: int) -> tuple[list[Any], list[Any], list[Any]]:
     return list(values[:first]), list(values[first : first + second]), list(values[first + second :])
+
+
+def _step_type() -> ShapedArray:
+    """On the mesh that is set, or a `vmap` over an explicit axis could not batch a branch that takes the step."""
+    return ShapedArray((), np.int32, sharding=NamedSharding(jax.sharding.get_abstract_mesh(), PartitionSpec()))
 
 
 @rule(Kind.JIT)
@@ -132,7 +138,7 @@ def _scan(
         outputs = interpreter.run(body, values[len(steps) :], inner)
         return interpreter.carry(eqn, outputs[: len(init)], inner), outputs[len(init) :], inner.harvest
 
-    staged = stage(rewritten, [jax.typeof(np.int32(0)) for _ in steps] + in_avals(body), body)
+    staged = stage(rewritten, [_step_type() for _ in steps] + in_avals(body), body)
     store = interpreter.store(construct, staged.avals[2], frame)
 
     def step(state: Any, row: Any) -> tuple[Any, Any]:
@@ -171,7 +177,8 @@ def _while(
         inner = frame.inside(step=step[0] if step else None, guard=mask[0] if mask else None)
         return interpreter.carry(eqn, interpreter.run(body, [*consts, *carry], inner), inner), inner.harvest
 
-    staged = stage(rewritten, [*map(jax.typeof, first_step + first_mask), *in_avals(body)[len(consts) :]], body)
+    counters = [_step_type() for _ in first_step] + list(map(jax.typeof, first_mask))
+    staged = stage(rewritten, [*counters, *in_avals(body)[len(consts) :]], body)
     store = interpreter.store(construct, staged.avals[1], frame)
 
     def proceeds(state: Any) -> Any:

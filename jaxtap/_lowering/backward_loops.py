@@ -16,17 +16,24 @@ from jaxtap._interpreter.core import Frame, Harvest, Interpreter, Store, Value, 
 from jaxtap._interpreter.effect import tap_effect
 from jaxtap._interpreter.primitives import SCAN
 from jaxtap._lowering.buffers import Buffers
-from jaxtap._lowering.events import Channel, Wait, blocks_of, wait_of
+from jaxtap._lowering.events import Channel, Wait, blocks_of, is_send, wait_of
 
 _ENTERED = (*CALLS, Kind.BRANCH, Kind.SCAN)
 
 
-def _waits_in(jaxpr: compat.Jaxpr) -> Iterator[Wait]:
-    for eqn in jaxpr.eqns if tap_effect in jaxpr.effects else ():
-        if (wait := wait_of(eqn)) is not None:
-            yield wait
-        elif (construct := construct_of(eqn)).kind in _ENTERED:
-            yield from (wait for body in construct.bodies for wait in _waits_in(body))
+def _waits_in(jaxpr: compat.Jaxpr, loops: int) -> Iterator[Wait]:
+    """Those that may wait in the buffers of so many loops around `jaxpr`."""
+    if tap_effect in jaxpr.effects:
+        for eqn in jaxpr.eqns:
+            yield from _waits_at(eqn, loops)
+
+
+def _waits_at(eqn: JaxprEqn, loops: int) -> Iterator[Wait]:
+    if (wait := wait_of(eqn)) is not None and loops <= wait.loops:
+        yield wait
+    elif (construct := construct_of(eqn)).kind in _ENTERED:
+        for body in construct.bodies:
+            yield from _waits_in(body, loops + (construct.kind is Kind.SCAN))
 
 
 class _Gatherer(Interpreter):
@@ -35,10 +42,13 @@ class _Gatherer(Interpreter):
         self.channels: list[Channel] = []
 
     def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
-        return construct.kind in _ENTERED and any(wait for body in construct.bodies for wait in _waits_in(body))
+        return any(_waits_at(eqn, len(frame.context.steps)))
+
+    def counts_steps(self, loop: Construct) -> bool:
+        return True
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
-        if wait_of(eqn) is None:
+        if not (is_send(eqn) and any(_waits_at(eqn, len(frame.context.steps)))):
             return super().equation(eqn, args, frame)
         for channel, block in blocks_of(args, eqn.params["channels"]):
             frame.harvest[len(self.channels)] = block
@@ -47,13 +57,13 @@ class _Gatherer(Interpreter):
 
     def store(self, loop: Construct, avals: Harvest, frame: Frame) -> Store:
         assert loop.axis is not None
-        buffers = Buffers(avals, self.channels, self.buffer, loop.axis.size, is_inner=len(frame.position) > 1)
+        buffers = Buffers(avals, self.channels, self.buffer, loop.axis.size, is_inner=bool(frame.context.steps))
         buffers.keeps_order = True
         return buffers
 
 
 def _lower_scan(original: Callable[..., Any], context: Any, *operands: Any, **params: Any) -> Any:
-    waits = list(_waits_in(params["jaxpr"]))
+    waits = list(_waits_in(params["jaxpr"], 1))
     if not waits:
         return original(context, *operands, **params)
     gatherer = _Gatherer(min((wait.buffer for wait in waits if wait.buffer), default=None))

@@ -119,7 +119,8 @@ class Streamer(Lowering):
             with hidden():
                 row, is_due = self._row(item, layout, [*map(adjoints.get, reached), *guards], context, channel)
                 if self._may_wait(is_due, context):
-                    send([(channel, row)], wait=Wait(self.delivery.buffer, may_be_empty=is_due is not True))
+                    wait = Wait(len(context.steps), self.delivery.buffer, may_be_empty=is_due is not True)
+                    send([(channel, row)], wait=wait)
                 else:
                     send_if(is_due, [(channel, row)])
             return adjoints
@@ -155,13 +156,16 @@ class Streamer(Lowering):
             passes = ran if self.delivery.when is None else ran & self._passes(item, by_lane, sum(levels), context)
             conditions.append(lane_max(jnp.any(passes)))
         if steps and self.delivery.every not in (None, 1):
-            conditions.append(steps[-1] % self.delivery.every == 0)
+            # In a backward pass, the lanes that took another branch have zero for the step.
+            conditions.append(lane_max(steps[-1]) % self.delivery.every == 0)
         is_due = functools.reduce(jnp.logical_and, conditions) if conditions else True
 
         def as_row(leaf: Any) -> Any:
             return jnp.expand_dims(jax.random.key_data(leaf) if is_key(jax.typeof(leaf)) else leaf, 0)
 
-        indices = jnp.array([*steps, *map(jax.lax.axis_index, channel.mesh_axes)], np.int32)
+        place = [*steps, *map(jax.lax.axis_index, channel.mesh_axes)]
+        # An empty list would become a constant without a mesh, which a `vmap` over explicit axes cannot batch.
+        indices = jnp.array(place, np.int32) if place else jnp.zeros(0, np.int32)
         row = Block(jnp.asarray(is_due, np.int32), *jax.tree.map(as_row, (indices, ran, value)))
         return jax.tree.map(lambda leaf: compat.vary(leaf, frozenset(channel.mesh_axes)), row), is_due
 

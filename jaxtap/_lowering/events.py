@@ -125,6 +125,7 @@ _send_p.multiple_results = True
 class Wait(NamedTuple):
     """Lets the rows of a `send` wait in the buffers of a loop around it, should there be one when it is compiled."""
 
+    loops: int  # How many the site is in. In one beyond those, its events could overtake those of another call.
     buffer: int | None
     may_be_empty: bool
 
@@ -160,7 +161,7 @@ def _by_channel(channels: Sequence[Channel], operands: Sequence[Any]) -> list[li
 def blocks_of(operands: Sequence[Any], channels: Sequence[Channel]) -> list[tuple[Channel, Block]]:
     """What `send` was given."""
     return [
-        (channel, Block(count, indices, ran, channel.structure.unflatten(leaves)))
+        (dataclasses.replace(channel, structure=None), Block(count, indices, ran, channel.structure.unflatten(leaves)))
         for channel, (count, indices, ran, *leaves) in zip(channels, _by_channel(channels, operands), strict=True)
     ]
 
@@ -203,7 +204,7 @@ def _callback(*operands: Any, channels: tuple[Channel, ...], in_order: bool, wai
     def call_host(*operands: Any) -> None:
         jax.debug.callback(_Receiver(channels), jax.lax.axis_index(unmapped) == 0 if unmapped else True, *operands)
 
-    if not mesh.manual_axes:  # XLA would gather them too, but with a warning for each.
+    if compat.is_staging() and not mesh.manual_axes:  # XLA would gather them too, but with a warning for each.
         operands = tuple(map(_replicated, operands))
     if unmapped:  # JAX would gather over these axes itself, but fails if there are two.
         whole = PartitionSpec()

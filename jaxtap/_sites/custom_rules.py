@@ -28,12 +28,13 @@ from jaxtap._sites import kept_values, session
 from jaxtap._sites.trees import Template, cut
 
 
-def closed_over(eqn: JaxprEqn, is_in_reach: Callable[[Var], bool]) -> list[Var]:
+def closed_over(eqn: JaxprEqn, is_in_reach: Callable[[Any], bool]) -> list[Var]:
     """The variables in reach that the rules of a custom call read, though they are not its operands."""
     # JAX may keep these traces of the rules for their real run.
     as_user_code = functools.partial(session.running_user_code, construct_of(eqn).name)
     # A rule that fails here, as one for inference only does, may never run. If it does, it fails again.
-    with kept_values.standing_in(is_in_reach) as found, contextlib.suppress(Exception), session.interpreting():
+    standing_in = kept_values.standing_in(lambda tracer: is_in_reach(compat.atom_of(tracer)))
+    with standing_in as found, contextlib.suppress(Exception), session.interpreting():
         stage_derivative(eqn, as_user_code)
     return list(found)
 
@@ -48,6 +49,6 @@ def trace_rule(rule: Callable[[], Any], name: str, successors: Mapping[Var, Valu
     def successor(const: Any) -> Any:
         return successors.get(compat.atom_of(const), const) if compat.is_staging_tracer(const) else const  # pyright: ignore
 
-    with kept_values.standing_in(successors.__contains__):
+    with kept_values.standing_in(lambda tracer: compat.atom_of(tracer) in successors):
         program = stage(traced, [])
     return program.with_consts(list(map(successor, program.consts)))

@@ -31,8 +31,8 @@ from jaxtap._sites.session import sessions
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        # For each rule that is being traced: which variables it may close over, and those that it has.
-        self.rules: list[tuple[Callable[[Var], bool], dict[Var, Any]]] = []
+        # For each rule that is being traced: which tracers it may close over, and the variables of those that it has.
+        self.rules: list[tuple[Callable[[Tracer], bool], dict[Var, Any]]] = []
 
 
 _thread = _Thread()
@@ -54,7 +54,7 @@ def note_successors(env: Environment) -> None:
 
 
 @contextlib.contextmanager
-def standing_in(may_close_over: Callable[[Var], bool]) -> Iterator[dict[Var, Any]]:
+def standing_in(may_close_over: Callable[[Tracer], bool]) -> Iterator[dict[Var, Any]]:
     """While a rule is traced: gives the variables that it closes over, each with its stand-in."""
     _thread.rules.append((may_close_over, {}))
     try:
@@ -75,7 +75,7 @@ def _exchanged(tracer: Any, trace: Any) -> Any:
     if isinstance(atom, Literal):
         return atom.val
     for may_close_over, found in reversed(_thread.rules):
-        if may_close_over(atom):
+        if may_close_over(tracer):
             if atom not in found:
                 found[atom] = compat.tracer_for(atom)
             return found[atom]

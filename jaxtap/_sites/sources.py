@@ -5,21 +5,13 @@ import itertools
 import os
 import sys
 from collections.abc import Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType
 
 from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
 
 _FRAMEWORKS = ("jax", "jaxtap", "flax", "optax", "equinox", "haiku")
-
-
-def package_of(definition: FunctionType | type | ModuleType) -> str:
-    if isinstance(definition, FunctionType):  # `functools.wraps` gives it the `__module__` of another.
-        module = definition.__globals__.get("__name__")
-    else:
-        module = definition.__name__ if isinstance(definition, ModuleType) else definition.__module__
-    return str(module).partition(".")[0]
 
 
 def directories(packages: Sequence[str]) -> tuple[str, ...]:

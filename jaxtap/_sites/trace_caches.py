@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxtap._interpreter import compat
 from jaxtap._sites import session
-from jaxtap._sites.late_binding import noting_state
+from jaxtap._sites.late_binding import releasing_rules
 
 
 class _Proxy:
@@ -40,7 +40,7 @@ class SessionCache:
         if compat.is_plain_jax_function(fun) and not (sessions[-1].needs.calls or sessions[-1].needs.ops):
             with session.tracing_jax_function():
                 return self._cache(fun, *args, **kwargs)
-        with noting_state():
+        with releasing_rules():
             return self._cache(_proxy(fun, sessions[0]), *args, **kwargs)
 
 

@@ -17,7 +17,7 @@ from jaxtap._interpreter.constructs import LOOPS, equations_within
 from jaxtap._interpreter.core import stage
 from jaxtap._sites import marks, session
 from jaxtap._sites.labels import Label
-from jaxtap._sites.sources import package_of, user_line
+from jaxtap._sites.sources import user_line
 
 _LIBRARIES = ("jax", "jaxlib", "jaxtap", "equinox", "lineax", "optimistix", "diffrax", "builtins", "collections")
 
@@ -31,12 +31,18 @@ def _definitions(param: Any) -> Iterator[Any]:
         yield from (each for child in param.children() for each in _definitions(child))
 
 
+def _package(definition: Any) -> str:
+    # `functools.wraps` gives a function the `__module__` of another, but leaves its globals.
+    module = definition.__globals__.get("__name__") if isinstance(definition, FunctionType) else definition.__module__
+    return str(module).partition(".")[0]
+
+
 def may_defer_a_body(eqn: JaxprEqn) -> bool:
     """Whether another library's primitive has a function or a class of the user's among its parameters."""
     implementation = eqn.primitive.impl
-    if not isinstance(implementation, FunctionType) or package_of(implementation) == "jax":  # JAX's may print.
+    if not isinstance(implementation, FunctionType) or _package(implementation) == "jax":  # JAX's may print.
         return False
-    return any(package_of(each) not in _LIBRARIES for param in eqn.params.values() for each in _definitions(param))
+    return any(_package(each) not in _LIBRARIES for param in eqn.params.values() for each in _definitions(param))
 
 
 def deferred_body(eqn: JaxprEqn) -> Jaxpr | None:
