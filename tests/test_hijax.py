@@ -222,3 +222,21 @@ def test_a_custom_vjp_and_its_rules_may_close_over_a_traced_value_but_not_a_diff
         assert_close(jax.grad(jaxtap.stream(loss, lambda _: None))(X, X), 6 * X)
         with pytest.raises(Exception, match="with respect to a closed-over value"):
             jaxtap.grad_with_taps(loss, argnums=1)(X, X)
+
+
+@pytest.mark.skipif(not hasattr(jax.custom_vjp, "defremat"), reason="0.10 has no defremat")
+def test_the_body_of_a_custom_function_may_use_what_only_the_flags_allow():
+    with upgraded_jax():
+        sine = jax.custom_vjp(jnp.sin)
+        sine.defremat(lambda x: (jnp.sin(x), None), lambda _, x: (jnp.sin(x), jnp.cos(x)), lambda c, g: (c * g,))
+        outer = jax.custom_jvp(lambda x: sine(x))
+        outer.defjvp(lambda primals, tangents: (sine(*primals), 3 * tangents[0]))
+        assert_close(jaxtap.grad_with_taps(lambda x: tap(outer(x), "y").sum())(X)[0], np.full_like(X, 3))
+
+
+def test_optimize_remat_keeps_the_second_derivative_that_it_has_under_the_flags():
+    with upgraded_jax():
+        sine = jax.custom_vjp(lambda x: jnp.sin(x))
+        sine.defvjp(lambda x: (jnp.sin(x), jnp.cos(x)), lambda slope, g: (slope * g,), optimize_remat=True)
+        second = jax.grad(jax.grad(lambda x: tap(sine(x), "y")))
+        assert_close(jaxtap.transform(second, capture="intermediates")(1.0)[0], -np.sin(1.0))

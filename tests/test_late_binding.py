@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax import lax
 from models import assert_close, upgraded_jax
 
 import jaxtap
@@ -301,3 +302,43 @@ def test_a_rule_may_close_over_an_argument_that_vmap_maps(way):
 
     loss = lambda x: jax.vmap(scaled_gradient)(x, jnp.array([2.0, 5.0])).sum()
     assert_close(WAYS[way](loss), (3.0, jnp.array([2.0, 5.0])))
+
+
+@pytest.mark.parametrize("way", [*WAYS, "jit outside"])
+def test_the_rule_of_a_call_on_data_draws_no_key_from_the_rest_of_the_model(way):
+    class Quantized(nn.Module):
+        @nn.compact
+        def __call__(self, weights, data):
+            noise = lambda: jax.random.uniform(self.make_rng("dropout"), (2,))
+            rounded = jax.custom_vjp(lambda x: jnp.round(x))
+            rounded.defvjp(lambda x: (jnp.floor(x + noise()), None), lambda _, g: (g,))
+            return jaxtap.tap(weights * rounded(jnp.tanh(data) + lax.stop_gradient(weights)) * noise(), "y").sum()
+
+    loss = lambda weights, data=X: Quantized().apply({}, weights, data, rngs={"dropout": jax.random.key(0)})
+    found = jax.jit(jaxtap.transform(jax.value_and_grad(loss)))(X, X)[0] if way == "jit outside" else WAYS[way](loss)
+    assert_close(found, jax.value_and_grad(loss)(X))
+
+
+@pytest.mark.parametrize("jit", [lambda fn: fn, jax.jit], ids=["early", "late"])
+def test_the_paths_in_a_rule_do_not_depend_on_when_it_is_traced(jit):
+    class Model(nnx.Module):
+        def helper(self, x):
+            return 2 * x
+
+        def __call__(self, x):
+            fn = jax.custom_vjp(lambda x: 2 * x)
+            fn.defvjp(lambda x: (self.helper(x), None), lambda _, g: (2 * g,))
+            return fn(x)
+
+    model = Model()
+    _, taps = jaxtap.grad_with_taps(jit(lambda x: model(x).sum()), capture="intermediates")(X)
+    assert_close(dict(taps.intermediates), {"Model/Model.helper": 2 * X, "Model": 2 * X})
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("around", ["bare", "vmap"])
+def test_a_custom_function_and_its_rule_may_branch_on_a_python_argument(around, way):
+    fn = jax.custom_vjp(lambda x, doubles: 2 * x if doubles else x)
+    fn.defvjp(lambda x, doubles: (fn(x, doubles), 3.0 if doubles else 5.0), lambda slope, g: (slope * g, None))
+    loss = lambda x: jaxtap.tap(AROUND[around](lambda x: fn(fn(x, 1), 0))(x), "y").sum()
+    assert_close(WAYS[way](loss), jax.value_and_grad(loss)(X))

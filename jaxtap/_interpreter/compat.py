@@ -243,6 +243,7 @@ def classic_custom_calls() -> Iterator[None]:
         yield
 
 
+_CUSTOM_FLAGS = (config.custom_vjp3,) if _IS_0_10 else (config.custom_vjp3, config.custom_jvp3)
 _CALL_JVP, _CALL_VJP = jax.custom_jvp.__call__, jax.custom_vjp.__call__
 
 
@@ -251,13 +252,29 @@ def has_classic_form(custom: Any) -> bool:
     return not any(vars(custom).get(option) for option in ("remat_rules", "generic_batching"))
 
 
-@classic_custom_calls()
 def call_as_classic(custom: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls a copy of a custom function, which it may change, as if the hijax flags were off for that call alone."""
+    flags = [flag for flag in _CUSTOM_FLAGS if flag.value]
     if isinstance(custom, hijax.custom_vjp3):  # 0.10
-        made, custom = custom, jax.custom_vjp(custom.f, tuple(sorted(custom.static_argnums)))
-        custom.defvjp(made.fwd, made.bwd, symbolic_zeros=made.symz, optimize_remat=made.opt_remat)
+        with classic_custom_calls():
+            made, custom = custom, jax.custom_vjp(custom.f, tuple(sorted(custom.static_argnums)))
+        custom.defvjp(made.fwd, made.bwd, symbolic_zeros=made.symz)
     call: Any = _CALL_JVP if isinstance(custom, jax.custom_jvp) else _CALL_VJP
-    return call(custom, *args, **kwargs)
+    if not flags:
+        return call(custom, *args, **kwargs)
+    function = custom.fun
+
+    @functools.wraps(function)
+    def with_flags(*args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for flag in flags:
+                stack.enter_context(flag(True))
+            return function(*args, **kwargs)
+
+    # The classic `optimize_remat` has no second derivative, and the other has.
+    vars(custom).update(fun=with_flags, **({"optimize_remat": False} if config.custom_vjp3 in flags else {}))
+    with classic_custom_calls():
+        return call(custom, *args, **kwargs)
 
 
 # Types.
@@ -359,8 +376,8 @@ def cleared_with_jax(make: Callable[[], T]) -> Callable[[], T]:
 # Traces and tracers.
 
 
-def _traces() -> Iterator[Any]:
-    trace = core.trace_ctx.trace
+def _traces(innermost: object = None) -> Iterator[Any]:
+    trace = innermost or core.trace_ctx.trace
     while trace is not None:
         yield trace
         trace = getattr(trace, "parent_trace", None)
@@ -385,9 +402,13 @@ def is_differentiation(trace: object) -> bool:
     return isinstance(trace, JVPTrace | LinearizeTrace)
 
 
-def staging_traces_and_differentiations() -> list[Any]:
+def staging_traces_and_differentiations(innermost: object = None) -> list[Any]:
     """The running traces of these two kinds, innermost first."""
-    return [each for each in _traces() if is_differentiation(each) or isinstance(each, partial_eval.DynamicJaxprTrace)]
+    return [
+        each
+        for each in _traces(innermost)
+        if isinstance(each, JVPTrace | LinearizeTrace | partial_eval.DynamicJaxprTrace)
+    ]
 
 
 def derivative_order() -> int:
@@ -399,8 +420,9 @@ def is_differentiating() -> bool:
     return derivative_order() > 0
 
 
-def is_right_under_differentiation(trace: Any) -> bool:
-    return is_differentiation(trace.parent_trace)
+def is_in_custom_call(trace: Any) -> bool:
+    """Whether a trace is that of a custom function or its rule, which JAX starts with no other around it."""
+    return trace.parent_trace is None
 
 
 def is_linearized(value: object) -> bool:
@@ -412,6 +434,36 @@ def staged_if_batched(value: Any) -> Any:
     if not (isinstance(value, batching.BatchTracer) and isinstance(value.aval, core.ShapedArray)):
         return value
     return core.trace_ctx.trace.to_jaxpr_tracer(value, source_info.current())
+
+
+def _is_discrete(aval: Any) -> bool:
+    return isinstance(aval, core.ShapedArray) and not dtypes.issubdtype(aval.dtype, jax.numpy.inexact)
+
+
+def may_have_tangents(values: Sequence[Any], outside: Sequence[object]) -> bool:
+    """Whether some values come from one that is differentiated, or from an argument of a jaxpr, which may be.
+
+    `outside` has the traces around the differentiation, whose values are constants to it.
+    """
+    queue, seen = list(values), set()
+    while queue:
+        value = queue.pop()
+        if id(value) in seen or not isinstance(value, core.Tracer) or value._trace in outside:
+            continue
+        seen.add(id(value))
+        if isinstance(value, batching.BatchTracer):
+            queue.append(value.val)
+        elif not isinstance(value, partial_eval.DynamicJaxprTracer):
+            return True
+        elif isinstance(value.val, Literal) or _is_discrete(value.aval):
+            continue
+        elif value.parent is not None:
+            queue += [] if value.parent.primitive is ad_util.stop_gradient_p else value.parent.in_tracers
+        elif value.val in value._trace.frame.constvar_to_val:
+            queue.append(value._trace.frame.constvar_to_val[value.val])
+        else:
+            return True
+    return False
 
 
 def is_staging_tracer(value: object) -> bool:

@@ -21,6 +21,8 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import jax
+
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.rule_traces import RuleTraces, collecting
 from jaxtap._sites import kept_values, session
@@ -65,7 +67,10 @@ def with_timely_rule(original: Callable[..., Any], *, attribute: str) -> Callabl
             result = (compat.call_as_classic if is_classic else original)(twin, *args, **kwargs)
         for inner in waiting[first_rule:]:  # The rule replaces the function, and with it the calls in that.
             inner.traces = None
-        own.traces = traces[-1] if traces and is_classic else None
+        # For data or a frozen layer JAX does not run the rule, and what that changes must not reach the rest.
+        operands = jax.tree.leaves((args, kwargs))
+        if is_classic and traces and compat.may_have_tangents(operands, session.traces_outside_differentiation()):
+            own.traces = traces[-1]
         waiting.append(own)
         with _undrawn(draws[first_draw:] if session.is_differentiated_at_once() else ()):
             _release(first_rule)
@@ -103,6 +108,7 @@ def _trace_now(traces: RuleTraces) -> None:
     with (
         contextlib.suppress(Exception),  # A rule for inference only may never run. If it does, it fails again.
         session.running_user_code(traces.name),
+        session.as_in_differentiation(),  # The paths in a rule must not depend on when it is traced.
         kept_values.standing_in(lambda tracer: compat.trace_of(tracer) is traces.owner),
         releasing_rules(in_rule=True),
     ):

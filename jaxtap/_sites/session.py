@@ -43,7 +43,8 @@ class Session:
     depth: int
     # Set while a library traces only to analyse dependencies, which a record would upset.
     muted: bool = False
-    differentiations: int = 0  # How many of the user's are running. Only the outermost session counts them.
+    # For each of the user's that is running: how many calls in `running` are older.
+    differentiations: list[int] = dataclasses.field(default_factory=list)
     running: list[Call] = dataclasses.field(default_factory=list)  # The modules' calls that have not returned yet.
     # Each front end's own state.
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -160,7 +161,33 @@ def is_in_jvp_rule() -> bool:
 def wants_gates() -> bool:
     """Whether an adjoint or an edit may be wanted of a value that is marked now."""
     needs = _thread.sessions[-1].needs
-    return needs.edits or needs.streams or needs.derivatives or _thread.sessions[0].differentiations > 0
+    return needs.edits or needs.streams or needs.derivatives or bool(_thread.sessions[0].differentiations)
+
+
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    """Goes around one of the user's differentiations."""
+    sessions = list(_thread.sessions)
+    for session in sessions:
+        session.differentiations.append(len(session.running))
+    try:
+        yield
+    finally:
+        for session in sessions:
+            session.differentiations.pop()
+
+
+@contextlib.contextmanager
+def as_in_differentiation() -> Iterator[None]:
+    """Hides the calls of modules that will have returned when the innermost differentiation runs its rules."""
+    whole = [(session, session.running) for session in _thread.sessions]
+    for session, running in whole:
+        session.running = running[: session.differentiations[-1]] if session.differentiations else []
+    try:
+        yield
+    finally:
+        for session, running in whole:
+            session.running = running
 
 
 def trace_is_uncached(*, will_differentiate: bool = False) -> None:
@@ -169,9 +196,15 @@ def trace_is_uncached(*, will_differentiate: bool = False) -> None:
     _thread.own_traces[compat.staging_trace()] = will_differentiate
 
 
-def is_differentiated_at_once() -> bool:
+def traces_outside_differentiation() -> list[object]:
+    """The staging traces around the outermost differentiation."""
+    is_outside = lambda trace: not (compat.is_differentiation(trace) or _thread.own_traces.get(trace))
+    return list(itertools.takewhile(is_outside, reversed(compat.staging_traces_and_differentiations())))
+
+
+def is_differentiated_at_once(innermost_trace: object = None) -> bool:
     """Whether, without jaxtap, an operation would now meet a differentiation before it went into any jaxpr."""
-    for trace in compat.staging_traces_and_differentiations():
+    for trace in compat.staging_traces_and_differentiations(innermost_trace):
         if compat.is_differentiation(trace) or _thread.own_traces.get(trace):
             return True
         if trace not in _thread.own_traces:

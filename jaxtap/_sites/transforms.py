@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -35,9 +34,6 @@ from jaxtap._sites.late_binding import with_timely_rule
 from jaxtap._sites.trace_caches import SessionCache
 from jaxtap._sites.trees import Template, cut, joined
 from jaxtap._sites.work import Work
-
-# The running traces of functions that a transformation is about to get.
-_before_transforms: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 class _Replay(Annotator):
@@ -80,7 +76,6 @@ def _marked_first(fn: Callable[..., Any], *args: Any, is_batching: bool = False)
 
     def traced() -> tuple[list[Value], Template]:
         session.trace_is_uncached()
-        _before_transforms.add(compat.staging_trace())
         # An NNX variable belongs to the trace in which it was unflattened, so that is done once more in this one.
         # A custom rule may close over a mapped array and outlive the `vmap`, and only a variable has a successor.
         own_args = jax.tree.map(compat.staged_if_batched if is_batching else lambda leaf: leaf, args)
@@ -107,12 +102,8 @@ def _differentiation(original: Callable[..., Any]) -> Callable[..., Any]:
     def differentiate(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not _should_mark_first():
             return original(fn, *args, **kwargs)
-        outermost = session.sessions()[0]
-        outermost.differentiations += 1
-        try:
+        with session.differentiating():
             return original(functools.wraps(fn, updated=())(functools.partial(_marked_first, fn)), *args, **kwargs)
-        finally:
-            outermost.differentiations -= 1
 
     return differentiate
 
@@ -144,7 +135,8 @@ def _keeping_python_arguments(original: Callable[..., Any], *, stride: int) -> C
 
     def process(trace: Any, primitive: Any, fn: Any, rule: Any, *rest: Any, **params: Any) -> Any:
         constants = {index: arg for index, arg in enumerate(rest[-1]) if not isinstance(arg, jax.Array)}
-        if constants and trace in _before_transforms and compat.is_right_under_differentiation(trace):
+        is_eager_in_jax = session.is_differentiated_at_once(trace) or compat.is_in_custom_call(trace)
+        if constants and session.is_running_user_code() and is_eager_in_jax:
             fn = _with_arguments(fn, tuple(constants.items()))
             rule = _with_arguments(rule, tuple((stride * index, arg) for index, arg in constants.items()))
         return original(trace, primitive, fn, rule, *rest, **params)
