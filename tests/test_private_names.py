@@ -130,6 +130,7 @@ def test_a_renamed_function_or_class_changes_nothing_or_is_an_error(owner, inner
         (loops, "_scan_known_hoisting", "_interpreter.compat"),
         (loops, "_scan_partial_eval_custom", "_interpreter.compat"),
         (source_info_util, "Transform", "_interpreter.compat"),
+        (partial_eval, "_memoize", "_interpreter.rule_traces"),
         (iteration, "_graph_updates_scan", "_frontends.nnx"),
         (axes_scan, "scan", "_frontends.linen"),
     ],

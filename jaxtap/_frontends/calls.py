@@ -27,7 +27,7 @@ from jax.core import Tracer
 
 from jaxtap._frontends.frames import Slot, arguments, pass_instead, profiling
 from jaxtap._frontends.values import describe_value, holds_arrays, is_stateful
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import compat, origins
 from jaxtap._sites import marks, session
 from jaxtap._sites.labels import Call
 from jaxtap._sites.session import Needs
@@ -134,13 +134,13 @@ class _Watcher:
             self._is_matched(code, code.co_filename, needs.calls)
             and (code.co_name in needs.calls or not self._is_library(code.co_filename))  # Not for a wildcard.
             and code.co_name.lstrip("_") != session.custom_function()
-            and not compat.is_internal_call(code, frame.f_back)
+            and not origins.is_internal_call(code, frame.f_back)
         ):
             is_unlisted = (
                 self._is_library(code.co_filename) or self._begins_module_call(code) or _is_protocol(code.co_name)
             )
             if code.co_name in needs.calls or not is_unlisted:
-                calls.append(Call("call", f"{code.co_name}()", is_unlisted, is_from_jax=compat.is_numerics(code)))
+                calls.append(Call("call", f"{code.co_name}()", is_unlisted, is_from_jax=origins.is_numerics(code)))
         return calls if calls and compat.staging_trace() is not None else []
 
     def _begins_module_call(self, code: CodeType) -> bool:

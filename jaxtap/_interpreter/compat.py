@@ -1,5 +1,7 @@
 """JAX's private names, and what differs between its releases.
 
+Those about custom derivatives are in `custom_calls.py`, and those about source code in `origins.py`.
+
 Each name is imported, never compared as text, so a rename in JAX is an error here and not a wrong result elsewhere.
 Branches detect features. Each one marked "0.10" can go when jaxtap stops supporting that release.
 """
@@ -12,11 +14,10 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import os
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from types import CellType, CodeType, FrameType, FunctionType, MethodType
+from types import CodeType
 from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import jax
@@ -45,9 +46,8 @@ from jax._src.interpreters.ad import JVPTrace, LinearizeTrace, LinearizeTracer, 
 from jax._src.lax.control_flow import solves
 from jax._src.lax.control_flow.loops import _scan_known_hoisting, _scan_partial_eval_custom
 from jax._src.source_info_util import Transform
-from jax._src.traceback_util import api_boundary
-from jax.extend import linear_util, source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend import linear_util
+from jax.extend.core import ClosedJaxpr, Literal, Var
 
 Jaxpr: TypeAlias = ClosedJaxpr | OpenJaxpr  # With its constants or without. After 0.10 these are one class.
 Atom: TypeAlias = Var | Literal
@@ -69,11 +69,11 @@ add_any_p, pvary_p, reshard_p = ad_util.add_any_p, core.pvary_p, pjit.reshard_p
 forward_rule_p = custom_derivatives.remat_opt_p  # Holds that of a `custom_vjp` with `optimize_remat`.
 hijax_p, shard_map_p, custom_vmap_p = hijax.call_hi_primitive_p, shard_map.shard_map_p, custom_batching.custom_vmap_p
 HiRemat, HiName, HiCustomVjp = ad_checkpoint.RematTraced, ad_checkpoint.CheckpointName, hijax.CustomVJPTraced
-_IS_0_10 = not hasattr(config, "custom_jvp3")
-HiCustomJvp = None if _IS_0_10 else hijax.CustomJVPTraced
+IS_0_10 = not hasattr(config, "custom_jvp3")
+HiCustomJvp = None if IS_0_10 else hijax.CustomJVPTraced
 HiRoot = None if hasattr(solves, "_custom_root") else solves.CustomRoot
-_INLINE = (True,) if _IS_0_10 else (True, jax.Inline.JAX_EARLY, jax.Inline.JAX_LATE)
-INLINE_AT_ONCE: Any = True if _IS_0_10 else jax.Inline.JAX_EARLY
+_INLINE = (True,) if IS_0_10 else (True, jax.Inline.JAX_EARLY, jax.Inline.JAX_LATE)
+INLINE_AT_ONCE: Any = True if IS_0_10 else jax.Inline.JAX_EARLY
 
 # Every public transformation looks one of these up at each call, and gives it the function first.
 DIFFERENTIATIONS = ((ad, "linearize"), (ad, "jvp"))
@@ -90,25 +90,6 @@ HIJAX_VJP_CALLS = (hijax.custom_vjp3, "__call__")  # In 0.10, `jax_custom_vjp3` 
 # JAX's caches of traces. Each takes the traced function first, and keeps its entries for as long as that lives.
 TRACE_CACHES = ((partial_eval, "trace_to_jaxpr"), (pjit, "_infer_params_cached"), (ad_checkpoint, "_trace_to_jaxpr"))
 _jit_cache: Any = pjit._infer_params_cached
-
-_JAX_SOURCE = os.path.join(os.path.dirname(jax.__file__), "_src", "")
-
-
-def _sources(*names: str) -> tuple[str, ...]:
-    """The beginnings of the paths of some of JAX's packages and modules."""
-    for name in names:
-        if not (os.path.isdir(_JAX_SOURCE + name) or os.path.isfile(f"{_JAX_SOURCE}{name}.py")):
-            raise ImportError(f"jaxtap needs {_JAX_SOURCE}{name}, which JAX {jax.__version__} does not have.")
-    return tuple(_JAX_SOURCE + name for name in names)
-
-
-_CONTROL_FLOW = _sources(os.path.join("lax", "control_flow"))
-_NUMERICS = _sources("numpy", "scipy", "random", "third_party", "nn")
-_CALLED_BY_NAME = _NUMERICS + _sources("ops", "image", "cudnn")
-_FUNCTIONS = _CALLED_BY_NAME + _sources("lax")
-_API_BOUNDARY = api_boundary(abs).__code__
-
-source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
 
 
 def code_of(fn: Any, *inner: str) -> CodeType:
@@ -197,92 +178,12 @@ def extend_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
     mlir._lowerings[primitive] = dataclasses.replace(entry, rule=functools.partial(rule, entry.rule))
 
 
-# Custom derivatives.
-
-
-def replace_subfun(subfun: Any, fn: Callable[..., Any]) -> Any:
-    """`fn` in the form in which a custom derivative's `bind` takes `subfun`."""
-    return linear_util.wrap_init(fn, debug_info=subfun.debug_info.with_unknown_names())
-
-
-def append_cotangents(result: Any, more: list[Any]) -> Any:
-    """What a flat `custom_vjp` backward rule returns, with more cotangents."""
-    if isinstance(result, tuple):
-        cotangents, logs = result
-        return [*cotangents, *more], logs
-    return [*result, *more]  # 0.10
-
-
-def pull_back(pullback: Any, cotangents: Any) -> tuple[Any, dict[str, Any]]:
-    """What the pullback of `jax.vjp` returns, and what the backward rules logged."""
-    return pullback.with_logs(cotangents) if hasattr(pullback, "with_logs") else (pullback(cotangents), {})  # 0.10
-
-
-def define_vjp(fn: Any, forward: Callable[..., Any], backward: Callable[..., tuple[Any, Any]]) -> None:
-    """Gives a `custom_vjp` rules that see symbolic zeros. `backward` returns the cotangents and its logs."""
-    if hasattr(fn, "defvjp_with_logs"):
-        fn.defvjp_with_logs(forward, backward, symbolic_zeros=True)
-    else:  # 0.10
-        fn.defvjp(forward, lambda *args: backward(*args)[0], symbolic_zeros=True)
-
-
-def hijax_backward(primitive: Any, residuals: Any, cotangents: Any) -> tuple[Any, Any]:
-    """The cotangents and the logs of a hijax primitive's backward rule."""
-    if _IS_0_10:
-        return primitive.vjp_bwd_retval(residuals, cotangents), None
-    return primitive.vjp_bwd_retval_logs(residuals, cotangents)
-
-
-@contextlib.contextmanager
-def classic_custom_calls() -> Iterator[None]:
-    """Makes `custom_jvp` and `custom_vjp` bind their own primitives, whatever JAX's flags say.
-
-    jaxtap's own rules need that, since in 0.10 the hijax form of `custom_vjp` lacks symbolic zeros within a `remat`.
-    """
-    with config.custom_vjp3(False), contextlib.nullcontext() if _IS_0_10 else config.custom_jvp3(False):
-        yield
-
-
-_CUSTOM_FLAGS = (config.custom_vjp3,) if _IS_0_10 else (config.custom_vjp3, config.custom_jvp3)
-_CALL_JVP, _CALL_VJP = jax.custom_jvp.__call__, jax.custom_vjp.__call__
-
-
-def has_classic_form(custom: Any) -> bool:
-    """Whether a `custom_jvp` or `custom_vjp` function uses nothing that only hijax has."""
-    return not any(vars(custom).get(option) for option in ("remat_rules", "generic_batching"))
-
-
-def call_as_classic(custom: Any, *args: Any, **kwargs: Any) -> Any:
-    """Calls a copy of a custom function, which it may change, as if the hijax flags were off for that call alone."""
-    flags = [flag for flag in _CUSTOM_FLAGS if flag.value]
-    if isinstance(custom, hijax.custom_vjp3):  # 0.10
-        with classic_custom_calls():
-            made, custom = custom, jax.custom_vjp(custom.f, tuple(sorted(custom.static_argnums)))
-        custom.defvjp(made.fwd, made.bwd, symbolic_zeros=made.symz)
-    call: Any = _CALL_JVP if isinstance(custom, jax.custom_jvp) else _CALL_VJP
-    if not flags:
-        return call(custom, *args, **kwargs)
-    function = custom.fun
-
-    @functools.wraps(function)
-    def with_flags(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for flag in flags:
-                stack.enter_context(flag(True))
-            return function(*args, **kwargs)
-
-    # The classic `optimize_remat` has no second derivative, and the other has.
-    vars(custom).update(fun=with_flags, **({"optimize_remat": False} if config.custom_vjp3 in flags else {}))
-    with classic_custom_calls():
-        return call(custom, *args, **kwargs)
-
-
 # Types.
 
 
 def has_state(atom: Atom) -> bool:
     """In 0.10, the type of a mutable hijax value has a state, which a plain trace of its type would lack."""
-    return _IS_0_10 and atom.aval.has_qdd
+    return IS_0_10 and atom.aval.has_qdd
 
 
 def has_tangent_type(atom: Atom) -> bool:
@@ -536,110 +437,3 @@ def release_effects_after_use(trace: Any) -> None:
     """A partial evaluation holds on to the operands of effects, and `jax.checking_leaks` takes that for a leak."""
     if config.check_tracer_leaks.value and type(trace.effect_handles) is list:
         trace.effect_handles = _ReadOnce(trace.effect_handles)
-
-
-# Where equations come from.
-
-
-@contextlib.contextmanager
-def own_tracebacks() -> Iterator[None]:
-    """Lets new equations have tracebacks of their own. While JAX evaluates an equation, they all get that one's."""
-    state = source_info._source_info_context
-    previous, state.context = state.context, source_info.SourceInfo(None, state.context.name_stack)
-    try:
-        yield
-    finally:
-        state.context = previous
-
-
-def current_traceback() -> Any:
-    return source_info.current().traceback
-
-
-def callers(eqn: JaxprEqn) -> list[CodeType]:
-    """The functions that were running when an equation was traced, innermost first, up to its jaxpr's own."""
-    traceback = eqn.source_info.traceback
-    return traceback.raw_frames()[0] if traceback is not None else []
-
-
-def frames(eqn: JaxprEqn) -> list[tuple[CodeType, int]]:
-    """Each of `callers`, with the offset of the instruction that it was running."""
-    traceback = eqn.source_info.traceback
-    return list(zip(*traceback.raw_frames(), strict=True)) if traceback is not None else []
-
-
-def jax_callers(eqn: JaxprEqn) -> Iterator[CodeType]:
-    """The callers of an equation inside JAX, up to the first one outside."""
-    for code in callers(eqn):
-        if not code.co_filename.startswith(_JAX_SOURCE):
-            return
-        yield code
-
-
-def is_numerics(code: CodeType) -> bool:
-    return code.co_filename.startswith(_NUMERICS)
-
-
-def is_from_numerics(eqn: JaxprEqn) -> bool:
-    """Whether `jax.numpy`, `jax.scipy` or `jax.random` made an equation."""
-    return any(map(is_numerics, jax_callers(eqn)))
-
-
-def is_internal_call(code: CodeType, caller: FrameType | None) -> bool:
-    """Whether a call is one of JAX's machinery by JAX itself. Those of its numerical functions never are."""
-    if not code.co_filename.startswith(_JAX_SOURCE) or code.co_filename.startswith(_CALLED_BY_NAME):
-        return False
-    while caller is not None and caller.f_code is _API_BOUNDARY:
-        caller = caller.f_back
-    return caller is not None and caller.f_code.co_filename.startswith(_JAX_SOURCE)
-
-
-def is_jax_function(jaxpr: Jaxpr) -> bool:
-    """Whether a jaxpr is the body of one of JAX's own functions, such as `jnp.where` or `jax.nn.relu`."""
-    file = opened(jaxpr).debug_info.func_src_info.partition(" at ")[2]
-    # The rest of JAX, such as `custom_gradient`, wraps the user's code.
-    return file.startswith(_FUNCTIONS) and not file.startswith(_CONTROL_FLOW)
-
-
-def is_plain_jax_function(fn: Any) -> bool:
-    """Whether a Python function is one of JAX's numerical ones, and closes over none of the user's."""
-    fn = inspect.unwrap(fn)
-    file = getattr(getattr(fn, "__code__", None), "co_filename", "")
-    return file.startswith(_FUNCTIONS) and not file.startswith(_CONTROL_FLOW) and not fn.__closure__
-
-
-def is_jax_rule(rule: Any) -> bool:
-    """Whether a custom call's rule is one of JAX's own."""
-    return f" at {_JAX_SOURCE}" in rule.debug_info.func_src_info
-
-
-def hijax_rule(primitive: Any) -> Callable[..., Any]:
-    """The JVP rule or the backward rule of a custom function's hijax form."""
-    return primitive.bwd if type(primitive) is HiCustomVjp else primitive.jvp_rule
-
-
-def hijax_consts(primitive: Any) -> int:
-    """How many of the operands of a custom function's hijax form are values that the function closes over."""
-    return 0 if _IS_0_10 else len(jax.tree.leaves(primitive.in_avals[0]))
-
-
-def is_all_jax(fn: Any, outer: tuple[Any, ...] = ()) -> bool:
-    """Whether a function is JAX's, and so are those that it closes over. A hijax rule closes over the user's."""
-    if type(fn) is tuple:
-        return all(is_all_jax(each, outer) for each in fn)
-    fn = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn) if callable(fn) else None
-    if not isinstance(fn, FunctionType | MethodType) or fn in outer:
-        return True
-    held = tuple(cell.cell_contents for cell in fn.__closure__ or () if cell != CellType())
-    return fn.__code__.co_filename.startswith(_JAX_SOURCE) and is_all_jax(held, (*outer, fn))
-
-
-def is_defjvps_rule(rule: Any) -> bool:
-    """Whether a custom call's rule is JAX's wrapper around those of `defjvps`, which may be anyone's."""
-    return f" at {code_of(jax.custom_jvp.defjvps).co_filename}:" in rule.debug_info.func_src_info
-
-
-def is_within(fn: Callable[..., Any], eqn: JaxprEqn) -> bool:
-    """Whether one of JAX's functions made an equation."""
-    code = code_of(fn)
-    return any(caller is code for caller in jax_callers(eqn))

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import compat, custom_calls, origins
 from jaxtap._interpreter.compat import Jaxpr
 
 
@@ -89,7 +89,7 @@ class Construct:
     @property
     def is_jax_function(self) -> bool:
         """Whether it calls one of JAX's own functions, which is one operation to the user."""
-        return (self.classic_kind or self.kind) in (Kind.JIT, Kind.CUSTOM) and compat.is_jax_function(self.bodies[0])
+        return (self.classic_kind or self.kind) in (Kind.JIT, Kind.CUSTOM) and origins.is_jax_function(self.bodies[0])
 
     def in_call_order(self) -> list[tuple[int, Jaxpr]]:
         """The bodies with their indices, as the user's code traced them."""
@@ -116,7 +116,7 @@ def _function_name(body: Jaxpr) -> str:
 def _custom(params: dict[str, Any]) -> Construct:
     body, rule = params["call_jaxpr"], params.get("bwd") or params["jvp_jaxpr_fun"]
     # A user may also give rules to one of JAX's functions, such as `jnp.round`.
-    is_jax = compat.is_jax_function(body) and compat.is_jax_rule(rule)
+    is_jax = origins.is_jax_function(body) and origins.is_jax_rule(rule)
     solver = Solver(body, tuple(range(len(compat.opened(body).invars)))) if compat.is_old_root(body) else None
     return Construct(
         Kind.CUSTOM,
@@ -124,7 +124,7 @@ def _custom(params: dict[str, Any]) -> Construct:
         (body,),
         consts=params["num_consts"],
         has_user_rules=not is_jax,
-        may_close_over=not is_jax or compat.is_defjvps_rule(rule),
+        may_close_over=not is_jax or origins.is_defjvps_rule(rule),
         solver=solver,
     )
 
@@ -197,12 +197,12 @@ def _hijax(params: dict[str, Any]) -> Construct:
         return Construct(Kind.OPAQUE, "custom_root", bodies, expands_later=True, solver=solver)
     # The classic primitive has no generic batching, and JAX does not use it then whatever the flags say.
     if kind in (compat.HiCustomJvp, compat.HiCustomVjp) and not primitive.params.get("generic_batching"):
-        is_jax = compat.is_jax_function(bodies[0]) and compat.is_all_jax(compat.hijax_rule(primitive))
+        is_jax = origins.is_jax_function(bodies[0]) and origins.is_all_jax(custom_calls.hijax_rule(primitive))
         return Construct(
             Kind.OPAQUE,
             _function_name(bodies[0]),
             bodies,
-            consts=compat.hijax_consts(primitive),
+            consts=custom_calls.hijax_consts(primitive),
             has_user_rules=not is_jax,
             may_close_over=not is_jax,
             classic_kind=Kind.CUSTOM,

@@ -21,7 +21,7 @@ from jax.core import AbstractValue, eval_jaxpr
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import compat, custom_calls
 from jaxtap._interpreter.compat import Atom, Jaxpr, OpenJaxpr, TreeDef
 from jaxtap._interpreter.constructs import Construct, Kind, construct_of
 from jaxtap._interpreter.rule_traces import keeping_rule_traces
@@ -228,7 +228,7 @@ def primal_replaced(eqn: JaxprEqn, primal: Staged) -> Iterator[dict[str, Any]]:
     """The `bind` parameters of a custom call, with a rewritten function that returns results and a harvest."""
     params, held = eqn.primitive.get_bind_params(eqn.params), [primal]
     function, *rules = params["subfuns"]
-    yield params | {"subfuns": (compat.replace_subfun(function, lambda *values: held[0](*values)[0]), *rules)}
+    yield params | {"subfuns": (custom_calls.replace_subfun(function, lambda *values: held[0](*values)[0]), *rules)}
     held.clear()  # The new equation keeps the function, which must not keep the tracers that it closed over.
 
 

@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import custom_calls
 from jaxtap._interpreter.constructs import construct_of
 from jaxtap._interpreter.core import Staged, bind, replaced, stage
 
@@ -102,13 +102,13 @@ def wrap_rules(params: dict[str, Any], count: int, extras: Sequence[Any], wrappe
     def backward(*args: Any) -> Any:
         saved = params["out_trees"]()[1].num_leaves
         result = run(rules[1], [*args[:saved], *args[saved + added :]], args[saved : saved + added])
-        return compat.append_cotangents(result, [ad.Zero(aval.to_tangent_aval()) for aval in extra_avals])
+        return custom_calls.append_cotangents(result, [ad.Zero(aval.to_tangent_aval()) for aval in extra_avals])
 
-    primal = compat.replace_subfun(function, lambda *args: function.call_wrapped(*args[:count]))
+    primal = custom_calls.replace_subfun(function, lambda *args: function.call_wrapped(*args[:count]))
     if len(rules) == 1:
-        return params | {"subfuns": (primal, compat.replace_subfun(rules[0], jvp))}
+        return params | {"subfuns": (primal, custom_calls.replace_subfun(rules[0], jvp))}
     return params | {
-        "subfuns": (primal, *map(compat.replace_subfun, rules, (forward, backward))),
+        "subfuns": (primal, *map(custom_calls.replace_subfun, rules, (forward, backward))),
         "out_trees": out_trees,
     }
 
@@ -133,7 +133,7 @@ def call_with_derivative(staged: Staged, args: Sequence[Any], differentiate: Cal
     return call(*staged.consts, *args)
 
 
-@compat.classic_custom_calls()
+@custom_calls.classic_custom_calls()
 def call_with_vjp(
     staged: Staged,
     args: Sequence[Any],
@@ -161,10 +161,10 @@ def call_with_vjp(
         given = [
             ad.zeros_like_aval(each.aval) if type(each) is SymbolicZero else each for each in cotangents[: len(outputs)]
         ]
-        [found], logs = compat.pull_back(pullback, given)
+        [found], logs = custom_calls.pull_back(pullback, given)
         return tuple(found.get(index) for index in range(len(jaxpr.invars))), logs
 
-    compat.define_vjp(call, forward, backward)
+    custom_calls.define_vjp(call, forward, backward)
     return call(*staged.consts, *args)
 
 

@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad
 
-from jaxtap._interpreter import compat, primitives
+from jaxtap._interpreter import compat, custom_calls, primitives
 from jaxtap._interpreter.compat import Jaxpr
 from jaxtap._interpreter.constructs import Construct, Kind
 from jaxtap._interpreter.core import stage
@@ -32,7 +32,7 @@ def as_classic(eqn: JaxprEqn, construct: Construct) -> JaxprEqn:
         options = {"policy": hijax.policy, "prevent_cse": hijax.params.get("prevent_cse", True)}
         return eqn.replace(primitive=primitives.REMAT, params={"jaxpr": body, "differentiated": False, **options})
     # A rule that is JAX's own must still pass for that, or the operations in it would be sites.
-    as_rule = (lambda rule: rule) if construct.has_user_rules else functools.wraps(compat.hijax_rule(hijax))
+    as_rule = (lambda rule: rule) if construct.has_user_rules else functools.wraps(custom_calls.hijax_rule(hijax))
     with_rules = _with_vjp if type(hijax) is compat.HiCustomVjp else _with_jvp
     return as_custom_call(eqn, body, lambda fn: with_rules(fn, hijax, as_rule))
 
@@ -44,7 +44,7 @@ def as_custom_call(eqn: JaxprEqn, body: Jaxpr, with_rules: Callable[[Callable[..
     def results(*_: Any) -> list[Any]:  # Only their types count, since `body` takes this function's place.
         return _results_p.bind(avals=avals)
 
-    with compat.classic_custom_calls():
+    with custom_calls.classic_custom_calls():
         [call] = stage(with_rules(results), [atom.aval for atom in eqn.invars]).jaxpr.eqns
     return eqn.replace(primitive=call.primitive, params=call.params | {"call_jaxpr": compat.closed(body)})
 
@@ -69,7 +69,7 @@ def _with_jvp(fn: Callable[..., Any], hijax: Any, as_rule: Callable[..., Any]) -
 
 
 def _with_vjp(fn: Callable[..., Any], hijax: Any, as_rule: Callable[..., Any]) -> Any:
-    consts = compat.hijax_consts(hijax)
+    consts = custom_calls.hijax_consts(hijax)
 
     def forward(*primals: Any) -> tuple[list[Any], Any]:
         perturbed = hijax.in_tree.unflatten([False] * consts + [primal.perturbed for primal in primals[consts:]])
@@ -79,11 +79,11 @@ def _with_vjp(fn: Callable[..., Any], hijax: Any, as_rule: Callable[..., Any]) -
     @as_rule
     def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, Any]:
         residuals, perturbed_consts = saved
-        found, logs = compat.hijax_backward(hijax, residuals, _to_hijax(hijax.out_tree, cotangents))
+        found, logs = custom_calls.hijax_backward(hijax, residuals, _to_hijax(hijax.out_tree, cotangents))
         if perturbed_consts:  # JAX refuses this at once, but a search for what the rules close over must get this far.
             raise compat.CustomVJPException
         return tuple(_from_hijax(hijax.in_tree, found)), logs
 
     custom = jax.custom_vjp(fn)
-    compat.define_vjp(custom, forward, backward)
+    custom_calls.define_vjp(custom, forward, backward)
     return custom

@@ -7,7 +7,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 from jax.nn import softmax
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import compat, origins
 from jaxtap._interpreter.constructs import construct_of
 
 SELECT, STOP_GRADIENT, SUM = lax.select_n_p, lax.stop_gradient_p, lax.reduce_sum_p  # pyright: ignore[reportAttributeAccessIssue]
@@ -35,7 +35,7 @@ SORTING = frozenset({lax.sort_p, lax.top_k_p})
 
 def op_name(eqn: JaxprEqn) -> str:
     """The name of the jitted or custom function that an equation calls, else that of its primitive."""
-    if eqn.primitive is lax.div_p and compat.is_within(softmax, eqn):
+    if eqn.primitive is lax.div_p and origins.is_within(softmax, eqn):
         return "softmax"  # It may have no equation of its own.
     return construct_of(eqn).name
 

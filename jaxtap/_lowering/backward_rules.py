@@ -14,7 +14,7 @@ from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.interpreters import ad
 
 from jaxtap._errors import explain
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import custom_calls
 from jaxtap._interpreter.core import Staged, stage
 from jaxtap._interpreter.stripping import without
 from jaxtap._lowering.backward_taps import is_zero, reverse_mode_only
@@ -136,9 +136,9 @@ class CustomDerivative:
         )
         with hidden():
             guarded = tuple(reverse_mode_only(part, message) for part in operands)
-        with compat.classic_custom_calls():
+        with custom_calls.classic_custom_calls():
             call = jax.custom_vjp(lambda values, rule_consts: run(*values))
-            compat.define_vjp(call, forward, backward)
+            custom_calls.define_vjp(call, forward, backward)
             return call(guarded, closure)
 
     def _apply_rule(
@@ -152,7 +152,7 @@ class CustomDerivative:
             # Only now, since a rule may exist because JAX cannot take the default derivative.
             with with_role("recomputed"), interpreting():
                 _, pull = jax.vjp(lambda *both: run(*both, rest)[0], inputs, weights)
-                found, logged = compat.pull_back(pull, _cotangents(given, outputs))
+                found, logged = custom_calls.pull_back(pull, _cotangents(given, outputs))
             logs.update(logged)
             return list(map(_adjoint, [*found[0], *found[1]], [*inputs, *weights]))
 

@@ -8,7 +8,7 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import custom_calls
 from jaxtap._sites.trees import is_inexact
 
 # An identity on tangents that can be transposed but not run. JAX's own error for `custom_vjp` names no remedy.
@@ -37,7 +37,7 @@ def is_zero(cotangent: Any) -> bool:
     return type(cotangent) is SymbolicZero
 
 
-@compat.classic_custom_calls()
+@custom_calls.classic_custom_calls()
 def tap_backward(
     leaves: Sequence[Any], context: Any, on_adjoint: Callable[[dict[int, Any], Any], dict[int, Any]], message: str
 ) -> list[Any]:

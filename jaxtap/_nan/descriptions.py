@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import compat, origins
 from jaxtap._interpreter.backflow import Backflow
 from jaxtap._interpreter.constructs import Construct, Kind, construct_of, kind_of
 from jaxtap._interpreter.core import Position
@@ -39,7 +39,7 @@ class _Entry:
     @property
     def signature(self) -> Hashable:
         """What an equation shares with its recomputation, and not with its derivative."""
-        return self.expression, tuple(compat.frames(self.eqn)), self.eqn.primitive, self.repeat
+        return self.expression, tuple(origins.frames(self.eqn)), self.eqn.primitive, self.repeat
 
 
 class _Reader(enum.IntEnum):
@@ -106,7 +106,7 @@ class Descriptions:
         """The function that the user called, and whether the equation is part of its derivative instead."""
         entry = self._entries[position]
         # All that a `custom_vjp` rule runs has the traceback of the function's call.
-        is_rule = compat.is_within(jax.custom_vjp.__call__, entry.call)
+        is_rule = origins.is_within(jax.custom_vjp.__call__, entry.call)
         primal = self._first.get(entry.expression) if self.is_backward(position) and not is_rule else None
         named = primal or entry
         return named.eqn.primitive.name if construct_of(named.call).is_inline else op_name(named.call), bool(primal)
@@ -127,7 +127,7 @@ class Descriptions:
         runs: dict[Position, tuple[Hashable, Counter[Any]]] = {}  # For each body: its last expression's primitives.
         for position, eqn, _, enclosure in walk(jaxpr):
             parent = self._entries.get(position[:-2])
-            call, expression = eqn, tuple(frame for frame in compat.frames(eqn) if not self._is_jax(frame[0]))
+            call, expression = eqn, tuple(frame for frame in origins.frames(eqn) if not self._is_jax(frame[0]))
             # `pmap` is a `jit` of JAX's around a `shard_map` of the user's function.
             if (
                 not expression

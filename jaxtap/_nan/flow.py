@@ -15,7 +15,7 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter import compat, primitives
+from jaxtap._interpreter import compat, origins, primitives
 from jaxtap._interpreter.core import bind
 from jaxtap._reducers.operands import settled
 
@@ -97,7 +97,7 @@ def first_index(mask: np.ndarray, eqn: JaxprEqn, result: int, following: Sequenc
     """
     var = eqn.outvars[result]
     for each in following:
-        if list(each.invars) != [var] or compat.frames(each) != compat.frames(eqn):
+        if list(each.invars) != [var] or origins.frames(each) != origins.frames(eqn):
             break
         if each.primitive is primitives.TRANSPOSE:
             mask = mask.transpose(each.params["permutation"])

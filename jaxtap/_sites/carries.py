@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import compat, origins
 from jaxtap._interpreter.constructs import Kind, construct_of
 from jaxtap._sites.trees import Template, cut
 
@@ -47,7 +47,7 @@ def _wrapper_keys(loop: JaxprEqn, kind: Kind) -> list[Key]:
     """The way from the loop's carry to the user's."""
     keys = {compat.code_of(fn, *inner): key for (each, fn, inner), key in _wrappers.items() if each is kind}
     # A wrapper counts only if it made the call itself; further out it merely runs the user's code.
-    callers = compat.callers(loop)[: len(list(compat.jax_callers(loop))) + 1]
+    callers = origins.callers(loop)[: len(list(origins.jax_callers(loop))) + 1]
     return [keys[code] for code in callers if code in keys]
 
 
@@ -70,9 +70,9 @@ def user_carry(loop: JaxprEqn) -> tuple[list[int], Template]:
     wrapper, size = _wrapper_keys(loop, construct.kind), construct.carried
     paths = compat.result_paths(construct.bodies[0])[:size]
     if not paths or not all(path.startswith("result") for path in paths):  # A transformation has lost them.
-        counters = int(wrapper[0]) if compat.is_within(jax.lax.fori_loop, loop) else 0
+        counters = int(wrapper[0]) if origins.is_within(jax.lax.fori_loop, loop) else 0
         return cut(tuple(range(counters, size)), lambda _: True)
-    if any(f"{os.sep}nnx{os.sep}" in code.co_filename for code in compat.callers(loop)):
+    if any(f"{os.sep}nnx{os.sep}" in code.co_filename for code in origins.callers(loop)):
         paths = [path.replace(".states[0]", "") for path in paths]  # How NNX wraps a module's state.
     prefix = [0, *wrapper] if construct.kind is Kind.SCAN else wrapper
     keyed = [(_keys(path), index) for index, path in enumerate(paths)]

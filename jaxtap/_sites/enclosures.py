@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import compat, origins
 from jaxtap._interpreter.compat import Jaxpr, OpenJaxpr
 from jaxtap._interpreter.constructs import LOOPS, Axis, Construct, Kind, construct_of, kind_of
 from jaxtap._interpreter.core import Position, last_uses
@@ -152,7 +152,7 @@ def is_recomputation(entry: Any) -> bool:
 
 def _is_library_scope(entry: Any, eqn: JaxprEqn, is_innermost: bool) -> bool:
     """Whether JAX or Equinox opened a scope for its own purposes."""
-    is_einsum = is_innermost and compat.is_within(jnp.einsum, eqn)
+    is_einsum = is_innermost and origins.is_within(jnp.einsum, eqn)
     return is_einsum or is_recomputation(entry) or entry.name.startswith("eqx.")
 
 
@@ -206,15 +206,15 @@ def _restore_hoisted(eqns: Sequence[JaxprEqn], index: int, enclosures: list[Encl
     scope in the loop would pass for a whole scope outside.
     """
     scan = enclosures[index]
-    root = compat.callers(eqns[index])[-1:]
+    root = origins.callers(eqns[index])[-1:]
     for before in reversed(range(index)):
         eqn = eqns[before]
         has_own_pass = len(enclosures[before].passes) > len(outer.passes)
-        if has_own_pass or eqn.primitive is record_p or compat.callers(eqn)[-1:] == root:
+        if has_own_pass or eqn.primitive is record_p or origins.callers(eqn)[-1:] == root:
             return
         if not is_mark(eqn):
             enclosures[before] = scan.under(eqn.source_info.name_stack.stack, eqn)
 
 
 def is_loop_site(eqn: JaxprEqn) -> bool:
-    return kind_of(eqn) in LOOPS and not compat.is_from_numerics(eqn)
+    return kind_of(eqn) in LOOPS and not origins.is_from_numerics(eqn)

@@ -23,7 +23,7 @@ from typing import Any
 
 import jax
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import compat, custom_calls, origins
 from jaxtap._interpreter.rule_traces import RuleTraces, collecting
 from jaxtap._sites import kept_values, session
 
@@ -54,7 +54,7 @@ def with_timely_rule(original: Callable[..., Any], *, attribute: str) -> Callabl
 
     def call(custom: Any, *args: Any, **kwargs: Any) -> Any:
         rule = getattr(custom, attribute)
-        if rule is None or not session.is_running_user_code() or compat.is_plain_jax_function(rule):
+        if rule is None or not session.is_running_user_code() or origins.is_plain_jax_function(rule):
             return original(custom, *args, **kwargs)
         waiting, draws = _state("waiting rules"), _state("draws")
         own, first_rule, first_draw = _Waiting(rule), len(waiting), len(draws)
@@ -62,9 +62,9 @@ def with_timely_rule(original: Callable[..., Any], *, attribute: str) -> Callabl
         vars(twin).update(vars(custom), **{attribute: _with_variables(rule, own.variables)})
         # The hijax forms keep no trace of a rule. Under a differentiation the annotator would make them classic anyway.
         will_run = session.sessions()[-1].needs.derivatives or compat.is_differentiating()
-        is_classic = will_run and compat.has_classic_form(custom)
+        is_classic = will_run and custom_calls.has_classic_form(custom)
         with collecting() as traces:
-            result = (compat.call_as_classic if is_classic else original)(twin, *args, **kwargs)
+            result = (custom_calls.call_as_classic if is_classic else original)(twin, *args, **kwargs)
         for inner in waiting[first_rule:]:  # The rule replaces the function, and with it the calls in that.
             inner.traces = None
         # For data or a frozen layer JAX does not run the rule, and what that changes must not reach the rest.

@@ -9,7 +9,7 @@ from types import CodeType
 
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import origins
 
 _FRAMEWORKS = ("jax", "jaxtap", "flax", "optax", "equinox", "haiku")
 
@@ -29,7 +29,7 @@ def _line(code: CodeType, offset: int, with_column: bool) -> str:
 def user_line(eqn: JaxprEqn, outside: Sequence[str] = _FRAMEWORKS, *, with_column: bool = False) -> str:
     """The innermost file, line and function that belongs neither to Python nor to those packages. Else empty."""
     excluded, python = directories(outside), os.path.dirname(os.__file__)
-    for code, offset in compat.frames(eqn):
+    for code, offset in origins.frames(eqn):
         if not code.co_filename.startswith(excluded) and os.path.dirname(code.co_filename) != python:
             return _line(code, offset, with_column)
     return ""

@@ -2,7 +2,7 @@
 
 import difflib
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import origins
 from jaxtap._interpreter.compat import Jaxpr
 from jaxtap._interpreter.primitives import op_name
 from jaxtap._paths import unnumbered
@@ -18,8 +18,8 @@ def _names(jaxpr: Jaxpr) -> set[str]:
         if marks.is_mark(eqn) or enclosure.hidden or enclosure.transposes or enclosure.in_jax_function:
             continue
         # Of JAX's own functions, the outermost is the one that the user called.
-        outermost = max(len(list(compat.jax_callers(eqn))) - 1, 0)
-        names.update(f"{code.co_name}()" for code in compat.callers(eqn)[outermost:] if code.co_name.isidentifier())
+        outermost = max(len(list(origins.jax_callers(eqn))) - 1, 0)
+        names.update(f"{code.co_name}()" for code in origins.callers(eqn)[outermost:] if code.co_name.isidentifier())
         if construct.is_jax_function:
             names.add(f"{construct.name}()")
         if not construct.is_inline:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import origins
 from jaxtap._sites import session
 from jaxtap._sites.late_binding import releasing_rules
 
@@ -37,7 +37,7 @@ class SessionCache:
         sessions = session.sessions()
         if not sessions:
             return self._cache(fun, *args, **kwargs)
-        if compat.is_plain_jax_function(fun) and not (sessions[-1].needs.calls or sessions[-1].needs.ops):
+        if origins.is_plain_jax_function(fun) and not (sessions[-1].needs.calls or sessions[-1].needs.ops):
             with session.tracing_jax_function():
                 return self._cache(fun, *args, **kwargs)
         with releasing_rules():

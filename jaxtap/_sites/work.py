@@ -7,7 +7,7 @@ import fnmatch
 
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter import compat
+from jaxtap._interpreter import compat, origins
 from jaxtap._interpreter.compat import Jaxpr
 from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, construct_of, equations_within
 from jaxtap._interpreter.effect import tap_effect
@@ -25,7 +25,7 @@ def site_of(eqn: JaxprEqn, construct: Construct, enclosure: Enclosure, needs: Ne
     if construct.kind is Kind.TAG:
         return Call("tag", construct.name)
     if construct.kind in LOOPS:
-        is_within_jax = compat.is_from_numerics(eqn)
+        is_within_jax = origins.is_from_numerics(eqn)
         if needs.jax_loops or not is_within_jax:
             return Call("loop", construct.name, is_unlisted=is_within_jax)
     if not needs.ops or enclosure.in_jax_function or marks.is_mark(eqn) or not eqn.outvars or construct.is_inline:
@@ -62,7 +62,9 @@ class Work:
         jaxpr = compat.opened(jaxpr)
         key = id(jaxpr), markable
         if key not in self._known:
-            outer = Enclosure(marked=not markable, in_jax_function=compat.is_jax_function(jaxpr) and not self.needs.ops)
+            outer = Enclosure(
+                marked=not markable, in_jax_function=origins.is_jax_function(jaxpr) and not self.needs.ops
+            )
             self._known[key] = any(map(self._is_at, jaxpr.eqns, locate(jaxpr, outer)))
         return self._known[key]
 
