@@ -21,12 +21,15 @@ from jaxtap._interpreter.compat import IS_0_10, HiCustomVjp
 
 def hijax_rule(primitive: Any) -> Callable[..., Any]:
     """The JVP rule or the backward rule of a custom function's hijax form."""
-    return primitive.bwd if type(primitive) is HiCustomVjp else primitive.jvp_rule
+    if type(primitive) is HiCustomVjp:
+        return primitive.bwd
+    return primitive.params.get("jvp_fun") or primitive.jvp_rule  # 0.11 has the first.
 
 
 def hijax_consts(primitive: Any) -> int:
     """How many of the operands of a custom function's hijax form are values that the function closes over."""
-    return 0 if IS_0_10 else len(jax.tree.leaves(primitive.in_avals[0]))
+    takes_none = IS_0_10 or "jvp_fun" in primitive.params  # Nor does the `custom_jvp` of 0.11.
+    return 0 if takes_none else len(jax.tree.leaves(primitive.in_avals[0]))
 
 
 def replace_subfun(subfun: Any, fn: Callable[..., Any]) -> Any:
