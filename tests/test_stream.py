@@ -732,3 +732,12 @@ def test_a_branch_under_a_vmap_over_an_explicit_axis(log, loop):
     with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Explicit,))):
         jax.jit(jax.vmap(fn))(jax.device_put(XS, P("data")))
     same(log.values(), np.maximum(2 * XS, 0)[None])
+
+
+def test_an_adjoint_says_which_lanes_ran_it_when_both_branches_have_a_site(log):
+    step = lambda x: lax.cond(x > 0, lambda: tap(2 * x, "up"), lambda: tap(3 * x, "down"))
+    fn = jaxtap.stream(lambda x: counted(step, x, 2), log, where=["up", "down"], capture="adjoints")
+    jax.vmap(jax.grad(fn))(jnp.array([1.0, -1.0]))
+    for path, ran, rows in (("up", [True, False], [[1.0, 0], [2, 0]]), ("down", [False, True], [[0, 1.0], [0, 3]])):
+        assert [(event.step, event.ran.tolist()) for event in log.of("adjoints", path)] == [((1,), ran), ((0,), ran)]
+        same(log.values("adjoints", path), np.array(rows))

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import ShapedArray
+from jax.core import ShapedArray, Tracer
 from jax.extend.core import JaxprEqn, Literal, Var
 from jax.sharding import Mesh, NamedSharding
 
@@ -99,7 +99,8 @@ def _needs_devices(eqn: JaxprEqn) -> bool:
 
 
 def _mesh_among(values: Iterable[Any]) -> Mesh | None:
-    arrays = (value for value in values if isinstance(value, compat.DeviceArray))
+    concrete = (value.to_concrete_value() if isinstance(value, Tracer) else value for value in values)
+    arrays = (value for value in concrete if isinstance(value, compat.DeviceArray))
     meshes = (array.sharding.mesh for array in arrays if isinstance(array.sharding, NamedSharding))
     return next((mesh for mesh in meshes if isinstance(mesh, Mesh) and mesh.explicit_axes), None)
 

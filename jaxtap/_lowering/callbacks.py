@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -112,11 +113,19 @@ class Streamer(Lowering):
         mark = value.mark.keep(value.mark.gated)
         leaves, guards, _ = mark.split(operands)
 
+        # The branches of a `cond` share the places for what they save, and under a later `vmap` each runs on all lanes.
+        # So a lane may bring what another branch saved, and only this number shows that it ran the site.
+        seal = np.int32(zlib.crc32(str(item).encode()) >> 2 | 1 << 30)
+
         def on_adjoint(adjoints: dict[int, Any], saved: Any) -> dict[int, Any]:
-            context, guards = saved
+            context, seals = saved
             reached = sorted(adjoints)
             layout = LeafLayout(dataclasses.replace(value, mark=mark.keep(reached)), item.layouts[0].levels)
             with hidden():
+                guards = [each == seal for each in seals]
+                if guards:
+                    ran = functools.reduce(jnp.logical_and, map(jnp.any, guards))
+                    context = context._replace(steps=tuple(lane_max(jnp.where(ran, i, 0)) for i in context.steps))
                 row, is_due = self._row(item, layout, [*map(adjoints.get, reached), *guards], context, channel)
                 if self._may_wait(is_due, context):
                     wait = Wait(len(context.steps), self.delivery.buffer, may_be_empty=is_due is not True)
@@ -130,7 +139,8 @@ class Streamer(Lowering):
             "Pass capture=('intermediates', 'carries') to stream, or put the jvp inside the streamed function."
         )
         with hidden():
-            return [*tap_backward(leaves, (frame.context, guards), on_adjoint, message), *guards]
+            seals = [jnp.where(guard, seal, np.int32(0)) for guard in guards]
+            return [*tap_backward(leaves, (frame.context, seals), on_adjoint, message), *guards]
 
     def _row(
         self, item: Item, layout: LeafLayout, operands: Sequence[Any], context: Context, channel: Channel
@@ -156,8 +166,7 @@ class Streamer(Lowering):
             passes = ran if self.delivery.when is None else ran & self._passes(item, by_lane, sum(levels), context)
             conditions.append(lane_max(jnp.any(passes)))
         if steps and self.delivery.every not in (None, 1):
-            # In a backward pass, the lanes that took another branch have zero for the step.
-            conditions.append(lane_max(steps[-1]) % self.delivery.every == 0)
+            conditions.append(steps[-1] % self.delivery.every == 0)
         is_due = functools.reduce(jnp.logical_and, conditions) if conditions else True
 
         def as_row(leaf: Any) -> Any:
