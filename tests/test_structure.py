@@ -60,6 +60,10 @@ def test_only_two_files_know_a_primitive():
     assert files == {"constructs.py", "primitives.py"}
 
 
+def test_only_compat_imports_from_the_private_part_of_jax():
+    assert {file.name for file in PACKAGE.rglob("*.py") if "jax._src" in file.read_text()} == {"compat.py"}
+
+
 def test_taps_pickled_by_the_first_release_still_load():
     taps = pickle.loads((pathlib.Path(__file__).parent / "data" / "taps_0.1.pickle").read_bytes())
     assert isinstance(taps, jaxtap.Taps)

@@ -1,7 +1,5 @@
 """JAX's private names, and what differs between its releases.
 
-Those about custom derivatives are in `custom_calls.py`, and those about source code in `origins.py`.
-
 Each name is imported, never compared as text, so a rename in JAX is an error here and not a wrong result elsewhere.
 Branches detect features. Each one marked "0.10" can go when jaxtap stops supporting that release.
 """
@@ -46,6 +44,7 @@ from jax._src.interpreters.ad import JVPTrace, LinearizeTrace, LinearizeTracer, 
 from jax._src.lax.control_flow import solves
 from jax._src.lax.control_flow.loops import _scan_known_hoisting, _scan_partial_eval_custom
 from jax._src.source_info_util import Transform
+from jax._src.traceback_util import api_boundary
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Literal, Var
 
@@ -62,6 +61,7 @@ DebugEffect = debugging.DebugEffect
 ordered_io_effect = callback._OrderedIOEffect
 canonicalize_value = dtypes.canonicalize_value
 DeviceArray = array.ArrayImpl
+API_BOUNDARY = api_boundary(abs).__code__
 JitFunction = type(jax.jit(abs))
 PYTREE_FUNCTIONS = tree_util._registry  # By class: the functions that flatten and unflatten it.
 
@@ -71,6 +71,9 @@ hijax_p, shard_map_p, custom_vmap_p = hijax.call_hi_primitive_p, shard_map.shard
 HiRemat, HiName, HiCustomVjp = ad_checkpoint.RematTraced, ad_checkpoint.CheckpointName, hijax.CustomVJPTraced
 IS_0_10 = not hasattr(config, "custom_jvp3")
 HiCustomJvp = None if IS_0_10 else hijax.CustomJVPTraced
+HiVjpFunction = hijax.custom_vjp3  # In 0.10, `jax_custom_vjp3` makes `custom_vjp` return this class.
+VJP_FLAG = config.custom_vjp3
+CUSTOM_FLAGS = (VJP_FLAG,) if IS_0_10 else (VJP_FLAG, config.custom_jvp3)
 HiRoot = None if hasattr(solves, "_custom_root") else solves.CustomRoot
 _INLINE = (True,) if IS_0_10 else (True, jax.Inline.JAX_EARLY, jax.Inline.JAX_LATE)
 INLINE_AT_ONCE: Any = True if IS_0_10 else jax.Inline.JAX_EARLY
@@ -86,7 +89,7 @@ CUSTOM_VJP_CALLS = (partial_eval.DynamicJaxprTrace, "process_custom_vjp_call")
 KEEPING_RULE_TRACES = (partial_eval, "_memoize")  # And they call this for the function that traces a rule.
 # A linear solve that is not symmetric calls this to transpose the user's operator.
 TRANSPOSED_OPERATOR = (solves, "_transpose_one_output")
-HIJAX_VJP_CALLS = (hijax.custom_vjp3, "__call__")  # In 0.10, `jax_custom_vjp3` makes `custom_vjp` return this class.
+HIJAX_VJP_CALLS = (HiVjpFunction, "__call__")
 # JAX's caches of traces. Each takes the traced function first, and keeps its entries for as long as that lives.
 TRACE_CACHES = ((partial_eval, "trace_to_jaxpr"), (pjit, "_infer_params_cached"), (ad_checkpoint, "_trace_to_jaxpr"))
 _jit_cache: Any = pjit._infer_params_cached
@@ -437,3 +440,21 @@ def release_effects_after_use(trace: Any) -> None:
     """A partial evaluation holds on to the operands of effects, and `jax.checking_leaks` takes that for a leak."""
     if config.check_tracer_leaks.value and type(trace.effect_handles) is list:
         trace.effect_handles = _ReadOnce(trace.effect_handles)
+
+
+# Tracebacks.
+
+
+@contextlib.contextmanager
+def own_tracebacks() -> Iterator[None]:
+    """Lets new equations have tracebacks of their own. While JAX evaluates an equation, they all get that one's."""
+    state = source_info._source_info_context
+    previous, state.context = state.context, source_info.SourceInfo(None, state.context.name_stack)
+    try:
+        yield
+    finally:
+        state.context = previous
+
+
+def current_traceback() -> Any:
+    return source_info.current().traceback

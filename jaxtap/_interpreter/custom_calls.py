@@ -1,4 +1,4 @@
-"""How each release of JAX calls a function with a custom derivative, and its rules. It uses JAX's private names."""
+"""How each release of JAX calls a function with a custom derivative, and its rules."""
 
 # pyright: reportPrivateImportUsage=false, reportAttributeAccessIssue=false, reportCallIssue=false
 
@@ -6,17 +6,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import (
-    config,
-    hijax,
-)
 from jax.extend import linear_util
 
-from jaxtap._interpreter.compat import IS_0_10, HiCustomVjp
+from jaxtap._interpreter.compat import CUSTOM_FLAGS, IS_0_10, VJP_FLAG, HiCustomVjp, HiVjpFunction
 
 
 def hijax_rule(primitive: Any) -> Callable[..., Any]:
@@ -66,16 +62,23 @@ def hijax_backward(primitive: Any, residuals: Any, cotangents: Any) -> tuple[Any
 
 
 @contextlib.contextmanager
+def _setting(flags: Sequence[Any], value: bool) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for flag in flags:
+            stack.enter_context(flag(value))
+        yield
+
+
+@contextlib.contextmanager
 def classic_custom_calls() -> Iterator[None]:
     """Makes `custom_jvp` and `custom_vjp` bind their own primitives, whatever JAX's flags say.
 
     jaxtap's own rules need that, since in 0.10 the hijax form of `custom_vjp` lacks symbolic zeros within a `remat`.
     """
-    with config.custom_vjp3(False), contextlib.nullcontext() if IS_0_10 else config.custom_jvp3(False):
+    with _setting(CUSTOM_FLAGS, False):
         yield
 
 
-_CUSTOM_FLAGS = (config.custom_vjp3,) if IS_0_10 else (config.custom_vjp3, config.custom_jvp3)
 _CALL_JVP, _CALL_VJP = jax.custom_jvp.__call__, jax.custom_vjp.__call__
 
 
@@ -86,8 +89,8 @@ def has_classic_form(custom: Any) -> bool:
 
 def call_as_classic(custom: Any, *args: Any, **kwargs: Any) -> Any:
     """Calls a copy of a custom function, which it may change, as if the hijax flags were off for that call alone."""
-    flags = [flag for flag in _CUSTOM_FLAGS if flag.value]
-    if isinstance(custom, hijax.custom_vjp3):  # 0.10
+    flags = [flag for flag in CUSTOM_FLAGS if flag.value]
+    if isinstance(custom, HiVjpFunction):  # 0.10
         with classic_custom_calls():
             made, custom = custom, jax.custom_vjp(custom.f, tuple(sorted(custom.static_argnums)))
         custom.defvjp(made.fwd, made.bwd, symbolic_zeros=made.symz)
@@ -98,12 +101,10 @@ def call_as_classic(custom: Any, *args: Any, **kwargs: Any) -> Any:
 
     @functools.wraps(function)
     def with_flags(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for flag in flags:
-                stack.enter_context(flag(True))
+        with _setting(flags, True):
             return function(*args, **kwargs)
 
     # The classic `optimize_remat` has no second derivative, and the other has.
-    vars(custom).update(fun=with_flags, **({"optimize_remat": False} if config.custom_vjp3 in flags else {}))
+    vars(custom).update(fun=with_flags, **({"optimize_remat": False} if VJP_FLAG in flags else {}))
     with classic_custom_calls():
         return call(custom, *args, **kwargs)

@@ -1,10 +1,9 @@
-"""Which code an equation, a jaxpr or a function comes from: JAX's own or the user's. It uses JAX's private names."""
+"""Which code an equation, a jaxpr or a function comes from: JAX's own or the user's."""
 
 # pyright: reportPrivateImportUsage=false, reportAttributeAccessIssue=false, reportCallIssue=false
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import os
@@ -13,12 +12,10 @@ from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 import jax
-from jax._src import source_info_util as source_info
-from jax._src.traceback_util import api_boundary
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter.compat import Jaxpr, code_of, opened
+from jaxtap._interpreter.compat import API_BOUNDARY, Jaxpr, code_of, opened
 
 _JAX_SOURCE = os.path.join(os.path.dirname(jax.__file__), "_src", "")
 
@@ -35,24 +32,8 @@ _CONTROL_FLOW = _sources(os.path.join("lax", "control_flow"))
 _NUMERICS = _sources("numpy", "scipy", "random", "third_party", "nn")
 _CALLED_BY_NAME = _NUMERICS + _sources("ops", "image", "cudnn")
 _FUNCTIONS = _CALLED_BY_NAME + _sources("lax")
-_API_BOUNDARY = api_boundary(abs).__code__
 
 source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
-
-
-@contextlib.contextmanager
-def own_tracebacks() -> Iterator[None]:
-    """Lets new equations have tracebacks of their own. While JAX evaluates an equation, they all get that one's."""
-    state = source_info._source_info_context
-    previous, state.context = state.context, source_info.SourceInfo(None, state.context.name_stack)
-    try:
-        yield
-    finally:
-        state.context = previous
-
-
-def current_traceback() -> Any:
-    return source_info.current().traceback
 
 
 def callers(eqn: JaxprEqn) -> list[CodeType]:
@@ -88,7 +69,7 @@ def is_internal_call(code: CodeType, caller: FrameType | None) -> bool:
     """Whether a call is one of JAX's machinery by JAX itself. Those of its numerical functions never are."""
     if not code.co_filename.startswith(_JAX_SOURCE) or code.co_filename.startswith(_CALLED_BY_NAME):
         return False
-    while caller is not None and caller.f_code is _API_BOUNDARY:
+    while caller is not None and caller.f_code is API_BOUNDARY:
         caller = caller.f_back
     return caller is not None and caller.f_code.co_filename.startswith(_JAX_SOURCE)
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxtap._errors import explain
-from jaxtap._interpreter import compat, origins
+from jaxtap._interpreter import compat
 from jaxtap._interpreter.constructs import LOOPS, Axis, Kind
 from jaxtap._interpreter.core import Context
 from jaxtap._interpreter.primitives import cast_weakly
@@ -125,7 +125,7 @@ class _Change:
         lanes = mark.lanes[: len(leaves)]
         old = list(map(lanes_first, leaves, lanes))
         # What an edit computes gets a path component of its own, so that it renumbers no site of the model.
-        with jax.named_scope(Label("edit", Call("group", "edit"), "unmarked")), origins.own_tracebacks():
+        with jax.named_scope(Label("edit", Call("group", "edit"), "unmarked")), compat.own_tracebacks():
             new = self._mapped(mark, old) if callable(self.change) else self._replaced(mark, old, steps, replacement)
         return list(map(lanes_back, new, lanes))
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxtap._interpreter import compat, origins
+from jaxtap._interpreter import compat
 from jaxtap._sites.labels import Call
 
 
@@ -126,7 +126,7 @@ def running_user_code(custom_function: str | None = None) -> Iterator[None]:
     if _thread.sessions:
         needs = _thread.sessions[-1].needs
         wanted = _Wanted(needs, custom_function if needs.ops or needs.calls else None)
-    with _wanted(wanted), origins.own_tracebacks():
+    with _wanted(wanted), compat.own_tracebacks():
         yield
 
 

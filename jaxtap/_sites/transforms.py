@@ -19,7 +19,7 @@ import jax
 from jax.extend import linear_util
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter import compat, origins
+from jaxtap._interpreter import compat
 from jaxtap._interpreter.compat import OpenJaxpr
 from jaxtap._interpreter.core import Environment, Frame, Value, bind, replaced, stage
 from jaxtap._interpreter.effect import tap_effect
@@ -42,7 +42,7 @@ class _Replay(Annotator):
     def __init__(self, needs: session.Needs) -> None:
         work = Work.for_program(needs, tracks_lanes=True, wraps_rules=True)
         super().__init__(work, Enclosure(custom_call=session.custom_function()))
-        self.caller = origins.current_traceback()
+        self.caller = compat.current_traceback()
         self._jitted: dict[Hashable, Callable[..., list[Value]]] = {}
 
     def plain(self, eqn: JaxprEqn, args: list[Value]) -> list[Value]:
@@ -79,7 +79,7 @@ def _marked_first(fn: Callable[..., Any], *args: Any, is_batching: bool = False)
         # An NNX variable belongs to the trace in which it was unflattened, so that is done once more in this one.
         # A custom rule may close over a mapped array and outlive the `vmap`, and only a variable has a successor.
         own_args = jax.tree.map(compat.staged_if_batched if is_batching else lambda leaf: leaf, args)
-        with origins.own_tracebacks():
+        with compat.own_tracebacks():
             return cut(fn(*own_args), compat.is_made_by_running_trace)
 
     program = stage(traced, [])
