@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import first_devices, make_mesh
 from flax import nnx
 
 import jaxtap
@@ -109,7 +110,7 @@ def test_a_replacement_takes_the_explicit_sharding_of_its_site():
         return jax.lax.scan(lambda h, _: (tap(2 * h, "doubled"), None), x, length=2)[0].sum()
 
     rows = {"doubled": np.ones((2, 2), np.float32)}
-    with jax.set_mesh(jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
+    with jax.set_mesh(make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
         x = jax.device_put(X, jax.P("data"))
         assert jax.jit(jaxtap.patch(loss, intermediates=rows))(x) == 2
         assert jax.jit(jax.grad(jaxtap.patch(loss, adjoints=rows)))(x).tolist() == [2, 2]
@@ -193,7 +194,7 @@ def test_a_replicated_value_in_shard_map_takes_a_replacement_and_must_stay_repli
     def local(w, x):
         return jax.lax.psum((tap(2 * w, "scale") * x).sum(), "data")
 
-    mesh = jax.sharding.Mesh(jax.devices()[:2], ["data"])
+    mesh = jax.sharding.Mesh(first_devices(2), ["data"])
     loss = jax.shard_map(local, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
     assert jaxtap.patch(loss, intermediates={"scale": jnp.full(2, 10.0)})(jnp.float32(1), X) == 30
     with pytest.raises(ValueError, match=r"'scale' varies over \['data'\]"):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import first_devices
 from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 from models import MLP, XS, Affine, Mlp, W, X, assert_close, checking_leaks, compilations, energy, layer, mlp_answer
@@ -47,7 +48,7 @@ def test_args_are_those_of_the_wrapper_with_modules_and_python_values():
 
 def test_args_reach_into_a_shard_map():
     rows = PartitionSpec("data")
-    mapped = jax.shard_map(lambda x: tap(x, "x"), mesh=Mesh(jax.devices(), ["data"]), in_specs=rows, out_specs=rows)
+    mapped = jax.shard_map(lambda x: tap(x, "x"), mesh=Mesh(first_devices(4), ["data"]), in_specs=rows, out_specs=rows)
     _, taps = jaxtap.transform(jax.jit(lambda x, scale: mapped(x)), reduce=lambda x, args: args[1] * x.sum())(XS, 3.0)
     assert_close(taps.intermediates["x"], 3 * XS.sum((1, 2)))
 

@@ -19,6 +19,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+from devices import make_mesh
 from handmade import taps_of
 
 import jaxtap
@@ -195,7 +196,7 @@ def test_the_tensors_open_without_jaxtap(file):
 
 def test_arrays_are_saved_by_value_however_they_lie_in_memory(file):
     grid = np.arange(8, dtype=np.float32).reshape(4, 2)
-    sharded = jax.device_put(grid, jax.NamedSharding(jax.make_mesh((4,), ("x",)), jax.P("x")))
+    sharded = jax.device_put(grid, jax.NamedSharding(make_mesh((4,), ("x",)), jax.P("x")))
     values = [grid.T, grid[::2], np.broadcast_to(X, (3, 2)), grid.astype(">f4"), sharded, 2.5]
     jaxtap.save(file, taps_of(intermediates={"a": values}))
     assert same(jaxtap.load(file).intermediates["a"], [grid.T, grid[::2], np.tile(X, (3, 1)), grid, grid, 2.5])

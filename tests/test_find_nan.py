@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from devices import first_devices, make_mesh
 from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
@@ -427,14 +428,14 @@ def test_sharded_arrays(axis_type):
         h = lax.scan(lambda h, shift: (h + scoped("root", jnp.sqrt, x * w - shift), None), x, jnp.arange(3.0))[0]
         return (h[:, None] @ jnp.ones((1, 2))).max(1).sum()
 
-    mesh = jax.make_mesh((4,), ("d",), axis_types=(axis_type,))
+    mesh = make_mesh((4,), ("d",), axis_types=(axis_type,))
     with jax.set_mesh(mesh):
         x = jax.device_put(np.array([5, 1.5, 4, 3], np.float32), NamedSharding(mesh, P("d")))
         assert blame(find_nan(jax.jit(jax.grad(loss)))(1.0, x)) == ("forward", "root", (2,), "sqrt")
 
 
 def test_shard_map():
-    mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))
+    mesh = make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))
     root = jax.shard_map(lambda x: lax.psum(jnp.sqrt(x), "d"), mesh=mesh, in_specs=P("d"), out_specs=P())
     fn = jax.jit(lambda x: scoped("after", root, scoped("before", jnp.log, x)))
     assert blame(find_nan(fn)(jnp.array([2, 2, 0.5, 2]))) == ("forward", "after", (), "shard_map")
@@ -442,7 +443,7 @@ def test_shard_map():
 
 
 def test_pmap():
-    report = find_nan(jax.pmap(jnp.log))(X)
+    report = find_nan(jax.pmap(jnp.log, devices=first_devices(4)))(X)
     assert (report.operation, report.source) == ("shard_map", "")
 
 

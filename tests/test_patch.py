@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from flax import nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
@@ -316,7 +317,7 @@ def test_a_replacement_has_the_axes_of_vmaps_and_loops_outermost_first():
 
 
 def test_shards_are_edited_by_function_and_by_rows():
-    mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))
+    mesh = make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))
     fn = jax.shard_map(lambda x: lax.psum((tap(x, "x") * x).sum(), "d"), mesh=mesh, in_specs=P("d"), out_specs=P())
     same_with_gradients(patch(fn, intermediates={"x": jnp.sin}), lambda x: jnp.sin(x) @ x, XS)
     same_with_gradients(lambda x, rows: patch(fn, intermediates={"x": rows[:, None]})(x), jnp.dot, XS, XS + 1)

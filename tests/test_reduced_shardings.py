@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from models import assert_close, normal
@@ -17,7 +18,7 @@ GRADIENTS = np.stack([2 * batch.T @ batch @ WEIGHTS for batch in BATCHES])
 
 @pytest.fixture
 def arguments():
-    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Explicit,))):
+    with jax.set_mesh(make_mesh((4,), ("data",), (AxisType.Explicit,))):
         yield jax.device_put(WEIGHTS, P(None, None, reduced={"data"})), jax.device_put(BATCHES, P(None, "data"))
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -210,7 +211,7 @@ def test_stats_in_one_pass_under_vmap_and_grad():
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 @pytest.mark.parametrize("spec", [P("a", None, "b"), P(("a", "b")), P(None, "a")])
 def test_stats_in_one_pass_gather_nothing(axis_type, spec):
-    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), axis_types=(axis_type,) * 2)):
+    with jax.set_mesh(make_mesh((2, 2), ("a", "b"), axis_types=(axis_type,) * 2)):
         x, keep = jax.device_put((MIDDLING, MIDDLING > -1), spec)
         assert one_pass.group_axis(x) is not None
         compiled = jax.jit(lambda x, keep: jaxtap.stats(x, mask=keep)).lower(x, keep).compile()
@@ -302,7 +303,7 @@ def test_strict_promotion():
     ],
 )
 def test_sharded_values_are_not_gathered(axis_type, spec):
-    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(axis_type,) * 2)
+    mesh = make_mesh((2, 2), ("a", "b"), axis_types=(axis_type,) * 2)
     poisoned = np.where(X.max() == X, np.nan, X)
     with jax.set_mesh(mesh):
         x, bad = jax.device_put((X, poisoned), NamedSharding(mesh, spec))
@@ -315,18 +316,18 @@ def test_sharded_values_are_not_gathered(axis_type, spec):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 def test_on_a_single_device(axis_type):
-    with jax.set_mesh(jax.make_mesh((1,), ("a",), axis_types=(axis_type,), devices=jax.devices()[:1])):
+    with jax.set_mesh(make_mesh((1,), ("a",), axis_types=(axis_type,))):
         close(everything(*jax.device_put((X, KEEP), P(None, "a"))), by_numpy(X, KEEP))
 
 
 def test_a_mask_may_be_sharded_otherwise_than_the_array():
-    mesh = jax.make_mesh((4,), ("a",), axis_types=(AxisType.Explicit,))
+    mesh = make_mesh((4,), ("a",), axis_types=(AxisType.Explicit,))
     x = jax.device_put(X, NamedSharding(mesh, P(None, None, "a")))
     close(everything(x, jax.device_put(KEEP, NamedSharding(mesh, P("a")))), by_numpy(X, KEEP))
 
 
 def test_reduced_and_unreduced_arrays():
-    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Explicit,) * 2)
+    mesh = make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Explicit,) * 2)
     rows = np.round(4 * X[:, 0]) / 8  # Their products and sums are exact.
     with jax.set_mesh(mesh):
         left, right = jax.device_put((rows, rows), (P("a", "b"), P("a")))
@@ -338,7 +339,7 @@ def test_reduced_and_unreduced_arrays():
 
 
 def test_reduced_and_unreduced_arrays_inside_shard_map():
-    mesh = jax.make_mesh((4,), ("a",), axis_types=(AxisType.Explicit,))
+    mesh = make_mesh((4,), ("a",), axis_types=(AxisType.Explicit,))
 
     @jax.shard_map(in_specs=(P("a"), P(reduced={"a"})), out_specs=(P(), P("a")))
     def per_shard(part, whole):
@@ -350,7 +351,7 @@ def test_reduced_and_unreduced_arrays_inside_shard_map():
 
 
 def test_inside_shard_map():
-    mesh = jax.make_mesh((4,), ("a",), axis_types=(AxisType.Auto,))
+    mesh = make_mesh((4,), ("a",), axis_types=(AxisType.Auto,))
 
     @jax.shard_map(mesh=mesh, in_specs=P("a"), out_specs=P("a"))
     def per_shard(x):

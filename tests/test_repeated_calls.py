@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import first_devices
 from flax import nnx
 from jax.extend.core import JaxprEqn
 from jax.sharding import Mesh, NamedSharding
@@ -149,7 +150,7 @@ def test_a_wrapper_sees_a_changed_global_exactly_when_jit_does(clear):
 
 def test_a_wrapper_runs_on_the_devices_of_the_current_mesh():
     tapped = jaxtap.transform(jax.jit(net))
-    for devices in (jax.devices()[:2], jax.devices()[2:]):
+    for devices in (first_devices(2), first_devices(4)[2:]):
         with jax.set_mesh(Mesh(np.array(devices), ("data",))):
             result, taps = tapped(jax.device_put(X, P("data")))
         assert result == 14
@@ -157,7 +158,7 @@ def test_a_wrapper_runs_on_the_devices_of_the_current_mesh():
 
 
 def test_a_jitted_function_keeps_its_donation_and_its_shardings():
-    sharding = NamedSharding(Mesh(np.array(jax.devices()), ("data",)), P("data"))
+    sharding = NamedSharding(Mesh(np.array(first_devices(4)), ("data",)), P("data"))
     step = jax.jit(lambda x: jaxtap.tap(x + 1, "next"), donate_argnums=0, out_shardings=sharding)
     tapped = jaxtap.transform(step, reduce=jaxtap.rms)
     for _ in range(2):

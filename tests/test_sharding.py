@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from models import MLP, W, assert_close, assert_taps, energy, layer, mlp_answer, mlp_loss, normal, zeros_added
@@ -18,9 +19,9 @@ import jaxtap
 from jaxtap import tap
 
 BATCH = normal(7, 8, 3)
-AUTO = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
-EXPLICIT = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
-GRID = jax.make_mesh((2, 2), ("rows", "columns"), (AxisType.Auto,) * 2)
+AUTO = make_mesh((4,), ("data",), (AxisType.Auto,))
+EXPLICIT = make_mesh((4,), ("data",), (AxisType.Explicit,))
+GRID = make_mesh((2, 2), ("rows", "columns"), (AxisType.Auto,) * 2)
 
 meshes = pytest.mark.parametrize("mesh", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 gradients = pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from jax.sharding import AxisType, PartitionSpec
 from models import XS, W, X, assert_close, energy, layer, zeros_added
 
@@ -87,7 +88,7 @@ def test_a_kept_row_is_differentiable():
 
 
 def test_kept_rows_stay_sharded():
-    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Explicit,))):
+    with jax.set_mesh(make_mesh((4,), ("data",), (AxisType.Explicit,))):
         x = jax.device_put(XS, PartitionSpec("data"))
         rows = jaxtap.transform(jax.jit(recurrent), steps=[1, 0])(x)[1].intermediates["layer"]
     assert rows.sharding.shard_shape(rows.shape) == (2, 1, 2, 3)

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
@@ -74,7 +75,7 @@ def count_to(limit):
 
 
 def mesh(shape=(4,), names=("d",)):
-    return jax.make_mesh(shape, names, axis_types=(AxisType.Auto,) * len(names))
+    return make_mesh(shape, names, axis_types=(AxisType.Auto,) * len(names))
 
 
 def test_an_event_outside_any_loop(log):
@@ -471,7 +472,7 @@ def test_shards_run_while_loops_of_their_own_lengths(log):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_sharded_program_sends_whole_arrays_once(log, axis_type):
-    devices = jax.make_mesh((4,), ("d",), axis_types=(axis_type,))
+    devices = make_mesh((4,), ("d",), axis_types=(axis_type,))
     x = jax.device_put(XS, NamedSharding(devices, P("d")))
     streamed = jaxtap.stream(lambda x: lax.scan(lambda h, _: (tap(2 * h, "h"), None), x, length=2)[0], log, where="h")
     with jax.set_mesh(devices):
@@ -649,7 +650,7 @@ def test_a_backward_step_has_one_conditional_with_grad_outside(log, options, aro
 
 
 def test_the_sites_in_a_shard_map_in_a_loop_share_a_conditional(log):
-    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
+    mesh = make_mesh((2,), ("data",), (AxisType.Auto,))
     step = jax.shard_map(lambda x: tap(tap(x + 1, "a") + 1, "b"), mesh=mesh, in_specs=P("data"), out_specs=P("data"))
     fn = jaxtap.stream(lambda x: counted(step, x, 4), log, where=["a", "b"], every=2)
     assert conditionals(fn, jnp.zeros(2)) == 1
@@ -665,7 +666,7 @@ def test_a_streamed_while_loop_has_its_second_derivative(log):
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 def test_a_shard_map_may_leave_two_axes_unmapped(kind):
-    mesh, stage = jax.make_mesh((2, 2, 1), ("stage", "data", "model"), (kind,) * 3), jax.sharding.PartitionSpec("stage")
+    mesh, stage = make_mesh((2, 2, 1), ("stage", "data", "model"), (kind,) * 3), jax.sharding.PartitionSpec("stage")
     fn = jax.shard_map(lambda x: jaxtap.tap(2 * x, "y"), in_specs=stage, out_specs=stage, axis_names={"stage"})
     events, x = [], np.arange(8.0).reshape(2, 4)
     with jax.set_mesh(mesh):
@@ -694,7 +695,7 @@ def test_options_that_cannot_be_served_are_refused():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_value_is_streamed_without_a_warning_from_xla(log, capfd, kind):
-    x = jax.device_put(XS, NamedSharding(jax.make_mesh((2,), ("data",), (kind,)), P("data")))
+    x = jax.device_put(XS, NamedSharding(make_mesh((2,), ("data",), (kind,)), P("data")))
     jax.jit(jaxtap.stream(lambda x: counted(lambda x: tap(2 * x, "y"), x, 2), log, where="y"))(x)
     same(log.values(), np.stack([2 * XS, 4 * XS]))
     assert capfd.readouterr().err == ""
@@ -720,7 +721,7 @@ def test_every_holds_for_adjoints_when_the_lanes_take_different_branches(log):
 
 
 def test_an_adjoint_that_is_on_one_device_is_streamed_outside_jit(log):
-    x = jax.device_put(XS, NamedSharding(jax.make_mesh((2,), ("data",), (AxisType.Auto,)), P("data")))
+    x = jax.device_put(XS, NamedSharding(make_mesh((2,), ("data",), (AxisType.Auto,)), P("data")))
     jax.grad(jaxtap.stream(lambda x: tap(x, "y").mean(), log))(x)
     same(log.values("adjoints"), np.full((1, 4), 0.25))
 
@@ -729,7 +730,7 @@ def test_an_adjoint_that_is_on_one_device_is_streamed_outside_jit(log):
 def test_a_branch_under_a_vmap_over_an_explicit_axis(log, loop):
     branch = lambda x: lax.cond(x > 0, lambda: tap(2 * x, "y"), lambda: x)
     fn = jaxtap.stream(lambda x: counted(branch, x, 1, loop) if loop else branch(x), log, where="y")
-    with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Explicit,))):
+    with jax.set_mesh(make_mesh((2,), ("data",), (AxisType.Explicit,))):
         jax.jit(jax.vmap(fn))(jax.device_put(XS, P("data")))
     same(log.values(), np.maximum(2 * XS, 0)[None])
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from devices import first_devices, make_mesh
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -154,7 +155,7 @@ def test_a_pmapped_step_has_a_row_for_each_device_and_counts_once(is_inside):
     def step(variables, x):
         return jax.tree.map(lambda w, g: w - 0.01 * g, variables, jax.lax.pmean(jax.grad(mlp_loss)(variables, x), "i"))
 
-    log, pmap = Log(), functools.partial(jax.pmap, axis_name="i", donate_argnums=0)
+    log, pmap = Log(), functools.partial(jax.pmap, axis_name="i", donate_argnums=0, devices=first_devices(len(XS)))
     watched = pmap(jaxtap.watch(step, log)) if is_inside else jaxtap.watch(pmap(step), log)
     copies = lambda: jax.pmap(lambda _: MLP)(XS)
     first = watched(copies(), XS)
@@ -189,7 +190,7 @@ def test_a_donated_sharded_bfloat16_step_that_accumulates_gradients(kind, is_ins
         total, _ = jax.lax.scan(accumulate, jax.tree.map(jnp.zeros_like, variables), batches)
         return jax.tree.map(lambda w, g: w - 0.01 * g, variables, total)
 
-    mesh, batches, log = jax.make_mesh((4,), ("data",), (kind,)), normal(3, 2, 8, 3), Log()
+    mesh, batches, log = make_mesh((4,), ("data",), (kind,)), normal(3, 2, 8, 3), Log()
     expected = list(np.transpose([answer(MLP, x) for x in batches]))
     whole, split = NamedSharding(mesh, P()), NamedSharding(mesh, P(None, "data"))
     jit = functools.partial(jax.jit, donate_argnums=0, in_shardings=(whole, split), out_shardings=whole)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from flax import nnx
 from models import MLP, XS, Affine, Mlp, Pair, X, assert_close, checking_leaks, energy, mlp_loss, normal
 
@@ -316,7 +317,7 @@ def test_a_partitioned_embedding_under_a_mesh(capture):
         np.arange(4),
     )
     loss = lambda variables: energy(model.apply(variables, ids, method=lambda model, ids: model.attend(model(ids))))
-    with jax.set_mesh(jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))):
+    with jax.set_mesh(make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))):
         variables = model.init(jax.random.key(0), ids)
         found, expected = capture(loss, variables).weight_adjoints, jax.grad(loss)(variables)["params"]["embedding"]
     assert_close(found["Embed"]["embedding"] + found["Embed.attend"]["embedding"], expected.value)
