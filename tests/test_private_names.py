@@ -4,6 +4,9 @@ import collections
 import functools
 import importlib.util
 import inspect
+import pathlib
+import subprocess
+import sys
 import threading
 import types
 import warnings
@@ -140,6 +143,28 @@ def test_a_name_that_is_gone_fails_the_import(owner, name, module, monkeypatch):
     monkeypatch.delattr(owner, name)
     with pytest.raises((ImportError, AttributeError), match=name):
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+PLAIN = "fn = jax.jit(jax.grad(lambda x: tap(x, 'x')))"
+CUSTOM_VJP = """
+same = jax.custom_vjp(lambda x: x)
+same.defvjp(lambda x: (x.value, None), lambda _, g: (g,), symbolic_zeros=True)
+fn = jax.grad(lambda x: tap(same(x), 'x'))
+"""
+REMAT = "jax.config.update('jax_remat3', True); fn = jax.checkpoint(lambda x: tap(x, 'x'))"
+WORDS = dict.fromkeys(["parent_trace", "donated_invars", "is_setup", "rematted_computation"], PLAIN)
+WORDS |= {"out_trees": CUSTOM_VJP}
+if jax.__version_info__ >= (0, 12):
+    WORDS |= {"custom_jvp3": PLAIN, "remat_rules": CUSTOM_VJP, "generic_batching": CUSTOM_VJP, "prevent_cse": REMAT}
+
+
+@pytest.mark.parametrize(("word", "program"), WORDS.items(), ids=WORDS)
+def test_a_word_that_is_renamed_throughout_the_source_is_an_error_or_a_warning(word, program):
+    script = pathlib.Path(__file__).with_name("with_a_rename.py")
+    run = subprocess.run([sys.executable, script, word, program], capture_output=True, text=True)
+    assert run.stdout == "JAX still works\n", run.stderr
+    assert run.returncode != 0
+    assert word in run.stderr.rpartition("\n    ")[2], run.stderr
 
 
 def test_the_self_check_finds_nothing_on_this_jax():

@@ -21,6 +21,8 @@ from jaxtap._api.pipeline import survey_call
 from jaxtap._errors import warn
 from jaxtap._frontends.values import mark_tag
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.constructs import equations_within
+from jaxtap._sites.enclosures import is_recomputation
 from jaxtap._sites.selection import describe
 from jaxtap._sites.session import Needs
 
@@ -49,6 +51,12 @@ def _invariant(x: jax.Array) -> jax.Array:
         return lax.scan(lambda h, _: (h * mark_tag(x, "w"), None), x, length=3)[0]
 
     return jax.vmap(jax.grad(loss))(x)
+
+
+def _recomputed(x: jax.Array) -> jax.Array:
+    gradient = jax.make_jaxpr(jax.grad(jax.checkpoint(lambda x: lax.sin(lax.sin(x)))))(1.0)
+    scopes = [entry for eqn, _ in equations_within(gradient) for entry in eqn.source_info.name_stack.stack]
+    return mark_tag(x, "told" if any(map(is_recomputation, scopes)) else "mistaken")
 
 
 def _kept(x: jax.Array) -> jax.Array:
@@ -84,6 +92,7 @@ CHECKS = (
     Check("scopes and branches", _scopes, [("wave#0", (2,), 0), ("wave#1", (2,), 0), ("wave#2", (), 0)]),
     Check("the structure of carries", _carry, [("scan", {"h": (3, 2)}, 0)]),
     Check("loops under vmap and grad", _invariant, [("w", (2, 3), 1), ("scan", (2, 3), 1)]),
+    Check("the scope rematted_computation", _recomputed, [("told", (2,), 0)]),
     Check("tracers of finished traces", _kept, [("told", (2,), 0)]),
     Check("Linen's scan", _linen, [("cell", ((3, 2), None), 0), ("scan", (3, 2), 0)]),
     Check("copies of NNX modules", lambda x: _Outer()(x), [("_Outer/inner", (2,), 0), ("_Outer", (2,), 0)]),

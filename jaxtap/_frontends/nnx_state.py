@@ -11,6 +11,7 @@ import jax
 from flax import nnx
 from flax.errors import TraceContextError
 from flax.nnx.graphlib import GRAPH_CONTEXT
+from flax.nnx.pytreelib import PytreeState
 from flax.nnx.transforms.compilation import JitWrapped, SimpleJitWrapped
 
 from jaxtap._frontends.values import is_stateful
@@ -21,13 +22,14 @@ CLOSURE_HINT = "jaxtap: a module that changes state cannot be closed over; pass 
 
 def without_nnx_jit(fn: Any) -> Any:
     """The `jax.jit` function behind one from `nnx.jit`, if both take the same arguments. Else `fn`."""
-    is_wrapper = isinstance(fn, JitWrapped | SimpleJitWrapped) and not getattr(fn, "partial_args", ())
+    is_wrapper = isinstance(fn, JitWrapped) or (isinstance(fn, SimpleJitWrapped) and not fn.partial_args)
     return fn.jitted_fn if is_wrapper else fn
 
 
 def consume_static_cache() -> None:
     """`nnx.cached_partial` fails unless a transformation takes its cache, and a kept program runs none."""
-    GRAPH_CONTEXT.tmp_static_cache = None
+    if GRAPH_CONTEXT.tmp_static_cache is not None:
+        GRAPH_CONTEXT.tmp_static_cache = None
 
 
 def nodes(objects: Sequence[Any]) -> list[Any]:
@@ -40,7 +42,7 @@ def nodes(objects: Sequence[Any]) -> list[Any]:
 def _contents(node: Any) -> dict[str, Any]:
     if isinstance(node, nnx.Variable):
         return {"value": node.get_raw_value(), "metadata": node.get_metadata()}
-    return {name: value for name, value in vars(node).items() if name != "_pytree__state"}
+    return {name: value for name, value in vars(node).items() if not isinstance(value, PytreeState)}
 
 
 def _is_same(old: Any, new: Any) -> bool:

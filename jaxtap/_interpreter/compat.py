@@ -1,7 +1,7 @@
 """JAX's private names, and what differs between its releases.
 
-Each name is imported, never compared as text, so a rename in JAX is an error here and not a wrong result elsewhere.
-Branches detect features. Each one marked "0.10" can go when jaxtap stops supporting that release.
+Each name is imported or read without a default, so a rename in JAX is an error and not a wrong result. For the same
+reason an old form is chosen by `is_before`, and never because a name is missing: that would take a rename for old age.
 """
 
 # pyright: reportPrivateImportUsage=false, reportAttributeAccessIssue=false, reportCallIssue=false
@@ -53,6 +53,11 @@ Atom: TypeAlias = Var | Literal
 T = TypeVar("T")
 TreeDef = Any  # `jax.tree_util.PyTreeDef`, which is no type to a checker.
 
+
+def is_before(*release: int) -> bool:
+    return jax.__version_info__ < release
+
+
 UNSPECIFIED = sharding_impls.UNSPECIFIED
 on_devices = sharding_impls._internal_use_concrete_mesh  # Unlike `jax.set_mesh`, it changes no type.
 AbstractRef = jax.ref.AbstractRef
@@ -69,14 +74,13 @@ add_any_p, pvary_p, reshard_p = ad_util.add_any_p, core.pvary_p, pjit.reshard_p
 forward_rule_p = custom_derivatives.remat_opt_p  # Holds that of a `custom_vjp` with `optimize_remat`.
 hijax_p, shard_map_p, custom_vmap_p = hijax.call_hi_primitive_p, shard_map.shard_map_p, custom_batching.custom_vmap_p
 HiRemat, HiName, HiCustomVjp = ad_checkpoint.RematTraced, ad_checkpoint.CheckpointName, hijax.CustomVJPTraced
-IS_0_10 = not hasattr(config, "custom_jvp3")
-HiCustomJvp = None if IS_0_10 else hijax.CustomJVPTraced
+HiCustomJvp = None if is_before(0, 11, 1) else hijax.CustomJVPTraced
 HiVjpFunction = hijax.custom_vjp3  # In 0.10, `jax_custom_vjp3` makes `custom_vjp` return this class.
 VJP_FLAG = config.custom_vjp3
-CUSTOM_FLAGS = (VJP_FLAG,) if IS_0_10 else (VJP_FLAG, config.custom_jvp3)
-HiRoot = None if hasattr(solves, "_custom_root") else solves.CustomRoot
-_INLINE = (True,) if IS_0_10 else (True, jax.Inline.JAX_EARLY, jax.Inline.JAX_LATE)
-INLINE_AT_ONCE: Any = True if IS_0_10 else jax.Inline.JAX_EARLY
+CUSTOM_FLAGS = (VJP_FLAG,) if is_before(0, 11, 1) else (VJP_FLAG, config.custom_jvp3)
+HiRoot = None if is_before(0, 11, 2) else solves.CustomRoot
+_INLINE = (True,) if is_before(0, 11) else (True, jax.Inline.JAX_EARLY, jax.Inline.JAX_LATE)
+INLINE_AT_ONCE: Any = True if is_before(0, 11) else jax.Inline.JAX_EARLY
 
 # Every public transformation looks one of these up at each call, and gives it the function first.
 DIFFERENTIATIONS = ((ad, "linearize"), (ad, "jvp"))
@@ -93,6 +97,9 @@ HIJAX_VJP_CALLS = (HiVjpFunction, "__call__")
 # JAX's caches of traces. Each takes the traced function first, and keeps its entries for as long as that lives.
 TRACE_CACHES = ((partial_eval, "trace_to_jaxpr"), (pjit, "_infer_params_cached"), (ad_checkpoint, "_trace_to_jaxpr"))
 _jit_cache: Any = pjit._infer_params_cached
+_PARENT = inspect.getattr_static(
+    partial_eval.DynamicJaxprTrace, "parent_trace"
+).__name__  # Traces of some classes have none.
 
 
 def code_of(fn: Any, *inner: str) -> CodeType:
@@ -111,15 +118,15 @@ def code_of(fn: Any, *inner: str) -> CodeType:
 
 def opened(jaxpr: Jaxpr) -> OpenJaxpr:
     """The equations and variables of a jaxpr, closed or not."""
-    return getattr(jaxpr, "jaxpr", jaxpr)  # pyright: ignore[reportReturnType]
+    return jaxpr if isinstance(jaxpr, OpenJaxpr) else jaxpr.jaxpr
 
 
 def consts_of(jaxpr: Jaxpr) -> Sequence[Any]:
-    return getattr(jaxpr, "consts", ())
+    return jaxpr.consts if isinstance(jaxpr, ClosedJaxpr) else ()
 
 
 def closed(jaxpr: Jaxpr) -> Jaxpr:
-    return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(opened(jaxpr), ())  # 0.10
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(opened(jaxpr), ())
 
 
 def is_jaxpr(value: object) -> TypeGuard[Jaxpr]:
@@ -151,7 +158,7 @@ def result_paths(jaxpr: Jaxpr) -> tuple[str, ...]:
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
-    if "num_carry" in params:  # 0.10
+    if is_before(0, 11):
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
     return len(consts), len(carry)
@@ -186,7 +193,7 @@ def extend_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
 
 def has_state(atom: Atom) -> bool:
     """In 0.10, the type of a mutable hijax value has a state, which a plain trace of its type would lack."""
-    return IS_0_10 and atom.aval.has_qdd
+    return is_before(0, 11, 1) and atom.aval.has_qdd
 
 
 def has_tangent_type(atom: Atom) -> bool:
@@ -284,7 +291,7 @@ def _traces(innermost: object = None) -> Iterator[Any]:
     trace = innermost or core.trace_ctx.trace
     while trace is not None:
         yield trace
-        trace = getattr(trace, "parent_trace", None)
+        trace = getattr(trace, _PARENT, None)
 
 
 def staging_trace() -> object | None:

@@ -69,6 +69,7 @@ class Construct:
     condition_consts: int = 0
     consts: int = 0
     carried: int = 0
+    donated: tuple[bool, ...] = ()  # For a `jit`: a flag for each operand.
     axis: Axis | None = None
     is_reversed: bool = False
     is_inline: bool = False  # A `jit` for which other releases of JAX leave no equation.
@@ -98,7 +99,8 @@ class Construct:
 
 
 def _jit(params: dict[str, Any]) -> Construct:
-    return Construct(Kind.JIT, params["name"].lstrip("_"), (params["jaxpr"],), is_inline=compat.is_inline(params))
+    name, donated = params["name"].lstrip("_"), params["donated_invars"]
+    return Construct(Kind.JIT, name, (params["jaxpr"],), donated=donated, is_inline=compat.is_inline(params))
 
 
 def _call(params: dict[str, Any]) -> Construct:
@@ -113,8 +115,8 @@ def _function_name(body: Jaxpr) -> str:
     return compat.opened(body).debug_info.func_name.lstrip("_")
 
 
-def _custom(params: dict[str, Any]) -> Construct:
-    body, rule = params["call_jaxpr"], params.get("bwd") or params["jvp_jaxpr_fun"]
+def _custom(params: dict[str, Any], rule: Any) -> Construct:
+    body = params["call_jaxpr"]
     # A user may also give rules to one of JAX's functions, such as `jnp.round`.
     is_jax = origins.is_jax_function(body) and origins.is_jax_rule(rule)
     solver = Solver(body, tuple(range(len(compat.opened(body).invars)))) if compat.is_old_root(body) else None
@@ -196,7 +198,7 @@ def _hijax(params: dict[str, Any]) -> Construct:
         solver = Solver(bodies[0], tuple(range(len(compat.opened(bodies[0]).invars))))
         return Construct(Kind.OPAQUE, "custom_root", bodies, expands_later=True, solver=solver)
     # The classic primitive has no generic batching, and JAX does not use it then whatever the flags say.
-    if kind in (compat.HiCustomJvp, compat.HiCustomVjp) and not primitive.params.get("generic_batching"):
+    if kind in (compat.HiCustomJvp, compat.HiCustomVjp) and not custom_calls.batches_generically(primitive):
         is_jax = origins.is_jax_function(bodies[0]) and origins.is_all_jax(custom_calls.hijax_rule(primitive))
         return Construct(
             Kind.OPAQUE,
@@ -215,8 +217,8 @@ CONSTRUCTS: dict[Primitive, Callable[[dict[str, Any]], Construct]] = {
     primitives.closed_call_p: _call,
     compat.forward_rule_p: _forward_rule,
     primitives.remat_p: _remat,
-    primitives.custom_jvp_call_p: _custom,
-    primitives.custom_vjp_call_p: _custom,
+    primitives.custom_jvp_call_p: lambda params: _custom(params, params["jvp_jaxpr_fun"]),
+    primitives.custom_vjp_call_p: lambda params: _custom(params, params["bwd"]),
     primitives.cond_p: _cond,
     primitives.scan_p: _scan,
     primitives.while_p: _while,

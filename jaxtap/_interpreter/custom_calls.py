@@ -12,19 +12,21 @@ from typing import Any
 import jax
 from jax.extend import linear_util
 
-from jaxtap._interpreter.compat import CUSTOM_FLAGS, IS_0_10, VJP_FLAG, HiCustomVjp, HiVjpFunction
+from jaxtap._interpreter.compat import CUSTOM_FLAGS, VJP_FLAG, HiCustomVjp, HiVjpFunction, is_before
+
+_HAS_LOGS = not is_before(0, 11, 1)  # Whether a backward rule may return them beside its cotangents.
 
 
 def hijax_rule(primitive: Any) -> Callable[..., Any]:
     """The JVP rule or the backward rule of a custom function's hijax form."""
     if type(primitive) is HiCustomVjp:
         return primitive.bwd
-    return primitive.params.get("jvp_fun") or primitive.jvp_rule  # 0.11 has the first.
+    return primitive.jvp_fun if is_before(0, 12) else primitive.jvp_rule
 
 
 def hijax_consts(primitive: Any) -> int:
     """How many of the operands of a custom function's hijax form are values that the function closes over."""
-    takes_none = IS_0_10 or "jvp_fun" in primitive.params  # Nor does the `custom_jvp` of 0.11.
+    takes_none = is_before(0, 11, 1) if type(primitive) is HiCustomVjp else is_before(0, 12)
     return 0 if takes_none else len(jax.tree.leaves(primitive.in_avals[0]))
 
 
@@ -35,30 +37,30 @@ def replace_subfun(subfun: Any, fn: Callable[..., Any]) -> Any:
 
 def append_cotangents(result: Any, more: list[Any]) -> Any:
     """What a flat `custom_vjp` backward rule returns, with more cotangents."""
-    if isinstance(result, tuple):
+    if _HAS_LOGS:
         cotangents, logs = result
         return [*cotangents, *more], logs
-    return [*result, *more]  # 0.10
+    return [*result, *more]
 
 
 def pull_back(pullback: Any, cotangents: Any) -> tuple[Any, dict[str, Any]]:
     """What the pullback of `jax.vjp` returns, and what the backward rules logged."""
-    return pullback.with_logs(cotangents) if hasattr(pullback, "with_logs") else (pullback(cotangents), {})  # 0.10
+    return pullback.with_logs(cotangents) if _HAS_LOGS else (pullback(cotangents), {})
 
 
 def define_vjp(fn: Any, forward: Callable[..., Any], backward: Callable[..., tuple[Any, Any]]) -> None:
     """Gives a `custom_vjp` rules that see symbolic zeros. `backward` returns the cotangents and its logs."""
-    if hasattr(fn, "defvjp_with_logs"):
+    if _HAS_LOGS:
         fn.defvjp_with_logs(forward, backward, symbolic_zeros=True)
-    else:  # 0.10
+    else:
         fn.defvjp(forward, lambda *args: backward(*args)[0], symbolic_zeros=True)
 
 
 def hijax_backward(primitive: Any, residuals: Any, cotangents: Any) -> tuple[Any, Any]:
     """The cotangents and the logs of a hijax primitive's backward rule."""
-    if IS_0_10:
-        return primitive.vjp_bwd_retval(residuals, cotangents), None
-    return primitive.vjp_bwd_retval_logs(residuals, cotangents)
+    if _HAS_LOGS:
+        return primitive.vjp_bwd_retval_logs(residuals, cotangents)
+    return primitive.vjp_bwd_retval(residuals, cotangents), None
 
 
 @contextlib.contextmanager
@@ -82,9 +84,16 @@ def classic_custom_calls() -> Iterator[None]:
 _CALL_JVP, _CALL_VJP = jax.custom_jvp.__call__, jax.custom_vjp.__call__
 
 
+def batches_generically(primitive: Any) -> bool:
+    """Whether the hijax form of a custom function has `generic_batching`."""
+    return not is_before(0, 12) and type(primitive) is HiCustomVjp and primitive.generic_batching
+
+
 def has_classic_form(custom: Any) -> bool:
     """Whether a `custom_jvp` or `custom_vjp` function uses nothing that only hijax has."""
-    return not any(vars(custom).get(option) for option in ("remat_rules", "generic_batching"))
+    if is_before(0, 12) or isinstance(custom, jax.custom_jvp):
+        return True
+    return not (vars(custom)["remat_rules"] or vars(custom)["generic_batching"])
 
 
 def call_as_classic(custom: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +113,8 @@ def call_as_classic(custom: Any, *args: Any, **kwargs: Any) -> Any:
         with _setting(flags, True):
             return function(*args, **kwargs)
 
-    # The classic `optimize_remat` has no second derivative, and the other has.
-    vars(custom).update(fun=with_flags, **({"optimize_remat": False} if VJP_FLAG in flags else {}))
+    custom.fun = with_flags
+    if call is _CALL_VJP and VJP_FLAG in flags and custom.optimize_remat:
+        custom.optimize_remat = False  # Its classic form has no second derivative, and the other has.
     with classic_custom_calls():
         return call(custom, *args, **kwargs)

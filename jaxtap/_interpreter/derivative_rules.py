@@ -19,6 +19,7 @@ from jax.interpreters import ad
 from jaxtap._interpreter import custom_calls
 from jaxtap._interpreter.constructs import construct_of
 from jaxtap._interpreter.core import Staged, bind, replaced, stage
+from jaxtap._interpreter.primitives import CUSTOM_JVP
 
 # Takes a rule that has its arguments bound, and the extra operands. Returns what the rule does.
 Wrapper = Callable[[Callable[[], Any], Sequence[Any]], Any]
@@ -26,7 +27,7 @@ Wrapper = Callable[[Callable[[], Any], Sequence[Any]], Any]
 
 def is_jvp_call(eqn: JaxprEqn) -> bool:
     """Whether a custom call has a `custom_jvp` rule, and not those of a `custom_vjp`."""
-    return "jvp_jaxpr_fun" in eqn.params
+    return eqn.primitive is CUSTOM_JVP
 
 
 def stage_derivative(eqn: JaxprEqn, around_rules: Callable[[], AbstractContextManager[object]] = nullcontext) -> Staged:

@@ -78,7 +78,7 @@ _first_seen = compat.cleared_with_jax(_FirstSeen)
 
 def _without_needed_donations(eqn: JaxprEqn, dead: set[Var]) -> JaxprEqn:
     """`eqn`, donating nothing that is needed later: a tap may have made its operand a result."""
-    donated = eqn.params.get("donated_invars", ())
+    donated = construct_of(eqn).donated
     if not any(donated):
         return eqn
     uses = collections.Counter(map(id, eqn.invars))  # An option that reads an argument takes it a second time.

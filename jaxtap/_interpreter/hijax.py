@@ -29,7 +29,7 @@ def as_classic(eqn: JaxprEqn, construct: Construct) -> JaxprEqn:
         return eqn.replace(primitive=primitives.NAME, params={"name": construct.name})
     [body] = construct.bodies
     if construct.classic_kind is Kind.REMAT:
-        options = {"policy": hijax.policy, "prevent_cse": hijax.params.get("prevent_cse", True)}
+        options = {"policy": hijax.policy, "prevent_cse": True if compat.is_before(0, 11, 1) else hijax.prevent_cse}
         return eqn.replace(primitive=primitives.REMAT, params={"jaxpr": body, "differentiated": False, **options})
     # A rule that is JAX's own must still pass for that, or the operations in it would be sites.
     as_rule = (lambda rule: rule) if construct.has_user_rules else functools.wraps(custom_calls.hijax_rule(hijax))

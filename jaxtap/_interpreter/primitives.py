@@ -13,6 +13,7 @@ from jaxtap._interpreter.constructs import construct_of
 SELECT, STOP_GRADIENT, SUM = lax.select_n_p, lax.stop_gradient_p, lax.reduce_sum_p  # pyright: ignore[reportAttributeAccessIssue]
 RESHAPE, TRANSPOSE = lax.reshape_p, lax.transpose_p
 NAME, REMAT, SCAN, WHILE = primitives.name_p, primitives.remat_p, primitives.scan_p, primitives.while_p
+CUSTOM_JVP = primitives.custom_jvp_call_p
 # When JAX moves invariants out of a scan, it would take the effects out of these, or drop them.
 LOSING_EFFECTS = (primitives.cond_p, WHILE, REMAT)
 # It splits these with their effects intact.
@@ -30,7 +31,7 @@ MOVING = frozenset(
     | {lax.pad_p, lax.reshape_p, lax.rev_p, SELECT, lax.slice_p, lax.split_p, lax.squeeze_p, lax.stack_p}
     | {lax.transpose_p, lax.unstack_p}
 )
-SORTING = frozenset({lax.sort_p, lax.top_k_p})
+SORTING = {lax.sort_p: "dimension", lax.top_k_p: "axis"}  # With the parameter that names the sorted axis.
 
 
 def op_name(eqn: JaxprEqn) -> str:

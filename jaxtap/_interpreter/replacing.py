@@ -29,6 +29,7 @@ class Replacements(contextlib.ExitStack):
             fn.__code__ = _redirected.__code__
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
+        getattr(owner, name)  # If its library has renamed it, nothing would use the new value.
         self.callback(self._restore, owner, name, value, vars(owner).get(name, _ABSENT))
         setattr(owner, name, value)
 

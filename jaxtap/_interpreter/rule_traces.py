@@ -20,7 +20,9 @@ from typing import Any
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.replacing import Replacements, Shared
 
-_STAGING_CALLS = [compat.code_of(getattr(*name)) for name in (compat.CUSTOM_JVP_CALLS, compat.CUSTOM_VJP_CALLS)]
+_STAGING_JVP, _STAGING_VJP = (
+    compat.code_of(getattr(*name)) for name in (compat.CUSTOM_JVP_CALLS, compat.CUSTOM_VJP_CALLS)
+)
 _memoize = getattr(*compat.KEEPING_RULE_TRACES)
 _collected: contextvars.ContextVar[list["RuleTraces"] | None] = contextvars.ContextVar("collected", default=None)
 
@@ -28,12 +30,12 @@ _collected: contextvars.ContextVar[list["RuleTraces"] | None] = contextvars.Cont
 class RuleTraces:
     """Gives the trace of one call's rule for a pattern, which has a flag for each operand."""
 
-    def __init__(self, trace_rule: Callable[..., Any], call: Mapping[str, Any]) -> None:
+    def __init__(self, trace_rule: Callable[..., Any], call: Mapping[str, Any], *, has_residuals: bool) -> None:
         """`call` has the variables of JAX's function that stages the call."""
         self.owner, self.name = call["self"], call["fun"].debug_info.func_name.lstrip("_")
         self.sees_pattern: bool = call["symbolic_zeros"]
         self._trace_rule, self._operands = trace_rule, len(call["in_avals"])
-        self._structure = call["out_trees"] if self.sees_pattern and "out_trees" in call else lambda: None
+        self._structure = call["out_trees"] if self.sees_pattern and has_residuals else lambda: None
         self._known: dict[tuple[bool, ...], tuple[Any, Any]] = {}
         self._early: Any = None
 
@@ -64,9 +66,9 @@ def collecting() -> Iterator[list[RuleTraces]]:
 
 def _remember(trace_rule: Callable[..., Any]) -> Callable[..., Any]:
     caller = sys._getframe(1)
-    if caller.f_code not in _STAGING_CALLS:
+    if caller.f_code not in (_STAGING_JVP, _STAGING_VJP):
         return _memoize(trace_rule)
-    traces = RuleTraces(trace_rule, caller.f_locals)
+    traces = RuleTraces(trace_rule, caller.f_locals, has_residuals=caller.f_code is _STAGING_VJP)
     if (collected := _collected.get()) is not None:
         collected.append(traces)
     return traces

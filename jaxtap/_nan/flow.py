@@ -148,7 +148,7 @@ def _moved(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[OriginLabels
 
 def _sorted(eqn: JaxprEqn, labels: Sequence[OriginLabels], shapes: Sequence[Any]) -> list[np.ndarray]:
     """Each sorted row takes the lowest label that it had."""
-    axis = eqn.params.get("dimension", eqn.params.get("axis", -1))
+    axis = eqn.params[primitives.SORTING[eqn.primitive]]
     lowest = [NO_LABEL if each is None else each.min(axis, keepdims=True) for each in labels]
     return [np.broadcast_to(lowest[min(index, len(lowest) - 1)], shape) for index, shape in enumerate(shapes)]
 

@@ -20,6 +20,7 @@ from jaxtap._api.pipeline import marking
 from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.values import is_stateful
 from jaxtap._interpreter import compat
+from jaxtap._interpreter.constructs import construct_of
 from jaxtap._interpreter.core import Frame, Staged, stage
 from jaxtap._interpreter.dispatch import Executable
 from jaxtap._nan.descriptions import Descriptions
@@ -181,7 +182,7 @@ def _results(staged: Staged, inputs: Sequence[Any]) -> list[Any]:
     donated = {
         atom
         for eqn in plain.jaxpr.eqns
-        for atom, is_donated in zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
+        for atom, is_donated in zip(eqn.invars, construct_of(eqn).donated, strict=False)
         if is_donated and not isinstance(atom, Literal)
     }
     own = _with_own_refs(inputs)
