@@ -649,13 +649,42 @@ def test_a_backward_step_has_one_conditional_with_grad_outside(log, options, aro
         same(log.values("adjoints", path), first * 0.25 ** np.arange(5))
 
 
-def test_the_sites_in_a_shard_map_in_a_loop_share_a_conditional(log):
-    mesh = make_mesh((2,), ("data",), (AxisType.Auto,))
-    step = jax.shard_map(lambda x: tap(tap(x + 1, "a") + 1, "b"), mesh=mesh, in_specs=P("data"), out_specs=P("data"))
-    fn = jaxtap.stream(lambda x: counted(step, x, 4), log, where=["a", "b"], every=2)
-    assert conditionals(fn, jnp.zeros(2)) == 1
-    jax.jit(fn)(jnp.array([0.0, 10.0]))
-    assert sorted(log.values("intermediates", "b").ravel()) == [2, 6, 12, 16]
+def over(axis, fn):
+    spec = P(*(name if name == axis else None for name in ("rows", "columns")))
+    return jax.shard_map(fn, in_specs=spec, out_specs=spec, axis_names={axis})
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("attribute", ["intermediates", "adjoints"])
+def test_shard_maps_add_no_conditional_to_a_step(log, attribute, kind):
+    inner = over("columns", lambda x: tap(x + x, "cell"))  # JAX cannot differentiate `2 * x` there.
+    step = lambda x: tap(2 * over("rows", lambda x: inner(tap(x + x, "row")))(x), "whole") / 4
+    loss = lambda x: (counted(step, x, 7) ** 2).sum() / 2
+    fn = jaxtap.stream(loss, log, where=["cell", "row", "whole"], capture=attribute, every=2, buffer=3)
+    fn = jax.grad(fn) if attribute == "adjoints" else fn
+    grid = np.array([[1.0, 2], [3, 4]])
+    with jax.set_mesh(make_mesh((2, 2), ("rows", "columns"), (kind,) * 2)):
+        x = jax.device_put(grid, P("rows", "columns"))
+        assert conditionals(fn, x) == 2  # One in the loop, and one after it.
+        same(jax.jit(fn)(x), 4**7 * (grid if attribute == "adjoints" else 15))
+    for path, factor, shards in (("row", 2, 2), ("cell", 4, 4), ("whole", 8, 1)):
+        steps = [0, 2, 4, 6] if attribute == "intermediates" else [6, 4, 2, 0]
+        events = sorted(log.of(attribute, path), key=lambda event: list(event.shard.values()))
+        assert [event.step for event in events] == numbered(steps) * shards
+        for event in events:
+            scale = factor * 2 ** event.step[0]
+            block = grid[tuple(slice(index, index + 1) for index in event.shard.values())]
+            same(event.value, block * (scale if attribute == "intermediates" else 4**7 / scale))
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.sharding.auto_axes(out_sharding=P("rows"))], ids=["bare", "auto"])
+def test_each_shard_keeps_its_own_events_while_they_wait(log, around):
+    step = around(over("rows", lambda x: lax.cond(x.sum() % 3 == 0, lambda: tap(x, "y"), lambda: x) + 1))
+    with jax.set_mesh(make_mesh((2, 1), ("rows", "columns"), (AxisType.Explicit,) * 2)):
+        x = jax.device_put(np.array([[0.0], [101.0]]), P("rows"))
+        jaxtap.stream(lambda x: counted(step, x, 7, "while"), log, where="y", buffer=2)(x)
+    found = [[event.value.item() for event in log.of() if event.shard["rows"] == shard] for shard in range(2)]
+    assert found == [[0, 3, 6], [102, 105]]
 
 
 def test_a_streamed_while_loop_has_its_second_derivative(log):

@@ -48,6 +48,8 @@ from jax._src.traceback_util import api_boundary
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Literal, Var
 
+from jaxtap._interpreter import meshes
+
 Jaxpr: TypeAlias = ClosedJaxpr | OpenJaxpr  # With its constants or without. After 0.10 these are one class.
 Atom: TypeAlias = Var | Literal
 T = TypeVar("T")
@@ -237,7 +239,7 @@ def zeros(aval: Any) -> Any:
 def _on_mesh_of(aval: Any) -> contextlib.AbstractContextManager[object]:
     """An argument may be sharded though no mesh is set, and then JAX leaves a new array without one."""
     is_needed = aval.sharding.mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty
-    return jax.sharding.use_abstract_mesh(aval.sharding.mesh) if is_needed else contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(aval.sharding.mesh) if is_needed else meshes.on_mesh_of(aval)
 
 
 # Configuration.

@@ -52,6 +52,19 @@ class Axis(NamedTuple):
     key: int = 0  # Tells one `vmap` from another, also in the backward pass.
 
 
+class Mapped(NamedTuple):
+    """What a `shard_map` maps over."""
+
+    mesh: Any
+    axes: tuple[str, ...]
+    manual_axes: frozenset[str]  # These may include some that are mapped already.
+    check_vma: bool
+
+    def apply(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        options = {"mesh": self.mesh, "axis_names": self.manual_axes, "check_vma": self.check_vma}
+        return jax.shard_map(fn, in_specs=in_specs, out_specs=out_specs, **options)
+
+
 class Solver(NamedTuple):
     """The body that an implicit solver runs in the forward pass. Its others serve only for derivatives."""
 
@@ -79,6 +92,7 @@ class Construct:
     may_close_over: bool = False  # Whether its rules could read values that are not its operands.
     expands_later: bool = False  # An opaque one in whose place a transformation runs other code of the user's.
     solver: Solver | None = None
+    mapped: Mapped | None = None
     # What `hijax.py` can turn it into. Until then it is opaque.
     classic_kind: Kind | None = None
 
@@ -167,7 +181,8 @@ def _shard_map(params: dict[str, Any]) -> Construct:
     names = [name for name in mesh.axis_names if name in params["newly_manual_axes"] and name not in mesh.manual_axes]
     sizes = [mesh.shape[name] for name in names]
     axis = Axis(Kind.SHARD_MAP, math.prod(sizes), tuple(zip(names, sizes, strict=True)))
-    return Construct(Kind.SHARD_MAP, compat.shard_map_p.name, (params["jaxpr"],), axis=axis)
+    mapped = Mapped(mesh, tuple(names), params["newly_manual_axes"], params["check_vma"])
+    return Construct(Kind.SHARD_MAP, compat.shard_map_p.name, (params["jaxpr"],), axis=axis, mapped=mapped)
 
 
 def _linear_solve(params: dict[str, Any]) -> Construct:

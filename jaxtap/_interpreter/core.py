@@ -23,7 +23,8 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxtap._interpreter import compat, custom_calls
 from jaxtap._interpreter.compat import Atom, Jaxpr, OpenJaxpr, TreeDef
-from jaxtap._interpreter.constructs import Construct, Kind, construct_of
+from jaxtap._interpreter.constructs import Construct, Kind, Mapped, construct_of
+from jaxtap._interpreter.meshes import moved_here
 from jaxtap._interpreter.rule_traces import keeping_rule_traces
 
 # The way to an equation: its index, after the index of each enclosing equation and of the body within that.
@@ -51,6 +52,10 @@ class Frame:
 
     def at(self, index: int) -> Frame:
         return Frame((*self.position, index), self.context, self.harvest)
+
+    def on_this_mesh(self) -> Frame:
+        """The frame for an equation in a region with other axis types."""
+        return Frame(self.position, moved_here(self.context), self.harvest)
 
     def reap(self) -> Harvest:
         """Takes the harvest out, so that its tracers do not outlive their trace."""
@@ -180,7 +185,7 @@ class Interpreter:
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         construct = construct_of(eqn)
         if construct.kind in RULES and self.enters(eqn, construct, frame):
-            return RULES[construct.kind](self, eqn, construct, args, frame)
+            return RULES[construct.kind](self, eqn, construct, args, frame.on_this_mesh())
         return bind(eqn, args)
 
     def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
@@ -207,7 +212,7 @@ class Interpreter:
         """Sees the carry at the end of a loop's body."""
         return carry
 
-    def end_of_shard(self, frame: Frame) -> None:
+    def end_of_shard(self, mapped: Mapped, frame: Frame) -> None:
         """Sees the harvest of one shard, before it leaves its `shard_map`."""
 
     def store(self, loop: Construct, avals: Harvest, frame: Frame) -> Store:

@@ -58,9 +58,10 @@ def define_vjp(fn: Any, forward: Callable[..., Any], backward: Callable[..., tup
 
 def hijax_backward(primitive: Any, residuals: Any, cotangents: Any) -> tuple[Any, Any]:
     """The cotangents and the logs of a hijax primitive's backward rule."""
-    if _HAS_LOGS:
+    if not is_before(0, 11, 2):
         return primitive.vjp_bwd_retval_logs(residuals, cotangents)
-    return primitive.vjp_bwd_retval(residuals, cotangents), None
+    found = primitive.vjp_bwd_retval(residuals, cotangents)
+    return found if _HAS_LOGS and primitive.vjp_bwd_retval_logs else (found, None)
 
 
 @contextlib.contextmanager

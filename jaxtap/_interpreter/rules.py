@@ -29,6 +29,7 @@ from jaxtap._interpreter.core import (
     in_avals,
     stage,
 )
+from jaxtap._interpreter.meshes import replicated
 from jaxtap._lanes import lane_is_running, lane_max, select_leading
 
 
@@ -205,23 +206,18 @@ def _while(
 def _shard_map(
     interpreter: Interpreter, eqn: JaxprEqn, construct: Construct, args: list[Value], frame: Frame
 ) -> list[Value]:
-    assert construct.axis is not None
-    params, mapped = eqn.params, tuple(name for name, _ in construct.axis.mesh_axes)
+    mapped = construct.mapped
+    assert mapped is not None
 
     def rewritten(context: Any, *blocks: Any) -> tuple[tuple[Any, ...], Harvest]:
         inner = Frame(frame.inside().position, context)
         outputs = interpreter.run(construct.bodies[0], blocks, inner)
-        interpreter.end_of_shard(inner)
+        interpreter.end_of_shard(mapped, inner)
         return tuple(outputs), jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), inner.harvest)
 
-    outputs, harvest = jax.shard_map(
-        rewritten,
-        mesh=params["mesh"],
-        in_specs=(PartitionSpec(), *params["in_specs"]),
-        out_specs=(tuple(params["out_specs"]), PartitionSpec(mapped)),
-        axis_names=params["newly_manual_axes"],
-        check_vma=params["check_vma"],
-    )(frame.context, *args)
+    in_specs = (PartitionSpec(), *eqn.params["in_specs"])
+    out_specs = (tuple(eqn.params["out_specs"]), PartitionSpec(mapped.axes))
+    outputs, harvest = mapped.apply(rewritten, in_specs, out_specs)(jax.tree.map(replicated, frame.context), *args)
     frame.harvest.update(harvest)
     return list(outputs)
 

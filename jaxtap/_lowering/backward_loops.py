@@ -11,14 +11,15 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import mlir
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.constructs import CALLS, Construct, Kind, construct_of
+from jaxtap._interpreter.constructs import CALLS, Construct, Kind, Mapped, construct_of
 from jaxtap._interpreter.core import Frame, Harvest, Interpreter, Store, Value, stage
 from jaxtap._interpreter.effect import tap_effect
 from jaxtap._interpreter.primitives import SCAN
 from jaxtap._lowering.buffers import Buffers
 from jaxtap._lowering.events import Channel, Wait, blocks_of, is_send, wait_of
+from jaxtap._lowering.shards import Shards, leave_shard
 
-_ENTERED = (*CALLS, Kind.BRANCH, Kind.SCAN)
+_ENTERED = (*CALLS, Kind.BRANCH, Kind.SCAN, Kind.SHARD_MAP)
 
 
 def _waits_in(jaxpr: compat.Jaxpr, loops: int) -> Iterator[Wait]:
@@ -51,9 +52,12 @@ class _Gatherer(Interpreter):
         if not (is_send(eqn) and any(_waits_at(eqn, len(frame.context.steps)))):
             return super().equation(eqn, args, frame)
         for channel, block in blocks_of(args, eqn.params["channels"]):
-            frame.harvest[len(self.channels)] = block
+            frame.harvest[len(self.channels)] = Shards(block)
             self.channels.append(channel)
         return []
+
+    def end_of_shard(self, mapped: Mapped, frame: Frame) -> None:
+        leave_shard(mapped, frame)
 
     def store(self, loop: Construct, avals: Harvest, frame: Frame) -> Store:
         assert loop.axis is not None

@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 from jaxtap._interpreter.constructs import Construct, Kind, construct_of
 from jaxtap._interpreter.core import Context, Frame, Harvest, Interpreter, Position, Staged, Value, bind
 from jaxtap._interpreter.derivative_rules import call_with_derivative, call_with_vjp, is_jvp_call, jvp_of
+from jaxtap._interpreter.meshes import moved_here, on_mesh_of
 from jaxtap._interpreter.stripping import without
 from jaxtap._lowering.extras import Extras
 from jaxtap._sites import marks
@@ -71,6 +72,11 @@ class Lowering(Interpreter):
             return bind(eqn, args, without(marks.is_mark, eqn.params))  # It may not tolerate an effect.
         if not marks.is_mark(eqn):
             return super().equation(eqn, args, frame)
+        leaves = eqn.params["mark"].split(args)[0]
+        with on_mesh_of(leaves):
+            return self._at_mark(eqn, [*leaves, *moved_here(args[len(leaves) :])], frame.on_this_mesh())
+
+    def _at_mark(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         count = len(eqn.outvars)
         for action in self.before.get(frame.position, ()):
             args = action(args, frame) or args

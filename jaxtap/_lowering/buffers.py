@@ -1,6 +1,6 @@
 """Gathers the events of a loop on the device, so that they leave in blocks.
 
-A step has one conditional, however many sites and inner loops there are, since on a GPU each one waits for the host:
+A step has one conditional, whatever sites, loops and `shard_map`s it has, since on a GPU each one waits for the host:
 
     for step in loop:
         append each site's row to its block
@@ -18,9 +18,11 @@ import jax.numpy as jnp
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Harvest, Store
+from jaxtap._interpreter.meshes import moved_here, on_mesh_of
 from jaxtap._lanes import lane_max
 from jaxtap._lowering.events import Block, Channel, send_if
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES
+from jaxtap._lowering.shards import Shards, in_each_shard
 from jaxtap._sites.labels import hidden
 
 # Unless `buffer` is given, a block holds this many rows, or as many as fit in this many bytes.
@@ -32,6 +34,26 @@ def _capacity(row: Block, buffer: int | None) -> int:
     if buffer is not None and buffer * size > DEFAULT_MAX_BYTES:
         raise ValueError(f"`buffer`={buffer:,} would take {buffer * size:,} bytes for one site. Give a smaller one.")
     return buffer or max(1, min(_BLOCK_ROWS, _BLOCK_BYTES // max(size, 1)))
+
+
+def _in_one_shard(avals: Shards) -> Block:
+    return jax.tree.map(lambda aval: jax.ShapeDtypeStruct(aval.shape[len(avals.left) :], aval.dtype), avals.block)
+
+
+def _count(rows: Shards) -> Any:
+    """That of the fullest shard, since all shards must take the same branch."""
+    return jnp.max(moved_here(rows.block.count))
+
+
+def _empty(rows: int, like: Block) -> Block:
+    avals = jax.tree.map(jax.typeof, moved_here(like))
+    blank = jax.tree.map(lambda aval: compat.zeros(aval.update(shape=(rows, *aval.shape[1:]))), avals[1:])
+    return Block(compat.zeros(avals.count), *blank)
+
+
+def _cleared_if(is_sent: Any, rows: Shards) -> Shards:
+    with on_mesh_of(rows):
+        return Shards(rows.block._replace(count=jnp.where(moved_here(is_sent), 0, rows.block.count)), rows.left)
 
 
 def _appended(kept: Block, new: Block) -> Block:
@@ -48,13 +70,6 @@ def _send(blocks: Harvest, channels: Sequence[Channel], is_due: Any) -> None:
     send_if(is_due, [(channels[max(key, ~key)], block) for key, block in blocks.items()])
 
 
-@hidden()
-def send_rest(blocks: Harvest, channels: Sequence[Channel]) -> None:
-    """Sends whatever rows some blocks have."""
-    if blocks:
-        _send(blocks, channels, _any([block.count > 0 for block in blocks.values()]))
-
-
 class Buffers(Store):
     """Appends each step's blocks to larger ones, and sends them all whenever one is full.
 
@@ -67,10 +82,11 @@ class Buffers(Store):
     ) -> None:
         self.avals = {key: block for key, block in avals.items() if key >= 0}
         self.channels, self.is_inner = channels, is_inner
-        rows = {key: block.ran.shape[0] for key, block in self.avals.items()}
+        shapes = {key: _in_one_shard(block) for key, block in self.avals.items()}
+        self.rows = rows = {key: block.ran.shape[0] for key, block in shapes.items()}  # Those that a step adds.
         if buffer is not None and length is not None:
             buffer = min(buffer, max(length, 1) * max(rows.values(), default=1))
-        room = {key: _capacity(block, buffer) for key, block in self.avals.items()}
+        room = {key: _capacity(block, buffer) for key, block in shapes.items()}
         # All rows of a short scan fit in one block, which the next loop out can go on filling.
         self.whole = {key for key in rows if length is not None and length * rows[key] <= room[key]}
         self.sent = [key for key in rows if key not in self.whole]
@@ -80,28 +96,29 @@ class Buffers(Store):
 
     @hidden()
     def start(self) -> Any:
-        def empty(key: int, block: Block) -> Block:
+        def empty(key: int, avals: Shards) -> Shards:
             # A block that is nearly full must have room for another step's.
-            rows = self.capacity[key] + (0 if key in self.whole else block.ran.shape[0] - 1)
-            blank = jax.tree.map(lambda aval: compat.zeros(aval.update(shape=(rows, *aval.shape[1:]))), block[1:])
-            return Block(compat.zeros(block.count), *blank)
+            rows = self.capacity[key] + (0 if key in self.whole else self.rows[key] - 1)
+            return in_each_shard(functools.partial(_empty, rows), jax.tree.map(compat.zeros, avals))
 
         return {key: empty(key, block) for key, block in self.avals.items()}
 
     @hidden()
     def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
-        state = {key: _appended(block, harvest[key]) for key, block in state.items()}
+        state = {key: in_each_shard(_appended, block, harvest[key]) for key, block in state.items()}
         leftovers = {key: block for key, block in harvest.items() if key < 0}
-        reasons = [state[key].count >= self.capacity[key] for key in self.sent]
-        reasons += [block.count > 0 for block in leftovers.values()]
+        reasons = [_count(state[key]) >= self.capacity[key] for key in self.sent]
+        reasons += [_count(block) > 0 for block in leftovers.values()]
         if reasons:
             is_due = _any(reasons)
             _send({key: state[key] for key in self.sent} | leftovers, self.channels, is_due)
-            state |= {key: state[key]._replace(count=jnp.where(is_due, 0, state[key].count)) for key in self.sent}
+            state |= {key: _cleared_if(is_due, state[key]) for key in self.sent}
         return state, {}
 
+    @hidden()
     def finish(self, state: Any, stacked: Harvest) -> Harvest:
         if self.is_inner:
             return {key if key in self.whole else ~key: block for key, block in state.items()}
-        send_rest(state, self.channels)
+        if state:
+            _send(state, self.channels, _any([_count(block) > 0 for block in state.values()]))
         return {}

@@ -14,18 +14,19 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.constructs import Construct, Kind, kind_of
+from jaxtap._interpreter.constructs import Construct, Kind, Mapped, kind_of
 from jaxtap._interpreter.core import Context, Frame, Harvest, Store, replaced, stage
 from jaxtap._interpreter.derivative_rules import call_with_derivative, jvp_of
 from jaxtap._lanes import lane_max
 from jaxtap._lowering import backward_loops  # noqa: F401  It extends the lowering of `scan`.
 from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
-from jaxtap._lowering.buffers import Buffers, send_rest
+from jaxtap._lowering.buffers import Buffers
 from jaxtap._lowering.events import Block, Channel, Listener, Wait, send, send_if
 from jaxtap._lowering.extras import Extras, asked_by, call_with
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Item, Plan
+from jaxtap._lowering.shards import Shards, leave_shard
 from jaxtap._lowering.values import LeafLayout, per_example, widen
 from jaxtap._reducers.binned import without_edges
 from jaxtap._reducers.operands import settled
@@ -86,8 +87,8 @@ class Streamer(Lowering):
         frame.harvest.update(harvest)
         return outputs
 
-    def end_of_shard(self, frame: Frame) -> None:
-        send_rest(frame.reap(), self.channels)  # Each process is to get the events of its own shards.
+    def end_of_shard(self, mapped: Mapped, frame: Frame) -> None:
+        leave_shard(mapped, frame)
 
     def store(self, loop: Construct, avals: Harvest, frame: Frame) -> Store:
         assert loop.axis is not None
@@ -101,9 +102,9 @@ class Streamer(Lowering):
         with hidden():
             row, is_due = self._row(item, item.layouts[0], operands, frame.context, self.channels[key])
             if self._may_wait(is_due, frame.context):
-                frame.harvest[key] = row
+                frame.harvest[key] = Shards(row)
             else:
-                send_if(is_due, [(self.channels[key], row)])
+                send_if(is_due, [(self.channels[key], Shards(row))])
 
     def _may_wait(self, is_due: Any, context: Context) -> bool:
         return bool(context.steps) and not (self.delivery.buffer == 1 and is_due is True)
@@ -131,7 +132,7 @@ class Streamer(Lowering):
                     wait = Wait(len(context.steps), self.delivery.buffer, may_be_empty=is_due is not True)
                     send([(channel, row)], wait=wait)
                 else:
-                    send_if(is_due, [(channel, row)])
+                    send_if(is_due, [(channel, Shards(row))])
             return adjoints
 
         message = (

@@ -21,7 +21,9 @@ from jax.sharding import PartitionSpec
 from jaxtap._errors import Forgiven
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.effect import stay_in_loop, tap_effect
+from jaxtap._interpreter.meshes import other_mesh, replicated
 from jaxtap._lanes import lane_max
+from jaxtap._lowering.shards import Shards, in_each_shard
 from jaxtap._sites.trees import Template
 
 
@@ -140,17 +142,26 @@ def send(blocks: Sequence[tuple[Channel, Block]], *, in_order: bool = False, wai
     _send_p.bind(*operands, channels=tuple(channels), in_order=in_order, wait=wait)
 
 
-def send_if(is_due: Any, blocks: Sequence[tuple[Channel, Block]]) -> None:
+def _send_by_shard(channels: Sequence[Channel], blocks: Sequence[Shards]) -> None:
+    """Blocks that have left the same `shard_map`s, and are on one mesh, share a call of the host."""
+    places = [(block.left, other_mesh(block)) for block in blocks]
+    for place in dict.fromkeys(places):
+        own = [index for index, each in enumerate(places) if each == place]
+        send_own = lambda *plain, own=own: send([(channels[i], block) for i, block in zip(own, plain, strict=True)])
+        in_each_shard(send_own, *(blocks[index] for index in own))
+
+
+def send_if(is_due: Any, blocks: Sequence[tuple[Channel, Shards]]) -> None:
     if is_due is True:
-        send(blocks)
+        _send_by_shard(*zip(*blocks, strict=True))
     else:
         _send_if(is_due, *zip(*blocks, strict=True))
 
 
 # Jitted, since outside `jit` a bare `cond` would be compiled at each call.
 @functools.partial(jax.jit, static_argnames="channels", inline=True)
-def _send_if(is_due: Any, channels: tuple[Channel, ...], blocks: tuple[Block, ...]) -> None:
-    jax.lax.cond(lane_max(is_due), lambda: send(list(zip(channels, blocks, strict=True))), lambda: None)
+def _send_if(is_due: Any, channels: tuple[Channel, ...], blocks: tuple[Shards, ...]) -> None:
+    jax.lax.cond(lane_max(is_due), lambda: _send_by_shard(channels, blocks), lambda: None)
 
 
 def _by_channel(channels: Sequence[Channel], operands: Sequence[Any]) -> list[list[Any]]:
@@ -184,16 +195,14 @@ class _Receiver:
                 channel.receive(*block)
 
 
-def _replicated(value: Any) -> Any:
-    sharding = jax.typeof(value).sharding.update(spec=PartitionSpec())
-    if sharding.mesh.explicit_axes:
-        value = jax.sharding.reshard(value, sharding)
+def _gathered(value: Any) -> Any:
+    value, sharding = replicated(value), jax.typeof(value).sharding.update(spec=PartitionSpec())
     return jax.lax.with_sharding_constraint(value, sharding) if sharding.mesh.auto_axes else value
 
 
 def _callback(*operands: Any, channels: tuple[Channel, ...], in_order: bool, wait: Wait | None) -> list[Any]:
     if wait is not None and wait.may_be_empty:
-        send_if(operands[0] > 0, blocks_of(operands, channels))
+        send_if(operands[0] > 0, [(channel, Shards(block)) for channel, block in blocks_of(operands, channels)])
         return []
     if in_order:
         io_callback(_Receiver(channels), None, True, *operands, ordered=True)
@@ -205,10 +214,10 @@ def _callback(*operands: Any, channels: tuple[Channel, ...], in_order: bool, wai
         jax.debug.callback(_Receiver(channels), jax.lax.axis_index(unmapped) == 0 if unmapped else True, *operands)
 
     if compat.is_staging() and not mesh.manual_axes:  # XLA would gather them too, but with a warning for each.
-        operands = tuple(map(_replicated, operands))
+        operands = tuple(map(_gathered, operands))
     if unmapped:  # JAX would gather over these axes itself, but fails if there are two.
         whole = PartitionSpec()
-        operands = tuple(jax.sharding.reshard(each, whole) if mesh.explicit_axes else each for each in operands)
+        operands = tuple(map(replicated, operands))
         call_host = jax.shard_map(call_host, in_specs=whole, out_specs=whole, axis_names=set(unmapped), check_vma=False)
     call_host(*operands)
     return []

@@ -14,8 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtap._interpreter.compat import Jaxpr
 from jaxtap._interpreter.constructs import LOOPS, Axis, Construct, Kind
-from jaxtap._interpreter.core import Context, Frame, Harvest, Position, Store
+from jaxtap._interpreter.core import Context, Frame, Harvest, Position, Store, Value
+from jaxtap._interpreter.meshes import moved_here
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.kept_rows import ByKey, ChosenRows, Totals
 from jaxtap._lowering.options import Options
@@ -146,6 +148,12 @@ class Capturer(Lowering):
         if item.attribute == "trip_counts":
             self.counters[record.position[:-2]] = key
         return _Output(item, one_or_tuple(1), lambda harvest, _: [_arranged(harvest[key], record.enclosure, levels)])
+
+    def run(self, jaxpr: Jaxpr, args: Sequence[Value], frame: Frame) -> list[Value]:
+        results = super().run(jaxpr, args, frame)
+        with hidden():
+            frame.harvest.update(moved_here(frame.harvest))  # Or the caller could not compute with it.
+        return results
 
     def counts_steps(self, loop: Construct) -> bool:
         return "step" in self.request.asked

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
 from jaxtap._interpreter.compat import TreeDef
+from jaxtap._interpreter.meshes import moved_here, replicated
 from jaxtap._lowering.events import Block, Channel, Listener, send
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.trees import cut, is_array, is_key
@@ -49,9 +49,8 @@ class Parcel:
 
 def _plain(array: jax.Array) -> jax.Array:
     """An array that can be joined with any other of its dtype."""
-    array = jax.random.key_data(array) if is_key(jax.typeof(array)) else jax.lax.stop_gradient(array)
-    sharding = jax.typeof(array).sharding
-    return jax.reshard(array, sharding.update(spec=PartitionSpec())) if sharding.mesh.explicit_axes else array
+    array = moved_here(array)
+    return replicated(jax.random.key_data(array) if is_key(jax.typeof(array)) else jax.lax.stop_gradient(array))
 
 
 def send_whole(listener: Listener, tree: Any) -> None:

@@ -13,6 +13,7 @@ from jax.interpreters import ad
 
 from jaxtap._errors import warn
 from jaxtap._interpreter.core import Context, Environment, Frame, Position, last_uses, stage
+from jaxtap._interpreter.meshes import moved_here, on_mesh_of
 from jaxtap._lowering.backward_rules import CustomDerivative
 from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
@@ -196,8 +197,9 @@ class Patcher(Lowering):
         operands = [env.read(part) for part in (inputs, weights, rest)]
         staged = stage(run, [jax.typeof(value) for part in operands for value in part])
         # The equations have their whole name stacks already, so the call adds only a source line to them.
-        with self.source(gate, 0):
-            results, side_results = region.derivative(self.options, region.extras(frame.context), staged, *operands)
+        with self.source(gate, 0), on_mesh_of(staged.avals[0]):
+            extras = region.extras(moved_here(frame.context))
+            results, side_results = region.derivative(self.options, extras, staged, *operands)
         env.write(sides, side_results)
         # The gate comes next, and must get the results even where the site returns one of its inputs as it is.
         with self.source(gate), gate.ctx.manager:

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter.constructs import Construct, Kind
 from jaxtap._interpreter.core import Context, Frame, Interpreter, Staged, bind, enclosing, replaced, stage
+from jaxtap._interpreter.meshes import moved_here
 from jaxtap._lowering.blockers import Blockers
 from jaxtap._lowering.plan import Probing
 from jaxtap._sites import marks
@@ -38,7 +40,7 @@ class _Prober(Interpreter):
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         mark = eqn.params["mark"] if marks.is_mark(eqn) else None
         if mark is not None and mark.phase == "value" and (mark.call, mark.slot) in self.probed:
-            probe = [frame.context.operands] if eqn.primitive is marks.gate_p else []
+            probe = [moved_here(frame.context.operands)] if eqn.primitive is marks.gate_p else []
             mark = mark.replace(instance=self.instances.get(frame.position))
             return bind(eqn, [*args, *probe], {"mark": mark})
         if operands := self.detached.get(frame.position):
@@ -70,7 +72,9 @@ def differentiate(
                 return jax.tree.leaves(results)[0], results
 
             trace_is_uncached()
-            (found, _), results = jax.grad(loss, (0, 1), has_aux=True)([args[index] for index in wrt], np.float32(0))
+            (found, _), results = jax.grad(loss, (0, 1), has_aux=True)(
+                [args[index] for index in wrt], jnp.zeros((), np.float32)
+            )
             return *results, found
 
         return stage(gradients, program.in_avals, program.jaxpr), Probing(survey.sites, selected, probed, blocked)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 
 def stacked(values: Mapping[str, Any], pattern: str) -> Any:
@@ -31,5 +32,11 @@ def _shapes(value: Any) -> str:
 
 
 def _stack(*arrays: Any) -> Any:
-    # Loaded arrays stay on the host, where 64-bit values also keep their bits.
-    return jnp.stack(arrays) if any(isinstance(array, jax.Array) for array in arrays) else np.stack(arrays)
+    on_device = [array for array in arrays if isinstance(array, jax.Array)]
+    if not on_device:
+        return np.stack(arrays)  # Loaded arrays stay on the host, where 64-bit values also keep their bits.
+    split = [array for array in on_device if any(jax.typeof(array).sharding.spec.partitions)]
+    if split:  # Over explicit axes, JAX stacks only arrays that are sharded alike.
+        sharding: Any = jax.typeof(split[0]).sharding if isinstance(split[0], Tracer) else split[0].sharding
+        arrays = jax.reshard(arrays, sharding)
+    return jnp.stack(arrays)
