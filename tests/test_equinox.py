@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from models import X, assert_close, assert_taps, energy, normal, zeros_added
+from models import W, X, assert_close, assert_taps, energy, normal, zeros_added
 
 import jaxtap
 from jaxtap._interpreter import compat
@@ -155,6 +155,26 @@ def test_a_copy_keeps_its_path_whatever_is_flattened_or_called_before_its_use(co
     h = X @ net.a.w
     _, taps = jaxtap.transform(wrap(run))(net)
     assert_close(dict(taps.intermediates), {"Trio/a": h, "Trio/b": h @ net.b.w, "Trio/c": h @ net.b.w @ net.c.w})
+
+
+@pytest.mark.parametrize("copy", [jax.lax.stop_gradient, eqx.filter_checkpoint, eqx.nn.inference_mode])
+def test_a_copy_of_a_module_that_holds_another_of_its_class_keeps_its_path(copy):
+    class Stack(eqx.Module):
+        inner: eqx.Module
+
+        def __call__(self, x):
+            return 2 * self.inner(x)
+
+    net = Stack(Stack(Stack(Linear(W))))
+    _, taps = jaxtap.transform(lambda net: copy(net.inner)(X))(net)
+    assert_close(dict(taps.intermediates), {"Stack" + "/inner" * (3 - n): 2**n * X @ W for n in range(3)})
+
+
+def test_a_partition_keeps_its_path_after_a_sibling_was_flattened():
+    def run(net):
+        return jax.tree.leaves(net.a)[0].sum() * eqx.combine(*eqx.partition(net.b, eqx.is_array))(X)
+
+    assert_close(dict(jaxtap.transform(run)(trio())[1].intermediates), {"Trio/b": X @ trio().b.w})
 
 
 def test_each_branch_knows_the_module_that_it_is_given():

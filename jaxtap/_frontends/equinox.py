@@ -7,6 +7,7 @@ flattened side by side, the copy may be a mix or a stack of them, and is named b
 
 import collections
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -28,6 +29,17 @@ class _Origin:
     """What a module shares with its copies."""
 
     below: dict[Address, "_Origin"] = dataclasses.field(default_factory=dict)
+    above: set["_Origin"] = dataclasses.field(default_factory=set)
+    has_arrays: bool = False
+
+    def holders(self) -> set["_Origin"]:
+        """Those that it is below, at any depth."""
+        found, queue = set(), [self]
+        while queue:
+            new = queue.pop().above - found
+            found |= new
+            queue += new
+        return found
 
 
 class _Lineage:
@@ -37,7 +49,8 @@ class _Lineage:
         self.known: dict[int, tuple[weakref.ref[Any], object, _Origin]] = {}
         self.built: dict[int, tuple[weakref.ref[Any], _Origin]] = {}
         # The modules that are being flattened together. `jax.tree.map` may make one copy of them all.
-        self.side_by_side: dict[type, set[_Origin]] = collections.defaultdict(set)
+        # One that another of its class holds is no rival of that, so they are kept by class and depth.
+        self.side_by_side: dict[tuple[type, int], set[_Origin]] = collections.defaultdict(set)
         self.by_static: dict[int, tuple[Any, set[_Origin]]] = {}
         # Flattening with paths cannot be redirected. It shows only by reading a module's `__dict__`.
         self.just_read: dict[type, set[_Origin]] = collections.defaultdict(set)
@@ -48,14 +61,18 @@ class _Lineage:
 
     def note_flattened(self, cls: type, origin: _Origin, static: Any) -> None:
         self.just_read.pop(cls, None)
-        if origin in self.side_by_side[cls]:  # It has come round again, so this is another tree.
-            del self.side_by_side[cls]
-        self.side_by_side[cls].add(origin)
-        self.by_static[id(static)] = static, self.side_by_side[cls]
+        holders = origin.holders()
+        key = cls, next(depth for depth in itertools.count() if holders.isdisjoint(self.side_by_side[cls, depth]))
+        if origin in self.side_by_side[key]:  # It has come round again, so this is another tree.
+            del self.side_by_side[key]
+        self.side_by_side[key].add(origin)
+        self.by_static[id(static)] = static, self.side_by_side[key]
 
     def note_built(self, module: Any, static: Any) -> None:
         self.side_by_side.clear()
         origins = self.by_static[id(static)][1] if id(static) in self.by_static else self.just_read[type(module)]
+        # One without arrays, such as the mask that `eqx.partition` makes, is no part of a mix.
+        origins = {origin for origin in origins if origin.has_arrays} or origins
         if len(origins) == 1:
             self.built[id(module)] = weakref.ref(module), next(iter(origins))
 
@@ -97,12 +114,15 @@ class _Equinox(AttributeFrontEnd):
         """Gives a new module its origin. Its submodules get those of the origin's."""
         own = object()
         lineage.known[id(module)] = weakref.ref(module), own, origin
-        for name, value in self.attributes(module):
-            for keys, child in self.modules_in(value):
-                address = (name, *keys, type(child).__qualname__)
-                if (known := lineage.get(child)) is None:
-                    known = self._meet(child, origin.below.get(address) or _Origin(), lineage)
-                origin.below.setdefault(address, known[1])
+        for keys, leaf in self.leaves_in(self.attributes(module), lambda _: False):
+            if not self.is_node(leaf):
+                origin.has_arrays |= eqx.is_array(leaf)
+                continue
+            address = (*map(str, keys), type(leaf).__qualname__)
+            _, child = lineage.get(leaf) or self._meet(leaf, origin.below.get(address) or _Origin(), lineage)
+            origin.below.setdefault(address, child)
+            origin.has_arrays |= child.has_arrays
+            child.above.add(origin)
         return own, origin
 
     def adopt(self, arguments: Any) -> None:
