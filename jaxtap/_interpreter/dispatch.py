@@ -128,12 +128,12 @@ class Executable(Interpreter):
         return self.program.tree.unflatten(as_arrays(self.run(self.program.jaxpr, [*consts, *args], Frame())))
 
     def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
-        mesh = None
+        mesh = _mesh_among(env.values()) if self._unplaced else None
         for index, (eqn, dead) in enumerate(zip(jaxpr.eqns, self._dead, strict=True)):
-            if self._unplaced and mesh is None:
-                mesh = _mesh_among(env.values())
             with compat.on_devices(mesh) if mesh and index in self._unplaced else contextlib.nullcontext():
                 self.execute(eqn, env, frame.at(index))
+            if self._unplaced and mesh is None:
+                mesh = _mesh_among(env.read(eqn.outvars))
             for var in dead:  # Values are real here, so each is dropped after its last use.
                 del env[var]
 
