@@ -51,10 +51,10 @@ programs = pytest.mark.parametrize(
 
 
 @programs
-def test_the_caller_can_compute_with_values_and_adjoints(region, program):
+def test_values_and_adjoints(region, program):
     grad, taps = jaxtap.grad_with_taps(lambda x: program(region)(x).sum(), where="y")(grid())
-    found = grad, taps.intermediates["y"] * grid(), taps.adjoints["y"] * grid()
-    assert_close(found, (np.full((2, 2), 8), 2 * POWERS * GRID**2, POWERS[::-1] * GRID))
+    found = grad, taps.intermediates["y"], jax.reshard(taps.adjoints["y"], P()) * grid()
+    assert_close(found, (np.full((2, 2), 8), 2 * POWERS * GRID, POWERS[::-1] * GRID))
 
 
 @programs
@@ -64,6 +64,13 @@ def test_a_stream(region, program):
     jax.effects_barrier()
     assert [event.step for event in events] == [(0,), (2,), (2,), (0,)]
     assert_close([event.value for event in events], [2 * GRID, 8 * GRID, np.ones((2, 2)), np.full((2, 2), 4)])
+
+
+def test_a_value_keeps_its_sharding_and_can_be_used_in_an_edit(region):
+    fn = jax.jit(region(double))
+    y = jaxtap.transform(fn)(grid())[1].intermediates["y"]
+    assert y.sharding.shard_shape(y.shape) == (1, 1)
+    assert_close(jaxtap.patch(fn, intermediates={"y": lambda value: value + y})(grid()), 4 * GRID)
 
 
 def test_a_while_loop(region):

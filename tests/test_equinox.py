@@ -177,6 +177,22 @@ def test_a_partition_keeps_its_path_after_a_sibling_was_flattened():
     assert_close(dict(jaxtap.transform(run)(trio())[1].intermediates), {"Trio/b": X @ trio().b.w})
 
 
+def test_a_copy_without_arrays_is_not_taken_for_a_sibling_with_some():
+    net = Trio(eqx.nn.LayerNorm(3), eqx.nn.LayerNorm(3, use_weight=False, use_bias=False), None)
+    run = lambda net: jax.tree.leaves(net.a)[0] * eqx.filter_checkpoint(net.b)(X[0])
+    assert [site.path for site in jaxtap.sites(run)(net)] == ["LayerNorm"]
+
+
+def test_a_mix_of_modules_from_two_depths_is_named_by_its_class():
+    def run(net):
+        jax.tree.leaves(net)
+        return jax.tree.map(jnp.add, net.a.layers[0], net.b)(X[0])
+
+    wrap, linear = lambda layer: eqx.nn.Sequential([layer]), lambda: eqx.nn.Linear(3, 3, key=jax.random.key(0))
+    net = Trio(wrap(wrap(linear())), wrap(linear()), None)
+    assert [site.path for site in jaxtap.sites(run)(net)][-1] == "Sequential"
+
+
 def test_each_branch_knows_the_module_that_it_is_given():
     def run(net):
         return jax.lax.cond(X[0, 0] > 9, lambda a: jax.jit(call)(net.b, X), lambda a: a(X), net.a)

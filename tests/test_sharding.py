@@ -316,3 +316,14 @@ def test_a_loop_over_an_explicitly_sharded_argument_needs_no_mesh_to_be_set(oute
     outer(jaxtap.stream(loop, events.append, where="y"))(x)
     jax.effects_barrier()
     assert_close(np.stack([event.value for event in events]), rows)
+
+
+@gradients
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit, jax.checkpoint], ids=["bare", "jit", "remat"])
+def test_a_shard_map_that_no_step_of_a_scan_changes_has_a_row_for_each(gradient, around):
+    prepare = around(jax.shard_map(lambda w: tap(2 * w, "w"), mesh=AUTO, in_specs=P("data"), out_specs=P("data")))
+    w, xs = normal(0, 4), normal(1, 3, 4)
+    loss = lambda w: jax.lax.scan(lambda total, x: (total + prepare(w) @ x, None), 0.0, xs)[0]
+    grad, taps = gradient(loss, where="w")(w)
+    assert_close((grad, taps.adjoints["w"]), (2 * xs.sum(0), xs[..., None]))
+    assert_close(taps.intermediates["w"], np.broadcast_to(2 * w[:, None], (3, 4, 1)))

@@ -16,6 +16,7 @@ LAYERS = [
     "_errors",
     "_paths",
     "_lanes",
+    "_meshes",
     "_reducers",
     "_taps",
     "_interpreter",

@@ -7,7 +7,6 @@ flattened side by side, the copy may be a mix or a stack of them, and is named b
 
 import collections
 import dataclasses
-import itertools
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -30,7 +29,12 @@ class _Origin:
 
     below: dict[Address, "_Origin"] = dataclasses.field(default_factory=dict)
     above: set["_Origin"] = dataclasses.field(default_factory=set)
-    has_arrays: bool = False
+    leaf_types: set[type] = dataclasses.field(default_factory=set)
+
+    @property
+    def is_mask(self) -> bool:
+        """Whether it is a tree of booleans on its own, such as `eqx.partition` makes."""
+        return self.leaf_types == {bool} and not self.above
 
     def holders(self) -> set["_Origin"]:
         """Those that it is below, at any depth."""
@@ -50,7 +54,7 @@ class _Lineage:
         self.built: dict[int, tuple[weakref.ref[Any], _Origin]] = {}
         # The modules that are being flattened together. `jax.tree.map` may make one copy of them all.
         # One that another of its class holds is no rival of that, so they are kept by class and depth.
-        self.side_by_side: dict[tuple[type, int], set[_Origin]] = collections.defaultdict(set)
+        self.side_by_side: dict[type, list[set[_Origin]]] = collections.defaultdict(list)
         self.by_static: dict[int, tuple[Any, set[_Origin]]] = {}
         # Flattening with paths cannot be redirected. It shows only by reading a module's `__dict__`.
         self.just_read: dict[type, set[_Origin]] = collections.defaultdict(set)
@@ -61,18 +65,19 @@ class _Lineage:
 
     def note_flattened(self, cls: type, origin: _Origin, static: Any) -> None:
         self.just_read.pop(cls, None)
-        holders = origin.holders()
-        key = cls, next(depth for depth in itertools.count() if holders.isdisjoint(self.side_by_side[cls, depth]))
-        if origin in self.side_by_side[key]:  # It has come round again, so this is another tree.
-            del self.side_by_side[key]
-        self.side_by_side[key].add(origin)
-        self.by_static[id(static)] = static, self.side_by_side[key]
+        by_depth, holders = self.side_by_side[cls], origin.holders()
+        if any(origin in rivals for rivals in by_depth):  # It has come round again, so this is another tree.
+            by_depth.clear()
+        if all(rivals & holders for rivals in by_depth):
+            by_depth.append(set())
+        rivals = next(rivals for rivals in by_depth if not rivals & holders)
+        rivals.add(origin)
+        self.by_static[id(static)] = static, rivals
 
     def note_built(self, module: Any, static: Any) -> None:
         self.side_by_side.clear()
         origins = self.by_static[id(static)][1] if id(static) in self.by_static else self.just_read[type(module)]
-        # One without arrays, such as the mask that `eqx.partition` makes, is no part of a mix.
-        origins = {origin for origin in origins if origin.has_arrays} or origins
+        origins = {origin for origin in origins if not origin.is_mask} or origins
         if len(origins) == 1:
             self.built[id(module)] = weakref.ref(module), next(iter(origins))
 
@@ -116,12 +121,12 @@ class _Equinox(AttributeFrontEnd):
         lineage.known[id(module)] = weakref.ref(module), own, origin
         for keys, leaf in self.leaves_in(self.attributes(module), lambda _: False):
             if not self.is_node(leaf):
-                origin.has_arrays |= eqx.is_array(leaf)
+                origin.leaf_types.add(type(leaf))
                 continue
             address = (*map(str, keys), type(leaf).__qualname__)
             _, child = lineage.get(leaf) or self._meet(leaf, origin.below.get(address) or _Origin(), lineage)
             origin.below.setdefault(address, child)
-            origin.has_arrays |= child.has_arrays
+            origin.leaf_types |= child.leaf_types
             child.above.add(origin)
         return own, origin
 

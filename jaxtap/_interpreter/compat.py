@@ -48,7 +48,7 @@ from jax._src.traceback_util import api_boundary
 from jax.extend import linear_util
 from jax.extend.core import ClosedJaxpr, Literal, Var
 
-from jaxtap._interpreter import meshes
+from jaxtap._meshes import on_mesh_of
 
 Jaxpr: TypeAlias = ClosedJaxpr | OpenJaxpr  # With its constants or without. After 0.10 these are one class.
 Atom: TypeAlias = Var | Literal
@@ -96,6 +96,8 @@ KEEPING_RULE_TRACES = (partial_eval, "_memoize")  # And they call this for the f
 # A linear solve that is not symmetric calls this to transpose the user's operator.
 TRANSPOSED_OPERATOR = (solves, "_transpose_one_output")
 HIJAX_VJP_CALLS = (HiVjpFunction, "__call__")
+# Partial evaluation calls this for each equation that it leaves for later.
+LATER_EQUATIONS = (partial_eval, "new_eqn_recipe")
 # JAX's caches of traces. Each takes the traced function first, and keeps its entries for as long as that lives.
 TRACE_CACHES = ((partial_eval, "trace_to_jaxpr"), (pjit, "_infer_params_cached"), (ad_checkpoint, "_trace_to_jaxpr"))
 _jit_cache: Any = pjit._infer_params_cached
@@ -239,7 +241,7 @@ def zeros(aval: Any) -> Any:
 def _on_mesh_of(aval: Any) -> contextlib.AbstractContextManager[object]:
     """An argument may be sharded though no mesh is set, and then JAX leaves a new array without one."""
     is_needed = aval.sharding.mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty
-    return jax.sharding.use_abstract_mesh(aval.sharding.mesh) if is_needed else meshes.on_mesh_of(aval)
+    return jax.sharding.use_abstract_mesh(aval.sharding.mesh) if is_needed else on_mesh_of(aval)
 
 
 # Configuration.
@@ -443,6 +445,12 @@ class _ReadOnce(list[Any]):
     def __iter__(self) -> Iterator[Any]:
         items, self[:] = self[:], []
         return iter(items)
+
+
+def keep_for_its_effect(trace: Any, operands: Sequence[Any], recipe: Any) -> None:
+    """Makes a partial evaluation keep an equation whose results nothing uses."""
+    release_effects_after_use(trace)
+    trace.effect_handles.append(partial_eval.EffectHandle(list(operands), recipe))
 
 
 def release_effects_after_use(trace: Any) -> None:

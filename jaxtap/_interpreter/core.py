@@ -24,8 +24,8 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxtap._interpreter import compat, custom_calls
 from jaxtap._interpreter.compat import Atom, Jaxpr, OpenJaxpr, TreeDef
 from jaxtap._interpreter.constructs import Construct, Kind, Mapped, construct_of
-from jaxtap._interpreter.meshes import moved_here
 from jaxtap._interpreter.rule_traces import keeping_rule_traces
+from jaxtap._meshes import moved_here
 
 # The way to an equation: its index, after the index of each enclosing equation and of the body within that.
 Position = tuple[int, ...]

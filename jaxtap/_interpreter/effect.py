@@ -3,7 +3,7 @@
 In `scan(lambda c, x: (c, tap(w, "w")), ...)` the tap does not depend on the step, so differentiation would hoist it out
 of the loop, and it would get one row instead of one for each step.
 
-JAX allows a debug effect wherever a model can run, and `remat` does not recompute it. Two of JAX's rules fall
+JAX allows a debug effect wherever a model can run, and `remat` does not recompute it. Three of JAX's rules fall
 short, so they are extended here. For an equation without this effect, each extension defers to JAX's rule.
 """
 
@@ -16,7 +16,7 @@ from jax.interpreters import ad
 from jax.interpreters import partial_eval as pe
 
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.primitives import KEEPING_EFFECTS, LOSING_EFFECTS, WHILE
+from jaxtap._interpreter.primitives import KEEPING_EFFECTS, LOSING_EFFECTS, SHARD_MAP, WHILE
 
 
 class _TapEffect(compat.DebugEffect):
@@ -52,7 +52,16 @@ def _while_transpose(rule: Callable[..., Any], cotangents: Sequence[Any], *opera
     return rule(cotangents, *operands, **params)
 
 
+def _later_equation(rule: Callable[..., Any], trace: Any, operands: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    """The part of a `shard_map` that stays in a scan may have no results, and then JAX would drop it."""
+    recipe = rule(trace, operands, *args, **kwargs)
+    if recipe.primitive is SHARD_MAP and tap_effect in recipe.effects:
+        compat.keep_for_its_effect(trace, operands, recipe)
+    return recipe
+
+
 def _extend_rules() -> None:
+    setattr(*compat.LATER_EQUATIONS, functools.partial(_later_equation, getattr(*compat.LATER_EQUATIONS)))
     ad.primitive_transposes[WHILE] = functools.partial(_while_transpose, ad.primitive_transposes[WHILE])
     for primitive, rule in list(pe.custom_partial_eval_rules.items()):
         if primitive in (*LOSING_EFFECTS, *KEEPING_EFFECTS):

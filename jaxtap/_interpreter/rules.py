@@ -29,8 +29,8 @@ from jaxtap._interpreter.core import (
     in_avals,
     stage,
 )
-from jaxtap._interpreter.meshes import replicated
 from jaxtap._lanes import lane_is_running, lane_max, select_leading
+from jaxtap._meshes import replicated
 
 
 def rule(kind: Kind) -> Callable[[Rule], Rule]:

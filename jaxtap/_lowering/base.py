@@ -11,9 +11,9 @@ from jax.extend.core import JaxprEqn
 from jaxtap._interpreter.constructs import Construct, Kind, construct_of
 from jaxtap._interpreter.core import Context, Frame, Harvest, Interpreter, Position, Staged, Value, bind
 from jaxtap._interpreter.derivative_rules import call_with_derivative, call_with_vjp, is_jvp_call, jvp_of
-from jaxtap._interpreter.meshes import moved_here, on_mesh_of
 from jaxtap._interpreter.stripping import without
 from jaxtap._lowering.extras import Extras
+from jaxtap._meshes import moved_here, on_mesh_of
 from jaxtap._sites import marks
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.selection import describe

@@ -18,11 +18,11 @@ import jax.numpy as jnp
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Harvest, Store
-from jaxtap._interpreter.meshes import moved_here, on_mesh_of
 from jaxtap._lanes import lane_max
 from jaxtap._lowering.events import Block, Channel, send_if
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES
 from jaxtap._lowering.shards import Shards, in_each_shard
+from jaxtap._meshes import moved_here, on_mesh_of
 from jaxtap._sites.labels import hidden
 
 # Unless `buffer` is given, a block holds this many rows, or as many as fit in this many bytes.

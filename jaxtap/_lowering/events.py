@@ -21,9 +21,9 @@ from jax.sharding import PartitionSpec
 from jaxtap._errors import Forgiven
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.effect import stay_in_loop, tap_effect
-from jaxtap._interpreter.meshes import other_mesh, replicated
 from jaxtap._lanes import lane_max
 from jaxtap._lowering.shards import Shards, in_each_shard
+from jaxtap._meshes import other_mesh, replicated
 from jaxtap._sites.trees import Template
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxtap._interpreter import compat
 from jaxtap._interpreter.core import Harvest, Store
+from jaxtap._meshes import on_mesh_of
 from jaxtap._sites.labels import hidden
 
 Steps = Iterable[int] | slice | None
@@ -128,16 +129,22 @@ class ByKey(Store):
 
     @hidden()
     def start(self) -> Any:
-        return [store.start() for store in self.stores]
+        return [_on_own_mesh(store, store.start) for store in self.stores]
 
     @hidden()
     def add(self, state: Any, harvest: Harvest) -> tuple[Any, Harvest]:
-        rest = dict(harvest)
-        parts = [{key: rest.pop(key) for key in store.avals} for store in self.stores]
-        return [store.add(own, part)[0] for store, own, part in zip(self.stores, state, parts, strict=True)], rest
+        rest, added = dict(harvest), []
+        for store, own in zip(self.stores, state, strict=True):
+            added.append(_on_own_mesh(store, store.add, own, {key: rest.pop(key) for key in store.avals})[0])
+        return added, rest
 
     @hidden()
     def finish(self, state: Any, stacked: Harvest) -> Harvest:
         for store, own in zip(self.stores, state, strict=True):
-            stacked = stacked | store.finish(own, {})
+            stacked = stacked | _on_own_mesh(store, store.finish, own, {})
         return stacked
+
+
+def _on_own_mesh(store: ChosenRows | Totals, method: Callable[..., Any], *args: Any) -> Any:
+    with on_mesh_of(store.avals):
+        return method(*args)

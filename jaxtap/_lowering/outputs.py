@@ -14,16 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtap._interpreter.compat import Jaxpr
 from jaxtap._interpreter.constructs import LOOPS, Axis, Construct, Kind
-from jaxtap._interpreter.core import Context, Frame, Harvest, Position, Store, Value
-from jaxtap._interpreter.meshes import moved_here
+from jaxtap._interpreter.core import Context, Frame, Harvest, Position, Store
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.kept_rows import ByKey, ChosenRows, Totals
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Item, Plan
 from jaxtap._lowering.timing import Clock, roots
 from jaxtap._lowering.values import LeafLayout, masked, reduce_leaf
+from jaxtap._meshes import moved_here, on_mesh_of, other_mesh
 from jaxtap._reducers.binned import is_binned
 from jaxtap._sites.enclosures import Enclosure
 from jaxtap._sites.labels import hidden
@@ -43,7 +42,8 @@ def _arranged(tree: Any, enclosure: Enclosure, levels: Levels | None) -> tuple[A
     leading = [] if levels is None else enclosure.leading_axes(levels)
     order = sorted(range(len(leading)), key=lambda index: leading[index].kind is Kind.VMAP)
     if order != sorted(order):
-        tree = jax.tree.map(lambda array: jnp.moveaxis(array, range(len(order)), order), tree)
+        with on_mesh_of(tree):
+            tree = jax.tree.map(lambda array: jnp.moveaxis(array, range(len(order)), order), tree)
     return tree, leading
 
 
@@ -135,7 +135,9 @@ class Capturer(Lowering):
             return masked(mask, value) if first.record.is_conditional else value, leading
 
         def assemble(harvest: Harvest, context: Context) -> list[Any]:
-            return [leaf(harvest, context, index) for index in range(len(first.levels))]
+            with on_mesh_of([harvest[key] for key in keys]):
+                context = moved_here(context)
+                return [leaf(harvest, context, index) for index in range(len(first.levels))]
 
         return _Output(item, first.record.mark.template, assemble)
 
@@ -149,12 +151,6 @@ class Capturer(Lowering):
             self.counters[record.position[:-2]] = key
         return _Output(item, one_or_tuple(1), lambda harvest, _: [_arranged(harvest[key], record.enclosure, levels)])
 
-    def run(self, jaxpr: Jaxpr, args: Sequence[Value], frame: Frame) -> list[Value]:
-        results = super().run(jaxpr, args, frame)
-        with hidden():
-            frame.harvest.update(moved_here(frame.harvest))  # Or the caller could not compute with it.
-        return results
-
     def counts_steps(self, loop: Construct) -> bool:
         return "step" in self.request.asked
 
@@ -162,17 +158,17 @@ class Capturer(Lowering):
         self.loops[frame.position] = loop.is_reversed
         assert loop.axis is not None
         counters: Harvest = {}
-        groups: dict[Sequence[int], Harvest] = collections.defaultdict(dict)
+        groups: dict[tuple[Sequence[int], Any], Harvest] = collections.defaultdict(dict)  # By steps and mesh.
         for key, aval in avals.items():
             is_innermost = self.innermost.setdefault(key, frame.position) == frame.position  # Those come here first.
             if key == self.counters.get(frame.position):
                 counters[key] = aval
             elif is_innermost and (steps := self.chosen[key]) is not None:
-                groups[steps][key] = aval
+                groups[steps, other_mesh(aval)][key] = aval
             elif loop.kind is Kind.WHILE:
-                groups[range(self.request.max_steps or 0)][key] = aval
+                groups[range(self.request.max_steps or 0), other_mesh(aval)][key] = aval
         last = (loop.axis.size or 0) - 1 if loop.is_reversed else None
-        return ByKey([Totals(counters), *(ChosenRows(group, steps, last) for steps, group in groups.items())])
+        return ByKey([Totals(counters), *(ChosenRows(group, steps, last) for (steps, _), group in groups.items())])
 
     def added(self, harvest: Harvest, context: Context) -> Sequence[Taps]:
         with hidden():

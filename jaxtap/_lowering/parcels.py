@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtap._interpreter.compat import TreeDef
-from jaxtap._interpreter.meshes import moved_here, replicated
 from jaxtap._lowering.events import Block, Channel, Listener, send
+from jaxtap._meshes import moved_here, replicated
 from jaxtap._sites.labels import hidden
 from jaxtap._sites.trees import cut, is_array, is_key
 

@@ -13,7 +13,6 @@ from jax.interpreters import ad
 
 from jaxtap._errors import warn
 from jaxtap._interpreter.core import Context, Environment, Frame, Position, last_uses, stage
-from jaxtap._interpreter.meshes import moved_here, on_mesh_of
 from jaxtap._lowering.backward_rules import CustomDerivative
 from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
@@ -22,6 +21,7 @@ from jaxtap._lowering.edits import Edit
 from jaxtap._lowering.extras import Extras
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import layout_warnings
+from jaxtap._meshes import moved_here, on_mesh_of
 from jaxtap._paths import listed
 from jaxtap._sites import gaps
 from jaxtap._sites.marks import MarkParams

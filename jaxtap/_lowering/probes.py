@@ -16,9 +16,9 @@ from jax.extend.core import JaxprEqn
 
 from jaxtap._interpreter.constructs import Construct, Kind
 from jaxtap._interpreter.core import Context, Frame, Interpreter, Staged, bind, enclosing, replaced, stage
-from jaxtap._interpreter.meshes import moved_here
 from jaxtap._lowering.blockers import Blockers
 from jaxtap._lowering.plan import Probing
+from jaxtap._meshes import moved_here
 from jaxtap._sites import marks
 from jaxtap._sites.labels import Call
 from jaxtap._sites.session import trace_is_uncached

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 
 from jaxtap._interpreter.constructs import Mapped
 from jaxtap._interpreter.core import Frame
-from jaxtap._interpreter.meshes import on_mesh_of
+from jaxtap._meshes import on_mesh_of
 
 
 @jax.tree_util.register_dataclass

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from jaxtap._meshes import moved_here
+
 
 def stacked(values: Mapping[str, Any], pattern: str) -> Any:
     """See `PathMap.stack`."""
@@ -32,6 +34,7 @@ def _shapes(value: Any) -> str:
 
 
 def _stack(*arrays: Any) -> Any:
+    arrays = moved_here(arrays)
     on_device = [array for array in arrays if isinstance(array, jax.Array)]
     if not on_device:
         return np.stack(arrays)  # Loaded arrays stay on the host, where 64-bit values also keep their bits.

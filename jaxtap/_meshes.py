@@ -1,8 +1,8 @@
 """Works with values from a region in which the mesh has other axis types.
 
 `jax.sharding.auto_axes` and `explicit_axes` leave no equation with a body. Their values only have another mesh in
-their types, and JAX refuses an operation whose operands are not all on the mesh that is set. So the work at a
-site is done on the mesh of its value, and the steps and masks that it needs are moved there.
+their types, and JAX refuses an operation whose operands are not all on the mesh that is set. So a captured value
+stays on its own mesh, which keeps its sharding, and the steps and masks that it meets are moved there.
 """
 
 import contextlib
