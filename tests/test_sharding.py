@@ -320,7 +320,7 @@ def test_a_loop_over_an_explicitly_sharded_argument_needs_no_mesh_to_be_set(oute
 
 @gradients
 @pytest.mark.parametrize("around", [lambda f: f, jax.jit, jax.checkpoint], ids=["bare", "jit", "remat"])
-def test_a_shard_map_that_no_step_of_a_scan_changes_has_a_row_for_each(gradient, around):
+def test_a_shard_map_that_no_step_of_a_scan_changes_has_an_adjoint_for_each(gradient, around):
     prepare = around(jax.shard_map(lambda w: tap(2 * w, "w"), mesh=AUTO, in_specs=P("data"), out_specs=P("data")))
     w, xs = normal(0, 4), normal(1, 3, 4)
     loss = lambda w: jax.lax.scan(lambda total, x: (total + prepare(w) @ x, None), 0.0, xs)[0]

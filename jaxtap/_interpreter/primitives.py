@@ -13,7 +13,7 @@ from jaxtap._interpreter.constructs import construct_of
 SELECT, STOP_GRADIENT, SUM = lax.select_n_p, lax.stop_gradient_p, lax.reduce_sum_p  # pyright: ignore[reportAttributeAccessIssue]
 RESHAPE, TRANSPOSE = lax.reshape_p, lax.transpose_p
 NAME, REMAT, SCAN, WHILE = primitives.name_p, primitives.remat_p, primitives.scan_p, primitives.while_p
-CUSTOM_JVP, SHARD_MAP = primitives.custom_jvp_call_p, compat.shard_map_p
+CUSTOM_JVP = primitives.custom_jvp_call_p
 # When JAX moves invariants out of a scan, it would take the effects out of these, or drop them.
 LOSING_EFFECTS = (primitives.cond_p, WHILE, REMAT)
 # It splits these with their effects intact.

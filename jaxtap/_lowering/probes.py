@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter.constructs import Construct, Kind
+from jaxtap._interpreter.constructs import Construct, Kind, kind_of
 from jaxtap._interpreter.core import Context, Frame, Interpreter, Staged, bind, enclosing, replaced, stage
 from jaxtap._lowering.blockers import Blockers
 from jaxtap._lowering.plan import Probing
@@ -45,6 +45,8 @@ class _Prober(Interpreter):
             return bind(eqn, [*args, *probe], {"mark": mark})
         if operands := self.detached.get(frame.position):
             args = replaced(args, operands, [jax.lax.stop_gradient(args[index]) for index in operands])
+        if kind_of(eqn) is Kind.SHARD_MAP:  # In 0.10 it retypes the probe's cotangent, which a `cond` would refuse.
+            frame = Frame(frame.position, Context(operands=-moved_here(frame.context.operands)))
         return super().equation(eqn, args, frame)
 
 

@@ -39,7 +39,7 @@ from jaxtap._interpreter.core import (
     stage,
 )
 from jaxtap._interpreter.derivative_rules import following, is_jvp_call, wrap_rules
-from jaxtap._interpreter.effect import tap_effect
+from jaxtap._interpreter.effect import anchor, tap_effect
 from jaxtap._interpreter.hijax import as_classic
 from jaxtap._sites import gaps, marks, session
 from jaxtap._sites.carries import user_carry
@@ -265,9 +265,8 @@ class Annotator(Interpreter):
             return super().custom_call(eqn, primal, args, frame)
         with hidden():
             successors = following([self._successor(var) for var in closure], args)
-        # With the step as an operand, differentiation cannot move the call and its marks out of a scan.
-        steps = frame.context.steps if tap_effect in primal.jaxpr.effects else ()
-        extras, structure = jax.tree.flatten((successors, frame.context.guards, steps))
+            anchors = [anchor()] if tap_effect in primal.jaxpr.effects else []
+        extras, structure = jax.tree.flatten((successors, frame.context.guards, anchors))
         root = Enclosure(
             axes=tuple(enclosure.vmaps), marked=not (marks_rules and enclosure.markable), custom_call=construct.name
         )
@@ -286,9 +285,6 @@ class Annotator(Interpreter):
 
     def _successor(self, var: Var) -> Value:
         return next(env[var] for env in reversed(self.environments) if var in env)
-
-    def counts_steps(self, loop: Construct) -> bool:
-        return loop.kind is Kind.SCAN and self.work.holds_rules(loop)
 
 
 def _laid_out_like(predicate: Value, mark: marks.MarkParams) -> marks.MarkParams:

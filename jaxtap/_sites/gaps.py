@@ -18,7 +18,7 @@ ONLY_IN_DERIVATIVE = (
     "read its adjoint"
 )
 UNCLEAR_VMAPS = "jaxtap cannot tell which of the enclosing vmaps batch it; apply vmap outside jaxtap"
-SPLIT_EXAMPLES = "a vmap with spmd_axis_name splits its examples over a shard_map; apply that vmap outside jaxtap"
+SPLIT_EXAMPLES = "a vmap with spmd_axis_name splits its examples over a shard_map; select a site outside the shard_map"
 
 
 def in_opaque_body(construct: str) -> str:
