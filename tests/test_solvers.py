@@ -278,3 +278,13 @@ def test_a_scope_in_the_rule_of_a_custom_vmap_is_seen(outer):
     with pytest.warns(jaxtap.JaxtapWarning, match="batch"):
         _, taps = jaxtap.transform(outer(lambda x: jax.vmap(double)(x).sum()), capture="intermediates")(EIGENVALUES)
     assert_close(taps.intermediates["rule"], 2 * EIGENVALUES)
+
+
+@pytest.mark.parametrize("outer", [jax.grad, jax.hessian])
+def test_the_linear_solves_within_a_root_are_counted_under_a_derivative(outer):
+    def loss(b):
+        newton = lambda residual, y: y - cg(lambda v: EIGENVALUES * v, residual(y))[0]
+        return (lax.custom_root(lambda y: EIGENVALUES * y - b, 0 * b, newton, lambda _, y: y / EIGENVALUES) ** 2).sum()
+
+    result, taps = jaxtap.transform(outer(loss), where="cg()/while", capture="trip_counts")(jnp.ones(3))
+    assert_close((result, taps.trip_counts["cg()/while"]), (outer(loss)(jnp.ones(3)), 3))

@@ -49,7 +49,7 @@ from jaxtap._sites.enclosures import Enclosure, locate
 from jaxtap._sites.labels import Call, Label, hidden, with_role
 from jaxtap._sites.requests import Requests, is_alias, is_request
 from jaxtap._sites.session import Needs
-from jaxtap._sites.solvers import as_forward_solve
+from jaxtap._sites.solvers import as_forward_solve, is_forward_solve
 from jaxtap._sites.spans import Span, computed, find_spans, free_variables, last_readers
 from jaxtap._sites.trees import cut, is_array_type, joined
 from jaxtap._sites.unreachable import deferred_body, may_defer_a_body
@@ -270,7 +270,7 @@ class Annotator(Interpreter):
         root = Enclosure(
             axes=tuple(enclosure.vmaps), marked=not (marks_rules and enclosure.markable), custom_call=construct.name
         )
-        is_jvp = is_jvp_call(eqn)
+        is_jvp = is_jvp_call(eqn) and not is_forward_solve(eqn)
 
         def run_rule(rule: Callable[[], Any], extras: Sequence[Value]) -> Any:
             successors, guards, _ = structure.unflatten(extras)
