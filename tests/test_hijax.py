@@ -67,6 +67,19 @@ def test_the_flags_change_no_site_of_a_function_with_rules_for_remat(option, aro
     assert_close((grad, taps.intermediates["slope"]), (np.cos(X), np.cos(X)))
 
 
+def test_a_remat_in_a_scan_keeps_its_site_though_nothing_uses_its_result():
+    def loss(w, data):
+        def step(h, _):
+            jax.checkpoint(lambda x: tap(jnp.sin(x), "y"))(data)
+            return h * w, None
+
+        return jax.lax.scan(step, w, length=2)[0].sum()
+
+    with upgraded_jax():
+        grad, taps = jaxtap.transform(jax.grad(loss), where="y", capture="intermediates")(W, X)
+    assert_close((grad, taps.intermediates["y"]), (3 * W**2, np.sin(np.stack([X, X]))))
+
+
 def test_edits_streams_and_nans_under_the_flags():
     def answers():
         events, root = [], jax.checkpoint(jax.named_scope("root")(lambda x: jnp.sqrt(x)))

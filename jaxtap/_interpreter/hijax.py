@@ -30,7 +30,8 @@ def as_classic(eqn: JaxprEqn, construct: Construct) -> JaxprEqn:
     [body] = construct.bodies
     if construct.classic_kind is Kind.REMAT:
         options = {"policy": hijax.policy, "prevent_cse": True if compat.is_before(0, 11, 1) else hijax.prevent_cse}
-        return eqn.replace(primitive=primitives.REMAT, params={"jaxpr": body, "differentiated": False, **options})
+        params = {"jaxpr": compat.opened(body), "differentiated": False, **options}  # It has no constants.
+        return eqn.replace(primitive=primitives.REMAT, params=params)
     # A rule that is JAX's own must still pass for that, or the operations in it would be sites.
     as_rule = (lambda rule: rule) if construct.has_user_rules else functools.wraps(custom_calls.hijax_rule(hijax))
     with_rules = _with_vjp if type(hijax) is compat.HiCustomVjp else _with_jvp
