@@ -193,6 +193,13 @@ def test_a_mix_of_modules_from_two_depths_is_named_by_its_class():
     assert [site.path for site in jaxtap.sites(run)(net)][-1] == "Sequential"
 
 
+def test_a_partition_by_a_mask_from_outside_keeps_its_path():
+    net = Trio(eqx.nn.Linear(3, 3, key=jax.random.key(0)), None, None)
+    mask = jax.tree.map(lambda _: True, net.a)
+    run = lambda net: eqx.combine(*eqx.partition(net.a, mask))(X[0])
+    assert [site.path for site in jaxtap.sites(run)(net)] == ["Trio/a"]
+
+
 def test_each_branch_knows_the_module_that_it_is_given():
     def run(net):
         return jax.lax.cond(X[0, 0] > 9, lambda a: jax.jit(call)(net.b, X), lambda a: a(X), net.a)

@@ -78,3 +78,19 @@ def test_a_shard_map_in_one_branch(gradient):
     loss = lambda w: lax.cond(w[0] > 0, mapped(site), lambda w: w, w).sum()
     grad, taps = gradient(loss, where="y")(V)
     assert_close((grad, taps.adjoints["y"]), (np.ones(2), np.full((2, 1), 0.5)))
+
+
+@gradients
+def test_the_result_of_a_custom_function_that_no_step_changes_is_saved_once(gradient):
+    rounded, w = with_vjp(jax.named_scope("round")(lambda w: jnp.round(w))), jnp.eye(64)
+    loss = lambda w: tap(lax.scan(lambda h, _: (rounded(w) @ h, None), jnp.ones(64), length=200)[0], "out").sum()
+    memory = lambda fn: jax.jit(fn).lower(w).compile().memory_analysis().temp_size_in_bytes
+    assert memory(gradient(loss, where="out")) < memory(jax.grad(loss)) + 10 * w.nbytes
+
+
+@gradients
+def test_a_second_derivative_keeps_the_rule_of_a_function_that_no_step_changes(gradient):
+    rounded = with_vjp(lambda w: tap(jnp.round(w), "y"))
+    cube = lambda w: lax.scan(lambda h, _: (h * rounded(w), None), 1.0, length=3)[0]
+    second, taps = gradient(jax.grad(cube), where="y", capture="intermediates")(2.25)
+    assert_close((second, dict(taps.intermediates)), (12, {"y": np.full(3, 2)}))

@@ -77,3 +77,21 @@ def test_a_nan_in_a_loop_that_was_batched_beforehand_has_its_step_and_example():
     counts = jnp.array([1, 4, 2])  # The values are 2, 1, 0 and NaN.
     report = jaxtap.find_nan(traced_beforehand(jax.vmap(fall), counts))(counts)
     assert (report.path, report.step, report.operation, report.index) == ("root", (3,), "sqrt", (1,))
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint], ids=["bare", "remat"])
+def test_a_jaxpr_that_a_backward_rule_differentiates_again_is_a_site_of_its_own(around):
+    def eighth_power(x):
+        step = jax.closure_convert(lambda h: jaxtap.tap(h * h, "y"), x)[0]
+        run = lambda x: jax.lax.scan(lambda h, _: (step(h), h), x, length=3)
+        step_back = lambda g, h: (jax.vjp(step, h)[1](g)[0], None)
+        custom = jax.custom_vjp(lambda x: run(x)[0])
+        custom.defvjp(run, lambda hs, g: (jax.lax.scan(step_back, g, hs[::-1])[0],))
+        return custom(x)
+
+    _, taps = jaxtap.transform(jax.grad(around(eighth_power)), where="y")(2.0)
+    assert {path: rows.tolist() for path, rows in taps.intermediates.items()} == {
+        "y#0": [4, 16, 256],
+        "y#1": [256, 16, 4],
+    }
+    assert {path: rows.tolist() for path, rows in taps.adjoints.items()} == {"y#1": [1, 32, 256]}

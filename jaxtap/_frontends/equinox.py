@@ -119,9 +119,11 @@ class _Equinox(AttributeFrontEnd):
         """Gives a new module its origin. Its submodules get those of the origin's."""
         own = object()
         lineage.known[id(module)] = weakref.ref(module), own, origin
+        static = {field.name for field in dataclasses.fields(type(module)) if field.metadata.get("static")}
         for keys, leaf in self.leaves_in(self.attributes(module), lambda _: False):
             if not self.is_node(leaf):
-                origin.leaf_types.add(type(leaf))
+                if keys[0] not in static:
+                    origin.leaf_types.add(type(leaf))
                 continue
             address = (*map(str, keys), type(leaf).__qualname__)
             _, child = lineage.get(leaf) or self._meet(leaf, origin.below.get(address) or _Origin(), lineage)

@@ -98,6 +98,8 @@ TRANSPOSED_OPERATOR = (solves, "_transpose_one_output")
 HIJAX_VJP_CALLS = (HiVjpFunction, "__call__")
 # Partial evaluation calls this for each equation that it leaves for later.
 LATER_EQUATIONS = (partial_eval, "new_eqn_recipe")
+# And these for each custom call.
+SPLITTING_CUSTOM_CALLS = tuple((partial_eval.JaxprTrace, name) for _, name in (CUSTOM_JVP_CALLS, CUSTOM_VJP_CALLS))
 # JAX's caches of traces. Each takes the traced function first, and keeps its entries for as long as that lives.
 TRACE_CACHES = ((partial_eval, "trace_to_jaxpr"), (pjit, "_infer_params_cached"), (ad_checkpoint, "_trace_to_jaxpr"))
 _jit_cache: Any = pjit._infer_params_cached
@@ -445,6 +447,16 @@ class _ReadOnce(list[Any]):
     def __iter__(self) -> Iterator[Any]:
         items, self[:] = self[:], []
         return iter(items)
+
+
+def is_unknown(value: object, trace: object) -> bool:
+    """Whether a partial evaluation leaves a value for later."""
+    return isinstance(value, partial_eval.JaxprTracer) and value._trace is trace and not value.is_known()
+
+
+def producer_of(unknown: Any) -> object:
+    """The primitive whose result an unknown value is, if any."""
+    return unknown.recipe.primitive if isinstance(unknown.recipe, partial_eval.JaxprEqnRecipe) else None
 
 
 def keep_for_its_effect(trace: Any, operands: Sequence[Any], recipe: Any) -> None:

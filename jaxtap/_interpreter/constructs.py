@@ -87,7 +87,6 @@ class Construct:
     is_reversed: bool = False
     is_inline: bool = False  # A `jit` for which other releases of JAX leave no equation.
     is_if_else: bool = False  # `lax.cond` stores its branches in the opposite order of their tracing.
-    is_recomputation: bool = False  # The backward pass of a `remat`.
     has_user_rules: bool = False
     may_close_over: bool = False  # Whether its rules could read values that are not its operands.
     expands_later: bool = False  # An opaque one in whose place a transformation runs other code of the user's.
@@ -122,7 +121,7 @@ def _call(params: dict[str, Any]) -> Construct:
 
 
 def _remat(params: dict[str, Any]) -> Construct:
-    return Construct(Kind.REMAT, primitives.remat_p.name, (params["jaxpr"],), is_recomputation=params["differentiated"])
+    return Construct(Kind.REMAT, primitives.remat_p.name, (params["jaxpr"],))
 
 
 def _function_name(body: Jaxpr) -> str:

@@ -32,13 +32,18 @@ def stay_in_loop(trace: Any, primitive: Primitive, operands: Sequence[Any], para
     return trace.default_process_primitive(primitive, unknown, params)
 
 
-_anchor_p = Primitive("jaxtap_anchor")
+_anchor_p, ANCHOR_VALUE = Primitive("jaxtap_anchor"), np.int32(0)
 
 
 def anchor() -> Any:
     """A constant that is never hoisted out of a scan, and so neither is a custom call that takes it."""
     with compat.staging_constants():
-        return _anchor_p.bind(np.int32(0))
+        return _anchor_p.bind(ANCHOR_VALUE)
+
+
+def is_held_anchor(unknown: Any) -> bool:
+    """Whether a value that a partial evaluation does not know is an anchor."""
+    return compat.producer_of(unknown) is _anchor_p
 
 
 def _anchor_partial_eval(trace: Any, *operands: Any) -> Any:

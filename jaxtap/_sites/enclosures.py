@@ -105,6 +105,8 @@ class Enclosure:
                 recomputed |= name.role == "recomputed"
                 if name.call is not None:
                     scopes.append(Scope(entry, False, vmaps, depth))
+            elif is_recomputation(entry):  # Not all of the backward pass of a `remat`, where backward rules run too.
+                recomputed = True
             elif not (marked or hidden or _is_library_scope(entry, eqn, depth == len(stack) - 1)):
                 scopes.append(Scope(entry, not (passes or problem), vmaps, depth))
         return dataclasses.replace(
@@ -129,7 +131,6 @@ class Enclosure:
             self,
             axes=self.axes if construct.axis is None else (*self.axes, construct.axis),
             in_branch=self.in_branch or construct.kind is Kind.BRANCH,
-            recomputed=self.recomputed or construct.is_recomputation,
             in_jax_function=self.in_jax_function or (construct.is_jax_function and not construct.is_inline),
             custom_call=construct.name if construct.kind is Kind.CUSTOM else self.custom_call,
         )
@@ -153,7 +154,7 @@ def is_recomputation(entry: Any) -> bool:
 def _is_library_scope(entry: Any, eqn: JaxprEqn, is_innermost: bool) -> bool:
     """Whether JAX or Equinox opened a scope for its own purposes."""
     is_einsum = is_innermost and origins.is_within(jnp.einsum, eqn)
-    return is_einsum or is_recomputation(entry) or entry.name.startswith("eqx.")
+    return is_einsum or entry.name.startswith("eqx.")
 
 
 def walk(

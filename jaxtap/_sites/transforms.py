@@ -28,6 +28,7 @@ from jaxtap._interpreter.replacing import Replacements, Shared
 from jaxtap._sites import kept_values, session
 from jaxtap._sites.annotate import Annotator, annotate
 from jaxtap._sites.enclosures import Enclosure
+from jaxtap._sites.invariant_calls import hoisting_results
 from jaxtap._sites.labels import hidden, with_role
 from jaxtap._sites.lanes_first import LanesFirst
 from jaxtap._sites.late_binding import with_timely_rule
@@ -156,6 +157,7 @@ def marking_before_transforms() -> Iterator[None]:
     wrappers: dict[tuple[Any, str], Callable[..., Any]] = {
         **dict.fromkeys(compat.DIFFERENTIATIONS, _differentiation),
         **dict.fromkeys(compat.TRACE_CACHES, SessionCache),
+        **dict.fromkeys(compat.SPLITTING_CUSTOM_CALLS, hoisting_results),
         compat.BATCHING: _batching,
         compat.CUSTOM_JVP_CALLS: functools.partial(_keeping_python_arguments, stride=1),
         compat.CUSTOM_VJP_CALLS: functools.partial(_keeping_python_arguments, stride=2),
