@@ -54,6 +54,7 @@ def read(params, ids, wanted):
 
 
 def close(found, expected, tolerance=2e-3):
+    assert np.shape(found) == np.shape(expected)
     np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
 
 

@@ -48,6 +48,7 @@ def random_programs(count, **strategies):
 
 
 def close(found, expected, message=""):
+    assert np.shape(found) == np.shape(expected)
     np.testing.assert_allclose(found, expected, rtol=2e-3, atol=2e-4, err_msg=message)
 
 
