@@ -38,7 +38,8 @@ class _Origin:
 
     def holders(self) -> set["_Origin"]:
         """Those that it is below, at any depth."""
-        found, queue = set(), [self]
+        found: set[_Origin] = set()
+        queue: list[_Origin] = [self]
         while queue:
             new = queue.pop().above - found
             found |= new
