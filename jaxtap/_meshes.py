@@ -37,8 +37,12 @@ def moved_here(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf if other_mesh(leaf) is None else jax.reshard(leaf, whole), tree)
 
 
+def is_split(value: Any) -> bool:
+    """Whether a value is split over an explicit axis."""
+    aval = jax.typeof(value)
+    return isinstance(aval, ShapedArray) and any(aval.sharding.spec.partitions)
+
+
 def replicated(value: Any) -> Any:
     """A value that is split over no explicit axis."""
-    aval = jax.typeof(value)
-    is_split = isinstance(aval, ShapedArray) and any(aval.sharding.spec.partitions)
-    return jax.reshard(value, aval.sharding.update(spec=PartitionSpec())) if is_split else value
+    return jax.reshard(value, jax.typeof(value).sharding.update(spec=PartitionSpec())) if is_split(value) else value

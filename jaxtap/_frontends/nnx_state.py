@@ -28,7 +28,7 @@ def without_nnx_jit(fn: Any) -> Any:
 
 def consume_static_cache() -> None:
     """`nnx.cached_partial` fails unless a transformation takes its cache, and a kept program runs none."""
-    if GRAPH_CONTEXT.tmp_static_cache is not None:
+    if GRAPH_CONTEXT.tmp_static_cache is not None:  # The assignment alone would not notice a rename.
         GRAPH_CONTEXT.tmp_static_cache = None
 
 

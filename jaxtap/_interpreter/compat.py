@@ -103,9 +103,8 @@ SPLITTING_CUSTOM_CALLS = tuple((partial_eval.JaxprTrace, name) for _, name in (C
 # JAX's caches of traces. Each takes the traced function first, and keeps its entries for as long as that lives.
 TRACE_CACHES = ((partial_eval, "trace_to_jaxpr"), (pjit, "_infer_params_cached"), (ad_checkpoint, "_trace_to_jaxpr"))
 _jit_cache: Any = pjit._infer_params_cached
-_PARENT = inspect.getattr_static(
-    partial_eval.DynamicJaxprTrace, "parent_trace"
-).__name__  # Traces of some classes have none.
+# Traces of some classes have no parent, so this is read with a default. Here a rename fails.
+_PARENT = inspect.getattr_static(partial_eval.DynamicJaxprTrace, "parent_trace").__name__
 
 
 def code_of(fn: Any, *inner: str) -> CodeType:

@@ -32,6 +32,17 @@ def stay_in_loop(trace: Any, primitive: Primitive, operands: Sequence[Any], para
     return trace.default_process_primitive(primitive, unknown, params)
 
 
+def never_hoist(primitive: Primitive) -> None:
+    """Makes every equation of one of jaxtap's primitives stay in its scan."""
+
+    def partial_eval(trace: Any, *operands: Any, **params: Any) -> Any:
+        if compat.is_hoisting():
+            return stay_in_loop(trace, primitive, operands, params)
+        return trace.default_process_primitive(primitive, operands, params)
+
+    pe.custom_partial_eval_rules[primitive] = partial_eval
+
+
 _anchor_p, ANCHOR_VALUE = Primitive("jaxtap_anchor"), np.int32(0)
 
 
@@ -46,13 +57,7 @@ def is_held_anchor(unknown: Any) -> bool:
     return compat.producer_of(unknown) is _anchor_p
 
 
-def _anchor_partial_eval(trace: Any, *operands: Any) -> Any:
-    if compat.is_hoisting():
-        return stay_in_loop(trace, _anchor_p, operands, {})
-    return trace.default_process_primitive(_anchor_p, operands, {})
-
-
 _anchor_p.def_impl(lambda value: value)
 _anchor_p.def_abstract_eval(lambda aval: aval)
 mlir.register_lowering(_anchor_p, lambda _, value: [value])
-pe.custom_partial_eval_rules[_anchor_p] = _anchor_partial_eval
+never_hoist(_anchor_p)

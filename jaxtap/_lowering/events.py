@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,12 +15,11 @@ import numpy as np
 from jax.experimental import io_callback
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.interpreters import partial_eval as pe
 from jax.sharding import PartitionSpec
 
 from jaxtap._errors import Forgiven
 from jaxtap._interpreter import compat
-from jaxtap._interpreter.effect import stay_in_loop, tap_effect
+from jaxtap._interpreter.effect import never_hoist, tap_effect
 from jaxtap._lanes import lane_max
 from jaxtap._lowering.shards import Shards, in_each_shard
 from jaxtap._meshes import other_mesh, replicated
@@ -144,11 +143,16 @@ def send(blocks: Sequence[tuple[Channel, Block]], *, in_order: bool = False, wai
 
 def _send_by_shard(channels: Sequence[Channel], blocks: Sequence[Shards]) -> None:
     """Blocks that have left the same `shard_map`s, and are on one mesh, share a call of the host."""
-    places = [(block.left, other_mesh(block)) for block in blocks]
-    for place in dict.fromkeys(places):
-        own = [index for index, each in enumerate(places) if each == place]
-        send_own = lambda *plain, own=own: send([(channels[i], block) for i, block in zip(own, plain, strict=True)])
-        in_each_shard(send_own, *(blocks[index] for index in own))
+    by_place: dict[Hashable, list[tuple[Channel, Shards]]] = {}
+    for channel, block in zip(channels, blocks, strict=True):
+        by_place.setdefault((block.left, other_mesh(block)), []).append((channel, block))
+    for pairs in by_place.values():
+        own_channels, own_blocks = zip(*pairs, strict=True)
+        in_each_shard(functools.partial(_send_to, own_channels), *own_blocks)
+
+
+def _send_to(channels: Sequence[Channel], *blocks: Block) -> None:
+    send(list(zip(channels, blocks, strict=True)))
 
 
 def send_if(is_due: Any, blocks: Sequence[tuple[Channel, Shards]]) -> None:
@@ -235,13 +239,7 @@ def _send_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *
     return _send_p.bind(*sent, **params), []
 
 
-def _send_partial_eval(trace: Any, *operands: Any, **params: Any) -> list[Any]:
-    if compat.is_hoisting():
-        return stay_in_loop(trace, _send_p, operands, params)
-    return trace.default_process_primitive(_send_p, operands, params)
-
-
-pe.custom_partial_eval_rules[_send_p] = _send_partial_eval
+never_hoist(_send_p)
 _send_p.def_impl(_callback)
 _send_p.def_effectful_abstract_eval(
     lambda *_, channels, in_order, wait: ([], {tap_effect, compat.ordered_io_effect} if in_order else {tap_effect})

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from jaxtap._meshes import moved_here
+from jaxtap._meshes import is_split, moved_here
 
 
 def stacked(values: Mapping[str, Any], pattern: str) -> Any:
@@ -38,7 +38,7 @@ def _stack(*arrays: Any) -> Any:
     on_device = [array for array in arrays if isinstance(array, jax.Array)]
     if not on_device:
         return np.stack(arrays)  # Loaded arrays stay on the host, where 64-bit values also keep their bits.
-    split = [array for array in on_device if any(jax.typeof(array).sharding.spec.partitions)]
+    split = list(filter(is_split, on_device))
     if split:  # Over explicit axes, JAX stacks only arrays that are sharded alike.
         sharding: Any = jax.typeof(split[0]).sharding if isinstance(split[0], Tracer) else split[0].sharding
         arrays = jax.reshard(arrays, sharding)
