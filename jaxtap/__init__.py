@@ -2,23 +2,23 @@
 
 from jaxtap._api.capturing import sites, transform
 from jaxtap._api.gradients import grad_with_taps, value_and_grad_with_taps
-from jaxtap._api.marking import instrument, tap
 from jaxtap._api.patching import patch
 from jaxtap._api.streaming import stream
+from jaxtap._api.tagging import instrument, tap
 from jaxtap._api.watching import watch
+from jaxtap._compare.compare import compare
+from jaxtap._compare.comparison import Comparison, Difference
+from jaxtap._display.plot import plot
+from jaxtap._display.tensorboard import to_tensorboard
 from jaxtap._errors import JaxtapWarning, NoMatchError
-from jaxtap._lowering.backward_rules import BackwardCall
-from jaxtap._lowering.events import Event
+from jaxtap._lowering.patch.backward_rules import BackwardCall
+from jaxtap._lowering.stream.events import Event
 from jaxtap._nan.report import NanReport, find_nan
 from jaxtap._reducers import absmax, fits, histogram, rms, stats
-from jaxtap._taps.compare import compare
-from jaxtap._taps.comparison import Comparison, Difference
 from jaxtap._taps.contents import PathMap
 from jaxtap._taps.files import load, save
-from jaxtap._taps.plot import plot
 from jaxtap._taps.site import Site
 from jaxtap._taps.taps import Taps
-from jaxtap._taps.tensorboard import to_tensorboard
 
 __version__ = "0.2.0"
 

@@ -42,7 +42,7 @@ def noting_warnings() -> Iterator[list[str]]:
         _noted.reset(token)
 
 
-class Forgiven:
+class SafeCallback:
     """A user's callback whose exceptions cost one warning, and not the run."""
 
     def __init__(self, fn: Callable[..., object]) -> None:

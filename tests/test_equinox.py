@@ -8,8 +8,8 @@ import pytest
 from models import W, X, assert_close, assert_taps, energy, normal, zeros_added
 
 import jaxtap
-from jaxtap._interpreter import compat
-from jaxtap._interpreter.replacing import Replacements
+from jaxtap._jax import compat
+from jaxtap._jax.replacing import Replacements
 
 
 class Linear(eqx.Module):

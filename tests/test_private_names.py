@@ -25,7 +25,7 @@ from jax._src.lax.control_flow import conditionals, loops
 
 import jaxtap
 from jaxtap._api import self_check
-from jaxtap._sites import carries
+from jaxtap._marking import carries
 
 
 def renamed_code(code, inner):

@@ -15,7 +15,7 @@ from models import assert_close, equations, upgraded_jax
 
 import jaxtap
 from jaxtap import tap
-from jaxtap._sites import gaps
+from jaxtap._marking import skip_reasons
 
 EIGENVALUES = jnp.array([1.0, 2, 3])
 
@@ -195,7 +195,7 @@ def test_a_namesake_that_has_no_adjoint_is_not_pointed_to():
     fn = jax.custom_vjp(lambda x: 2 * x)
     fn.defvjp(lambda x: (tap(2 * x, "twice"), None), lambda _, adjoint: (tap(2 * adjoint, "twice"),))
     _, taps = jaxtap.grad_with_taps(fn)(1.0)
-    assert taps.skipped["twice#0"]["adjoints"] == gaps.BYPASSED
+    assert taps.skipped["twice#0"]["adjoints"] == skip_reasons.BYPASSED
 
 
 def test_a_warning_does_not_list_a_reason_for_each_of_many_sites():
@@ -268,7 +268,7 @@ def test_a_site_that_only_the_derivative_runs_is_reported(outer, solver, site):
         result, taps = jaxtap.transform(fn, capture=["intermediates", "inputs"], where=["solve", "other"])(x)
     assert_close(result, fn(x))
     assert_close({path: value.sum() for path, value in taps.intermediates.items()}, {"solve": 2.0, "other": 2.0})
-    assert set(taps.skipped["derivative/other"].values()) == {gaps.ONLY_IN_DERIVATIVE}
+    assert set(taps.skipped["derivative/other"].values()) == {skip_reasons.ONLY_IN_DERIVATIVE}
 
 
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit, jax.grad])

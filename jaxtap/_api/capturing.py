@@ -11,14 +11,14 @@ from jaxtap._api.pipeline import survey_call
 from jaxtap._api.running import Job, Marked, run
 from jaxtap._api.wrapping import wraps
 from jaxtap._lowering.base import Lowering
-from jaxtap._lowering.kept_rows import Steps
+from jaxtap._lowering.capture.kept_rows import Steps
+from jaxtap._lowering.capture.outputs import Capturer
 from jaxtap._lowering.options import Options
-from jaxtap._lowering.outputs import Capturer
-from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, make_plan
+from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Query, make_plan
 from jaxtap._lowering.values import Reduce
 from jaxtap._sites.selection import Selection, Where, describe
+from jaxtap._taps.printing.site_table import SiteList
 from jaxtap._taps.site import Site
-from jaxtap._taps.site_table import SiteList
 from jaxtap._taps.taps import Taps
 
 P = ParamSpec("P")
@@ -89,24 +89,24 @@ def transform(
         >>> taps.intermediates["hidden"].tolist()
         [2.0, 2.0]
     """
-    request = Request.checked(where, capture, reduce, max_steps, max_bytes, steps)
-    return functools.partial(_transform, request=request) if fn is None else _transform(fn, request)
+    query = Query.checked(where, capture, reduce, max_steps, max_bytes, steps)
+    return functools.partial(_transform, query=query) if fn is None else _transform(fn, query)
 
 
 class Capture(Job):
-    def __init__(self, request: Request) -> None:
-        self.request, self.needs = request, request.needs
-        self.options, self.asked = (request.reduce,), request.asked
+    def __init__(self, query: Query) -> None:
+        self.query, self.needs = query, query.needs
+        self.options, self.asked = (query.reduce,), query.asked
 
     def key(self, marked: Marked) -> Hashable:
-        return self.request.key(marked.survey)
+        return self.query.key(marked.survey)
 
     def lower(self, marked: Marked, options: Options) -> Lowering:
-        return Capturer(make_plan(marked.survey, self.request, marked.probing), options)
+        return Capturer(make_plan(marked.survey, self.query, marked.probing), options)
 
 
-def _transform(fn: Callable[..., Any], request: Request) -> Callable[..., tuple[Any, Taps]]:
-    job = Capture(request)
+def _transform(fn: Callable[..., Any], query: Query) -> Callable[..., tuple[Any, Taps]]:
+    job = Capture(query)
 
     @wraps(fn, "transform")
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:

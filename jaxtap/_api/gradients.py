@@ -17,17 +17,17 @@ from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import marking
 from jaxtap._api.running import Marked, run
 from jaxtap._api.wrapping import wraps
-from jaxtap._frontends.nnx_hijax import HijaxModules
+from jaxtap._frontends.nnx.hijax import HijaxModules
 from jaxtap._frontends.values import is_stateful
-from jaxtap._lowering.kept_rows import Steps
-from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request
-from jaxtap._lowering.probes import differentiate
+from jaxtap._lowering.capture.kept_rows import Steps
+from jaxtap._lowering.capture.probes import differentiate
+from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Query
 from jaxtap._lowering.values import Reduce
+from jaxtap._marking.session import Needs
 from jaxtap._sites.selection import Where
-from jaxtap._sites.session import Needs
 from jaxtap._sites.survey import Survey
-from jaxtap._sites.trees import flatten, is_array, is_inexact, is_number
 from jaxtap._taps.taps import Taps
+from jaxtap._trees import flatten, is_array, is_inexact, is_number
 
 Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 
@@ -111,28 +111,28 @@ def _checked_argnum(entry: object) -> nnx.DiffState:
 
 
 class _Gradient(Capture):
-    def __init__(self, request: Request, invocation: Invocation, variables: Sequence[int], has_aux: bool) -> None:
-        super().__init__(request)
+    def __init__(self, query: Query, invocation: Invocation, variables: Sequence[int], has_aux: bool) -> None:
+        super().__init__(query)
         positions = {index: position for position, index in enumerate(invocation.traced)}
         self.wrt, self.has_aux = tuple(positions[index] for index in variables), has_aux
         self.needs |= Needs(derivatives=True)
-        self.details = self.wrt, has_aux, request.attributes
+        self.details = self.wrt, has_aux, query.attributes
 
     @with_headroom
     def mark(self, invocation: Invocation) -> Marked:
         with marking(invocation, self.needs, functools.partial(_checked, has_aux=self.has_aux)) as (program, opened):
             forward = Survey(program.jaxpr, opened)
-            selected = self.request.selection.matching(forward.sites)
-            program, probing = differentiate(program, forward, self.wrt, selected, self.request.attributes)
+            selected = self.query.selection.matching(forward.sites)
+            program, probing = differentiate(program, forward, self.wrt, selected, self.query.attributes)
         return Marked(program, Survey(program.jaxpr, opened), probing)
 
     def can_use(self, marked: Marked) -> bool:
         """Only the selected sites were put on the backward path."""
         assert marked.probing is not None
-        return self.request.selection.matching(marked.probing.sites) == marked.probing.selected
+        return self.query.selection.matching(marked.probing.sites) == marked.probing.selected
 
 
-def _with_gradient(fn: Any, argnums: Argnums, has_aux: bool, request: Request) -> Callable[..., tuple[Any, Taps]]:
+def _with_gradient(fn: Any, argnums: Argnums, has_aux: bool, query: Query) -> Callable[..., tuple[Any, Taps]]:
     is_single = not isinstance(argnums, Iterable)
     entries = tuple(map(_checked_argnum, argnums if isinstance(argnums, Iterable) else (argnums,)))
 
@@ -144,7 +144,7 @@ def _with_gradient(fn: Any, argnums: Argnums, has_aux: bool, request: Request) -
         trees = _gradient_trees(invocation, entries, len(args))
         variables = sorted({leaf.index for leaf in jax.tree.leaves(trees)})
         invocation.also_trace(variables)
-        value, gradients, taps = run(_Gradient(request, invocation, variables, has_aux), invocation)
+        value, gradients, taps = run(_Gradient(query, invocation, variables, has_aux), invocation)
         by_index = dict(zip(variables, gradients, strict=True))
         trees = jax.tree.map(lambda leaf: by_index[leaf.index], trees)
         if hijax is not None:
@@ -191,8 +191,8 @@ def value_and_grad_with_taps(
         >>> float(value), float(grad), float(taps.adjoints["y"])
         (9.0, 18.0, 6.0)
     """
-    request = Request.checked(where, capture, reduce, max_steps, max_bytes, steps)
-    return wraps(fn, "value_and_grad_with_taps")(_with_gradient(fn, argnums, has_aux, request))
+    query = Query.checked(where, capture, reduce, max_steps, max_bytes, steps)
+    return wraps(fn, "value_and_grad_with_taps")(_with_gradient(fn, argnums, has_aux, query))
 
 
 def grad_with_taps(
@@ -236,7 +236,7 @@ def grad_with_taps(
         (18.0, 6.0)
     """
     with_value = _with_gradient(
-        fn, argnums, has_aux, Request.checked(where, capture, reduce, max_steps, max_bytes, steps)
+        fn, argnums, has_aux, Query.checked(where, capture, reduce, max_steps, max_bytes, steps)
     )
 
     @wraps(fn, "grad_with_taps")

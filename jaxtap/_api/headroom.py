@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
-from jaxtap._interpreter.replacing import Shared
+from jaxtap._jax.replacing import Shared
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -15,10 +15,11 @@ from jax.core import Tracer
 
 from jaxtap import _frontends
 from jaxtap._errors import explain
-from jaxtap._frontends import keras_state, nnx_state
+from jaxtap._frontends import keras_state
+from jaxtap._frontends.nnx import state as nnx_state
 from jaxtap._frontends.values import is_stateful
-from jaxtap._interpreter import compat
-from jaxtap._sites.trees import Template, cut, cut_sorted, hides_tracers, is_array, is_number
+from jaxtap._jax import compat
+from jaxtap._trees import Template, cut, cut_sorted, hides_tracers, is_array, is_number
 
 Check = Callable[[Any], Any]  # Raises for a result that the wrapper cannot use, and else returns it.
 
@@ -201,14 +202,14 @@ class Invocation:
         parts, copies = self._with_arrays(arrays)
         for front_end in _frontends.loaded():
             front_end.adopt(parts)
-        watch = nnx_state.Watch(copies if self.copies_objects else [])
+        snapshot = nnx_state.Snapshot(copies if self.copies_objects else [])
         fn, *args = parts[: len(parts) - len(self.keywords)]
         kwargs = dict(zip(self.keywords, parts[len(args) + 1 :], strict=True))
         try:
             with keras_state.deferring() as assignments:
                 result = getattr(args[0], self.method)(*args[1:], **kwargs) if self.method else fn(*args, **kwargs)
         except TraceContextError as error:
-            if not watch.was_changing(error):
+            if not snapshot.was_changing(error):
                 explain(error, nnx_state.CLOSURE_HINT)
             raise
         except _NEEDS_CONCRETE as error:
@@ -221,7 +222,7 @@ class Invocation:
                 )
             raise
         result = check(result) if check else result
-        outputs, packed = nnx_state.pack((result, watch.changes(), assignments), watch.nodes, _is_result)
+        outputs, packed = nnx_state.pack((result, snapshot.changes(), assignments), snapshot.nodes, _is_result)
         if hiding := [leaf for leaf in packed.template.leaves if hides_tracers(leaf)]:
             raise TypeError(
                 f"The function returns arrays in a {type(hiding[0]).__name__}, which is no pytree, so they cannot "

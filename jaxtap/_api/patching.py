@@ -8,14 +8,14 @@ import jax
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.running import Job, Marked, run
 from jaxtap._api.wrapping import wraps
-from jaxtap._lowering.backward_rules import BackwardRule
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.extras import asked_by, check_names
 from jaxtap._lowering.options import Options
-from jaxtap._lowering.patches import Patcher, find_targets
+from jaxtap._lowering.patch.backward_rules import BackwardRule
+from jaxtap._lowering.patch.patcher import Patcher, find_targets
+from jaxtap._marking.session import Needs
 from jaxtap._sites.selection import Matcher, needs_of
-from jaxtap._sites.session import Needs
-from jaxtap._sites.trees import is_array, is_number
+from jaxtap._trees import is_array, is_number
 
 P = ParamSpec("P")
 R = TypeVar("R")

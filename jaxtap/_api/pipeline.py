@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from jaxtap import _frontends
 from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Check, Invocation
-from jaxtap._frontends.calls import watching_calls
-from jaxtap._frontends.nnx_state import Packed
-from jaxtap._interpreter.core import Staged, Value, stage
-from jaxtap._sites import session
-from jaxtap._sites.annotate import Annotator, annotate
-from jaxtap._sites.session import Needs, Session
+from jaxtap._frontends.calls import marking_calls
+from jaxtap._frontends.nnx.state import Packed
+from jaxtap._jaxpr.interpreter import Staged, Value, stage
+from jaxtap._marking import session
+from jaxtap._marking.annotate import Annotator, annotate
+from jaxtap._marking.hooks import marking_before_transforms
+from jaxtap._marking.session import Needs, Session
+from jaxtap._marking.work import Work
 from jaxtap._sites.survey import Survey
-from jaxtap._sites.transforms import marking_before_transforms
-from jaxtap._sites.work import Work
 
 
 @contextlib.contextmanager
@@ -35,7 +35,7 @@ def marking(invocation: Invocation, needs: Needs, check: Check | None = None) ->
             undo.enter_context(marking_before_transforms)
             for front_end in _frontends.loaded():
                 undo.enter_context(front_end.intercepting())
-        undo.enter_context(watching_calls(opened.needs))
+        undo.enter_context(marking_calls(opened.needs))
         program = stage(call, invocation.avals)
         work = Work.for_program(
             opened.needs, tracks_lanes=needs.streams or is_nested, wraps_rules=needs.derivatives or is_nested

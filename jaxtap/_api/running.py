@@ -23,15 +23,15 @@ from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
 from jaxtap._errors import noting_warnings, warn
-from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import Staged, Value, stage
-from jaxtap._interpreter.dispatch import Executable, as_arrays
+from jaxtap._jax import compat
+from jaxtap._jaxpr.dispatch import Executable, as_arrays
+from jaxtap._jaxpr.interpreter import Staged, Value, stage
 from jaxtap._lowering.base import Lowering
-from jaxtap._lowering.edits import KeptValueError
-from jaxtap._lowering.options import Options, Recorder, Use
+from jaxtap._lowering.options import OptionCall, Options, Recorder
+from jaxtap._lowering.patch.edits import KeptValueError
 from jaxtap._lowering.plan import Probing
-from jaxtap._sites import session
-from jaxtap._sites.session import Needs
+from jaxtap._marking import session
+from jaxtap._marking.session import Needs
 from jaxtap._sites.survey import Survey
 
 _MOST_MARKED, _MOST_LOWERED = 16, 64
@@ -76,20 +76,23 @@ class _Kept:
     key: Hashable
     executable: Executable
     # Each use of the options, its fingerprint, and which of the program's constants each of its own is.
-    uses: list[tuple[Use, Hashable, list[int | None]]]
+    option_calls: list[tuple[OptionCall, Hashable, list[int | None]]]
     warnings: list[str]
 
     def fits(self, options: Options) -> bool:
         """Whether this call's options compute what the program does."""
         with contextlib.suppress(Exception):  # Lowering anew will say what is wrong, and at which site.
-            return all(options.traced(use).fingerprint == fingerprint for use, fingerprint, _ in self.uses)
+            return all(
+                options.traced(option_call).fingerprint == fingerprint
+                for option_call, fingerprint, _ in self.option_calls
+            )
         return False
 
     def consts(self, options: Options) -> list[Value]:
         """The program's constants, with those of this call's options."""
         consts = list(self.executable.program.consts)
-        for use, _, indices in self.uses:
-            for index, value in zip(indices, options.traced(use).staged.consts, strict=True):
+        for option_call, _, indices in self.option_calls:
+            for index, value in zip(indices, options.traced(option_call).staged.consts, strict=True):
                 if index is not None:
                     consts[index] = value
         return consts
@@ -160,9 +163,9 @@ def _build(job: Job, marked: Marked, invocation: Invocation, key: Hashable, reco
     with noting_warnings() as warnings:
         program = stage(functools.partial(_lower, job, marked, invocation, recorder), invocation.avals)
     indices = {id(const): index for index, const in enumerate(program.consts)}
-    uses = [
-        (use, traced.fingerprint, [indices.get(id(stand_in)) for stand_in in stand_ins])
-        for use, traced, stand_ins in recorder.uses
+    option_calls = [
+        (option_call, traced.fingerprint, [indices.get(id(stand_in)) for stand_in in stand_ins])
+        for option_call, traced, stand_ins in recorder.option_calls
     ]
     recorder.close()
-    return _Kept(key if recorder.is_reusable else None, Executable(program), uses, warnings)
+    return _Kept(key if recorder.is_reusable else None, Executable(program), option_calls, warnings)

@@ -20,11 +20,11 @@ from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
 from jaxtap._errors import warn
 from jaxtap._frontends.values import mark_tag
-from jaxtap._interpreter import compat
-from jaxtap._interpreter.constructs import equations_within
-from jaxtap._sites.enclosures import is_recomputation
+from jaxtap._jax import compat
+from jaxtap._jaxpr.constructs import equations_within
+from jaxtap._marking.eqn_contexts import is_recomputation
+from jaxtap._marking.session import Needs
 from jaxtap._sites.selection import describe
-from jaxtap._sites.session import Needs
 
 # The pairs of JAX and Flax that continuous integration runs.
 TESTED = (("0.10.2", "0.12.8"), ("0.12.1", "0.12.12"))

@@ -7,13 +7,13 @@ from typing import Any, ParamSpec, TypeVar
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.running import Job, Marked, run
 from jaxtap._api.wrapping import wraps
-from jaxtap._interpreter import compat
+from jaxtap._jax import compat
 from jaxtap._lowering.base import Lowering
-from jaxtap._lowering.callbacks import Delivery, Streamer
-from jaxtap._lowering.events import Event, Listener
 from jaxtap._lowering.extras import asked_by, check_names
 from jaxtap._lowering.options import Options
-from jaxtap._lowering.plan import Request, make_plan, positive_count
+from jaxtap._lowering.plan import Query, make_plan, positive_count
+from jaxtap._lowering.stream.callbacks import Delivery, Streamer
+from jaxtap._lowering.stream.events import Event, Listener
 from jaxtap._lowering.values import Reduce, fixed_part, reducers_in
 from jaxtap._paths import listed
 from jaxtap._sites.selection import Where
@@ -24,18 +24,18 @@ R = TypeVar("R")
 
 
 class _Stream(Job):
-    def __init__(self, request: Request, delivery: Delivery) -> None:
-        self.request, self.delivery = request, delivery
-        self.needs, self.options = request.needs, (request.reduce, delivery.when)
-        self.asked = asked_by([*reducers_in(request.reduce), delivery.when])
+    def __init__(self, query: Query, delivery: Delivery) -> None:
+        self.query, self.delivery = query, delivery
+        self.needs, self.options = query.needs, (query.reduce, delivery.when)
+        self.asked = asked_by([*reducers_in(query.reduce), delivery.when])
 
     def key(self, marked: Marked) -> Hashable | None:
         delivery = self.delivery
         # A backward pass outside the wrapper calls the options on its adjoints, long after the program was lowered.
-        if compat.is_differentiating() and (delivery.when is not None or fixed_part(self.request.reduce) is True):
+        if compat.is_differentiating() and (delivery.when is not None or fixed_part(self.query.reduce) is True):
             return None
         return (
-            self.request.key(marked.survey),
+            self.query.key(marked.survey),
             delivery.listener,
             delivery.every,
             None if delivery.when is None else asked_by([delivery.when]),
@@ -43,7 +43,7 @@ class _Stream(Job):
         )
 
     def lower(self, marked: Marked, options: Options) -> Lowering:
-        return Streamer(make_plan(marked.survey, self.request), self.delivery, options)
+        return Streamer(make_plan(marked.survey, self.query), self.delivery, options)
 
 
 def stream(
@@ -92,8 +92,8 @@ def stream(
         [((0,), 1), ((40,), 41), ((80,), 81)]
     """
     decorate = wraps(fn, "stream")
-    request = dataclasses.replace(Request.checked(where, capture, reduce), streams=True)
-    if not any(map(request.wants, ADJOINT_OF)):
+    query = dataclasses.replace(Query.checked(where, capture, reduce), streams=True)
+    if not any(map(query.wants, ADJOINT_OF)):
         raise ValueError(f"`capture` names no kind of event. Choose from {listed(VALUES + ADJOINTS)}.")
     every = None if every is None else positive_count("every", every)
     buffer = None if buffer is None else positive_count("buffer", buffer)
@@ -101,7 +101,7 @@ def stream(
         if value is not None and not callable(value):
             raise TypeError(f"`{name}` must be a function of one argument, and is a {type(value).__name__}.")
     check_names(when, "`when`")
-    job = _Stream(request, Delivery(Listener(print if on_event is None else on_event), every, when, buffer))
+    job = _Stream(query, Delivery(Listener(print if on_event is None else on_event), every, when, buffer))
 
     @decorate
     def streamed(*args: Any, **kwargs: Any) -> Any:

@@ -14,11 +14,11 @@ from jaxtap._api.capturing import Capture
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.running import prepare, run
 from jaxtap._api.wrapping import wraps
-from jaxtap._errors import Forgiven
-from jaxtap._interpreter import compat
-from jaxtap._lowering.events import Event, Listener
-from jaxtap._lowering.parcels import Parcel, send_whole
-from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Request, positive_count
+from jaxtap._errors import SafeCallback
+from jaxtap._jax import compat
+from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Query, positive_count
+from jaxtap._lowering.stream.events import Event, Listener
+from jaxtap._lowering.stream.packed_trees import PackedTree, send_whole
 from jaxtap._lowering.values import Reduce
 from jaxtap._reducers import stats
 from jaxtap._sites.selection import Selection, Where
@@ -38,7 +38,7 @@ def _print(taps: Taps, step: int) -> None:
 class _Run:
     """Counts the calls of one watched function, and logs those that are due."""
 
-    on_taps: Forgiven
+    on_taps: SafeCallback
     every: int
     step: int
     is_checked: bool = False  # Whether the tapped program has been traced once.
@@ -54,9 +54,9 @@ class _Run:
 
     def receive(self, event: Event) -> None:
         """On the host, for each execution of a wrapper that something else has traced."""
-        parcel: Parcel = event.value
+        packed: PackedTree = event.value
         if self.is_due:
-            self.log(parcel.opened())
+            self.log(packed.opened())
         else:
             self.step += 1
 
@@ -128,14 +128,14 @@ def watch(
             f"`on_taps` must be a function of the taps and the step, and is a {type(on_taps).__name__}. "
             "For a SummaryWriter, pass jaxtap.to_tensorboard(writer)."
         )
-    request = Request.checked(where, capture, reduce, max_steps, DEFAULT_MAX_BYTES)
+    query = Query.checked(where, capture, reduce, max_steps, DEFAULT_MAX_BYTES)
     if capture is None:
-        request = dataclasses.replace(request, attributes=_ATTRIBUTES)
+        query = dataclasses.replace(query, attributes=_ATTRIBUTES)
     if where is None and capture is None:
-        request = dataclasses.replace(request, selection=Selection(None, with_loops=False))
-    job = Capture(request)
+        query = dataclasses.replace(query, selection=Selection(None, with_loops=False))
+    job = Capture(query)
     calls = _Run(
-        Forgiven(_print if on_taps is None else on_taps), positive_count("every", every), _checked_start(start)
+        SafeCallback(_print if on_taps is None else on_taps), positive_count("every", every), _checked_start(start)
     )
     listener = Listener(calls.receive)
 

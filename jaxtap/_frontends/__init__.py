@@ -7,7 +7,7 @@ import sys
 from jaxtap._frontends.observe import FrontEnd
 
 # A front end is loaded only if its library has been imported. jaxtap itself imports Flax.
-_FRONT_ENDS = {"flax.linen": "linen", "flax.nnx": "nnx", "haiku": "haiku", "equinox": "equinox"}
+_FRONT_ENDS = {"flax.linen": "linen", "flax.nnx": "nnx.modules", "haiku": "haiku", "equinox": "equinox"}
 
 
 @functools.cache

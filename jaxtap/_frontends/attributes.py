@@ -17,14 +17,14 @@ from typing import Any
 
 import jax
 
+from jaxtap._checked_containers import key_name
 from jaxtap._frontends.observe import FrontEnd, module_call, observe
 from jaxtap._frontends.values import is_stateful, note_value
-from jaxtap._interpreter.replacing import Replacements, Shared
-from jaxtap._sites import gaps
-from jaxtap._sites.containers import key_name
-from jaxtap._sites.labels import Address, Call
-from jaxtap._sites.session import Session, begin_marking, sessions
-from jaxtap._sites.trees import flatten
+from jaxtap._jax.replacing import Replacements, Shared
+from jaxtap._marking import skip_reasons
+from jaxtap._marking.labels import Address, Call
+from jaxtap._marking.session import Session, begin_marking, sessions
+from jaxtap._trees import flatten
 
 
 def _is_method(name: str, attribute: Any) -> bool:
@@ -153,8 +153,8 @@ class AttributeFrontEnd(FrontEnd):
             call = module_call(self, module, method, listening)
             with call.scope():
                 if listening[-1].needs.weights and self.weights(module):
-                    note_value(call, "weights", None, problem=gaps.BOUND_BEFORE)
-                note_value(call, "intermediates", None, problem=gaps.BOUND_BEFORE)
+                    note_value(call, "weights", None, problem=skip_reasons.BOUND_BEFORE)
+                note_value(call, "intermediates", None, problem=skip_reasons.BOUND_BEFORE)
 
     def _callers(self, session: Session) -> list[Call]:
         """The running calls of this library's modules, innermost first."""

@@ -25,14 +25,14 @@ from typing import Any
 import jax
 from jax.core import Tracer
 
-from jaxtap._frontends.frames import Slot, arguments, pass_instead, profiling
+from jaxtap._frontends.frames import ArgumentKey, arguments, pass_instead, profiling
 from jaxtap._frontends.values import describe_value, holds_arrays, is_stateful
-from jaxtap._interpreter import compat, origins
-from jaxtap._sites import marks, session
-from jaxtap._sites.labels import Call
-from jaxtap._sites.session import Needs
-from jaxtap._sites.sources import directories
-from jaxtap._sites.trees import hides_tracers, is_array, is_inexact
+from jaxtap._jax import compat, origins
+from jaxtap._jax.sources import directories
+from jaxtap._marking import marks, session
+from jaxtap._marking.labels import Call
+from jaxtap._marking.session import Needs
+from jaxtap._trees import hides_tracers, is_array, is_inexact
 
 _JAXTAP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _LIBRARIES = ("jax", "jaxlib", "numpy", "opt_einsum", "flax", "haiku", "equinox", "keras")
@@ -67,7 +67,7 @@ def _own_code(fn: Any) -> CodeType | None:
     return getattr(fn, "__code__", None)
 
 
-def _aliased(call: Call, arguments: dict[Slot, Any], needs: Needs) -> dict[Slot, Any]:
+def _aliased(call: Call, arguments: dict[ArgumentKey, Any], needs: Needs) -> dict[ArgumentKey, Any]:
     """Gives arrays variables of their own, also within tuples, wherever the function could not tell."""
     aliases: dict[int, Any] = {}
 
@@ -102,7 +102,7 @@ def _is_matched(code: CodeType, file: str, patterns: frozenset[str]) -> bool:
     return _can_be_site(code) and any(fnmatch.fnmatchcase(code.co_name, pattern) for pattern in patterns)
 
 
-class _Watcher:
+class _CallListener:
     def __init__(self) -> None:
         self._running: list[tuple[FrameType, list[Call], contextlib.ExitStack]] = []
         self._begun: set[Call] = set()  # The modules' calls whose own method has been seen to start.
@@ -186,14 +186,14 @@ def _wants_softmax(needs: Needs) -> bool:
 
 
 @contextlib.contextmanager
-def watching_calls(needs: Needs) -> Iterator[None]:
+def marking_calls(needs: Needs) -> Iterator[None]:
     """Makes the calls that `needs` asks for leave marks on this thread. If it asks for none, nothing is installed."""
     if not (needs.calls or _wants_softmax(needs)) or getattr(_thread, "is_watching", False):
         yield
         return
-    watcher, _thread.is_watching = _Watcher(), True
+    listener, _thread.is_listening = _CallListener(), True
     try:
-        with profiling(watcher) as is_installed:
+        with profiling(listener) as is_installed:
             yield
             if not is_installed():
                 raise RuntimeError(
@@ -201,5 +201,5 @@ def watching_calls(needs: Needs) -> Iterator[None]:
                     "would be missing. Start the profiler outside the wrapped function."
                 )
     finally:
-        watcher.abandon()
-        _thread.is_watching = False
+        listener.abandon()
+        _thread.is_listening = False

@@ -15,20 +15,20 @@ import equinox as eqx
 import jax
 from equinox._jit import _JitWrapper
 
+from jaxtap._checked_containers import key_name
 from jaxtap._frontends.attributes import AttributeFrontEnd, nested
-from jaxtap._interpreter import compat
-from jaxtap._interpreter.replacing import Replacements
-from jaxtap._sites.containers import key_name
-from jaxtap._sites.labels import Address, Call
-from jaxtap._sites.session import Session, begin_marking, sessions
+from jaxtap._jax import compat
+from jaxtap._jax.replacing import Replacements
+from jaxtap._marking.labels import Address, Call
+from jaxtap._marking.session import Session, begin_marking, sessions
 
 
 @dataclasses.dataclass(eq=False)
-class _Origin:
+class _Original:
     """What a module shares with its copies."""
 
-    below: dict[Address, "_Origin"] = dataclasses.field(default_factory=dict)
-    above: set["_Origin"] = dataclasses.field(default_factory=set)
+    below: dict[Address, "_Original"] = dataclasses.field(default_factory=dict)
+    above: set["_Original"] = dataclasses.field(default_factory=set)
     leaf_types: set[type] = dataclasses.field(default_factory=set)
 
     @property
@@ -36,10 +36,10 @@ class _Origin:
         """Whether it is a tree of booleans on its own, such as `eqx.partition` makes."""
         return self.leaf_types == {bool} and not self.above
 
-    def holders(self) -> set["_Origin"]:
+    def holders(self) -> set["_Original"]:
         """Those that it is below, at any depth."""
-        found: set[_Origin] = set()
-        queue: list[_Origin] = [self]
+        found: set[_Original] = set()
+        queue: list[_Original] = [self]
         while queue:
             new = queue.pop().above - found
             found |= new
@@ -51,20 +51,20 @@ class _Lineage:
     """Which modules are copies of which. It holds no module, since that would keep tracers alive."""
 
     def __init__(self) -> None:
-        self.known: dict[int, tuple[weakref.ref[Any], object, _Origin]] = {}
-        self.built: dict[int, tuple[weakref.ref[Any], _Origin]] = {}
+        self.known: dict[int, tuple[weakref.ref[Any], object, _Original]] = {}
+        self.built: dict[int, tuple[weakref.ref[Any], _Original]] = {}
         # The modules that are being flattened together. `jax.tree.map` may make one copy of them all.
         # One that another of its class holds is no rival of that, so they are kept by class and depth.
-        self.side_by_side: dict[type, list[set[_Origin]]] = collections.defaultdict(list)
-        self.by_static: dict[int, tuple[Any, set[_Origin]]] = {}
+        self.side_by_side: dict[type, list[set[_Original]]] = collections.defaultdict(list)
+        self.by_static: dict[int, tuple[Any, set[_Original]]] = {}
         # Flattening with paths cannot be redirected. It shows only by reading a module's `__dict__`.
-        self.just_read: dict[type, set[_Origin]] = collections.defaultdict(set)
+        self.just_read: dict[type, set[_Original]] = collections.defaultdict(set)
 
-    def get(self, module: Any) -> tuple[object, _Origin] | None:
+    def get(self, module: Any) -> tuple[object, _Original] | None:
         entry = self.known.get(id(module))
         return entry[1:] if entry is not None and entry[0]() is module else None
 
-    def note_flattened(self, cls: type, origin: _Origin, static: Any) -> None:
+    def note_flattened(self, cls: type, origin: _Original, static: Any) -> None:
         self.just_read.pop(cls, None)
         by_depth, holders = self.side_by_side[cls], origin.holders()
         if any(origin in rivals for rivals in by_depth):  # It has come round again, so this is another tree.
@@ -82,9 +82,9 @@ class _Lineage:
         if len(origins) == 1:
             self.built[id(module)] = weakref.ref(module), next(iter(origins))
 
-    def origin_of_new(self, module: Any) -> _Origin:
+    def origin_of_new(self, module: Any) -> _Original:
         entry = self.built.pop(id(module), None)
-        return entry[1] if entry is not None and entry[0]() is module else _Origin()
+        return entry[1] if entry is not None and entry[0]() is module else _Original()
 
     def begin_anew(self) -> None:
         """What is flattened next has nothing to do with what came before."""
@@ -116,7 +116,7 @@ class _Equinox(AttributeFrontEnd):
         lineage = _lineage()
         return lineage.get(module) or self._meet(module, lineage.origin_of_new(module), lineage)
 
-    def _meet(self, module: Any, origin: _Origin, lineage: _Lineage) -> tuple[object, _Origin]:
+    def _meet(self, module: Any, origin: _Original, lineage: _Lineage) -> tuple[object, _Original]:
         """Gives a new module its origin. Its submodules get those of the origin's."""
         own = object()
         lineage.known[id(module)] = weakref.ref(module), own, origin
@@ -127,7 +127,7 @@ class _Equinox(AttributeFrontEnd):
                     origin.leaf_types.add(type(leaf))
                 continue
             address = (*map(str, keys), type(leaf).__qualname__)
-            _, child = lineage.get(leaf) or self._meet(leaf, origin.below.get(address) or _Origin(), lineage)
+            _, child = lineage.get(leaf) or self._meet(leaf, origin.below.get(address) or _Original(), lineage)
             origin.below.setdefault(address, child)
             origin.leaf_types |= child.leaf_types
             child.above.add(origin)
@@ -138,7 +138,7 @@ class _Equinox(AttributeFrontEnd):
         lineage = _lineage()
         for module in self.outermost(arguments):
             if lineage.get(module) is None and len(sessions()) == 1:
-                self._meet(module, _Origin(), lineage)
+                self._meet(module, _Original(), lineage)
         super().adopt(arguments)
         lineage.begin_anew()
 
@@ -172,7 +172,7 @@ class _Equinox(AttributeFrontEnd):
                 replacements.redirect(flatten, self._flatten)
                 replacements.redirect(unflatten.func, self._unflatten)
 
-        def watch(module: Any, name: str) -> Any:
+        def noting_reads(module: Any, name: str) -> Any:
             if sessions() and (name == "__dict__" or not name.startswith("__")) and self.is_model_class(type(module)):
                 track(type(module))  # Its class may be new.
                 self._touch(module, is_read_whole=name == "__dict__")
@@ -180,7 +180,7 @@ class _Equinox(AttributeFrontEnd):
 
         for cls in filter(self.is_model_class, self.classes()):
             track(cls)
-        replacements.replace(eqx.Module, "__getattribute__", watch)
+        replacements.replace(eqx.Module, "__getattribute__", noting_reads)
 
     def _flatten(self, flatten: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
         module = args[-1]  # Before Equinox 0.13.3, `flatten` is a method of a helper, which comes first.

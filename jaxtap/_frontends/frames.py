@@ -9,10 +9,10 @@ from types import FrameType
 from typing import Any, Protocol
 
 # A parameter's name, and the index or keyword within it if it is `*args` or `**kwargs`.
-Slot = tuple[str, int | str | None]
+ArgumentKey = tuple[str, int | str | None]
 
 
-class Watcher(Protocol):
+class FrameListener(Protocol):
     def notice(self, frame: FrameType, event: str, result: Any) -> None:
         """Takes the arguments of a profile function."""
 
@@ -21,11 +21,11 @@ class Watcher(Protocol):
         ...
 
 
-def arguments(frame: FrameType) -> dict[Slot, Any]:
+def arguments(frame: FrameType) -> dict[ArgumentKey, Any]:
     """The arguments of a function that has just started, in signature order, by parameter and place within it."""
     code, (names, rest, keywords, values) = frame.f_code, inspect.getargvalues(frame)
     positional = [name for name in names[: code.co_argcount] if name != names[0] or name not in ("self", "cls")]
-    given: dict[Slot, Any] = {(name, None): values[name] for name in positional}
+    given: dict[ArgumentKey, Any] = {(name, None): values[name] for name in positional}
     if rest is not None:
         given |= {(rest, index): value for index, value in enumerate(values[rest])}
     given |= {(name, None): values[name] for name in names[code.co_argcount :]}
@@ -34,7 +34,7 @@ def arguments(frame: FrameType) -> dict[Slot, Any]:
     return given
 
 
-def pass_instead(frame: FrameType, passed: dict[Slot, Any]) -> None:
+def pass_instead(frame: FrameType, passed: dict[ArgumentKey, Any]) -> None:
     """Python writes these back to the function's variables when the profile function returns."""
     variables = frame.f_locals
     for (name, place), value in passed.items():
@@ -47,19 +47,19 @@ def pass_instead(frame: FrameType, passed: dict[Slot, Any]) -> None:
 
 
 @contextlib.contextmanager
-def profiling(watcher: Watcher) -> Iterator[Callable[[], bool]]:
+def profiling(listener: FrameListener) -> Iterator[Callable[[], bool]]:
     """Installs the watcher beside whatever watches the thread already. Gives a test of whether it is still there."""
     previous: Any = sys.getprofile()
 
     def profile(frame: FrameType, event: str, arg: Any) -> None:
         if callable(previous):
             previous(frame, event, arg)
-        watcher.notice(frame, event, arg)
+        listener.notice(frame, event, arg)
 
     def trace(frame: FrameType, event: str, arg: Any) -> Any:
-        watcher.notice(frame, event, arg)
+        listener.notice(frame, event, arg)
         frame.f_trace_lines = False
-        return trace if watcher.is_following(frame) else None
+        return trace if listener.is_following(frame) else None
 
     # Before Python 3.12, cProfile takes the place of the profile function and cannot be called from Python.
     is_cprofile = previous is not None and not callable(previous)

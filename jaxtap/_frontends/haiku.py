@@ -10,10 +10,10 @@ from haiku._src.module import NameScopeModule
 
 from jaxtap._frontends.attributes import nested
 from jaxtap._frontends.observe import FrontEnd, observe, replacing_scopes
-from jaxtap._interpreter.constructs import Kind
-from jaxtap._sites.carries import add_wrapper
-from jaxtap._sites.labels import Address, Label
-from jaxtap._sites.session import Session, sessions
+from jaxtap._jaxpr.constructs import Kind
+from jaxtap._marking.carries import add_wrapper
+from jaxtap._marking.labels import Address, Label
+from jaxtap._marking.session import Session, sessions
 
 add_wrapper(Kind.SCAN, hk.scan, key=0)
 add_wrapper(Kind.WHILE, hk.while_loop, key=0)

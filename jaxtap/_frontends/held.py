@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from jax.core import Tracer
 
-from jaxtap._interpreter import compat
-from jaxtap._sites.trees import is_array
+from jaxtap._jax import compat
+from jaxtap._trees import is_array
 
 # Their objects, such as a scope, lead to the whole model. Of the user's they keep at most a function.
 _LIBRARIES = ("flax", "haiku", "jax", "jaxlib", "jaxtap")

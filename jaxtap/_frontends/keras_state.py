@@ -14,10 +14,10 @@ import jax
 
 from jaxtap._errors import warn
 from jaxtap._frontends.values import is_stateful
-from jaxtap._interpreter import compat
-from jaxtap._interpreter.replacing import Replacements, Shared
+from jaxtap._jax import compat
+from jaxtap._jax.replacing import Replacements, Shared
+from jaxtap._marking import kept_values
 from jaxtap._paths import listed
-from jaxtap._sites import kept_values
 
 Assignments = list[tuple[Callable[[Any], object], Any]]  # A variable's `assign`, and what to call it with.
 

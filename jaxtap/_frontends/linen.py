@@ -11,13 +11,13 @@ import jax
 from flax.core import Scope, axes_scan, lift
 
 from jaxtap._frontends.observe import FrontEnd, observe, replacing_scopes
-from jaxtap._interpreter import compat
-from jaxtap._interpreter.constructs import Kind
-from jaxtap._interpreter.replacing import Replacements, Shared
-from jaxtap._sites.carries import add_wrapper
-from jaxtap._sites.labels import Address, Call, Label
-from jaxtap._sites.late_binding import note_draw
-from jaxtap._sites.session import Session, begin_marking, muted
+from jaxtap._jax import compat
+from jaxtap._jax.replacing import Replacements, Shared
+from jaxtap._jaxpr.constructs import Kind
+from jaxtap._marking.carries import add_wrapper
+from jaxtap._marking.labels import Address, Call, Label
+from jaxtap._marking.late_binding import note_draw
+from jaxtap._marking.session import Session, begin_marking, muted
 
 add_wrapper(Kind.SCAN, axes_scan.scan, "scan_fn", key=1)
 add_wrapper(Kind.SCAN, axes_scan.scan, "simple_scan_fn", key=1)

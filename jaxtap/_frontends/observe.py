@@ -15,10 +15,10 @@ from jax.extend import source_info_util
 from jaxtap._errors import explain
 from jaxtap._frontends.held import held_arrays
 from jaxtap._frontends.values import describe_value, holds_arrays, is_stateful, mark_value, marked_inputs, note_value
-from jaxtap._sites import marks
-from jaxtap._sites.labels import Address, Call, Label, relative, with_method
-from jaxtap._sites.session import Session, begin_marking, wants_gates
-from jaxtap._sites.trees import flatten, hides_tracers, is_array
+from jaxtap._marking import marks
+from jaxtap._marking.labels import Address, Call, Label, relative, with_method
+from jaxtap._marking.session import Session, begin_marking, wants_gates
+from jaxtap._trees import flatten, hides_tracers, is_array
 
 _PATH_HINT = "jaxtap: this was raised in the module"
 

@@ -9,11 +9,11 @@ import numpy as np
 from flax import nnx
 from jax.core import ShapedArray, Tracer
 
-from jaxtap._interpreter import compat
-from jaxtap._sites import gaps, marks
-from jaxtap._sites.labels import Call
-from jaxtap._sites.session import begin_marking, sessions
-from jaxtap._sites.trees import Template, cut, flatten, hides_tracers, is_array, is_inexact, is_number
+from jaxtap._jax import compat
+from jaxtap._marking import marks, skip_reasons
+from jaxtap._marking.labels import Call
+from jaxtap._marking.session import begin_marking, sessions
+from jaxtap._trees import Template, cut, flatten, hides_tracers, is_array, is_inexact, is_number
 
 _STATEFUL_TYPES = (nnx.Pytree, nnx.Variable)
 _PLAIN_TYPES = frozenset({dict, list, tuple, compat.DeviceArray})  # `isinstance` is slow for a variable.
@@ -41,9 +41,9 @@ def describe_value(call: Call, slot: str, value: Any) -> tuple[list[Any], Templa
     mark = marks.new_mark(call, slot, leaves, template).replace(gated=(), constants=constants)
     if slot == "intermediates" and (hiding := [leaf for leaf in template.leaves if _hides_arrays(leaf)]):
         kind = type(jax.typeof(hiding[0]) if isinstance(hiding[0], Tracer) else hiding[0]).__name__
-        mark = mark.lacking(gaps.hides_arrays(kind))
+        mark = mark.lacking(skip_reasons.hides_arrays(kind))
     elif slot == "intermediates" and any(type(leaf) is int for leaf in template.leaves):
-        mark = mark.lacking(gaps.TOO_LARGE)
+        mark = mark.lacking(skip_reasons.TOO_LARGE)
     return leaves, template, mark
 
 

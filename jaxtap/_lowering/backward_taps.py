@@ -8,8 +8,8 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxtap._interpreter import custom_calls
-from jaxtap._sites.trees import is_inexact
+from jaxtap._jax import custom_calls
+from jaxtap._trees import is_inexact
 
 # An identity on tangents that can be transposed but not run. JAX's own error for `custom_vjp` names no remedy.
 _transpose_only_p = Primitive("jaxtap_transpose_only")
@@ -39,7 +39,7 @@ def is_zero(cotangent: Any) -> bool:
 
 @custom_calls.classic_custom_calls()
 def tap_backward(
-    leaves: Sequence[Any], context: Any, on_adjoint: Callable[[dict[int, Any], Any], dict[int, Any]], message: str
+    leaves: Sequence[Any], ambient: Any, on_adjoint: Callable[[dict[int, Any], Any], dict[int, Any]], message: str
 ) -> list[Any]:
     """Returns `leaves`. A backward pass calls `on_adjoint(adjoints, context)`, and goes on with what that returns.
 
@@ -48,14 +48,14 @@ def tap_backward(
     """
 
     @jax.custom_vjp
-    def tap(values: dict[int, Any], context: Any) -> dict[int, Any]:
+    def tap(values: dict[int, Any], ambient: Any) -> dict[int, Any]:
         return values
 
-    def backward(context: Any, cotangents: dict[int, Any]) -> tuple[dict[int, Any], None]:
+    def backward(ambient: Any, cotangents: dict[int, Any]) -> tuple[dict[int, Any], None]:
         reached = {index: cotangent for index, cotangent in cotangents.items() if not is_zero(cotangent)}
-        return cotangents | (on_adjoint(reached, context) if reached else {}), None
+        return cotangents | (on_adjoint(reached, ambient) if reached else {}), None
 
     tap.defvjp(lambda *primals: custom_vjp_primal_tree_values(primals), backward, symbolic_zeros=True)
     guarded = reverse_mode_only(leaves, message)
-    tapped = tap({i: leaf for i, leaf in enumerate(guarded) if is_inexact(jax.typeof(leaf))}, context)
+    tapped = tap({i: leaf for i, leaf in enumerate(guarded) if is_inexact(jax.typeof(leaf))}, ambient)
     return [tapped.get(index, leaf) for index, leaf in enumerate(leaves)]

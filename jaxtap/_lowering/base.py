@@ -8,18 +8,18 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter.constructs import Construct, Kind, construct_of
-from jaxtap._interpreter.core import Context, Frame, Harvest, Interpreter, Position, Staged, Value, bind
-from jaxtap._interpreter.derivative_rules import call_with_derivative, call_with_vjp, is_jvp_call, jvp_of
-from jaxtap._interpreter.stripping import without
+from jaxtap._jax.meshes import moved_here, on_mesh_of
+from jaxtap._jaxpr.constructs import Construct, Kind, construct_of
+from jaxtap._jaxpr.derivative_rules import call_with_derivative, call_with_vjp, is_jvp_call, jvp_of
+from jaxtap._jaxpr.interpreter import Ambient, ExtraOutputs, Frame, Interpreter, Position, Staged, Value, bind
+from jaxtap._jaxpr.stripping import without
 from jaxtap._lowering.extras import Extras
-from jaxtap._meshes import moved_here, on_mesh_of
-from jaxtap._sites import marks
-from jaxtap._sites.labels import hidden
+from jaxtap._marking import marks
+from jaxtap._marking.labels import hidden
+from jaxtap._marking.session import begin_marking
 from jaxtap._sites.selection import describe
-from jaxtap._sites.session import begin_marking
 from jaxtap._sites.survey import Node
-from jaxtap._sites.trees import cut, is_array
+from jaxtap._trees import cut, is_array
 
 # Takes the operands of a mark. At a gate it returns them, perhaps changed.
 Action = Callable[[list[Any], Frame], Any]
@@ -28,8 +28,8 @@ Action = Callable[[list[Any], Frame], Any]
 class Lowering(Interpreter):
     """Without actions, it only removes the marks."""
 
-    def __init__(self, containers: set[Position]) -> None:
-        self.containers = containers
+    def __init__(self, holding_marks: set[Position]) -> None:
+        self.holding_marks = holding_marks
         self.keeps_marks = bool(begin_marking())  # An enclosing jaxtap call needs them too.
         self.before: dict[Position, list[Action]] = defaultdict(list)
         self.after: dict[Position, list[Action]] = defaultdict(list)
@@ -37,27 +37,27 @@ class Lowering(Interpreter):
     def __call__(self, program: Staged, arrays: Sequence[Value], args: tuple[Any, ...]) -> tuple[Any, ...]:
         """What the program returns, and then what the pass adds. `args` is for the options that ask for it."""
         arguments, self._args = cut(args, is_array)
-        frame = Frame(context=Context(operands=self.operands(), arguments=arguments))
-        return *self.evaluate(program, arrays, frame), *self.added(frame.reap(), frame.context)
+        frame = Frame(ambient=Ambient(operands=self.operands(), arguments=arguments))
+        return *self.evaluate(program, arrays, frame), *self.added(frame.take_extra_outputs(), frame.ambient)
 
     def operands(self) -> Any:
-        """The value of `Context.operands`."""
+        """The value of `Ambient.operands`."""
 
-    def added(self, harvest: Harvest, context: Context) -> Sequence[Any]:
+    def added(self, extra_outputs: ExtraOutputs, ambient: Ambient) -> Sequence[Any]:
         return ()
 
-    def extras(self, asked: Sequence[str], node: Node, attribute: str, context: Context) -> Extras:
+    def extras(self, asked: Sequence[str], node: Node, attribute: str, ambient: Ambient) -> Extras:
         """What the options at one site have asked for."""
         answers = {
             "site": lambda: describe(node),
             "attribute": lambda: attribute,
-            "step": lambda: tuple(context.steps),
-            "args": lambda: self._args.fill(context.arguments),
+            "step": lambda: tuple(ambient.steps),
+            "args": lambda: self._args.fill(ambient.arguments),
         }
         return {name: answers[name]() for name in asked}
 
     def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
-        return frame.position in self.containers
+        return frame.position in self.holding_marks
 
     def counts_steps(self, loop: Construct) -> bool:
         return True
@@ -68,7 +68,7 @@ class Lowering(Interpreter):
         return tuple(entry for entry in entries if getattr(entry.name, "role", "name") == "name")
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
-        if frame.position in self.containers and not self.keeps_marks and construct_of(eqn).kind is Kind.OPAQUE:
+        if frame.position in self.holding_marks and not self.keeps_marks and construct_of(eqn).kind is Kind.OPAQUE:
             return bind(eqn, args, without(marks.is_mark, eqn.params))  # It may not tolerate an effect.
         if not marks.is_mark(eqn):
             return super().equation(eqn, args, frame)

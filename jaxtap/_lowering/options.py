@@ -20,14 +20,14 @@ from jax.core import ShapedArray, Tracer
 from jax.extend.core import Literal, Var
 from jax.sharding import AbstractMesh
 
-from jaxtap._interpreter import compat
-from jaxtap._interpreter.core import Staged, stage
-from jaxtap._interpreter.fingerprints import jaxpr_key, value_key
-from jaxtap._sites.trees import Template, cut, is_array, joined
+from jaxtap._jax import compat
+from jaxtap._jaxpr.fingerprints import jaxpr_key, value_key
+from jaxtap._jaxpr.interpreter import Staged, stage
+from jaxtap._trees import Template, cut, is_array, joined
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Use:
+class OptionCall:
     """One place where a program calls the options."""
 
     key: Hashable  # The same for the same place in another lowering of one marked program.
@@ -76,11 +76,11 @@ class Options:
         """`fn(self.values, *args)`, where `fn` closes over no traced value. `name` says which option and site it is."""
         return fn(self.values, *args)
 
-    def traced(self, use: Use) -> Traced:
+    def traced(self, option_call: OptionCall) -> Traced:
         """None is traced twice, since an option may draw a random number each time."""
-        if use.key not in self._traced:
-            self._traced[use.key] = use.trace(self.values)
-        return self._traced[use.key]
+        if option_call.key not in self._traced:
+            self._traced[option_call.key] = option_call.trace(self.values)
+        return self._traced[option_call.key]
 
 
 class Recorder(Options):
@@ -89,13 +89,13 @@ class Recorder(Options):
     def __init__(self, options: Options, *, is_open: bool = True) -> None:
         super().__init__(options.values)
         self.options: Options | None = options if is_open else None
-        self.uses: list[tuple[Use, Traced, list[Tracer]]] = []
+        self.option_calls: list[tuple[OptionCall, Traced, list[Tracer]]] = []
         self.is_reusable = True  # Whether all that the options read has a stand-in.
         self._counts: collections.Counter[Hashable] = collections.Counter()
 
     def close(self) -> None:
         """A derivative rule may run after the program is finished. It then calls the options as they are."""
-        self.options, self.uses = None, []
+        self.options, self.option_calls = None, []
 
     def call(self, name: Hashable, fn: Callable[..., Any], *args: Any) -> Any:
         if self.options is None:
@@ -104,12 +104,12 @@ class Recorder(Options):
         avals, mesh = tuple(map(jax.typeof, leaves)), jax.sharding.get_abstract_mesh()
         self._counts[name] += 1
         key = name, self._counts[name], arguments.structure, value_key(arguments.leaves, 0), avals, mesh
-        use = Use(key, fn, arguments, avals, mesh)
-        traced = self.options.traced(use)
+        option_call = OptionCall(key, fn, arguments, avals, mesh)
+        traced = self.options.traced(option_call)
         variables = traced.staged.jaxpr.invars[: len(traced.staged.consts)]
         if not all(isinstance(var.aval, ShapedArray) for var in variables):  # A ref or a hijax value is an object.
             self.is_reusable = False
             return joined(traced.staged(*leaves))
         stand_ins = [compat.tracer_for(Var(var.aval)) for var in variables]
-        self.uses.append((use, traced, stand_ins))
+        self.option_calls.append((option_call, traced, stand_ins))
         return joined(traced.staged.with_consts(stand_ins)(*leaves))

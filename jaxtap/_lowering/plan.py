@@ -10,19 +10,19 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from jaxtap._errors import warn
-from jaxtap._interpreter.constructs import Axis, Kind
-from jaxtap._interpreter.core import Position, enclosing
+from jaxtap._jaxpr.constructs import Axis, Kind
+from jaxtap._jaxpr.interpreter import Position, enclosing
+from jaxtap._lowering.capture.kept_rows import Steps, StepSelection
 from jaxtap._lowering.extras import asked_by, check_names
-from jaxtap._lowering.kept_rows import Choice, Steps
 from jaxtap._lowering.values import LeafLayout, Reduce, fixed_part, reducers_in
+from jaxtap._marking import skip_reasons
+from jaxtap._marking.labels import Call
+from jaxtap._marking.session import Needs
 from jaxtap._paths import listed
-from jaxtap._sites import gaps
-from jaxtap._sites.labels import Call
 from jaxtap._sites.selection import Matcher, Selection, Where
-from jaxtap._sites.session import Needs
 from jaxtap._sites.survey import Node, RecordRef, Survey
-from jaxtap._sites.trees import is_inexact
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
+from jaxtap._trees import is_inexact
 
 DEFAULT_MAX_BYTES = 8 * 2**30
 _MOST_REASONS = 8  # In one message.
@@ -36,7 +36,7 @@ def positive_count(name: str, value: object) -> int:
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class Query:
     """The options of a capture."""
 
     selection: Selection
@@ -45,7 +45,7 @@ class Request:
     reduce: Reduce
     max_steps: int | None
     max_bytes: float | None
-    steps: Choice | None = None
+    steps: StepSelection | None = None
     streams: bool = False
 
     @classmethod
@@ -57,7 +57,7 @@ class Request:
         max_steps: int | None = None,
         max_bytes: float | None = None,
         steps: Steps = None,
-    ) -> Request:
+    ) -> Query:
         default = tuple(name for name in ATTRIBUTES if not name.startswith(("input", "weight")))
         names = (
             default if capture is None else tuple(capture) if isinstance(capture, list | tuple | set) else (capture,)
@@ -75,7 +75,7 @@ class Request:
         if max_bytes is not None and not (isinstance(max_bytes, numbers.Real) and max_bytes >= 0):
             raise ValueError(f"`max_bytes` must be a number of bytes or None, and is {max_bytes!r}.")
         attributes = tuple(name for name in ATTRIBUTES if name in names)
-        choice = None if steps is None else Choice.checked(steps)
+        choice = None if steps is None else StepSelection.checked(steps)
         return cls(Selection(where), attributes, capture is not None, reduce, max_steps, max_bytes, choice)
 
     @functools.cached_property
@@ -137,7 +137,7 @@ class Item:
 @dataclasses.dataclass
 class Plan:
     survey: Survey
-    request: Request
+    query: Query
     sites: list[Node]
     items: list[Item] = dataclasses.field(default_factory=list)
     masks: list[Item] = dataclasses.field(default_factory=list)  # For `ran` and `trip_counts`.
@@ -162,26 +162,24 @@ class Plan:
         return [path for path, score in scores.items() if score == best]
 
     def problem_with(self, record: RecordRef) -> str | None:
-        loops, choice = record.enclosure.loops, self.request.steps
+        loops, choice = record.eqn_context.loops, self.query.steps
         if record.problem or choice is None or not loops:
             return record.problem or self.problem_with_loops(loops)
-        is_open = loops[-1].kind is Kind.WHILE and choice.in_while(self.request.max_steps) is None
-        return gaps.OPEN_STEPS if is_open else self.problem_with_loops(loops[:-1])
+        is_open = loops[-1].kind is Kind.WHILE and choice.in_while(self.query.max_steps) is None
+        return skip_reasons.OPEN_STEPS if is_open else self.problem_with_loops(loops[:-1])
 
     def problem_with_loops(self, loops: Sequence[Axis]) -> str | None:
         """Why not all of their steps can be kept."""
-        is_bounded = self.request.max_steps is not None or self.request.streams
-        return None if is_bounded or all(axis.kind is Kind.SCAN for axis in loops) else gaps.UNBOUNDED
+        is_bounded = self.query.max_steps is not None or self.query.streams
+        return None if is_bounded or all(axis.kind is Kind.SCAN for axis in loops) else skip_reasons.UNBOUNDED
 
     def chosen_steps(self, item: Item) -> Sequence[int] | None:
         """The steps of an item's innermost loop that `steps` keeps, if not all."""
-        loops, choice = item.layouts[0].record.enclosure.loops, self.request.steps
+        loops, choice = item.layouts[0].record.eqn_context.loops, self.query.steps
         if choice is None or not loops or item.attribute == "trip_counts":
             return None
         length = loops[-1].size
-        return (
-            choice.in_while(self.request.max_steps) if length is None else choice.in_scan(length, repr(item.node.path))
-        )
+        return choice.in_while(self.query.max_steps) if length is None else choice.in_scan(length, repr(item.node.path))
 
 
 def _likeness(node: Node) -> Hashable:
@@ -195,12 +193,12 @@ def _resemblance(node: Node, other: Node) -> int:
     return sum(1 for pairs in ends for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def make_plan(survey: Survey, request: Request, probing: Probing | None = None) -> Plan:
+def make_plan(survey: Survey, query: Query, probing: Probing | None = None) -> Plan:
     """Plans a capture, and raises or warns about what it will lack. `probing` is given by the gradient calls."""
-    sites, by_entry = request.selection.select(survey)
-    plan = Plan(survey, request, sites)
-    has_adjoints = probing is not None or survey.differentiates or request.streams
-    if request.by_name and not has_adjoints and (named := [a for a in request.attributes if a in ADJOINTS]):
+    sites, by_entry = query.selection.select(survey)
+    plan = Plan(survey, query, sites)
+    has_adjoints = probing is not None or survey.differentiates or query.streams
+    if query.by_name and not has_adjoints and (named := [a for a in query.attributes if a in ADJOINTS]):
         raise ValueError(
             f"`capture` asks for {listed(named)}, but the function differentiates nothing. "
             "Use jaxtap.grad_with_taps(loss), or transform a function that calls jax.grad."
@@ -209,7 +207,7 @@ def make_plan(survey: Survey, request: Request, probing: Probing | None = None) 
         for slot in _slots(node):
             problem = plan.problem_with(node.values[slot]) if slot in node.values else node.problem_with(slot)
             for attribute in (slot, ADJOINT_OF[slot]) if has_adjoints else (slot,):
-                if attribute not in request.attributes:
+                if attribute not in query.attributes:
                     continue
                 if problem:
                     plan.skipped[node][attribute] = problem
@@ -219,7 +217,7 @@ def make_plan(survey: Survey, request: Request, probing: Probing | None = None) 
                         plan.skipped[node][slot] = caveat
                 else:
                     _plan_adjoint(plan, node, slot, probing)
-    if not request.streams:
+    if not query.streams:
         _plan_masks(plan)
     _report(plan, by_entry)
     return plan
@@ -227,8 +225,8 @@ def make_plan(survey: Survey, request: Request, probing: Probing | None = None) 
 
 def _plan_masks(plan: Plan) -> None:
     """A captured site comes with its mask, and with the counts that show whether `max_steps` has cut it off."""
-    wants_masks = plan.request.by_name and "ran" in plan.request.attributes
-    counted = set(plan.sites) if "trip_counts" in plan.request.attributes else set()
+    wants_masks = plan.query.by_name and "ran" in plan.query.attributes
+    counted = set(plan.sites) if "trip_counts" in plan.query.attributes else set()
     around_captured: set[Position] = set()
     for node in plan.sites if wants_masks else dict.fromkeys(item.node for item in plan.items):
         record = node.values.get(node.call.main_slot) or next(iter(node.values.values()), None)
@@ -250,11 +248,13 @@ def _plan_trip_count(plan: Plan, node: Node) -> None:
         plan.skipped[node]["trip_counts"] = problem
         return
     record = node.values["carries"]
-    outer = dataclasses.replace(record.enclosure, axes=record.enclosure.axes[:-1])  # It has no axis for its own loop.
+    outer = dataclasses.replace(
+        record.eqn_context, axes=record.eqn_context.axes[:-1]
+    )  # It has no axis for its own loop.
     if problem := plan.problem_with_loops(outer.loops):
         plan.skipped[node]["trip_counts"] = problem
     else:
-        plan.masks.append(Item(node, "trip_counts", (LeafLayout(dataclasses.replace(record, enclosure=outer), ()),)))
+        plan.masks.append(Item(node, "trip_counts", (LeafLayout(dataclasses.replace(record, eqn_context=outer), ()),)))
 
 
 def _slots(node: Node) -> list[str]:
@@ -266,29 +266,29 @@ def _slots(node: Node) -> list[str]:
 def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) -> None:
     attribute, value = ADJOINT_OF[slot], node.values[slot]
     inexact = [index for index, aval in enumerate(value.mark.avals) if is_inexact(aval)]
-    if plan.request.streams and _awaits_outer_pass(plan, value):
+    if plan.query.streams and _awaits_outer_pass(plan, value):
         if value.mark.borrowed:
-            plan.skipped[node][attribute] = gaps.borrowed(value.mark.borrowed, slot)
-        if value.enclosure.in_custom_call:
-            plan.skipped[node][attribute] = gaps.BYPASSED
-        elif set(inexact) & set(value.mark.gated) and not value.enclosure.in_while:
+            plan.skipped[node][attribute] = skip_reasons.borrowed(value.mark.borrowed, slot)
+        if value.eqn_context.in_custom_call:
+            plan.skipped[node][attribute] = skip_reasons.BYPASSED
+        elif set(inexact) & set(value.mark.gated) and not value.eqn_context.in_while:
             plan.items.append(Item(node, attribute, (LeafLayout.of_zero_adjoint(value),), deferred=True))
         return
     layouts = _find_adjoint(plan, node, slot, probing, has_adjoint=bool(inexact))
     if isinstance(layouts, str):
         plan.skipped[node][attribute] = layouts
         return
-    if inexact or not plan.request.streams:
+    if inexact or not plan.query.streams:
         plan.items.append(Item(node, attribute, layouts))
     if borrowed := [index for index in inexact if index in value.mark.borrowed]:
-        plan.skipped[node][attribute] = gaps.borrowed(borrowed, slot)
-    elif lacking := [index for index in inexact if all(layout.levels[index] is None for layout in layouts)]:
-        plan.skipped[node][attribute] = gaps.constant_leaves(lacking)
+        plan.skipped[node][attribute] = skip_reasons.borrowed(borrowed, slot)
+    elif lacking := [index for index in inexact if all(layout.is_batched[index] is None for layout in layouts)]:
+        plan.skipped[node][attribute] = skip_reasons.constant_leaves(lacking)
 
 
 def _awaits_outer_pass(plan: Plan, value: RecordRef) -> bool:
     """Whether only a differentiation outside the wrapper can give a value's adjoint."""
-    if not value.enclosure.passes:
+    if not value.eqn_context.passes:
         return True
     # Under the function's own `jvp`, the gate still lies on the way of a backward pass from outside.
     has_gate_beside_it = value.gate is not None and value.gate[:-1] == value.position[:-1]
@@ -301,34 +301,34 @@ def _find_adjoint(
     """The parts whose sum is an adjoint, or the reason why it is skipped."""
     value, records, key = node.values[slot], node.adjoints[slot], (node.call, slot)
     if node.ambiguous:
-        return gaps.REPEATED
+        return skip_reasons.REPEATED
     if probing is not None and key in probing.blocked and has_adjoint:
-        return gaps.blocked(probing.blocked[key])
+        return skip_reasons.blocked(probing.blocked[key])
     is_probed = probing is not None and key in probing.probed
     if probing is not None:  # Only jaxtap's own backward pass counts, which is the outermost.
-        records = [record for record in records if record.enclosure.passes[0].name == "transpose"]
+        records = [record for record in records if record.eqn_context.passes[0].name == "transpose"]
     if not records and (is_probed or not has_adjoint):
         return (LeafLayout.of_zero_adjoint(value),)
     if not records and value.mark.borrowed:
-        return gaps.borrowed(value.mark.borrowed, slot)
+        return skip_reasons.borrowed(value.mark.borrowed, slot)
     if not records and (reruns := plan.reruns(node, slot)):
-        return gaps.rerun_by_rule(reruns)
+        return skip_reasons.rerun_by_rule(reruns)
     if not records:
-        return gaps.NOT_COMPUTED if probing is None else gaps.BYPASSED
+        return skip_reasons.NOT_COMPUTED if probing is None else skip_reasons.BYPASSED
     if problem := next(filter(None, map(plan.problem_with, records)), None):
         return problem
     layouts = tuple(LeafLayout.of_adjoint(record, value) for record in records)
     if len(layouts) == 1 or _can_be_summed(plan, layouts, is_probed):
         return layouts
-    return gaps.SEVERAL_PASSES if probing is None else gaps.UNALIGNED_PASSES
+    return skip_reasons.SEVERAL_PASSES if probing is None else skip_reasons.UNALIGNED_PASSES
 
 
 def _can_be_summed(plan: Plan, layouts: Sequence[LeafLayout], is_probed: bool) -> bool:
     """Whether several records are parts of one adjoint. Recomputing a value or splitting a gate makes such."""
-    enclosures = [layout.record.enclosure for layout in layouts]
-    is_one_pass = is_probed or len({enclosure.transposes for enclosure in enclosures}) == 1
-    is_aligned = len({tuple((axis.kind, axis.size) for axis in enclosure.axes) for enclosure in enclosures}) == 1
-    return is_one_pass and is_aligned and not plan.request.streams
+    eqn_contexts = [layout.record.eqn_context for layout in layouts]
+    is_one_pass = is_probed or len({eqn_context.transposes for eqn_context in eqn_contexts}) == 1
+    is_aligned = len({tuple((axis.kind, axis.size) for axis in eqn_context.axes) for eqn_context in eqn_contexts}) == 1
+    return is_one_pass and is_aligned and not plan.query.streams
 
 
 def _reasons(plan: Plan, nodes: Sequence[Node]) -> str:
@@ -350,7 +350,7 @@ def _report(plan: Plan, by_entry: Mapping[Matcher, Sequence[Node]]) -> None:
             _refuse_empty_entry(plan, matcher, nodes)
     messages = []
     if lacking := [node for node in plan.skipped if _deserves_warning(plan, node, captured.get(node, set()))]:
-        where = "No events will come" if plan.request.streams else "`taps.skipped` lists what could not be captured"
+        where = "No events will come" if plan.query.streams else "`taps.skipped` lists what could not be captured"
         messages.append(f"{where} for {len(lacking)} selected site(s):{_reasons(plan, lacking)}")
     messages.extend(layout_warnings(list(captured)))
     if messages:
@@ -359,23 +359,23 @@ def _report(plan: Plan, by_entry: Mapping[Matcher, Sequence[Node]]) -> None:
 
 def _refuse_empty_entry(plan: Plan, matcher: Matcher, nodes: Sequence[Node]) -> None:
     """Raises for an entry of `where` that yields no value, unless masks or counts were asked of it and can be given."""
-    request = plan.request
-    wants_values = any(map(request.wants, ADJOINT_OF))
-    is_counted = request.by_name and "trip_counts" in request.attributes and any(map(_is_while_loop, nodes))
+    query = plan.query
+    wants_values = any(map(query.wants, ADJOINT_OF))
+    is_counted = query.by_name and "trip_counts" in query.attributes and any(map(_is_while_loop, nodes))
     is_all_skipped = any(node in plan.skipped for node in nodes) and not {item.node for item in plan.masks} & set(nodes)
     if is_all_skipped or (wants_values and not is_counted):
         kinds = " or ".join(sorted({node.call.kind for node in nodes}))
         article = "An" if kinds.startswith("op") else "A"
-        other = f" {article} {kinds} site has no {listed(request.attributes)}; change `capture` or `where`."
+        other = f" {article} {kinds} site has no {listed(query.attributes)}; change `capture` or `where`."
         raise ValueError(f"Nothing can be captured for {matcher}.{_reasons(plan, nodes) or other}")
 
 
 def _deserves_warning(plan: Plan, node: Node, captured: set[str]) -> bool:
     skipped = plan.skipped[node]
-    if not captured or (plan.request.by_name and not captured.issuperset(skipped)):
+    if not captured or (plan.query.by_name and not captured.issuperset(skipped)):
         return True
     # A stream has no `skipped` to look in, so it also warns of an adjoint that is computed and not sent.
-    return plan.request.streams and not {gaps.SEVERAL_PASSES, gaps.REPEATED}.isdisjoint(skipped.values())
+    return plan.query.streams and not {skip_reasons.SEVERAL_PASSES, skip_reasons.REPEATED}.isdisjoint(skipped.values())
 
 
 def _is_while_loop(node: Node) -> bool:

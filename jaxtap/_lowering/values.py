@@ -9,31 +9,31 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxtap._interpreter import compat
-from jaxtap._lanes import select_leading
+from jaxtap._jax import compat
+from jaxtap._jax.batching import select_leading
 from jaxtap._lowering.extras import Extras, call_with
 from jaxtap._lowering.options import Options
+from jaxtap._marking.marks import BatchDims, IsBatched, batched_by, union
 from jaxtap._reducers import Fits, Histogram, absmax, rms, stats
 from jaxtap._reducers.binned import noting_histograms
 from jaxtap._reducers.operands import settled
-from jaxtap._sites.marks import Lanes, Levels, levels_of, union
 from jaxtap._sites.survey import RecordRef
-from jaxtap._sites.trees import is_inexact, is_key
+from jaxtap._trees import is_inexact, is_key
 
 Reduce = Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
 
 
-def lanes_first(array: Any, lanes: Lanes) -> Any:
-    axes = [axis for axis in lanes if axis is not None]
+def batch_dims_first(array: Any, batch_dims: BatchDims) -> Any:
+    axes = [axis for axis in batch_dims if axis is not None]
     return jnp.moveaxis(array, axes, range(len(axes))) if axes != list(range(len(axes))) else array
 
 
-def lanes_back(array: Any, lanes: Lanes) -> Any:
-    axes = [axis for axis in lanes if axis is not None]
+def batch_dims_back(array: Any, batch_dims: BatchDims) -> Any:
+    axes = [axis for axis in batch_dims if axis is not None]
     return jnp.moveaxis(array, range(len(axes)), axes) if axes != list(range(len(axes))) else array
 
 
-def widen(array: Any, has: Levels, wanted: Levels, sizes: Sequence[Any]) -> Any:
+def widen(array: Any, has: IsBatched, wanted: IsBatched, sizes: Sequence[Any]) -> Any:
     """Repeats an array over the lanes that it lacks."""
     if has == wanted:
         return array
@@ -104,62 +104,66 @@ class LeafLayout:
     """How to read the value or the adjoint at one record. All of it is known before the program runs."""
 
     record: RecordRef
-    levels: tuple[Levels | None, ...]  # Of each leaf; `None` for one that has no adjoint.
+    is_batched: tuple[IsBatched | None, ...]  # Of each leaf; `None` for one that has no adjoint.
     is_zero: bool = False  # Read an adjoint of zeros at the record of the value.
 
     @classmethod
     def of_value(cls, record: RecordRef) -> LeafLayout:
-        return cls(record, record.mark.levels_with_guards())
+        return cls(record, record.mark.batched_with_guards())
 
     @classmethod
     def of_zero_adjoint(cls, record: RecordRef) -> LeafLayout:
-        levels, mark = cls.of_value(record).levels, record.mark
+        is_batched, mark = cls.of_value(record).is_batched, record.mark
         has_adjoint = [index in mark.gated and is_inexact(aval) for index, aval in enumerate(mark.avals)]
-        return cls(record, tuple(each if has else None for each, has in zip(levels, has_adjoint, strict=True)), True)
+        return cls(
+            record, tuple(each if has else None for each, has in zip(is_batched, has_adjoint, strict=True)), True
+        )
 
     @classmethod
     def of_adjoint(cls, record: RecordRef, value: RecordRef) -> LeafLayout:
         """An adjoint has the lanes of its value, even where JAX found it to be the same in all of them."""
         mark, count = record.mark, len(record.mark.sizes)
-        forward = {axis.key: level for level, axis in enumerate(value.enclosure.vmaps)}
-        shared = [forward.get(axis.key) for axis in record.enclosure.vmaps]
-        own = dict(zip(mark.present, map(levels_of, mark.lanes), strict=False))
+        forward = {axis.key: level for level, axis in enumerate(value.eqn_context.vmaps)}
+        shared = [forward.get(axis.key) for axis in record.eqn_context.vmaps]
+        own = dict(zip(mark.present, map(batched_by, mark.batch_dims), strict=False))
         # Under `jacobian` each adjoint has an axis over the outputs. A leaf that the backward pass does not reach has
         # no operand to show that, so it takes the axis from the other leaves.
         backward_only = tuple(has and at is None for has, at in zip(union(count, [*own.values()]), shared, strict=True))
-        levels = []
-        for index, value_levels in enumerate(cls.of_value(value).levels):
-            inherited = tuple(at is not None and value_levels is not None and value_levels[at] for at in shared)
-            combined = union(count, [own.get(index, backward_only), inherited, mark.guard_levels()])
-            levels.append(combined if index in mark.gated else None)
-        return cls(record, tuple(levels))
+        is_batched = []
+        for index, value_is_batched in enumerate(cls.of_value(value).is_batched):
+            inherited = tuple(at is not None and value_is_batched is not None and value_is_batched[at] for at in shared)
+            combined = union(count, [own.get(index, backward_only), inherited, mark.guards_batched()])
+            is_batched.append(combined if index in mark.gated else None)
+        return cls(record, tuple(is_batched))
 
     @property
-    def all_levels(self) -> Levels:
+    def any_batched(self) -> IsBatched:
         mark = self.record.mark
-        return union(len(mark.sizes), [mark.guard_levels(), *(each for each in self.levels if each is not None)])
+        return union(len(mark.sizes), [mark.guards_batched(), *(each for each in self.is_batched if each is not None)])
 
-    def mask(self, operands: Sequence[Any], levels: Levels) -> Any:
+    def mask(self, operands: Sequence[Any], is_batched: IsBatched) -> Any:
         """Which lanes really ran."""
         mark = self.record.mark
-        mask = widen(jnp.array(True), (False,) * len(levels), levels, mark.sizes)
-        for guard, lanes in zip(mark.split(operands)[1], mark.lanes[len(mark.present) :], strict=True):
-            mask = mask & widen(lanes_first(guard, lanes), levels_of(lanes), levels, mark.sizes)
+        mask = widen(jnp.array(True), (False,) * len(is_batched), is_batched, mark.sizes)
+        for guard, batch_dims in zip(mark.split(operands)[1], mark.batch_dims[len(mark.present) :], strict=True):
+            mask = mask & widen(batch_dims_first(guard, batch_dims), batched_by(batch_dims), is_batched, mark.sizes)
         return mask
 
     def leaves(self, operands: Sequence[Any], options: Options | None, site: str, extras: Extras) -> list[Any]:
         """Each leaf with its lanes in front, reduced, and zero in the lanes that did not run."""
         mark = self.record.mark
-        present = {} if self.is_zero else dict(zip(mark.present, zip(operands, mark.lanes, strict=False), strict=False))
+        present = (
+            {} if self.is_zero else dict(zip(mark.present, zip(operands, mark.batch_dims, strict=False), strict=False))
+        )
         leaves = []
-        for index, levels in enumerate(self.levels):
-            if levels is None:
+        for index, is_batched in enumerate(self.is_batched):
+            if is_batched is None:
                 leaves.append(None)
                 continue
-            array, lanes = present.get(index) or (compat.zeros(mark.avals[index]), (None,) * len(levels))
-            array = widen(lanes_first(settled(array), lanes), levels_of(lanes), levels, mark.sizes)
-            leaf = reduce_leaf(options, array, sum(levels), site, extras)
-            leaves.append(masked(self.mask(operands, levels), leaf) if mark.has_guards else leaf)
+            array, batch_dims = present.get(index) or (compat.zeros(mark.avals[index]), (None,) * len(is_batched))
+            array = widen(batch_dims_first(settled(array), batch_dims), batched_by(batch_dims), is_batched, mark.sizes)
+            leaf = reduce_leaf(options, array, sum(is_batched), site, extras)
+            leaves.append(masked(self.mask(operands, is_batched), leaf) if mark.has_guards else leaf)
         return leaves
 
 

@@ -1,0 +1,1 @@
+"""`find_nan`: where a NaN began."""

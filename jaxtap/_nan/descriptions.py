@@ -12,20 +12,20 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter import compat, origins
-from jaxtap._interpreter.backflow import Backflow
-from jaxtap._interpreter.constructs import Construct, Kind, construct_of, kind_of
-from jaxtap._interpreter.core import Position
-from jaxtap._interpreter.primitives import PREPARING, op_name
-from jaxtap._sites import marks
-from jaxtap._sites.enclosures import Enclosure, is_recomputation, walk
-from jaxtap._sites.sources import directories, user_line
+from jaxtap._jax import compat, origins
+from jaxtap._jax.sources import directories, user_line
+from jaxtap._jaxpr.constructs import Construct, Kind, construct_of, kind_of
+from jaxtap._jaxpr.interpreter import Position
+from jaxtap._jaxpr.primitives import PREPARING, op_name
+from jaxtap._jaxpr.use_analysis import UseAnalysis
+from jaxtap._marking import marks
+from jaxtap._marking.eqn_contexts import EqnContext, is_recomputation, walk
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Entry:
     eqn: JaxprEqn
-    enclosure: Enclosure
+    eqn_context: EqnContext
     parent: _Entry | None
     call: JaxprEqn  # The equation itself, or the call of JAX's function that it is part of.
     expression: Hashable  # The expression that made that call. Its derivative has the same.
@@ -34,7 +34,7 @@ class _Entry:
 
     @property
     def is_transposed(self) -> bool:
-        return bool(self.enclosure.transposes) and not self.recomputed
+        return bool(self.eqn_context.transposes) and not self.recomputed
 
     @property
     def signature(self) -> Hashable:
@@ -48,7 +48,7 @@ class _Reader(enum.IntEnum):
     FORWARD = enum.auto()
 
 
-class _ForwardPass(Backflow[_Reader]):
+class _ForwardPass(UseAnalysis[_Reader]):
     """Notes the equations that lead elsewhere than into the backward pass."""
 
     unused = _Reader.NONE
@@ -59,7 +59,7 @@ class _ForwardPass(Backflow[_Reader]):
     def through(self, eqn: JaxprEqn, results: list[_Reader], position: Position) -> list[_Reader]:
         # `jax.grad` leaves its loss unread.
         results = [_Reader.FORWARD if reader is _Reader.NONE else reader for reader in results]
-        if self.entries[position].enclosure.transposes or (results and _Reader.FORWARD not in results):
+        if self.entries[position].eqn_context.transposes or (results and _Reader.FORWARD not in results):
             return [_Reader.BACKWARD] * len(eqn.invars)
         self.signatures.add(self.entries[position].signature)
         return super().through(eqn, results, position)
@@ -83,20 +83,20 @@ class Descriptions:
         forward = _ForwardPass(self._entries)
         forward.flow(jaxpr, [_Reader.FORWARD] * len(jaxpr.outvars))
         self._primal = forward.signatures | {entry.signature for entry in self._first.values()}
-        self.differentiates = any(entry.enclosure.transposes for entry in self._entries.values())
+        self.differentiates = any(entry.eqn_context.transposes for entry in self._entries.values())
 
-    def enclosure(self, position: Position) -> Enclosure:
-        return self._entries[position].enclosure
+    def eqn_context(self, position: Position) -> EqnContext:
+        return self._entries[position].eqn_context
 
     def is_backward(self, position: Position) -> bool:
         """Whether an equation is there for a gradient's sake, though JAX may run it beside the forward pass."""
         entry = self._entries[position]
-        is_residual = self.differentiates and bool(entry.enclosure.passes) and entry.signature not in self._primal
+        is_residual = self.differentiates and bool(entry.eqn_context.passes) and entry.signature not in self._primal
         return entry.is_transposed or is_residual
 
     def is_primal(self, position: Position) -> bool:
         """Whether an equation is part of the forward pass of a differentiation."""
-        return bool(self.enclosure(position).passes) and not self.is_backward(position)
+        return bool(self.eqn_context(position).passes) and not self.is_backward(position)
 
     def is_same_computation(self, position: Position, other: Position) -> bool:
         """Whether two equations are one, or one is the other's recomputation under `remat`."""
@@ -125,7 +125,7 @@ class Descriptions:
 
     def _read(self, jaxpr: Any) -> None:
         runs: dict[Position, tuple[Hashable, Counter[Any]]] = {}  # For each body: its last expression's primitives.
-        for position, eqn, _, enclosure in walk(jaxpr):
+        for position, eqn, _, eqn_context in walk(jaxpr):
             parent = self._entries.get(position[:-2])
             call, expression = eqn, tuple(frame for frame in origins.frames(eqn) if not self._is_jax(frame[0]))
             # `pmap` is a `jit` of JAX's around a `shard_map` of the user's function.
@@ -144,7 +144,7 @@ class Descriptions:
             counts = runs[position[:-1]][1]
             counts[eqn.primitive] += 1
             entry = self._entries[position] = _Entry(
-                eqn, enclosure, parent, call, expression, recomputed, counts[eqn.primitive]
+                eqn, eqn_context, parent, call, expression, recomputed, counts[eqn.primitive]
             )
             if expression and not (entry.is_transposed or marks.is_mark(eqn) or eqn.primitive in PREPARING):
                 self._first.setdefault(expression, entry)

@@ -15,8 +15,9 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter import compat, origins, primitives
-from jaxtap._interpreter.core import bind
+from jaxtap._jax import compat, origins
+from jaxtap._jaxpr import primitives
+from jaxtap._jaxpr.interpreter import bind
 from jaxtap._reducers.operands import settled
 
 NO_LABEL = np.iinfo(np.int32).max

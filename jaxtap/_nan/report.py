@@ -19,18 +19,18 @@ from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import marking
 from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.values import is_stateful
-from jaxtap._interpreter import compat
-from jaxtap._interpreter.constructs import construct_of
-from jaxtap._interpreter.core import Frame, Staged, stage
-from jaxtap._interpreter.dispatch import Executable
+from jaxtap._jax import compat
+from jaxtap._jaxpr.constructs import construct_of
+from jaxtap._jaxpr.dispatch import Executable
+from jaxtap._jaxpr.interpreter import Frame, Staged, stage
+from jaxtap._marking import session
 from jaxtap._nan.descriptions import Descriptions
 from jaxtap._nan.flow import holds, is_finite, is_not_finite, is_ref
-from jaxtap._nan.search import Origin, Search, Silent, Step, first_label
-from jaxtap._nan.witnesses import with_witnesses
-from jaxtap._sites import session
+from jaxtap._nan.nan_outputs import with_nan_outputs
+from jaxtap._nan.search import Onset, Search, Silent, Step, first_label
 from jaxtap._sites.selection import Selection, Where
 from jaxtap._sites.survey import Survey
-from jaxtap._sites.trees import is_array
+from jaxtap._trees import is_array
 
 P = ParamSpec("P")
 
@@ -138,30 +138,30 @@ def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> 
     ]
     invocation.also_trace(suspects)
     needs = session.Needs(weights=True) | selection.needs if selection else session.Needs()
-    with marking(invocation, needs | session.Needs(lanes_first=True)) as (staged, opened):
+    with marking(invocation, needs | session.Needs(batch_dims_first=True)) as (staged, opened):
         pass
     if selection is not None:
         survey = Survey(staged.jaxpr, opened)
-        staged = with_witnesses(staged, survey, selection.select(survey)[0], inf=inf)
+        staged = with_nan_outputs(staged, survey, selection.select(survey)[0], inf=inf)
     if any(map(_is_tracer, staged.consts)):
         raise TypeError(_TRANSFORMED)
     inputs = [*staged.consts, *invocation.arrays]
     if not any(holds(test, result) for result in _results(staged, inputs)):
         packed = staged.avals[1]
         untraced = [leaf for leaf in (*packed.template.leaves, *packed.state.leaves) if holds(test, leaf)]
-        return _given_report(_subject(holds(np.isnan, untraced[0])), Origin("constant")) if untraced else None
+        return _given_report(_subject(holds(np.isnan, untraced[0])), Onset("constant")) if untraced else None
 
     names = dict(_leaf_names(invocation))
-    given = [Origin("constant")] * len(staged.consts)
-    given += [Origin("argument", argument=names.get(id(array))) for array in invocation.arrays]
+    given = [Onset("constant")] * len(staged.consts)
+    given += [Onset("argument", argument=names.get(id(array))) for array in invocation.arrays]
     search, required = Search(), set[Step]()
     while True:
         results = search.run(staged.jaxpr, _with_own_refs(inputs), given, required)
         label = first_label(results, test)
         if label is None:
             return NanReport("forward", "", (), "unknown", "", _text=_COMPILED_ONLY)
-        nan = search.origins[label]
-        infinity = None if nan.infinity is None else search.origins[nan.infinity]
+        nan = search.onsets[label]
+        infinity = None if nan.infinity is None else search.onsets[nan.infinity]
         if (step := nan.unexamined or (infinity and infinity.unexamined)) is None:
             return _report(_subject(label == first_label(results)), nan, search, Survey(staged.jaxpr, opened))
         required.add(step)
@@ -209,23 +209,23 @@ def _leaf_names(invocation: Invocation) -> Iterator[tuple[int, str]]:
                 yield id(node.get_raw_value() if isinstance(node, nnx.Variable) else node), prefix + suffix
 
 
-def _given_report(subject: str, origin: Origin) -> NanReport:
-    where = f"the argument {origin.argument}" if origin.argument else "an argument"
-    where = where if origin.kind == "argument" else "a constant that the function closes over or spells out"
-    text = f"{subject} was already in {where}{_at_index(origin)}."
-    return NanReport("forward", "", (), origin.kind, "", origin.argument, index=origin.index, _text=text)
+def _given_report(subject: str, onset: Onset) -> NanReport:
+    where = f"the argument {onset.argument}" if onset.argument else "an argument"
+    where = where if onset.kind == "argument" else "a constant that the function closes over or spells out"
+    text = f"{subject} was already in {where}{_at_index(onset)}."
+    return NanReport("forward", "", (), onset.kind, "", onset.argument, index=onset.index, _text=text)
 
 
-def _at_index(origin: Origin) -> str:
-    return f", at index {list(origin.index)}" if origin.index else ""
+def _at_index(onset: Onset) -> str:
+    return f", at index {list(onset.index)}" if onset.index else ""
 
 
-def _origin_report(subject: str, origin: Origin, descriptions: Descriptions, survey: Survey) -> NanReport:
-    if not origin.position:
-        return _given_report(subject, origin)
-    position, step = origin.position, origin.step
+def _onset_report(subject: str, onset: Onset, descriptions: Descriptions, survey: Survey) -> NanReport:
+    if not onset.position:
+        return _given_report(subject, onset)
+    position, step = onset.position, onset.step
     direction = "backward" if descriptions.is_backward(position) else "forward"
-    path, source = survey.path_at(descriptions.enclosure(position)), descriptions.source(position)
+    path, source = survey.path_at(descriptions.eqn_context(position)), descriptions.source(position)
     operation, is_derivative = descriptions.operation(position)
     where = [f"{subject} began in the {direction} pass"]
     if path:
@@ -233,32 +233,32 @@ def _origin_report(subject: str, origin: Origin, descriptions: Descriptions, sur
     if step:
         where.append(f"at loop step {', '.join(map(str, step))}")
     maker = f"the derivative of {operation}" if is_derivative else operation
-    how = [f"It is a constant in {maker}" if origin.kind == "constant" else f"It was made by {maker}"]
+    how = [f"It is a constant in {maker}" if onset.kind == "constant" else f"It was made by {maker}"]
     if source:
         how.append(f"at {source}")
-    text = f"{', '.join(where)}{_at_index(origin)}. {', '.join(how)}."
-    return NanReport(direction, path, step, operation, source, index=origin.index, _text=text)
+    text = f"{', '.join(where)}{_at_index(onset)}. {', '.join(how)}."
+    return NanReport(direction, path, step, operation, source, index=onset.index, _text=text)
 
 
-def _is_hidden(nan: Origin, search: Search, descriptions: Descriptions) -> bool:
+def _is_hidden(nan: Onset, search: Search, descriptions: Descriptions) -> bool:
     """Whether the last that the forward pass did with a NaN was to discard it."""
     # A recomputation stops short of the `select`, so follow the NaN that the first computation made.
     label = next(
         label
-        for label, origin in enumerate(search.origins)
-        if (origin.kind, origin.step, origin.index) == (nan.kind, nan.step, nan.index)
-        and descriptions.is_same_computation(origin.position, nan.position)
+        for label, onset in enumerate(search.onsets)
+        if (onset.kind, onset.step, onset.index) == (nan.kind, nan.step, nan.index)
+        and descriptions.is_same_computation(onset.position, nan.position)
     )
     trail = search.trails.get(label, {})
     discards = [is_discarded for position, is_discarded in trail.items() if descriptions.is_primal(position)]
     return bool(discards) and discards[-1]
 
 
-def _report(subject: str, nan: Origin, search: Search, survey: Survey) -> NanReport:
+def _report(subject: str, nan: Onset, search: Search, survey: Survey) -> NanReport:
     descriptions = Descriptions(survey.jaxpr)
-    infinity = None if nan.infinity is None else search.origins[nan.infinity]
-    report = _origin_report(subject, nan, descriptions, survey)
-    cause = infinity and _origin_report("It came from an infinity that", infinity, descriptions, survey)
+    infinity = None if nan.infinity is None else search.onsets[nan.infinity]
+    report = _onset_report(subject, nan, descriptions, survey)
+    cause = infinity and _onset_report("It came from an infinity that", infinity, descriptions, survey)
     lines = [str(report), str(cause)] if cause else [str(report)]
     may_be_hidden = nan.kind == "computed" and descriptions.differentiates and report.direction == "forward"
     if may_be_hidden and _is_hidden(nan, search, descriptions):

@@ -17,9 +17,12 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import ad
 
-from jaxtap._interpreter import compat, primitives
-from jaxtap._interpreter.constructs import CALLS, LOOPS, Construct, Kind, construct_of
-from jaxtap._interpreter.core import Frame, Interpreter, Position, bind, last_uses
+from jaxtap._jax import compat
+from jaxtap._jaxpr import primitives
+from jaxtap._jaxpr.constructs import CALLS, LOOPS, Construct, Kind, construct_of
+from jaxtap._jaxpr.interpreter import Frame, Interpreter, Position, bind, last_uses
+from jaxtap._marking import marks
+from jaxtap._marking.eqn_contexts import is_loop_site
 from jaxtap._nan.flow import (
     NO_LABEL,
     OriginLabels,
@@ -35,9 +38,7 @@ from jaxtap._nan.flow import (
     on_host,
     restricted,
 )
-from jaxtap._sites import marks
-from jaxtap._sites.enclosures import is_loop_site
-from jaxtap._sites.trees import is_key
+from jaxtap._trees import is_key
 
 # Taking a step apart is slow. After this many of a loop's, a step whose carry has its NaNs and infinities just where
 # the last one had them is run as a whole.
@@ -48,7 +49,7 @@ Step = tuple[Position, tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
+class Onset:
     """Where some NaNs or infinities began."""
 
     kind: str  # "computed", "constant", "argument", or "unexamined" for a loop step that was run as a whole.
@@ -60,7 +61,7 @@ class Origin:
     unexamined: Step | None = None
 
 
-class Value(NamedTuple):
+class Labelled(NamedTuple):
     array: Any
     labels: OriginLabels = None
 
@@ -98,19 +99,19 @@ def _silently(eqn: JaxprEqn, *args: Any) -> list[Any]:
         return Silent().equation(eqn, list(args), Frame())
 
 
-def _arrays(values: Sequence[Value]) -> list[Any]:
+def _arrays(values: Sequence[Labelled]) -> list[Any]:
     return [value.array for value in values]
 
 
-def _labelled(array: Any, labels: Any) -> Value:
-    return Value(array, labels if labels is not None and (labels != NO_LABEL).any() else None)
+def _labelled(array: Any, labels: Any) -> Labelled:
+    return Labelled(array, labels if labels is not None and (labels != NO_LABEL).any() else None)
 
 
-def _filled(value: Value) -> np.ndarray:
+def _filled(value: Labelled) -> np.ndarray:
     return np.full(np.shape(value.array), NO_LABEL, np.int32) if value.labels is None else value.labels
 
 
-def first_label(values: Sequence[Value], test: Test = np.isnan) -> int | None:
+def first_label(values: Sequence[Labelled], test: Test = np.isnan) -> int | None:
     """The lowest label of any NaN, or of any element that passes another test."""
     found = (restricted(*value, test) for value in values)
     return min((int(labels.min()) for labels in found if labels is not None), default=None)
@@ -120,20 +121,20 @@ def _fits_on_host(array: Any) -> bool:
     return not (is_spread(array) or is_key(jax.typeof(array))) and isinstance(array, np.ndarray | jax.Array)
 
 
-def _stacked(rows: Sequence[Value]) -> Value:
+def _stacked(rows: Sequence[Labelled]) -> Labelled:
     arrays = _arrays(rows)
     array = np.stack(list(map(np.asarray, arrays))) if _fits_on_host(arrays[0]) else jnp.stack(arrays)
-    return Value(array, np.stack(list(map(_filled, rows))) if any(row.labels is not None for row in rows) else None)
+    return Labelled(array, np.stack(list(map(_filled, rows))) if any(row.labels is not None for row in rows) else None)
 
 
-def _is_as_spoiled(array: Any, before: Value) -> bool:
+def _is_as_spoiled(array: Any, before: Labelled) -> bool:
     if before.labels is None:
         return is_finite(array)
     new, old = on_host(array), on_host(before.array)
     return bool((np.isnan(new) == np.isnan(old)).all() and (np.isinf(new) == np.isinf(old)).all())
 
 
-def _has_same_labels(new: Value, old: Value) -> bool:
+def _has_same_labels(new: Labelled, old: Labelled) -> bool:
     return np.array_equal(_filled(new), _filled(old))
 
 
@@ -146,45 +147,45 @@ class Search:
     """
 
     def __init__(self) -> None:
-        self.origins: list[Origin] = []
+        self.onsets: list[Onset] = []
         self.trails: dict[int, dict[Position, bool]] = {}
         self._compiled: dict[int, Callable[..., list[Any]]] = {}
         self._last_uses: dict[int, dict[Any, int]] = {}
         self._examined: dict[Position, int] = {}
-        self._written: dict[int, tuple[Any, Value]] = {}
+        self._written: dict[int, tuple[Any, Labelled]] = {}
         self._required: Collection[Step] = ()
 
     def run(
-        self, jaxpr: Any, args: Sequence[Any], origins: Sequence[Origin], required: Collection[Step]
-    ) -> list[Value]:
+        self, jaxpr: Any, args: Sequence[Any], origins: Sequence[Onset], required: Collection[Step]
+    ) -> list[Labelled]:
         """The results of `jaxpr`. `origins` stand for its arguments, and the `required` steps are taken apart."""
-        self.origins, self.trails, self._examined, self._written, self._required = [], {}, {}, {}, required
+        self.onsets, self.trails, self._examined, self._written, self._required = [], {}, {}, {}, required
         with np.errstate(all="ignore"):
             return self._body(jaxpr, list(map(self._given, args, origins)), _At())
 
-    def _new(self, origin: Origin) -> int:
-        self.origins.append(origin)
-        return len(self.origins) - 1
+    def _new(self, onset: Onset) -> int:
+        self.onsets.append(onset)
+        return len(self.onsets) - 1
 
-    def _given(self, array: Any, origin: Origin) -> Value:
+    def _given(self, array: Any, onset: Onset) -> Labelled:
         if is_finite(array):
-            return Value(array)
+            return Labelled(array)
         values = on_host(array)
         labels = np.full(values.shape, NO_LABEL, np.int32)
         for is_bad in (np.isinf(values), np.isnan(values)):
             if is_bad.any():
-                labels[is_bad] = self._new(dataclasses.replace(origin, index=first_true(is_bad)))
-        return Value(array, labels)
+                labels[is_bad] = self._new(dataclasses.replace(onset, index=first_true(is_bad)))
+        return Labelled(array, labels)
 
-    def _constant(self, array: Any, at: _At) -> Value:
+    def _constant(self, array: Any, at: _At) -> Labelled:
         if is_finite(array):
-            return Value(array)
+            return Labelled(array)
         # `jnp.median` and others pass a NaN on by testing for it and returning one of their own.
         if at.given_nan is not None and np.isnan(on_host(array)).all():
-            return Value(array, np.full(np.shape(array), at.given_nan, np.int32))
-        return self._given(array, Origin("constant", at.position, at.step))
+            return Labelled(array, np.full(np.shape(array), at.given_nan, np.int32))
+        return self._given(array, Onset("constant", at.position, at.step))
 
-    def _body(self, jaxpr: Any, args: Sequence[Value], at: _At) -> list[Value]:
+    def _body(self, jaxpr: Any, args: Sequence[Labelled], at: _At) -> list[Labelled]:
         body, caller = compat.opened(jaxpr), at._replace(position=at.position[:-1])
         if id(body) not in self._last_uses:
             self._last_uses[id(body)] = last_uses(body)
@@ -192,7 +193,7 @@ class Search:
         consts = [self._constant(const, caller) for const in compat.consts_of(jaxpr)]
         env = dict(zip([*body.constvars, *body.invars], [*consts, *args], strict=True))
 
-        def read(atoms: Sequence[Any], at: _At) -> list[Value]:
+        def read(atoms: Sequence[Any], at: _At) -> list[Labelled]:
             return [self._constant(atom.val, at) if isinstance(atom, Literal) else env[atom] for atom in atoms]
 
         for index, eqn in enumerate(body.eqns):
@@ -203,7 +204,7 @@ class Search:
                     env.pop(atom, None)
         return read(body.outvars, caller)
 
-    def _equation(self, eqn: JaxprEqn, args: list[Value], at: _At) -> list[Value]:
+    def _equation(self, eqn: JaxprEqn, args: list[Labelled], at: _At) -> list[Labelled]:
         construct = construct_of(eqn)
         if marks.is_mark(eqn) or _is_inert(eqn):
             return args[: len(eqn.outvars)]
@@ -216,12 +217,12 @@ class Search:
         if construct.kind in LOOPS:
             results = self._whole(eqn, functools.partial(_silently, eqn), eqn, args)
             if results is not None and all(map(is_finite, results)):
-                return list(map(Value, results))
+                return list(map(Labelled, results))
             return (self._scan if construct.kind is Kind.SCAN else self._while)(eqn, args, at)
         with eqn.ctx.manager:
             return self._primitive(eqn, args, at)
 
-    def _whole(self, key: Any, fn: Callable[..., Any], eqn: JaxprEqn, args: Sequence[Value]) -> list[Any] | None:
+    def _whole(self, key: Any, fn: Callable[..., Any], eqn: JaxprEqn, args: Sequence[Labelled]) -> list[Any] | None:
         """Runs `fn`, which is part of `eqn`, compiled. `None` if it cannot be run twice."""
         if is_impure(eqn):
             return None
@@ -229,7 +230,7 @@ class Search:
             self._compiled[id(key)] = jax.jit(fn)
         return self._compiled[id(key)](*_arrays(args))
 
-    def _primitive(self, eqn: JaxprEqn, args: list[Value], at: _At) -> list[Value]:
+    def _primitive(self, eqn: JaxprEqn, args: list[Labelled], at: _At) -> list[Labelled]:
         operands = _arrays(args)
         # Outside a `jit`, JAX cannot run every primitive on unreduced values.
         compiled = self._whole(eqn, functools.partial(_silently, eqn), eqn, args) if has_unreduced(eqn) else None
@@ -244,7 +245,7 @@ class Search:
             return flow(eqn, operands, [restricted(*arg, test) for arg in args])
 
         values = [
-            Value(result, None if finite[index] else self._labels(eqn, on_host(result), index, reaching, at))
+            Labelled(result, None if finite[index] else self._labels(eqn, on_host(result), index, reaching, at))
             for index, result in enumerate(results)
         ]
         passed_on = self._nan_labels(values) if eqn.primitive is primitives.SELECT else None
@@ -254,18 +255,18 @@ class Search:
             trail[at.position] = passed_on is not None and label not in passed_on
         return values
 
-    def _nan_labels(self, values: Sequence[Value]) -> set[int]:
-        is_present = np.zeros(len(self.origins) + 1, bool)  # Quicker than sorting a large array.
+    def _nan_labels(self, values: Sequence[Labelled]) -> set[int]:
+        is_present = np.zeros(len(self.onsets) + 1, bool)  # Quicker than sorting a large array.
         for labels in (restricted(*value, np.isnan) for value in values):
             if labels is not None:
-                is_present[np.minimum(labels, len(self.origins))] = True
+                is_present[np.minimum(labels, len(self.onsets))] = True
         return set(np.flatnonzero(is_present[:-1]).tolist())
 
-    def _through_refs(self, args: list[Value], results: list[Any]) -> list[Value]:
+    def _through_refs(self, args: list[Labelled], results: list[Any]) -> list[Labelled]:
         """A ref is followed as a whole. Returns the operands, with the first NaN ever written to a ref in its place."""
         if (label := first_label(args)) is not None:
             for ref in filter(is_ref, [*_arrays(args), *results]):
-                self._written.setdefault(id(ref), (ref, Value(np.array(np.nan), np.array(label))))
+                self._written.setdefault(id(ref), (ref, Labelled(np.array(np.nan), np.array(label))))
         return [self._written[id(arg.array)][1] if id(arg.array) in self._written else arg for arg in args]
 
     def _labels(
@@ -275,7 +276,7 @@ class Search:
 
         def begin(where: np.ndarray, infinity: int | None = None) -> None:
             first = first_index(where, eqn, index, at.following)
-            labels[where] = self._new(Origin("computed", at.position, at.step, first, infinity=infinity))
+            labels[where] = self._new(Onset("computed", at.position, at.step, first, infinity=infinity))
 
         labels, is_nan = np.full(result.shape, NO_LABEL, np.int32), np.isnan(result)
         if (is_infinite := np.isinf(result) & ~is_nan).any():
@@ -290,21 +291,21 @@ class Search:
                     begin(is_new & (causes == cause), None if cause == NO_LABEL else cause)
         return labels
 
-    def _scan(self, eqn: JaxprEqn, args: list[Value], at: _At) -> list[Value]:
+    def _scan(self, eqn: JaxprEqn, args: list[Labelled], at: _At) -> list[Labelled]:
         construct, length = construct_of(eqn), eqn.params["length"]
         consts, count = construct.consts, construct.carried
         carry, is_settled = args[consts : consts + count], False
         if length == 0:
-            return [*carry, *(Value(ad.zeros_like_aval(var.aval)) for var in eqn.outvars[count:])]
+            return [*carry, *(Labelled(ad.zeros_like_aval(var.aval)) for var in eqn.outvars[count:])]
         xs = [x._replace(array=np.asarray(x.array)) if _fits_on_host(x.array) else x for x in args[consts + count :]]
-        rows: dict[int, list[Value]] = {}
+        rows: dict[int, list[Labelled]] = {}
         for index in reversed(range(length)) if construct.is_reversed else range(length):
             row = [_labelled(x.array[index, ...], None if x.labels is None else x.labels[index, ...]) for x in xs]
             results, is_settled = self._step(eqn, [*args[:consts], *carry, *row], carry, is_settled, index, at)
             carry, rows[index] = results[:count], results[count:]
         return [*carry, *map(_stacked, zip(*(rows[index] for index in range(length)), strict=True))]
 
-    def _while(self, eqn: JaxprEqn, args: list[Value], at: _At) -> list[Value]:
+    def _while(self, eqn: JaxprEqn, args: list[Labelled], at: _At) -> list[Labelled]:
         construct = construct_of(eqn)
         condition, first = construct.bodies[1], construct.condition_consts
         second = first + construct.consts
@@ -322,26 +323,26 @@ class Search:
         return carry
 
     def _step(
-        self, loop: JaxprEqn, args: list[Value], carry: list[Value], is_settled: bool, index: int, at: _At
-    ) -> tuple[list[Value], bool]:
+        self, loop: JaxprEqn, args: list[Labelled], carry: list[Labelled], is_settled: bool, index: int, at: _At
+    ) -> tuple[list[Labelled], bool]:
         """One step's results, and whether it passed on the carry's labels as they were."""
         body, path = construct_of(loop).bodies[0], (*at.path, index)
         arrays = self._whole(body, lambda *values: Silent().run(body, values, Frame()), loop, args)
         if arrays is not None:
             if all(map(is_finite, arrays)):
-                return list(map(Value, arrays)), False
+                return list(map(Labelled, arrays)), False
             may_skip = is_settled and self._examined[at.position] >= _PATIENCE
             if may_skip and (at.position, path) not in self._required and all(map(_is_as_spoiled, arrays, carry)):
-                origin = Origin("unexamined", unexamined=(at.position, path))
-                kept = [Value(array, old.labels) for array, old in zip(arrays, carry, strict=False)]
-                return kept + [self._given(array, origin) for array in arrays[len(carry) :]], True
+                onset = Onset("unexamined", unexamined=(at.position, path))
+                kept = [Labelled(array, old.labels) for array, old in zip(arrays, carry, strict=False)]
+                return kept + [self._given(array, onset) for array in arrays[len(carry) :]], True
         self._examined[at.position] = self._examined.get(at.position, 0) + 1
         step = (*at.step, index) if is_loop_site(loop) else at.step
         results = self._body(body, args, _At((*at.position, 0), step, path, at.given_nan))
         return results, all(map(_has_same_labels, results, carry))
 
 
-def _by_lane(running: np.ndarray, new: Value, old: Value) -> Value:
+def _by_lane(running: np.ndarray, new: Labelled, old: Labelled) -> Labelled:
     """The carry of a batched `while` loop: the lanes that have finished keep theirs."""
     shape = np.shape(new.array)
     mask = np.broadcast_to(running.reshape(running.shape + (1,) * (len(shape) - running.ndim)), shape)

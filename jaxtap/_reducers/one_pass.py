@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxtap._lanes import lane_max
+from jaxtap._jax.batching import lane_max
 from jaxtap._reducers import counts
 from jaxtap._reducers.operands import Mask, blank, divisor, spread, widen
 

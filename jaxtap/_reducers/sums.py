@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxtap._lanes import lane_max
+from jaxtap._jax.batching import lane_max
 from jaxtap._reducers.operands import Mask, blank, divisor, parts, spread, widen
 
 # By the width of the float: the least mean square that has lost nothing, and the scales below it and after an overflow.

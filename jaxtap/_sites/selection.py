@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jaxtap._errors import NoMatchError
+from jaxtap._jax.sources import definition, user_line
+from jaxtap._marking.session import Needs
 from jaxtap._paths import compile_pattern, listed, nearest, unnumbered
-from jaxtap._sites.session import Needs
-from jaxtap._sites.sources import definition, user_line
 from jaxtap._sites.suggestions import suggest
 from jaxtap._sites.survey import Node, RecordRef, Survey
 from jaxtap._taps.site import Site
@@ -28,9 +28,9 @@ def describe(node: Node) -> Site:
 
 def _shape(record: RecordRef) -> Any:
     mark, shapes = record.mark, []
-    vmap_sizes = dict(zip(record.enclosure.vmaps, mark.sizes, strict=True))
-    for aval, levels in zip(mark.avals, mark.levels_with_guards(), strict=True):
-        leading = [vmap_sizes.get(axis, axis.size) for axis in record.enclosure.leading_axes(levels)]
+    vmap_sizes = dict(zip(record.eqn_context.vmaps, mark.sizes, strict=True))
+    for aval, is_batched in zip(mark.avals, mark.batched_with_guards(), strict=True):
+        leading = [vmap_sizes.get(axis, axis.size) for axis in record.eqn_context.leading_axes(is_batched)]
         shapes.append((*leading, *aval.shape))
     return mark.template.present(shapes)
 

@@ -2,20 +2,20 @@
 
 import difflib
 
-from jaxtap._interpreter import origins
-from jaxtap._interpreter.compat import Jaxpr
-from jaxtap._interpreter.primitives import op_name
+from jaxtap._jax import origins
+from jaxtap._jax.compat import Jaxpr
+from jaxtap._jaxpr.primitives import op_name
+from jaxtap._marking import marks
+from jaxtap._marking.eqn_contexts import walk
 from jaxtap._paths import unnumbered
-from jaxtap._sites import marks
-from jaxtap._sites.enclosures import walk
 from jaxtap._sites.survey import Survey
 
 
 def _names(jaxpr: Jaxpr) -> set[str]:
     """The ops of a jaxpr, and the functions that were running when its equations were traced."""
     names: set[str] = set()
-    for _, eqn, construct, enclosure in walk(jaxpr):
-        if marks.is_mark(eqn) or enclosure.hidden or enclosure.transposes or enclosure.in_jax_function:
+    for _, eqn, construct, eqn_context in walk(jaxpr):
+        if marks.is_mark(eqn) or eqn_context.hidden or eqn_context.transposes or eqn_context.in_jax_function:
             continue
         # Of JAX's own functions, the outermost is the one that the user called.
         outermost = max(len(list(origins.jax_callers(eqn))) - 1, 0)

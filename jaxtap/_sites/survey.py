@@ -19,15 +19,15 @@ from collections import defaultdict
 
 from jax.extend.core import JaxprEqn
 
-from jaxtap._interpreter import compat
-from jaxtap._interpreter.compat import Jaxpr
-from jaxtap._interpreter.constructs import LOOPS, Construct, Kind, construct_of
-from jaxtap._interpreter.core import Position, enclosing
-from jaxtap._sites import gaps, marks
-from jaxtap._sites.enclosures import Enclosure, walk
-from jaxtap._sites.labels import Call, Label, relative
-from jaxtap._sites.session import Session
-from jaxtap._sites.work import site_of
+from jaxtap._jax import compat
+from jaxtap._jax.compat import Jaxpr
+from jaxtap._jaxpr.constructs import LOOPS, Construct, Kind, construct_of
+from jaxtap._jaxpr.interpreter import Position, enclosing
+from jaxtap._marking import marks, skip_reasons
+from jaxtap._marking.eqn_contexts import EqnContext, walk
+from jaxtap._marking.labels import Call, Label, relative
+from jaxtap._marking.session import Session
+from jaxtap._marking.work import site_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,13 +36,13 @@ class RecordRef:
 
     position: Position
     mark: marks.MarkParams
-    enclosure: Enclosure
+    eqn_context: EqnContext
     gate: Position | None
     problem: str | None
 
     @property
     def is_conditional(self) -> bool:
-        return self.enclosure.in_branch or self.enclosure.in_while or self.mark.has_guards
+        return self.eqn_context.in_branch or self.eqn_context.in_while or self.mark.has_guards
 
 
 @dataclasses.dataclass(eq=False)
@@ -97,18 +97,18 @@ class Node:
         if slot in self.values:
             return self.values[slot].problem
         main = self.values.get(self.call.main_slot)
-        return self.problem or (main and main.problem) or gaps.TRACED_BEFORE
+        return self.problem or (main and main.problem) or skip_reasons.TRACED_BEFORE
 
 
 def _repeats(record: RecordRef, first: RecordRef | None) -> bool:
     """Whether a record is only the backward pass computing a value again, as it does for `remat` and `while`."""
     if first is None:
         return False
-    derivatives = [[id(entry) for entry in each.enclosure.passes if entry.name == "jvp"] for each in (record, first)]
-    is_later = len(record.enclosure.transposes) > len(first.enclosure.transposes)
+    derivatives = [[id(entry) for entry in each.eqn_context.passes if entry.name == "jvp"] for each in (record, first)]
+    is_later = len(record.eqn_context.transposes) > len(first.eqn_context.transposes)
     # Linearization splits off a `while` loop's primal part, and leaves the whole loop on the other side.
-    is_leftover = record.enclosure.in_while and record.mark.times_linearized < first.mark.times_linearized
-    return record.enclosure.recomputed or is_leftover or (is_later and derivatives[0] == derivatives[1])
+    is_leftover = record.eqn_context.in_while and record.mark.times_linearized < first.mark.times_linearized
+    return record.eqn_context.recomputed or is_leftover or (is_later and derivatives[0] == derivatives[1])
 
 
 class Survey:
@@ -127,7 +127,7 @@ class Survey:
         self._barren: dict[int, bool] = {}
         self._clock = itertools.count()
         self.differentiates = False
-        self.containers: set[Position] = set()  # The equations that hold marks.
+        self.holding_marks: set[Position] = set()  # The equations that hold marks.
         self.matches: dict[str, list[Node]] = {}  # By pattern. A kept survey is searched at every call.
         self._read(jaxpr)
         # A function that returned no array is no site, and takes no number.
@@ -136,10 +136,10 @@ class Survey:
         self._find_spare_inits()
         self.sites = sorted((node for node in self._nodes if node.finished or node.problem), key=lambda n: n.order)
 
-    def path_at(self, enclosure: Enclosure) -> str:
+    def path_at(self, eqn_context: EqnContext) -> str:
         """The path of the innermost module or scope in an enclosure, forward or backward."""
         node = None
-        for scope in enclosure.scopes:
+        for scope in eqn_context.scopes:
             name = scope.entry.name
             if not isinstance(name, Label):
                 node = self._plain.get((node, id(scope.entry)), node)
@@ -149,16 +149,16 @@ class Survey:
 
     def _read(self, jaxpr: Jaxpr) -> None:
         previous = None
-        for position, eqn, construct, enclosure in walk(jaxpr, skips=self._is_barren):
+        for position, eqn, construct, eqn_context in walk(jaxpr, skips=self._is_barren):
             if marks.is_mark(eqn):
-                self.containers.update(enclosing(position))
-                self._visit_mark(eqn, position, enclosure)
+                self.holding_marks.update(enclosing(position))
+                self._visit_mark(eqn, position, eqn_context)
                 continue
-            if enclosure is not previous:
-                self.differentiates |= bool(enclosure.transposes)
-            if not (enclosure.marked or enclosure.hidden or enclosure.markable):
-                self._visit_unmarked(eqn, construct, enclosure, enclosure is not previous)
-            previous = enclosure
+            if eqn_context is not previous:
+                self.differentiates |= bool(eqn_context.transposes)
+            if not (eqn_context.marked or eqn_context.hidden or eqn_context.markable):
+                self._visit_unmarked(eqn, construct, eqn_context, eqn_context is not previous)
+            previous = eqn_context
 
     def _is_barren(self, body: Jaxpr) -> bool:
         """Whether a body has no site wherever it is. Shared `jit`s within each other would take exponential time."""
@@ -172,57 +172,57 @@ class Survey:
         return not has_site and all(map(self._is_barren, construct.bodies))
 
     def _visit_unmarked(
-        self, eqn: JaxprEqn, construct: Construct, enclosure: Enclosure, is_new_enclosure: bool
+        self, eqn: JaxprEqn, construct: Construct, eqn_context: EqnContext, is_new_context: bool
     ) -> None:
         """Notes the scopes, loops and ops that could not be given marks."""
-        call = None if enclosure.transposes else site_of(eqn, construct, enclosure, self._session.needs)
+        call = None if eqn_context.transposes else site_of(eqn, construct, eqn_context, self._session.needs)
         if call is not None and construct.kind is Kind.WHILE:  # Linearization makes two of it.
-            loop = compat.opened(construct.bodies[0]).debug_info.func_src_info, enclosure.entries
+            loop = compat.opened(construct.bodies[0]).debug_info.func_src_info, eqn_context.entries
             call = None if loop in self._unmarked_loops else call
             self._unmarked_loops.add(loop)
-        has_plain_scope = is_new_enclosure and any(
-            not isinstance(scope.entry.name, Label) for scope in enclosure.scopes
+        has_plain_scope = is_new_context and any(
+            not isinstance(scope.entry.name, Label) for scope in eqn_context.scopes
         )
         if call is not None or has_plain_scope:
-            parent = self._resolve(enclosure, eqn, None)
+            parent = self._resolve(eqn_context, eqn, None)
             if call is not None and (call.kind != "loop" or not call.is_unlisted):
                 node = self._add(call, parent, eqn)
-                node.problem = enclosure.problem or gaps.DIFFERENTIATED_BEFORE
-                self._touch(node, enclosure)
+                node.problem = eqn_context.problem or skip_reasons.DIFFERENTIATED_BEFORE
+                self._touch(node, eqn_context)
 
-    def _visit_mark(self, eqn: JaxprEqn, position: Position, enclosure: Enclosure) -> None:
+    def _visit_mark(self, eqn: JaxprEqn, position: Position, eqn_context: EqnContext) -> None:
         mark: marks.MarkParams = eqn.params["mark"]
         call = mark.call
         if mark.phase in ("opening", "derived", "front"):
             return
-        is_part_of_an_op = call.kind == "op" and enclosure.in_jax_function
-        is_unasked_loop = call.kind == "loop" and call.is_unlisted and self._asked_through(enclosure) is None
-        if enclosure.hidden or is_part_of_an_op or is_unasked_loop or not call.address(self._session.depth):
+        is_part_of_an_op = call.kind == "op" and eqn_context.in_jax_function
+        is_unasked_loop = call.kind == "loop" and call.is_unlisted and self._asked_through(eqn_context) is None
+        if eqn_context.hidden or is_part_of_an_op or is_unasked_loop or not call.address(self._session.depth):
             return
         if eqn.primitive is marks.gate_p:
             if mark.phase != "value" or mark.present == mark.gated:  # Differentiation may have split it.
                 self._gates[call, mark.slot, mark.phase] = position
             return
         gate = self._gates.pop((call, mark.slot, mark.phase), None)
-        record = RecordRef(position, mark, enclosure, gate, self._problem(mark, enclosure))
+        record = RecordRef(position, mark, eqn_context, gate, self._problem(mark, eqn_context))
         if mark.phase == "adjoint":
             self._pair(record)
         elif not any(_repeats(record, node.values.get(mark.slot)) for node in self._instances[call]):
-            parent = self._resolve(enclosure, eqn, call)
+            parent = self._resolve(eqn_context, eqn, call)
             if not self._instances[call]:  # Another interpreter, such as `sparsify`, has dropped its scope.
-                self._node_of_call(call, parent, enclosure, call)
+                self._node_of_call(call, parent, eqn_context, call)
             node = self._instances[call][-1]
             node.values[mark.slot], node.eqn = record, eqn
-            self._touch(node, enclosure)
+            self._touch(node, eqn_context)
 
-    def _problem(self, mark: marks.MarkParams, enclosure: Enclosure) -> str | None:
-        if enclosure.problem or mark.problem:
-            return enclosure.problem or mark.problem
-        if len(mark.sizes) != len(enclosure.vmaps):
-            return gaps.UNCLEAR_VMAPS
-        kinds = [axis.kind for axis in enclosure.axes]
+    def _problem(self, mark: marks.MarkParams, eqn_context: EqnContext) -> str | None:
+        if eqn_context.problem or mark.problem:
+            return eqn_context.problem or mark.problem
+        if len(mark.sizes) != len(eqn_context.vmaps):
+            return skip_reasons.UNCLEAR_VMAPS
+        kinds = [axis.kind for axis in eqn_context.axes]
         if mark.spmd and Kind.SHARD_MAP in kinds[kinds.index(Kind.VMAP) :]:
-            return gaps.SPLIT_EXAMPLES
+            return skip_reasons.SPLIT_EXAMPLES
         return None
 
     def _pair(self, adjoint: RecordRef) -> None:
@@ -232,58 +232,58 @@ class Survey:
         if adjoint.mark.instance is not None:
             nodes = [node for node in nodes if node.values[slot].mark.instance == adjoint.mark.instance]
         if len(nodes) > 1:
-            overlap = [len(node.values[slot].enclosure.entries & adjoint.enclosure.entries) for node in nodes]
+            overlap = [len(node.values[slot].eqn_context.entries & adjoint.eqn_context.entries) for node in nodes]
             nodes = [node for node, shared in zip(nodes, overlap, strict=True) if shared == max(overlap)]
         for node in nodes:
             node.adjoints[slot].append(adjoint)
             node.ambiguous |= len(nodes) > 1
 
-    def _resolve(self, enclosure: Enclosure, eqn: JaxprEqn, recorded: Call | None) -> Node | None:
+    def _resolve(self, eqn_context: EqnContext, eqn: JaxprEqn, recorded: Call | None) -> Node | None:
         """Makes sure that every scope in an enclosure has its node, and returns the innermost that is in paths."""
         parent = None
-        for scope in enclosure.scopes:
+        for scope in eqn_context.scopes:
             name = scope.entry.name
             if isinstance(name, Label):
                 assert name.call is not None
-                node = self._node_of_call(name.call, parent, enclosure, recorded)
+                node = self._node_of_call(name.call, parent, eqn_context, recorded)
             elif (node := self._plain.get((parent, id(scope.entry)))) is None:
-                node = self._add(Call("scope", name), self._parent_for_new(parent, enclosure), eqn)
-                node.problem = enclosure.problem or gaps.DIFFERENTIATED_BEFORE
+                node = self._add(Call("scope", name), self._parent_for_new(parent, eqn_context), eqn)
+                node.problem = eqn_context.problem or skip_reasons.DIFFERENTIATED_BEFORE
                 self._plain[parent, id(scope.entry)] = node
             if node is not None and node.call.is_in_paths:
                 parent = node
         if parent is not None and recorded is None:
-            self._touch(parent, enclosure)
+            self._touch(parent, eqn_context)
         return parent
 
     def _node_of_call(
-        self, call: Call, parent: Node | None, enclosure: Enclosure, recorded: Call | None
+        self, call: Call, parent: Node | None, eqn_context: EqnContext, recorded: Call | None
     ) -> Node | None:
         if not call.address(self._session.depth):
             return None
         known = self._instances[call]
         # A finished call's scope comes up again around its adjoints, which belong to it. If it comes up in the forward
         # pass, its jaxpr is being evaluated a second time, and that is another site.
-        repeats = recorded is not None and (call is recorded or not enclosure.transposes)
+        repeats = recorded is not None and (call is recorded or not eqn_context.transposes)
         if not known or (repeats and known[-1].finished):
             if call.kind == "loop" and call.is_unlisted:
-                if (function := self._asked_through(enclosure)) is None:
+                if (function := self._asked_through(eqn_context)) is None:
                     return None
                 parent = self._instances[function][-1]
             elif call.kind != "tag":
-                parent = self._parent_for_new(parent, enclosure)
+                parent = self._parent_for_new(parent, eqn_context)
             known.append(self._add(call, parent))
-            known[-1].backward = bool(enclosure.transposes)
+            known[-1].backward = bool(eqn_context.transposes)
         return known[-1]
 
-    def _asked_through(self, enclosure: Enclosure) -> Call | None:
+    def _asked_through(self, eqn_context: EqnContext) -> Call | None:
         """For a loop within JAX: the function that the user called, if a pattern such as `cg()/while` names it."""
-        calls = (getattr(scope.entry.name, "call", None) for scope in enclosure.scopes)
+        calls = (getattr(scope.entry.name, "call", None) for scope in eqn_context.scopes)
         return next((call for call in calls if call and call.kind == "call" and call.is_from_jax), None)
 
-    def _parent_for_new(self, parent: Node | None, enclosure: Enclosure) -> Node | None:
+    def _parent_for_new(self, parent: Node | None, eqn_context: EqnContext) -> Node | None:
         """What first appears in the backward pass comes from a custom rule, and must renumber nothing."""
-        if not enclosure.transposes or (parent is not None and parent.backward):
+        if not eqn_context.transposes or (parent is not None and parent.backward):
             return parent
         if parent not in self._backward:
             self._backward[parent] = self._add(Call("group", "backward"), parent)
@@ -296,12 +296,12 @@ class Survey:
         self._nodes.append(Node(call, parent, name, eqn, backward=parent is not None and parent.backward))
         return self._nodes[-1]
 
-    def _touch(self, node: Node, enclosure: Enclosure) -> None:
+    def _touch(self, node: Node, eqn_context: EqnContext) -> None:
         """Moves a node, and then the unmarked scopes around it, to the end of the order."""
         current: Node | None = node
         while current is not None:
             is_open = current.problem is not None or (current is node and node.eqn is not None)
-            if is_open and (current.backward or not enclosure.transposes):
+            if is_open and (current.backward or not eqn_context.transposes):
                 current.order = next(self._clock)
             current = current.parent
 

@@ -13,12 +13,12 @@ import numpy as np
 from jax.tree_util import DictKey, FlattenedIndexKey, SequenceKey
 
 from jaxtap._taps.assembly import Captured, Described, assembled
-from jaxtap._taps.containers import as_array, children, name_of
 from jaxtap._taps.contents import ATTRIBUTES, Loop, Summary, Timing
+from jaxtap._taps.leaves import as_array, children, name_of
+from jaxtap._taps.printing.text import printable
 from jaxtap._taps.rows import Leaf, leaves, readable
 from jaxtap._taps.taps import Taps
 from jaxtap._taps.tensors import UnknownError, from_tensor, to_tensor
-from jaxtap._taps.text import printable
 
 
 def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtap._reducers import STATISTICS
-from jaxtap._taps.containers import arrays_in, in_given_order, name_of
 from jaxtap._taps.contents import Contents, Timing
+from jaxtap._taps.leaves import arrays_in, in_given_order, name_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from jaxtap._meshes import is_split, moved_here
+from jaxtap._jax.meshes import is_split, moved_here
 
 
 def stacked(values: Mapping[str, Any], pattern: str) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from jaxtap._taps.contents import Contents
+from jaxtap._taps.printing.tables import markup, text
 from jaxtap._taps.scalars import records, scalars
-from jaxtap._taps.tables import markup, text
 
 
 @jax.tree_util.register_dataclass

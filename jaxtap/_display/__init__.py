@@ -1,0 +1,1 @@
+"""Plots of captures, and logs for TensorBoard."""

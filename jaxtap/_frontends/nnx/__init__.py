@@ -1,0 +1,1 @@
+"""Flax NNX: its modules, and the state that they carry in and out of a trace."""

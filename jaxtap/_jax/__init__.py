@@ -1,0 +1,1 @@
+"""All that depends on JAX's release or on its private names."""

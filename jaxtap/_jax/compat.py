@@ -1,0 +1,488 @@
+"""JAX's private names, and what differs between its releases.
+
+Each name is imported or read without a default, so a rename in JAX is an error and not a wrong result. For the same
+reason an old form is chosen by `is_before`, and never because a name is missing: that would take a rename for old age.
+"""
+
+# pyright: reportPrivateImportUsage=false, reportAttributeAccessIssue=false, reportCallIssue=false
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from types import CodeType
+from typing import Any, TypeAlias, TypeGuard, TypeVar
+
+import jax
+from jax._src import (
+    ad_checkpoint,
+    ad_util,
+    array,
+    callback,
+    config,
+    core,
+    custom_batching,
+    custom_derivatives,
+    debugging,
+    dtypes,
+    hijax,
+    pjit,
+    shard_map,
+    sharding_impls,
+    tree_util,
+    util,
+)
+from jax._src import source_info_util as source_info
+from jax._src.core import Jaxpr as OpenJaxpr
+from jax._src.interpreters import ad, batching, mlir, partial_eval
+from jax._src.interpreters.ad import JVPTrace, LinearizeTrace, LinearizeTracer, linearize_from_jvp
+from jax._src.lax.control_flow import solves
+from jax._src.lax.control_flow.loops import _scan_known_hoisting, _scan_partial_eval_custom
+from jax._src.source_info_util import Transform
+from jax._src.traceback_util import api_boundary
+from jax.extend import linear_util
+from jax.extend.core import ClosedJaxpr, Literal, Var
+
+from jaxtap._jax.meshes import on_mesh_of
+
+Jaxpr: TypeAlias = ClosedJaxpr | OpenJaxpr  # With its constants or without. After 0.10 these are one class.
+Atom: TypeAlias = Var | Literal
+T = TypeVar("T")
+TreeDef = Any  # `jax.tree_util.PyTreeDef`, which is no type to a checker.
+
+
+def is_before(*release: int) -> bool:
+    return jax.__version_info__ < release
+
+
+UNSPECIFIED = sharding_impls.UNSPECIFIED
+on_devices = sharding_impls._internal_use_concrete_mesh  # Unlike `jax.set_mesh`, it changes no type.
+AbstractRef = jax.ref.AbstractRef
+CustomVJPException = ad.CustomVJPException
+DebugEffect = debugging.DebugEffect
+ordered_io_effect = callback._OrderedIOEffect
+canonicalize_value = dtypes.canonicalize_value
+DeviceArray = array.ArrayImpl
+API_BOUNDARY = api_boundary(abs).__code__
+JitFunction = type(jax.jit(abs))
+PYTREE_FUNCTIONS = tree_util._registry  # By class: the functions that flatten and unflatten it.
+
+add_any_p, pvary_p, reshard_p = ad_util.add_any_p, core.pvary_p, pjit.reshard_p
+forward_rule_p = custom_derivatives.remat_opt_p  # Holds that of a `custom_vjp` with `optimize_remat`.
+hijax_p, shard_map_p, custom_vmap_p = hijax.call_hi_primitive_p, shard_map.shard_map_p, custom_batching.custom_vmap_p
+HiRemat, HiName, HiCustomVjp = ad_checkpoint.RematTraced, ad_checkpoint.CheckpointName, hijax.CustomVJPTraced
+HiCustomJvp = None if is_before(0, 11, 1) else hijax.CustomJVPTraced
+HiVjpFunction = hijax.custom_vjp3  # In 0.10, `jax_custom_vjp3` makes `custom_vjp` return this class.
+VJP_FLAG = config.custom_vjp3
+CUSTOM_FLAGS = (VJP_FLAG,) if is_before(0, 11, 1) else (VJP_FLAG, config.custom_jvp3)
+HiRoot = None if is_before(0, 11, 2) else solves.CustomRoot
+_INLINE = (True,) if is_before(0, 11) else (True, jax.Inline.JAX_EARLY, jax.Inline.JAX_LATE)
+INLINE_AT_ONCE: Any = True if is_before(0, 11) else jax.Inline.JAX_EARLY
+
+# Every public transformation looks one of these up at each call, and gives it the function first.
+DIFFERENTIATIONS = ((ad, "linearize"), (ad, "jvp"))
+BATCHING = (batching, "batch")
+# A trace calls this for each value that it did not make.
+CONSTANTS = (partial_eval.DynamicJaxprTrace, "new_const")
+# And these for each call of a function with a custom derivative.
+CUSTOM_JVP_CALLS = (partial_eval.DynamicJaxprTrace, "process_custom_jvp_call")
+CUSTOM_VJP_CALLS = (partial_eval.DynamicJaxprTrace, "process_custom_vjp_call")
+KEEPING_RULE_TRACES = (partial_eval, "_memoize")  # And they call this for the function that traces a rule.
+# A linear solve that is not symmetric calls this to transpose the user's operator.
+TRANSPOSED_OPERATOR = (solves, "_transpose_one_output")
+HIJAX_VJP_CALLS = (HiVjpFunction, "__call__")
+# Partial evaluation calls this for each equation that it leaves for later.
+LATER_EQUATIONS = (partial_eval, "new_eqn_recipe")
+# And these for each custom call.
+SPLITTING_CUSTOM_CALLS = tuple((partial_eval.JaxprTrace, name) for _, name in (CUSTOM_JVP_CALLS, CUSTOM_VJP_CALLS))
+# JAX's caches of traces. Each takes the traced function first, and keeps its entries for as long as that lives.
+TRACE_CACHES = ((partial_eval, "trace_to_jaxpr"), (pjit, "_infer_params_cached"), (ad_checkpoint, "_trace_to_jaxpr"))
+_jit_cache: Any = pjit._infer_params_cached
+# Traces of some classes have no parent, so this is read with a default. Here a rename fails.
+_PARENT = inspect.getattr_static(partial_eval.DynamicJaxprTrace, "parent_trace").__name__
+
+
+def code_of(fn: Any, *inner: str) -> CodeType:
+    """The code of a library's function without its decorators, or that of a function defined within it."""
+    code = inspect.unwrap(fn).__code__
+    for name in inner:
+        found = [const for const in code.co_consts if isinstance(const, CodeType) and const.co_name == name]
+        if not found:
+            raise ImportError(f"jaxtap needs a function {name!r} within {code.co_qualname}, in {code.co_filename}.")
+        code = found[0]
+    return code
+
+
+# Jaxprs.
+
+
+def opened(jaxpr: Jaxpr) -> OpenJaxpr:
+    """The equations and variables of a jaxpr, closed or not."""
+    return jaxpr if isinstance(jaxpr, OpenJaxpr) else jaxpr.jaxpr
+
+
+def consts_of(jaxpr: Jaxpr) -> Sequence[Any]:
+    return jaxpr.consts if isinstance(jaxpr, ClosedJaxpr) else ()
+
+
+def closed(jaxpr: Jaxpr) -> Jaxpr:
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(opened(jaxpr), ())
+
+
+def is_jaxpr(value: object) -> TypeGuard[Jaxpr]:
+    return isinstance(value, ClosedJaxpr | OpenJaxpr)
+
+
+def with_body(jaxpr: Jaxpr, **changes: Any) -> Jaxpr:
+    """A jaxpr with other equations or variables, and the same constants."""
+    body = opened(jaxpr).replace(**changes)
+    return body if opened(jaxpr) is jaxpr else jaxpr.replace(jaxpr=body)
+
+
+def trace_flat(
+    fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Jaxpr | None = None
+) -> tuple[OpenJaxpr, list[Any]]:
+    """Traces `fn`, without any cache. The jaxpr takes the values that `fn` closed over, and then its arguments."""
+    info = opened(like).debug_info if like is not None else jax.api_util.debug_info("jaxtap", fn, (), {})
+    wrapped = linear_util.wrap_init(fn, debug_info=info.with_unknown_names())
+    with jax.disable_jit(False):  # Or a scan would be unrolled, and no site.
+        jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, avals)
+    return partial_eval.convert_constvars_jaxpr(jaxpr), list(consts)
+
+
+def result_paths(jaxpr: Jaxpr) -> tuple[str, ...]:
+    """The path of each result in what the traced function returned, or nothing if JAX has lost them."""
+    paths = opened(jaxpr).debug_info.result_paths
+    return paths if isinstance(paths, tuple) else ()
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if is_before(0, 11):
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def is_inline(params: dict[str, Any]) -> bool:
+    """Whether a `jit` equation stands for a call that other releases leave no equation for."""
+    return params["inline"] in _INLINE
+
+
+def is_old_root(body: Jaxpr) -> bool:
+    """Whether this is the function that `lax.custom_root` gives a `custom_jvp` in 0.10."""
+    if HiRoot is not None:
+        return False
+    code = code_of(solves._custom_root)
+    return opened(body).debug_info.func_src_info.endswith(f" at {code.co_filename}:{code.co_firstlineno}")
+
+
+def is_transform(entry: object) -> bool:
+    """Whether a name stack's entry is a transformation, such as `jvp`, and not a scope."""
+    return isinstance(entry, Transform)
+
+
+def extend_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
+    """Lowers a primitive by `rule`, which takes JAX's own rule first."""
+    entry = mlir._lowerings[primitive]
+    mlir._lowerings[primitive] = dataclasses.replace(entry, rule=functools.partial(rule, entry.rule))
+
+
+# Types.
+
+
+def has_state(atom: Atom) -> bool:
+    """In 0.10, the type of a mutable hijax value has a state, which a plain trace of its type would lack."""
+    return is_before(0, 11, 1) and atom.aval.has_qdd
+
+
+def has_tangent_type(atom: Atom) -> bool:
+    """A hijax type need not have one. Then JAX can neither differentiate nor recompute what takes it."""
+    return (
+        not isinstance(atom.aval, hijax.HiType) or type(atom.aval).to_tangent_aval is not hijax.HiType.to_tangent_aval
+    )
+
+
+def initial_type(var: Var) -> Any:
+    """The type with which to trace a jaxpr's argument again."""
+    return core.AvalQDD(var.aval, var.initial_qdd) if has_state(var) else var.aval
+
+
+def vary(value: Any, axes: frozenset[str]) -> Any:
+    """`value`, typed as differing between the shards of `axes`."""
+    missing = tuple(sorted(axes - frozenset(jax.typeof(value).manual_axis_type.varying)))
+    return jax.lax.pcast(value, missing, to="varying") if missing and config._check_vma.value else value
+
+
+def uniform_axes(aval: Any, axes: Sequence[str]) -> frozenset[str]:
+    """The mapped axes over which a value is known to be the same in all shards."""
+    return frozenset(axes) - frozenset(aval.manual_axis_type.varying) if config._check_vma.value else frozenset()
+
+
+def placed_like(value: Any, aval: Any) -> Any:
+    """`value`, sharded as the explicit axes of `aval` say, and varying over its manual ones."""
+    if aval.sharding.mesh.explicit_axes and jax.typeof(value).sharding != aval.sharding:
+        value = jax.sharding.reshard(value, aval.sharding)
+    return vary(value, frozenset(aval.manual_axis_type.varying))
+
+
+def zeros(aval: Any) -> Any:
+    """Zeros of exactly this type. For keys, JAX's own function gives a tangent."""
+    with _on_mesh_of(aval):
+        if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
+            return placed_like(jax.numpy.zeros(aval.shape, aval.dtype), aval)
+        return ad_util.zeros_like_aval(aval)
+
+
+def _on_mesh_of(aval: Any) -> contextlib.AbstractContextManager[object]:
+    """An argument may be sharded though no mesh is set, and then JAX leaves a new array without one."""
+    is_needed = aval.sharding.mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty
+    return jax.sharding.use_abstract_mesh(aval.sharding.mesh) if is_needed else on_mesh_of(aval)
+
+
+# Configuration.
+
+
+def is_folding_constants() -> bool:
+    """Whether `jax.ensure_compile_time_eval` is in force."""
+    return config.eager_constant_folding.value
+
+
+def staging_constants() -> contextlib.AbstractContextManager[None]:
+    """Undoes `jax.ensure_compile_time_eval`."""
+    return config.eager_constant_folding(False)
+
+
+def softmax_has_no_equation() -> bool:
+    """Whether `jax.nn.softmax` leaves only the equations of its parts, as it does by default in 0.10."""
+    return not config.softmax_custom_jvp.value
+
+
+def is_jitted(fn: Any) -> bool:
+    """One that was unpickled has lost all its attributes, and counts as a plain function."""
+    return isinstance(fn, JitFunction) and bool(vars(fn)) and not config.disable_jit.value
+
+
+def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The static positions and keywords of a function from `jax.jit`."""
+    return tuple(fn._jit_info.static_argnums), tuple(fn._jit_info.static_argnames)
+
+
+def jit_cache_entry(fn: Any, key: Hashable) -> dict[Hashable, Any]:
+    """A dict that lasts as a trace of a jitted function does: until the function or JAX's caches go.
+
+    It also depends on all that such a trace does beside the arguments: x64, the mesh, matmul precision and so on.
+    """
+    entry = _jit_cache(fn._fun, key, None, None, pjit.get_ctx_mesh(False))
+    if entry.pjit_params is None:
+        entry.pjit_params = weakref.WeakKeyDictionary()
+    return entry.pjit_params.setdefault(fn, {})  # Several `jit`s may share one Python function.
+
+
+def cleared_with_jax(make: Callable[[], T]) -> Callable[[], T]:
+    """Keeps what `make` returns until `jax.clear_caches` is called."""
+    return util.cache(trace_context_in_key=False)(make)  # pyright: ignore[reportReturnType]
+
+
+# Traces and tracers.
+
+
+def _traces(innermost: object = None) -> Iterator[Any]:
+    trace = innermost or core.trace_ctx.trace
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, _PARENT, None)
+
+
+def staging_trace() -> object | None:
+    """The innermost running trace that builds a jaxpr."""
+    return next((trace for trace in _traces() if isinstance(trace, partial_eval.DynamicJaxprTrace)), None)
+
+
+def is_tracing() -> bool:
+    """Whether any transformation is running."""
+    return not isinstance(core.trace_ctx.trace, core.EvalTrace)
+
+
+def is_staging() -> bool:
+    """Whether primitives go straight into a jaxpr."""
+    return isinstance(core.trace_ctx.trace, partial_eval.DynamicJaxprTrace)
+
+
+def is_differentiation(trace: object) -> bool:
+    return isinstance(trace, JVPTrace | LinearizeTrace)
+
+
+def staging_traces_and_differentiations(innermost: object = None) -> list[Any]:
+    """The running traces of these two kinds, innermost first."""
+    return [
+        each
+        for each in _traces(innermost)
+        if isinstance(each, JVPTrace | LinearizeTrace | partial_eval.DynamicJaxprTrace)
+    ]
+
+
+def derivative_order() -> int:
+    """How many differentiations are running."""
+    return sum(map(is_differentiation, _traces()))
+
+
+def is_differentiating() -> bool:
+    return derivative_order() > 0
+
+
+def is_in_custom_call(trace: Any) -> bool:
+    """Whether a trace is that of a custom function or its rule, which JAX starts with no other around it."""
+    return trace.parent_trace is None
+
+
+def is_linearized(value: object) -> bool:
+    return isinstance(value, LinearizeTracer)
+
+
+def staged_if_batched(value: Any) -> Any:
+    """An array that a `vmap` maps, as a variable of the running staging trace. Any other value as it is."""
+    if not (isinstance(value, batching.BatchTracer) and isinstance(value.aval, core.ShapedArray)):
+        return value
+    return core.trace_ctx.trace.to_jaxpr_tracer(value, source_info.current())
+
+
+def _is_discrete(aval: Any) -> bool:
+    return isinstance(aval, core.ShapedArray) and not dtypes.issubdtype(aval.dtype, jax.numpy.inexact)
+
+
+def may_have_tangents(values: Sequence[Any], outside: Sequence[object]) -> bool:
+    """Whether some values come from one that is differentiated, or from an argument of a jaxpr, which may be.
+
+    `outside` has the traces around the differentiation, whose values are constants to it.
+    """
+    queue, seen = list(values), set()
+    while queue:
+        value = queue.pop()
+        if id(value) in seen or not isinstance(value, core.Tracer) or value._trace in outside:
+            continue
+        seen.add(id(value))
+        if isinstance(value, batching.BatchTracer):
+            queue.append(value.val)
+        elif not isinstance(value, partial_eval.DynamicJaxprTracer):
+            return True
+        elif isinstance(value.val, Literal) or _is_discrete(value.aval):
+            continue
+        elif value.parent is not None:
+            queue += [] if value.parent.primitive is ad_util.stop_gradient_p else value.parent.in_tracers
+        elif value.val in value._trace.frame.constvar_to_val:
+            queue.append(value._trace.frame.constvar_to_val[value.val])
+        else:
+            return True
+    return False
+
+
+def is_staging_tracer(value: object) -> bool:
+    return isinstance(value, partial_eval.DynamicJaxprTracer)
+
+
+def is_made_by_running_trace(value: object) -> bool:
+    return isinstance(value, core.Tracer) and value._trace is core.trace_ctx.trace
+
+
+def trace_of(tracer: Any) -> object:
+    return tracer._trace
+
+
+def atom_of(tracer: Any) -> Atom:
+    """The variable or literal that a staging tracer is in its jaxpr."""
+    return tracer.val
+
+
+def tracer_for(variable: Var, trace: Any = None) -> Any:
+    """A tracer for one of a running trace's variables. Without a trace, a stand-in that belongs to no jaxpr."""
+    return (trace or partial_eval.DynamicJaxprTrace(None)).var_to_tracer(variable, source_info.current())
+
+
+def lowered(value: Any) -> Any:
+    """A value without the tracers that only pass it on, such as that of a `vmap` which does not batch it."""
+    return core.full_lower(value)
+
+
+def has_escaped(value: object) -> bool:
+    """Whether a value is a tracer of a trace that is over."""
+    if not isinstance(value, core.Tracer):
+        return False
+    # A staging trace stays valid. At its end JAX drops its weak dictionary of constants for a plain one.
+    return (
+        type(value._trace.frame.constid_to_tracer) is dict if is_staging_tracer(value) else not value._trace.is_valid()
+    )
+
+
+def escaped_constants() -> list[Any]:
+    """The tracers of finished traces that the running one has used. JAX itself notices them only much later."""
+    trace: Any = staging_trace()
+    return list(filter(has_escaped, list(trace.frame.constvar_to_val.values()))) if trace is not None else []
+
+
+def is_hoisting() -> bool:
+    """Whether the running partial evaluation moves invariants out of a scan, and does not split off tangents.
+
+    A primitive's rule gets the same arguments in both cases. Only the caller differs.
+    """
+    hoisting, linearizing = (
+        (code_of(_scan_known_hoisting), code_of(_scan_partial_eval_custom)),
+        code_of(linearize_from_jvp),
+    )
+    frame = sys._getframe()
+    while frame is not None and frame.f_code is not linearizing:
+        if frame.f_code is hoisting[0] or frame.f_code is hoisting[1]:
+            return True
+        frame = frame.f_back
+    return False
+
+
+class _ReadOnce(list[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        items, self[:] = self[:], []
+        return iter(items)
+
+
+def is_unknown(value: object, trace: object) -> bool:
+    """Whether a partial evaluation leaves a value for later."""
+    return isinstance(value, partial_eval.JaxprTracer) and value._trace is trace and not value.is_known()
+
+
+def producer_of(unknown: Any) -> object:
+    """The primitive whose result an unknown value is, if any."""
+    return unknown.recipe.primitive if isinstance(unknown.recipe, partial_eval.JaxprEqnRecipe) else None
+
+
+def keep_for_its_effect(trace: Any, operands: Sequence[Any], recipe: Any) -> None:
+    """Makes a partial evaluation keep an equation whose results nothing uses."""
+    release_effects_after_use(trace)
+    trace.effect_handles.append(partial_eval.EffectHandle(list(operands), recipe))
+
+
+def release_effects_after_use(trace: Any) -> None:
+    """A partial evaluation holds on to the operands of effects, and `jax.checking_leaks` takes that for a leak."""
+    if config.check_tracer_leaks.value and type(trace.effect_handles) is list:
+        trace.effect_handles = _ReadOnce(trace.effect_handles)
+
+
+# Tracebacks.
+
+
+@contextlib.contextmanager
+def own_tracebacks() -> Iterator[None]:
+    """Lets new equations have tracebacks of their own. While JAX evaluates an equation, they all get that one's."""
+    state = source_info._source_info_context
+    previous, state.context = state.context, source_info.SourceInfo(None, state.context.name_stack)
+    try:
+        yield
+    finally:
+        state.context = previous
+
+
+def current_traceback() -> Any:
+    return source_info.current().traceback

@@ -1,0 +1,288 @@
+"""What jaxtap knows about each of JAX's primitives that holds a jaxpr, as plain data.
+
+The other files ask `construct_of(eqn)` and never test a primitive. For
+
+    _, ys = jax.lax.scan(lambda carry, x: (carry + w * x, carry), 0.0, xs)
+
+it gives the kind `SCAN`, one body, 1 constant and 1 carried operand, and an axis of `len(xs)` rows. `rules.py` has
+the way to rebuild each kind around other bodies. Any primitive that is not in the table is `OPAQUE` if a jaxpr can be
+found in its parameters, and the sites in that are reported as skipped.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Primitive, primitives
+
+from jaxtap._jax import compat, custom_calls, origins
+from jaxtap._jax.compat import Jaxpr
+
+
+class Kind(enum.StrEnum):
+    PLAIN = enum.auto()  # It holds no jaxpr.
+    TAG = enum.auto()
+    JIT = enum.auto()
+    CALL = enum.auto()
+    REMAT = enum.auto()
+    CUSTOM = enum.auto()  # A function with a custom derivative.
+    BRANCH = enum.auto()
+    SCAN = enum.auto()
+    WHILE = enum.auto()
+    SHARD_MAP = enum.auto()
+    OPAQUE = enum.auto()
+    VMAP = enum.auto()  # Leaves no equation, but adds an axis as the loops do.
+
+
+CALLS = (Kind.JIT, Kind.CALL, Kind.REMAT)  # Each runs one body once, with the equation's operands and results.
+LOOPS = (Kind.SCAN, Kind.WHILE)
+
+
+class Axis(NamedTuple):
+    """Something that adds a leading axis to the values within it."""
+
+    kind: Kind
+    size: int | None = None
+    mesh_axes: tuple[tuple[str, int], ...] = ()
+    key: int = 0  # Tells one `vmap` from another, also in the backward pass.
+
+
+class Mapped(NamedTuple):
+    """What a `shard_map` maps over."""
+
+    mesh: Any
+    axes: tuple[str, ...]
+    manual_axes: frozenset[str]  # These may include some that are mapped already.
+    check_vma: bool
+
+    def apply(self, fn: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+        options = {"mesh": self.mesh, "axis_names": self.manual_axes, "check_vma": self.check_vma}
+        return jax.shard_map(fn, in_specs=in_specs, out_specs=out_specs, **options)
+
+
+class Solver(NamedTuple):
+    """The body that an implicit solver runs in the forward pass. Its others serve only for derivatives."""
+
+    body: Jaxpr
+    operands: tuple[int, ...]
+    is_linear: bool = False
+
+
+@dataclasses.dataclass(slots=True)
+class Construct:
+    kind: Kind
+    name: str  # That of the function that it calls, else that of its primitive. For a tag, the tag's.
+    bodies: tuple[Jaxpr, ...] = ()  # For a `while`: the body, then the condition.
+    # The operands come in this order, followed by the rest.
+    condition_consts: int = 0
+    consts: int = 0
+    carried: int = 0
+    donated: tuple[bool, ...] = ()  # For a `jit`: a flag for each operand.
+    axis: Axis | None = None
+    is_reversed: bool = False
+    is_inline: bool = False  # A `jit` for which other releases of JAX leave no equation.
+    is_if_else: bool = False  # `lax.cond` stores its branches in the opposite order of their tracing.
+    has_user_rules: bool = False
+    may_close_over: bool = False  # Whether its rules could read values that are not its operands.
+    expands_later: bool = False  # An opaque one in whose place a transformation runs other code of the user's.
+    solver: Solver | None = None
+    mapped: Mapped | None = None
+    # What `hijax.py` can turn it into. Until then it is opaque.
+    classic_kind: Kind | None = None
+
+    @property
+    def is_batched_loop(self) -> bool:
+        """Whether a `vmap` has given a `while` loop one predicate for each lane."""
+        return self.kind is Kind.WHILE and getattr(compat.opened(self.bodies[1]).outvars[0].aval, "ndim", 0) > 0
+
+    @property
+    def is_jax_function(self) -> bool:
+        """Whether it calls one of JAX's own functions, which is one operation to the user."""
+        return (self.classic_kind or self.kind) in (Kind.JIT, Kind.CUSTOM) and origins.is_jax_function(self.bodies[0])
+
+    def in_call_order(self) -> list[tuple[int, Jaxpr]]:
+        """The bodies with their indices, as the user's code traced them."""
+        bodies = list(enumerate(self.bodies))
+        return bodies[::-1] if self.is_if_else else bodies
+
+
+def _jit(params: dict[str, Any]) -> Construct:
+    name, donated = params["name"].lstrip("_"), params["donated_invars"]
+    return Construct(Kind.JIT, name, (params["jaxpr"],), donated=donated, is_inline=compat.is_inline(params))
+
+
+def _call(params: dict[str, Any]) -> Construct:
+    return Construct(Kind.CALL, primitives.closed_call_p.name, (params["call_jaxpr"],))
+
+
+def _remat(params: dict[str, Any]) -> Construct:
+    return Construct(Kind.REMAT, primitives.remat_p.name, (params["jaxpr"],))
+
+
+def _function_name(body: Jaxpr) -> str:
+    return compat.opened(body).debug_info.func_name.lstrip("_")
+
+
+def _custom(params: dict[str, Any], rule: Any) -> Construct:
+    body = params["call_jaxpr"]
+    # A user may also give rules to one of JAX's functions, such as `jnp.round`.
+    is_jax = origins.is_jax_function(body) and origins.is_jax_rule(rule)
+    solver = Solver(body, tuple(range(len(compat.opened(body).invars)))) if compat.is_old_root(body) else None
+    return Construct(
+        Kind.CUSTOM,
+        _function_name(body),
+        (body,),
+        consts=params["num_consts"],
+        has_user_rules=not is_jax,
+        may_close_over=not is_jax or origins.is_defjvps_rule(rule),
+        solver=solver,
+    )
+
+
+def _cond(params: dict[str, Any]) -> Construct:
+    branches = tuple(params["branches"])
+    is_if_else = len(branches) == 2 and compat.opened(branches[0]).debug_info.traced_for == "cond"
+    return Construct(Kind.BRANCH, primitives.cond_p.name, branches, is_if_else=is_if_else)
+
+
+def as_switch_branch(jaxpr: Jaxpr) -> Jaxpr:
+    """A branch of `lax.cond` that has been put in the order of tracing."""
+    return compat.with_body(jaxpr, debug_info=compat.opened(jaxpr).debug_info._replace(traced_for="switch"))
+
+
+def _scan(params: dict[str, Any]) -> Construct:
+    consts, carried = compat.scan_counts(params)
+    axis = Axis(Kind.SCAN, params["length"])
+    return Construct(
+        Kind.SCAN, "scan", (params["jaxpr"],), consts=consts, carried=carried, axis=axis, is_reversed=params["reverse"]
+    )
+
+
+def _while(params: dict[str, Any]) -> Construct:
+    return Construct(
+        Kind.WHILE,
+        "while",
+        (params["body_jaxpr"], params["cond_jaxpr"]),
+        condition_consts=params["cond_nconsts"],
+        consts=params["body_nconsts"],
+        carried=len(compat.opened(params["body_jaxpr"]).outvars),
+        axis=Axis(Kind.WHILE),
+    )
+
+
+def _shard_map(params: dict[str, Any]) -> Construct:
+    mesh = params["mesh"]
+    names = [name for name in mesh.axis_names if name in params["newly_manual_axes"] and name not in mesh.manual_axes]
+    sizes = [mesh.shape[name] for name in names]
+    axis = Axis(Kind.SHARD_MAP, math.prod(sizes), tuple(zip(names, sizes, strict=True)))
+    mapped = Mapped(mesh, tuple(names), params["newly_manual_axes"], params["check_vma"])
+    return Construct(Kind.SHARD_MAP, compat.shard_map_p.name, (params["jaxpr"],), axis=axis, mapped=mapped)
+
+
+def _linear_solve(params: dict[str, Any]) -> Construct:
+    jaxprs, lengths = params["jaxprs"], params["const_lengths"]
+    first, unknowns = lengths.matvec + lengths.vecmat, len(jaxprs.matvec.out_avals)
+    operands = (*range(first, first + lengths.solve), *range(sum(lengths), sum(lengths) + unknowns))
+    solver = Solver(jaxprs.solve, operands, is_linear=True)
+    return Construct(Kind.OPAQUE, primitives.linear_solve_p.name, _jaxprs_in(jaxprs), solver=solver)
+
+
+def _custom_vmap(params: dict[str, Any]) -> Construct:
+    return Construct(Kind.OPAQUE, compat.custom_vmap_p.name, (params["call"],), expands_later=True)
+
+
+def _forward_rule(params: dict[str, Any]) -> Construct:
+    return Construct(Kind.CALL, compat.forward_rule_p.name, (params["fwd_jaxpr"],))
+
+
+def _hijax(params: dict[str, Any]) -> Construct:
+    """JAX is moving its constructs behind one primitive, whose parameter is an object of a class for each."""
+    primitive = params["_prim"]
+    kind, bodies = type(primitive), _jaxprs_in(primitive.params.values())
+    if kind is compat.HiName:
+        return Construct(Kind.TAG, primitive.name, classic_kind=Kind.TAG)
+    if kind is compat.HiRemat:
+        return Construct(Kind.OPAQUE, primitives.remat_p.name, bodies, classic_kind=Kind.REMAT)
+    if kind is compat.HiRoot:
+        solver = Solver(bodies[0], tuple(range(len(compat.opened(bodies[0]).invars))))
+        return Construct(Kind.OPAQUE, "custom_root", bodies, expands_later=True, solver=solver)
+    # The classic primitive has no generic batching, and JAX does not use it then whatever the flags say.
+    if kind in (compat.HiCustomJvp, compat.HiCustomVjp) and not custom_calls.batches_generically(primitive):
+        is_jax = origins.is_jax_function(bodies[0]) and origins.is_all_jax(custom_calls.hijax_rule(primitive))
+        return Construct(
+            Kind.OPAQUE,
+            _function_name(bodies[0]),
+            bodies,
+            consts=custom_calls.hijax_consts(primitive),
+            has_user_rules=not is_jax,
+            may_close_over=not is_jax,
+            classic_kind=Kind.CUSTOM,
+        )
+    return Construct(Kind.OPAQUE if bodies else Kind.PLAIN, compat.hijax_p.name, bodies)
+
+
+CONSTRUCTS: dict[Primitive, Callable[[dict[str, Any]], Construct]] = {
+    primitives.jit_p: _jit,
+    primitives.closed_call_p: _call,
+    compat.forward_rule_p: _forward_rule,
+    primitives.remat_p: _remat,
+    primitives.custom_jvp_call_p: lambda params: _custom(params, params["jvp_jaxpr_fun"]),
+    primitives.custom_vjp_call_p: lambda params: _custom(params, params["bwd"]),
+    primitives.cond_p: _cond,
+    primitives.scan_p: _scan,
+    primitives.while_p: _while,
+    compat.shard_map_p: _shard_map,
+    primitives.linear_solve_p: _linear_solve,
+    compat.custom_vmap_p: _custom_vmap,
+    primitives.name_p: lambda params: Construct(Kind.TAG, params["name"]),
+    compat.hijax_p: _hijax,
+}
+
+
+_HOLDERS = (jax.stages.Traced, compat.OpenJaxpr, compat.ClosedJaxpr)
+
+
+def _jaxprs_in(values: Iterable[Any]) -> tuple[Jaxpr, ...]:
+    """The jaxprs among some parameters, and in the tuples among them."""
+    found = ()
+    for value in values:
+        if isinstance(value, tuple):
+            found += _jaxprs_in(value)
+        elif isinstance(value, _HOLDERS):
+            found += (value.jaxpr if isinstance(value, jax.stages.Traced) else value,)
+    return found
+
+
+def construct_of(eqn: JaxprEqn) -> Construct:
+    if describe := CONSTRUCTS.get(eqn.primitive):
+        return describe(eqn.params)
+    bodies = _jaxprs_in(eqn.params.values())
+    return Construct(Kind.OPAQUE if bodies else Kind.PLAIN, eqn.primitive.name, bodies)
+
+
+def kind_of(eqn: JaxprEqn) -> Kind | None:
+    """A quicker `construct_of(eqn).kind`, with `None` for the primitives that are not in the table."""
+    return construct_of(eqn).kind if eqn.primitive in CONSTRUCTS else None
+
+
+def constants_within(eqn: JaxprEqn) -> Iterator[Any]:
+    """The concrete arrays that the bodies of an equation hold, at any depth."""
+    bodies = list(construct_of(eqn).bodies)
+    bodies += [inner for body in bodies for _, construct in equations_within(body) for inner in construct.bodies]
+    return (const for body in bodies for const in compat.consts_of(body))
+
+
+def equations_within(jaxpr: Jaxpr, seen: set[int] | None = None) -> Iterator[tuple[JaxprEqn, Construct]]:
+    """Every equation at any depth. A body that several equations share comes once."""
+    seen = set() if seen is None else seen
+    for eqn in jaxpr.eqns:
+        yield eqn, (construct := construct_of(eqn))
+        for body in construct.bodies:
+            if id(body) not in seen:
+                seen.add(id(body))
+                yield from equations_within(body, seen)

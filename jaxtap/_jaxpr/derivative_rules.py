@@ -1,0 +1,181 @@
+"""Wraps the rules of a `custom_jvp` or `custom_vjp` call, and makes calls with rules of jaxtap's own.
+
+A rule is traced long after the call, so it cannot close over anything from around it. Values that a wrapper needs
+are made operands of the call.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray, eval_jaxpr
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad
+
+from jaxtap._jax import custom_calls
+from jaxtap._jaxpr.constructs import construct_of
+from jaxtap._jaxpr.interpreter import Staged, bind, replaced, stage
+from jaxtap._jaxpr.primitives import CUSTOM_JVP
+
+# Takes a rule that has its arguments bound, and the extra operands. Returns what the rule does.
+Wrapper = Callable[[Callable[[], Any], Sequence[Any]], Any]
+
+
+def is_jvp_call(eqn: JaxprEqn) -> bool:
+    """Whether a custom call has a `custom_jvp` rule, and not those of a `custom_vjp`."""
+    return eqn.primitive is CUSTOM_JVP
+
+
+def stage_derivative(eqn: JaxprEqn, around_rules: Callable[[], AbstractContextManager[object]] = nullcontext) -> Staged:
+    """Traces the rules of a custom call, as for a derivative with respect to all its operands."""
+    consts = construct_of(eqn).consts
+    moving = [index for index, atom in enumerate(eqn.invars) if index >= consts and _has_tangent(atom.aval)]
+    results = [index for index, var in enumerate(eqn.outvars) if _has_tangent(var.aval)]
+
+    def derivative(*args: Any) -> Any:
+        primals, seeds = args[: len(eqn.invars)], list(args[len(eqn.invars) :])
+
+        def call(*values: Any) -> tuple[list[Any], list[Any]]:
+            with around_rules():
+                outputs = bind(eqn, replaced(primals, moving, values))
+            return [outputs[index] for index in results], outputs
+
+        if is_jvp_call(eqn):
+            return jax.jvp(call, [primals[index] for index in moving], seeds, has_aux=True)
+        _, pullback, outputs = jax.vjp(call, *(primals[index] for index in moving), has_aux=True)
+        return outputs, pullback(seeds)
+
+    tangents = [eqn.invars[index].aval.to_tangent_aval() for index in moving]
+    cotangents = [eqn.outvars[index].aval.to_ct_aval() for index in results]
+    return stage(derivative, [*(atom.aval for atom in eqn.invars), *(tangents if is_jvp_call(eqn) else cotangents)])
+
+
+def _has_tangent(aval: Any) -> bool:
+    return isinstance(aval, ShapedArray) and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def held_constant(values: Sequence[Any]) -> list[Any]:
+    """`stop_gradient` of the arrays among some values. It cannot take a hijax value."""
+    return [jax.lax.stop_gradient(each) if isinstance(jax.typeof(each), ShapedArray) else each for each in values]
+
+
+def following(extras: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    """`extras`, with tangents only if one of `operands` has. So they never make a rule run that would not have."""
+
+    @jax.custom_jvp
+    def follow(extras: list[Any], operands: list[Any]) -> list[Any]:
+        return extras
+
+    def jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+        if any(type(tangent) is not SymbolicZero for tangent in tangents[1]):
+            return primals[0], tangents[0]
+        return follow(*primals), [SymbolicZero(jax.typeof(extra).to_tangent_aval()) for extra in primals[0]]
+
+    follow.defjvp(jvp, symbolic_zeros=True)
+    return follow(list(extras), list(operands)) if extras else []
+
+
+def wrap_rules(params: dict[str, Any], count: int, extras: Sequence[Any], wrapper: Wrapper) -> dict[str, Any]:
+    """The `bind` parameters for a call that takes `extras` after its `count` operands."""
+    function, *rules = params["subfuns"]
+    added, extra_avals = len(extras), [jax.typeof(extra) for extra in extras]
+
+    def run(rule: Any, args: Sequence[Any], values: Sequence[Any]) -> Any:
+        return wrapper(functools.partial(rule.call_wrapped, *args), values)
+
+    def jvp(*args: Any) -> Any:
+        primals, tangents = args[: count + added], args[count + added :]
+        return run(rules[0], [*primals[:count], *tangents[:count]], primals[count:])
+
+    def forward(*args: Any) -> Any:  # Each operand comes with a flag.
+        return run(rules[0], args[: 2 * count], args[2 * count :: 2])
+
+    def out_trees() -> Any:
+        """The extras join the residuals, as operands that are passed on."""
+        results, residuals, passed_on = params["out_trees"]()
+        residuals = jax.tree_util.treedef_tuple([residuals, jax.tree.structure([0] * added)])
+        return results, residuals, [*passed_on, *range(count, count + added)]
+
+    def backward(*args: Any) -> Any:
+        saved = params["out_trees"]()[1].num_leaves
+        result = run(rules[1], [*args[:saved], *args[saved + added :]], args[saved : saved + added])
+        return custom_calls.append_cotangents(result, [ad.Zero(aval.to_tangent_aval()) for aval in extra_avals])
+
+    primal = custom_calls.replace_subfun(function, lambda *args: function.call_wrapped(*args[:count]))
+    if len(rules) == 1:
+        return params | {"subfuns": (primal, custom_calls.replace_subfun(rules[0], jvp))}
+    return params | {
+        "subfuns": (primal, *map(custom_calls.replace_subfun, rules, (forward, backward))),
+        "out_trees": out_trees,
+    }
+
+
+def call_with_derivative(staged: Staged, args: Sequence[Any], differentiate: Callable[..., Any]) -> list[Any]:
+    """Calls a function that returns results and a harvest, flat. The harvest carries no gradient.
+
+    `differentiate(primals, tangents, run)` gives all that, and the tangents of the results. `run()` calls the
+    function, undifferentiated.
+    """
+    jaxpr, count = staged.jaxpr, len(staged.consts)
+
+    @jax.custom_jvp
+    def call(*operands: Any) -> list[Any]:
+        return eval_jaxpr(jaxpr, (), *operands)
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        outputs, dots = differentiate(primals[count:], tangents[count:], lambda: call(*held_constant(primals)))
+        return outputs, dots + [SymbolicZero(jax.typeof(tap).to_tangent_aval()) for tap in outputs[len(dots) :]]
+
+    call.defjvp(jvp, symbolic_zeros=True)
+    return call(*staged.consts, *args)
+
+
+@custom_calls.classic_custom_calls()
+def call_with_vjp(
+    staged: Staged,
+    args: Sequence[Any],
+    function: Callable[..., list[Any]],
+    around_rerun: Callable[[], AbstractContextManager[object]],
+) -> list[Any]:
+    """As `call_with_derivative`, with the reverse derivative of `function`, which gives the results alone.
+
+    A `custom_jvp` would do, but JAX cannot batch the tangent of a `custom_vjp` within its rule.
+    """
+    jaxpr, count = staged.jaxpr, len(staged.consts)
+    call = jax.custom_vjp(lambda *operands: eval_jaxpr(jaxpr, (), *operands))
+
+    def forward(*primals: Any) -> tuple[list[Any], Any]:
+        values = [primal.value for primal in primals]
+        moving = {index: values[index] for index in range(count, len(values)) if primals[index].perturbed}
+        of_moving = lambda moving: function(*replaced(values, list(moving), list(moving.values()))[count:])
+        outputs, pullback = jax.vjp(of_moving, moving)
+        with around_rerun():
+            extra_outputs = call(*held_constant(values))[len(outputs) :]
+        return outputs + extra_outputs, (pullback, [()] * len(outputs))
+
+    def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, Any]:
+        pullback, outputs = residuals
+        given = [
+            ad.zeros_like_aval(each.aval) if type(each) is SymbolicZero else each for each in cotangents[: len(outputs)]
+        ]
+        [found], logs = custom_calls.pull_back(pullback, given)
+        return tuple(found.get(index) for index in range(len(jaxpr.invars))), logs
+
+    custom_calls.define_vjp(call, forward, backward)
+    return call(*staged.consts, *args)
+
+
+def jvp_of(
+    fn: Callable[..., list[Any]], primals: Sequence[Any], tangents: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """`jax.jvp`, where symbolic zeros stay undifferentiated."""
+    moving = [index for index, tangent in enumerate(tangents) if type(tangent) is not SymbolicZero]
+
+    def of_moving(*values: Any) -> list[Any]:
+        return fn(*replaced(primals, moving, values))
+
+    return jax.jvp(of_moving, [primals[index] for index in moving], [tangents[index] for index in moving])

@@ -1,0 +1,49 @@
+"""The primitives without a body that some pass has to know."""
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, primitives
+from jax.nn import softmax
+
+from jaxtap._jax import compat, origins
+from jaxtap._jaxpr.constructs import construct_of
+
+SELECT, STOP_GRADIENT, SUM = lax.select_n_p, lax.stop_gradient_p, lax.reduce_sum_p  # pyright: ignore[reportAttributeAccessIssue]
+RESHAPE, TRANSPOSE = lax.reshape_p, lax.transpose_p
+NAME, REMAT, SCAN, WHILE = primitives.name_p, primitives.remat_p, primitives.scan_p, primitives.while_p
+CUSTOM_JVP = primitives.custom_jvp_call_p
+# When JAX moves invariants out of a scan, it would take the effects out of these, or drop them.
+LOSING_EFFECTS = (primitives.cond_p, WHILE, REMAT)
+# It splits these with their effects intact.
+KEEPING_EFFECTS = (SCAN, primitives.jit_p, primitives.closed_call_p)
+
+# What `jax.numpy` does to operands before the operation that was asked for.
+PREPARING = frozenset({lax.convert_element_type_p, lax.broadcast_in_dim_p, compat.pvary_p, compat.reshard_p})
+ELEMENTWISE = frozenset(
+    {lax.abs_p, lax.add_p, compat.add_any_p, lax.convert_element_type_p, lax.cos_p, lax.div_p, lax.exp_p}
+    | {lax.integer_pow_p, lax.log_p, lax.log1p_p, lax.logistic_p, lax.max_p, lax.min_p, lax.mul_p, lax.neg_p}
+    | {lax.pow_p, lax.rsqrt_p, lax.sin_p, lax.sqrt_p, lax.square_p, STOP_GRADIENT, lax.sub_p, lax.tanh_p}
+)
+MOVING = frozenset(
+    {lax.broadcast_in_dim_p, lax.concatenate_p, lax.dynamic_slice_p, lax.dynamic_update_slice_p, lax.gather_p}
+    | {lax.pad_p, lax.reshape_p, lax.rev_p, SELECT, lax.slice_p, lax.split_p, lax.squeeze_p, lax.stack_p}
+    | {lax.transpose_p, lax.unstack_p}
+)
+SORTING = {lax.sort_p: "dimension", lax.top_k_p: "axis"}  # With the parameter that names the sorted axis.
+
+
+def op_name(eqn: JaxprEqn) -> str:
+    """The name of the jitted or custom function that an equation calls, else that of its primitive."""
+    if eqn.primitive is lax.div_p and origins.is_within(softmax, eqn):
+        return "softmax"  # It may have no equation of its own.
+    return construct_of(eqn).name
+
+
+def cast_weakly(value: Any, aval: Any) -> Any:
+    """`value` with the dtype of `aval`, weak if that is."""
+    if jax.typeof(value).weak_type == aval.weak_type and jax.typeof(value).dtype == aval.dtype:
+        return value
+    params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
+    return lax.convert_element_type_p.bind(value, **params)

@@ -1,0 +1,1 @@
+"""Marks become results, from which `Taps` is made."""

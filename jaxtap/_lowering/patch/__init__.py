@@ -1,0 +1,1 @@
+"""Marks become the user's edits."""

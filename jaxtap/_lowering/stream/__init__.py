@@ -1,0 +1,1 @@
+"""Marks become events for the host."""

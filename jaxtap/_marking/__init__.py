@@ -1,0 +1,1 @@
+"""Puts marks into a program while its Python runs."""

@@ -1,0 +1,221 @@
+"""Reads name stacks: under which scopes, loops and transformations each equation lies.
+
+JAX gives each equation a stack such as `vmap(transpose(jvp(block/attn)))`, which begins anew in each body. An
+`EqnContext` joins those of all enclosing bodies: here the scopes `block` and `attn`, one `vmap`, and a backward pass.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from jaxtap._jax import compat, origins
+from jaxtap._jax.compat import Jaxpr, OpenJaxpr
+from jaxtap._jaxpr.constructs import LOOPS, Axis, Construct, Kind, construct_of, kind_of
+from jaxtap._jaxpr.interpreter import Position, last_uses
+from jaxtap._marking import skip_reasons
+from jaxtap._marking.labels import Call, Label
+from jaxtap._marking.marks import is_mark, record_p
+
+
+class Scope(NamedTuple):
+    """A scope that may become a path component."""
+
+    entry: Any  # From the name stack. Two calls of one scope have equal entries, but not the same one.
+    markable: bool  # A plain scope that no transformation or opaque primitive hides.
+    vmaps: int  # How many enclose it.
+    depth: int  # Its index in the name stack of its own jaxpr.
+
+
+@dataclasses.dataclass(frozen=True)
+class EqnContext:
+    """What surrounds an equation, across all enclosing jaxprs."""
+
+    scopes: tuple[Scope, ...] = ()
+    axes: tuple[Axis, ...] = ()
+    passes: tuple[Any, ...] = ()  # The `jvp` and `transpose` entries, outermost first.
+    entries: frozenset[int] = frozenset()
+    marked: bool = False  # Its scopes, loops and ops have marks already.
+    hidden: bool = False
+    in_jax_function: bool = False
+    custom_call: str | None = None  # The name of the innermost function with a custom derivative.
+    recomputed: bool = False
+    in_branch: bool = False
+    problem: str | None = None  # Why no pass can reach it.
+
+    @property
+    def markable(self) -> bool:
+        return not (self.marked or self.hidden or self.passes or self.problem)
+
+    @property
+    def in_custom_call(self) -> bool:
+        return self.custom_call is not None
+
+    @property
+    def transposes(self) -> tuple[int, ...]:
+        return tuple(id(entry) for entry in self.passes if entry.name == "transpose")
+
+    @property
+    def vmaps(self) -> list[Axis]:
+        return [axis for axis in self.axes if axis.kind is Kind.VMAP]
+
+    @property
+    def loops(self) -> list[Axis]:
+        return [axis for axis in self.axes if axis.kind in LOOPS]
+
+    @property
+    def in_while(self) -> bool:
+        return any(axis.kind is Kind.WHILE for axis in self.axes)
+
+    def is_within(self, call: Call) -> bool:
+        return any(getattr(scope.entry.name, "call", None) is call for scope in self.scopes)
+
+    def leading_axes(self, is_batched: Sequence[bool]) -> list[Axis]:
+        """The axes in front of a captured array, given which of the enclosing `vmap`s batch it."""
+        batches = iter(is_batched)
+        return [axis for axis in self.axes if axis.kind is not Kind.VMAP or next(batches)]
+
+    def under(self, stack: Sequence[Any], eqn: JaxprEqn) -> EqnContext:
+        """This enclosure, further under a name stack."""
+        if not stack:
+            return self
+        scopes, axes, entries = list(self.scopes), list(self.axes), set(self.entries)
+        marked, hidden, recomputed = self.marked, self.hidden, self.recomputed
+        passes, problem, vmaps = self.passes, self.problem, len(self.vmaps)
+        for depth, entry in enumerate(stack):
+            if id(entry) in entries:  # The backward pass of `remat` repeats the stack that it was called under.
+                continue
+            entries.add(id(entry))
+            name = entry.name
+            if compat.is_transform(entry):
+                if name == "vmap":
+                    axes.append(Axis(Kind.VMAP, key=id(entry)))
+                    vmaps += 1
+                elif name in ("jvp", "transpose"):
+                    passes, marked = (*passes, entry), False
+            elif isinstance(name, Label):
+                marked = name.role == "marked" or (marked and name.role not in ("unmarked", "condition"))
+                problem = problem or (skip_reasons.IN_CONDITION if name.role == "condition" else None)
+                hidden |= name.role == "hidden"
+                recomputed |= name.role == "recomputed"
+                if name.call is not None:
+                    scopes.append(Scope(entry, False, vmaps, depth))
+            elif is_recomputation(entry):  # Not all of the backward pass of a `remat`, where backward rules run too.
+                recomputed = True
+            elif not (marked or hidden or _is_library_scope(entry, eqn, depth == len(stack) - 1)):
+                scopes.append(Scope(entry, not (passes or problem), vmaps, depth))
+        return dataclasses.replace(
+            self,
+            scopes=tuple(scopes),
+            axes=tuple(axes),
+            entries=frozenset(entries),
+            passes=passes,
+            marked=marked,
+            hidden=hidden,
+            recomputed=recomputed,
+            problem=problem,
+        )
+
+    def inside(self, construct: Construct, body: int) -> EqnContext:
+        """The enclosure of one of the bodies of a construct that lies here."""
+        if construct.kind is Kind.OPAQUE:
+            return self._out_of_reach(skip_reasons.in_opaque_body(construct.name), in_jax_function=True)
+        if construct.kind is Kind.WHILE and body == 1:
+            return self._out_of_reach(skip_reasons.IN_CONDITION, self.in_jax_function)
+        return dataclasses.replace(
+            self,
+            axes=self.axes if construct.axis is None else (*self.axes, construct.axis),
+            in_branch=self.in_branch or construct.kind is Kind.BRANCH,
+            in_jax_function=self.in_jax_function or (construct.is_jax_function and not construct.is_inline),
+            custom_call=construct.name if construct.kind is Kind.CUSTOM else self.custom_call,
+        )
+
+    def _out_of_reach(self, problem: str, in_jax_function: bool) -> EqnContext:
+        return dataclasses.replace(self, problem=self.problem or problem, marked=False, in_jax_function=in_jax_function)
+
+
+class Visit(NamedTuple):
+    position: Position
+    eqn: JaxprEqn
+    construct: Construct
+    eqn_context: EqnContext
+
+
+def is_recomputation(entry: Any) -> bool:
+    """Whether a name stack's entry is the scope in which `remat` computes its values again."""
+    return entry.name == "rematted_computation"
+
+
+def _is_library_scope(entry: Any, eqn: JaxprEqn, is_innermost: bool) -> bool:
+    """Whether JAX or Equinox opened a scope for its own purposes."""
+    is_einsum = is_innermost and origins.is_within(jnp.einsum, eqn)
+    return is_einsum or entry.name.startswith("eqx.")
+
+
+def walk(
+    jaxpr: Jaxpr,
+    position: Position = (),
+    outer: EqnContext | None = None,
+    *,
+    skips: Callable[[Jaxpr], bool] = lambda _: False,
+) -> Iterator[Visit]:
+    """Every equation outside the bodies that `skips` picks, in the order of tracing, each before those within it."""
+    jaxpr, outer = compat.opened(jaxpr), outer or EqnContext()
+    last_use = functools.cache(lambda: last_uses(jaxpr))
+    deferred: set[int] = set()  # The labels whose bodies have been walked.
+    for index, (eqn, eqn_context) in enumerate(zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)):
+        construct = construct_of(eqn)
+        yield Visit((*position, index), eqn, construct, eqn_context)
+        # Linearizing a `while` loop computes its values in a new loop, and leaves the old one behind, unused.
+        if construct.kind is Kind.WHILE and eqn_context.passes and not any(var in last_use() for var in eqn.outvars):
+            eqn_context = dataclasses.replace(eqn_context, recomputed=True)
+        for entry in eqn.source_info.name_stack.stack:
+            if isinstance(entry.name, Label) and entry.name.body is not None and id(entry) not in deferred:
+                deferred.add(id(entry))
+                opaque = eqn_context.inside(Construct(Kind.OPAQUE, entry.name), 0)
+                yield from walk(entry.name.body, (*position, index, -1), opaque)
+        for body_index, body in construct.in_call_order():
+            if not skips(body):
+                yield from walk(
+                    body, (*position, index, body_index), eqn_context.inside(construct, body_index), skips=skips
+                )
+
+
+def locate(jaxpr: OpenJaxpr, outer: EqnContext) -> list[EqnContext]:
+    """The enclosure of each equation of a jaxpr whose own enclosure is `outer`."""
+    eqn_contexts, known = [], {}
+    for index, eqn in enumerate(jaxpr.eqns):
+        stack = eqn.source_info.name_stack.stack
+        key = tuple(map(id, stack))
+        if key not in known:
+            known[key] = outer.under(stack, eqn)
+        eqn_contexts.append(known[key])
+        if len(eqn_contexts[-1].passes) > len(outer.passes) and kind_of(eqn) is Kind.SCAN:
+            _restore_hoisted(jaxpr.eqns, index, eqn_contexts, outer)
+    return eqn_contexts
+
+
+def _restore_hoisted(eqns: Sequence[JaxprEqn], index: int, eqn_contexts: list[EqnContext], outer: EqnContext) -> None:
+    """Finds the equations that differentiation moved out of the scan at `index`, and gives them its scopes back.
+
+    They stand right before it, with name stacks and tracebacks that begin at its body. Left so, a piece of a
+    scope in the loop would pass for a whole scope outside.
+    """
+    scan = eqn_contexts[index]
+    root = origins.callers(eqns[index])[-1:]
+    for before in reversed(range(index)):
+        eqn = eqns[before]
+        has_own_pass = len(eqn_contexts[before].passes) > len(outer.passes)
+        if has_own_pass or eqn.primitive is record_p or origins.callers(eqn)[-1:] == root:
+            return
+        if not is_mark(eqn):
+            eqn_contexts[before] = scan.under(eqn.source_info.name_stack.stack, eqn)
+
+
+def is_loop_site(eqn: JaxprEqn) -> bool:
+    return kind_of(eqn) in LOOPS and not origins.is_from_numerics(eqn)

@@ -1,0 +1,243 @@
+"""The state of the jaxtap calls that are tracing on this thread."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import operator
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxtap._jax import compat
+from jaxtap._marking.labels import Call
+
+
+class Needs(NamedTuple):
+    """Which of the optional marks to make. Each could disturb a program, so none is made unasked."""
+
+    inputs: bool = False
+    weights: bool = False  # A module's own trainable arrays.
+    variables: bool = False  # All that it and its submodules hold, for `backward` rules.
+    edits: bool = False
+    streams: bool = False
+    derivatives: bool = False  # Whether jaxtap itself will differentiate the program.
+    jax_loops: bool = False  # The loops within JAX's own functions.
+    batch_dims_first: bool = False  # Whether each `vmap` keeps its axis in front of every value.
+    ops: frozenset[str] = frozenset()  # Patterns for their names.
+    calls: frozenset[str] = frozenset()  # The same, for Python functions.
+
+    def __or__(self, other: Needs) -> Needs:
+        return Needs(*map(operator.or_, self, other))
+
+
+@dataclasses.dataclass(eq=False)
+class Session:
+    """One jaxtap call that is tracing. They nest when a wrapped function calls another wrapper."""
+
+    needs: Needs
+    depth: int
+    # Set while a library traces only to analyse dependencies, which a record would upset.
+    muted: bool = False
+    # For each of the user's that is running: how many calls in `running` are older.
+    differentiations: list[int] = dataclasses.field(default_factory=list)
+    running: list[Call] = dataclasses.field(default_factory=list)  # The modules' calls that have not returned yet.
+    # Each front end's own state.
+    state: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+# A jaxpr with marks is never reused: each call needs its own, and the user's programs must get none. The token
+# joins the key of JAX's tracing caches, and is replaced as soon as such a jaxpr is stored under it.
+_cache_token = jax.make_user_context(default_value=None)
+_tokens = itertools.count()
+# While the user's code runs: the marks that are wanted. It joins that key too, since a trace without marks
+# is reused, and may hold just what the next call asks for.
+_wanted = jax.make_user_context(default_value=None)
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.sessions: list[Session] = []
+        self.token, self.shared_token = next(_tokens), next(_tokens)
+        self.contexts = contextlib.ExitStack()
+        self.is_in_jvp_rule = False
+        self.marked_traces: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The traces that jaxtap started, and whether it will differentiate each.
+        self.own_traces: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+_thread = _Thread()
+
+
+def sessions() -> list[Session]:
+    """The sessions on this thread, outermost first."""
+    return _thread.sessions
+
+
+def listening() -> list[Session]:
+    """The sessions that want marks now."""
+    return [session for session in _thread.sessions if not session.muted]
+
+
+def begin_marking() -> list[Session]:
+    """Says that marks may be about to enter the running trace, so that no cache reuses it. Returns `listening()`."""
+    if _thread.sessions:
+        trace = compat.staging_trace()
+        if trace is not None and trace not in _thread.marked_traces:
+            _thread.marked_traces.add(trace)
+            _replace_token()
+    return listening()
+
+
+def _replace_token() -> None:
+    _thread.token = next(_tokens)
+    _thread.contexts.enter_context(_cache_token(_thread.token))
+
+
+@contextlib.contextmanager
+def tracing_jax_function() -> Iterator[None]:
+    """One of JAX's functions gets no marks, so all sessions share its traces, under a token that stays."""
+    before = _thread.token
+    try:
+        with _cache_token(_thread.shared_token), interpreting():
+            yield
+    finally:
+        if _thread.token != before:  # It has called a module after all, as `jnp.piecewise` may.
+            _thread.shared_token = next(_tokens)
+            _replace_token()
+
+
+class _Wanted(NamedTuple):
+    needs: Needs
+    custom_function: str | None
+
+
+@contextlib.contextmanager
+def running_user_code(custom_function: str | None = None) -> Iterator[None]:
+    """While it is entered, the transformations, the calls and the source lines are the user's.
+
+    `custom_function` names the function with a custom derivative whose body or rule this is.
+    """
+    wanted = None
+    if _thread.sessions:
+        needs = _thread.sessions[-1].needs
+        wanted = _Wanted(needs, custom_function if needs.ops or needs.calls else None)
+    with _wanted(wanted), compat.own_tracebacks():
+        yield
+
+
+def custom_function() -> str | None:
+    """Its calls of itself are no new sites, since its rules stand for the one call that the user made."""
+    return _wanted.value and _wanted.value.custom_function
+
+
+def interpreting() -> contextlib.AbstractContextManager[None]:
+    """While it is entered, they are jaxtap's own, or those of JAX's rules for the primitives that jaxtap binds."""
+    return _wanted(None)
+
+
+def is_running_user_code() -> bool:
+    return _wanted.value is not None and bool(listening())
+
+
+@contextlib.contextmanager
+def in_jvp_rule(is_one: bool) -> Iterator[None]:
+    previous, _thread.is_in_jvp_rule = _thread.is_in_jvp_rule, _thread.is_in_jvp_rule or is_one
+    try:
+        yield
+    finally:
+        _thread.is_in_jvp_rule = previous
+
+
+def is_in_jvp_rule() -> bool:
+    """Whether the values that are being traced may be tangents."""
+    return _thread.is_in_jvp_rule
+
+
+def wants_gates() -> bool:
+    """Whether an adjoint or an edit may be wanted of a value that is marked now."""
+    needs = _thread.sessions[-1].needs
+    return needs.edits or needs.streams or needs.derivatives or bool(_thread.sessions[0].differentiations)
+
+
+@contextlib.contextmanager
+def differentiating() -> Iterator[None]:
+    """Goes around one of the user's differentiations."""
+    sessions = list(_thread.sessions)
+    for session in sessions:
+        session.differentiations.append(len(session.running))
+    try:
+        yield
+    finally:
+        for session in sessions:
+            session.differentiations.pop()
+
+
+@contextlib.contextmanager
+def as_in_differentiation() -> Iterator[None]:
+    """Hides the calls of modules that will have returned when the innermost differentiation runs its rules."""
+    whole = [(session, session.running) for session in _thread.sessions]
+    for session, running in whole:
+        session.running = running[: session.differentiations[-1]] if session.differentiations else []
+    try:
+        yield
+    finally:
+        for session, running in whole:
+            session.running = running
+
+
+def trace_is_uncached(*, will_differentiate: bool = False) -> None:
+    """Says that jaxtap started the running trace, so that no cache will hold it."""
+    _thread.marked_traces.add(compat.staging_trace())
+    _thread.own_traces[compat.staging_trace()] = will_differentiate
+
+
+def traces_outside_differentiation() -> list[object]:
+    """The staging traces around the outermost differentiation."""
+    is_outside = lambda trace: not (compat.is_differentiation(trace) or _thread.own_traces.get(trace))
+    return list(itertools.takewhile(is_outside, reversed(compat.staging_traces_and_differentiations())))
+
+
+def is_differentiated_at_once(innermost_trace: object = None) -> bool:
+    """Whether, without jaxtap, an operation would now meet a differentiation before it went into any jaxpr."""
+    for trace in compat.staging_traces_and_differentiations(innermost_trace):
+        if compat.is_differentiation(trace) or _thread.own_traces.get(trace):
+            return True
+        if trace not in _thread.own_traces:
+            break
+    return False
+
+
+@contextlib.contextmanager
+def open_session(needs: Needs) -> Iterator[Session]:
+    outer = _thread.sessions
+    needs = needs | outer[-1].needs if outer else needs
+    session = Session(needs, len(outer))
+    with contextlib.ExitStack() as undo:
+        if not outer:
+            _thread.contexts = undo
+            undo.enter_context(_cache_token(_thread.token))
+        undo.enter_context(interpreting())
+        outer.append(session)
+        try:
+            yield session
+        finally:
+            outer.pop()
+            session.state.clear()
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Stops the sessions that are open now from making marks."""
+    were_listening = listening()
+    for session in were_listening:
+        session.muted = True
+    try:
+        yield
+    finally:
+        for session in were_listening:
+            session.muted = False

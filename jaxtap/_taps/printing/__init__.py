@@ -1,0 +1,1 @@
+"""Tables of sites, for a terminal and for a notebook."""
