@@ -4,7 +4,7 @@ from jaxtap._api.capturing import sites, transform
 from jaxtap._api.gradients import grad_with_taps, value_and_grad_with_taps
 from jaxtap._api.patching import patch
 from jaxtap._api.streaming import stream
-from jaxtap._api.tagging import instrument, tap
+from jaxtap._api.tagging import tap
 from jaxtap._api.watching import watch
 from jaxtap._compare.compare import compare
 from jaxtap._compare.comparison import Comparison, Difference
@@ -39,7 +39,6 @@ __all__ = [
     "fits",
     "grad_with_taps",
     "histogram",
-    "instrument",
     "load",
     "patch",
     "plot",

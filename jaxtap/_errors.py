@@ -3,15 +3,11 @@
 import contextlib
 import contextvars
 import inspect
-import os
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
 
-import flax
-import jax
-
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (__file__, jax.__file__, flax.__file__))
+_LIBRARIES = ("jaxtap", "jax", "flax")
 _noted: contextvars.ContextVar[list[str]] = contextvars.ContextVar("noted")
 
 
@@ -27,7 +23,7 @@ def warn(message: str) -> None:
     """Issues a `JaxtapWarning` that points at the user's line."""
     _noted.get([]).append(message)
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, JaxtapWarning, stacklevel=level)
 

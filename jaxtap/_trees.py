@@ -42,11 +42,10 @@ class Structure:
 
     def leaves_of(self, tree: Any) -> list[Any]:
         """What `tree` has in the place of each leaf. Raises `ValueError` if its structure is another."""
-        nodes = (
-            _checked_containers.take_apart(self.treedef, self.paths, tree)
-            if self.paths
-            else self.treedef.flatten_up_to(tree)
-        )
+        if self.paths:
+            nodes = _checked_containers.take_apart(self.treedef, self.paths, tree)
+        else:
+            nodes = self.treedef.flatten_up_to(tree)
         leaves = []
         for node, entry in zip(nodes, self.dicts, strict=True):
             if entry is None:
@@ -170,6 +169,11 @@ def is_number(value: Any) -> bool:
     if type(value) is int:
         return abs(value) <= np.iinfo(jax.dtypes.canonicalize_dtype(int)).max
     return type(value) in (bool, float, complex) or isinstance(value, np.number | np.bool_)
+
+
+def is_data(value: Any) -> bool:
+    """Whether a value can be an operand of a program, or stands for one."""
+    return is_array(value) or is_number(value) or isinstance(value, jax.ShapeDtypeStruct)
 
 
 def is_inexact(aval: Any) -> bool:

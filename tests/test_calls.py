@@ -152,10 +152,10 @@ def test_writes_to_a_ref_happen_once():
     assert (grad, taps.intermediates["y"], count[...]) == (2, 6, 2)
 
 
-def test_tap_and_instrument_add_nothing_without_jaxtap():
+def test_tap_adds_nothing_without_jaxtap():
     value = {"x": X}
     assert tap(value, "name") is value
-    marked = jaxtap.instrument(lambda x: tap(jnp.sin(x), "y"))
+    marked = lambda x: tap(jnp.sin(x), "y")
     assert str(jax.make_jaxpr(marked)(X)) == str(jax.make_jaxpr(lambda x: jnp.sin(x))(X))
 
 

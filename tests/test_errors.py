@@ -52,7 +52,7 @@ def test_a_bad_option_is_named(options, message):
         jaxtap.grad_with_taps(mlp_loss, **options)(MLP, X)
 
 
-@pytest.mark.parametrize("wrapper", [jaxtap.transform, jaxtap.grad_with_taps, jaxtap.sites, jaxtap.instrument])
+@pytest.mark.parametrize("wrapper", [jaxtap.transform, jaxtap.grad_with_taps, jaxtap.sites])
 def test_only_a_function_can_be_wrapped(wrapper):
     with pytest.raises(TypeError, match=r"function|callable"):
         wrapper("hidden")

@@ -43,7 +43,6 @@ BACKWARD = {
     "vjp": lambda x: jax.vjp(loss, x)[1](1.0),
     "nnx": nnx.grad(loss),
     "equinox": eqx.filter_jit(eqx.filter_grad(loss)),
-    "instrumented": jax.grad(jaxtap.instrument(loss)),
 }
 FORWARD = {
     "jvp": lambda x: jax.jvp(loss, (x,), (x,)),

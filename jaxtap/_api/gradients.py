@@ -4,32 +4,41 @@ from __future__ import annotations
 
 import functools
 import numbers
+import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from jaxtap._api.capturing import Capture
+from jaxtap._api.differentiation import Differentiation
 from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import marking
 from jaxtap._api.running import Marked, run
 from jaxtap._api.wrapping import wraps
-from jaxtap._frontends.nnx.hijax import HijaxModules
 from jaxtap._frontends.values import is_stateful
 from jaxtap._lowering.capture.kept_rows import Steps
-from jaxtap._lowering.capture.probes import differentiate
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Query
 from jaxtap._lowering.values import Reduce
 from jaxtap._marking.session import Needs
 from jaxtap._sites.selection import Where
-from jaxtap._sites.survey import Survey
 from jaxtap._taps.taps import Taps
 from jaxtap._trees import flatten, is_array, is_inexact, is_number
 
-Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
+if TYPE_CHECKING:
+    from flax import nnx
+
+    from jaxtap._frontends.nnx.hijax import HijaxModules
+
+    Argnums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
+
+
+class _Argument(NamedTuple):
+    """One that is differentiated."""
+
+    argnum: int
+    filter: Any  # That of an `nnx.DiffState`, or `None`.
 
 
 class _Leaf:
@@ -39,7 +48,7 @@ class _Leaf:
         self.index = index
 
 
-def _as_jax_passes_them(args: Sequence[Any], entries: Sequence[nnx.DiffState]) -> list[Any]:
+def _as_jax_passes_them(args: Sequence[Any], entries: Sequence[_Argument]) -> list[Any]:
     """`jax.grad` sorts the dicts in the arguments that it differentiates, and a loss may iterate over one."""
     indices = [entry.argnum for entry in entries]
     return [
@@ -48,7 +57,7 @@ def _as_jax_passes_them(args: Sequence[Any], entries: Sequence[nnx.DiffState]) -
     ]
 
 
-def _gradient_trees(invocation: Invocation, entries: Sequence[nnx.DiffState], count: int) -> list[Any]:
+def _gradient_trees(invocation: Invocation, entries: Sequence[_Argument], count: int) -> list[Any]:
     """Each differentiated argument as its gradient will be, with a `_Leaf` in place of each array."""
     parts, _ = invocation.rebuilt([_Leaf(index) for index in range(len(invocation.leaves))])
     trees = []
@@ -57,11 +66,8 @@ def _gradient_trees(invocation: Invocation, entries: Sequence[nnx.DiffState], co
         if not -count <= argnum < count:
             raise TypeError(f"argnums={argnum} needs more than the {count} positional arguments that were given.")
         argument = parts[1 + invocation.bound_args + argnum % count]
-        argument = jax.tree.map(
-            lambda node, kind=kind: nnx.state(node, kind, graph=True) if isinstance(node, nnx.Pytree) else node,
-            argument,
-            is_leaf=is_stateful,
-        )
+        state_of = functools.partial(invocation.objects.differentiable_state, kind=kind)
+        argument = jax.tree.map(state_of, argument, is_leaf=is_stateful)
         trees.append(_without_constants(argument, invocation.leaves))
     return trees
 
@@ -102,12 +108,21 @@ def _kind(value: Any) -> str:
     return f"a {type(value).__name__}"
 
 
-def _checked_argnum(entry: object) -> nnx.DiffState:
-    if isinstance(entry, nnx.DiffState):
-        return entry
+def _checked_argnum(entry: Any) -> _Argument:
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is not None and isinstance(entry, nnx.DiffState):
+        return _Argument(entry.argnum, entry.filter)
     if isinstance(entry, bool) or not isinstance(entry, numbers.Integral):
         raise TypeError(f"`argnums` must be integers or nnx.DiffState, and has {entry!r}.")
-    return nnx.DiffState(int(entry), nnx.Param)
+    return _Argument(int(entry), None)
+
+
+def _hijax_modules(invocation: Invocation, args: Sequence[Any], entries: Sequence[_Argument]) -> HijaxModules | None:
+    if not invocation.objects.has_hijax_variables:
+        return None
+    from jaxtap._frontends.nnx.hijax import HijaxModules  # It imports NNX.
+
+    return HijaxModules(args, entries, invocation.objects.originals)
 
 
 class _Gradient(Capture):
@@ -116,20 +131,22 @@ class _Gradient(Capture):
         positions = {index: position for position, index in enumerate(invocation.traced)}
         self.wrt, self.has_aux = tuple(positions[index] for index in variables), has_aux
         self.needs |= Needs(derivatives=True)
+        self.leaves_dead_code = bool(query.selection.matchers)  # From the probes of sites that are not selected.
         self.details = self.wrt, has_aux, query.attributes
 
     @with_headroom
     def mark(self, invocation: Invocation) -> Marked:
-        with marking(invocation, self.needs, functools.partial(_checked, has_aux=self.has_aux)) as (program, opened):
-            forward = Survey(program.jaxpr, opened)
-            selected = self.query.selection.matching(forward.sites)
-            program, probing = differentiate(program, forward, self.wrt, selected, self.query.attributes)
-        return Marked(program, Survey(program.jaxpr, opened), probing)
+        loss = functools.partial(invocation.call, check=functools.partial(_checked, has_aux=self.has_aux))
+        return Differentiation(invocation, loss, self.wrt, self.query, self.needs).marked()
 
     def can_use(self, marked: Marked) -> bool:
-        """Only the selected sites were put on the backward path."""
+        """Only the sites that its first selection could match were put on the backward path."""
         assert marked.probing is not None
-        return self.query.selection.matching(marked.probing.sites) == marked.probing.selected
+        if marked.probing.has_given_up:  # Another selection may fare better.
+            return marked.probing.selection is self.query.selection
+        selected = self.query.selection.matching(marked.survey.sites)
+        slots = {(node.call, slot) for node in selected for slot in node.values if self.query.wants_adjoint(slot)}
+        return marked.probing.passed_over.isdisjoint(slots)
 
 
 def _with_gradient(fn: Any, argnums: Argnums, has_aux: bool, query: Query) -> Callable[..., tuple[Any, Taps]]:
@@ -138,7 +155,7 @@ def _with_gradient(fn: Any, argnums: Argnums, has_aux: bool, query: Query) -> Ca
 
     def tapped(*args: Any, **kwargs: Any) -> tuple[Any, Taps]:
         invocation = Invocation(fn, _as_jax_passes_them(args, entries), kwargs)
-        hijax = HijaxModules(args, entries, invocation.objects) if invocation.has_hijax_variables else None
+        hijax = _hijax_modules(invocation, args, entries)
         if hijax is not None:
             invocation = Invocation(hijax.merging(fn), _as_jax_passes_them(hijax.args, entries), kwargs)
         trees = _gradient_trees(invocation, entries, len(args))

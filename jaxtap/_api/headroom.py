@@ -1,8 +1,7 @@
-"""Fits Python's own settings to tracing, which goes deep and keeps what it allocates. They are put back afterwards."""
+"""Raises Python's recursion limit while jaxtap traces, since it adds frames at each level of a model."""
 
 import contextlib
 import functools
-import gc
 import sys
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
@@ -17,27 +16,23 @@ _LARGEST = 2**31 - 1
 
 @Shared
 @contextlib.contextmanager
-def _raised_limits() -> Iterator[None]:
-    depth, (allocations, *older) = sys.getrecursionlimit(), gc.get_threshold()
-    # jaxtap adds frames at each level of a model, and any depth that runs must be able to be tapped.
-    sys.setrecursionlimit(min(4 * depth, _LARGEST))
-    # Equations live until the trace ends. Collecting as often as usual frees none, and takes a quarter of the time.
-    gc.set_threshold(min(100 * allocations, _LARGEST), *older)
+def _raised_limit() -> Iterator[None]:
+    original = sys.getrecursionlimit()
+    raised = min(4 * original + 1, _LARGEST)  # No round number, which the function might set itself.
+    sys.setrecursionlimit(raised)
     try:
         yield
     finally:
-        sys.setrecursionlimit(depth)
-        gc.set_threshold(allocations, *older)
+        if sys.getrecursionlimit() == raised:  # Or the function has set it, and that stays.
+            sys.setrecursionlimit(original)
 
 
 def with_headroom(fn: Callable[P, R]) -> Callable[P, R]:
     """Decorates a function that traces the user's."""
 
+    @functools.wraps(fn)
     def roomy(*args: P.args, **kwargs: P.kwargs) -> R:
-        with _raised_limits:
+        with _raised_limit:
             return fn(*args, **kwargs)
 
-    # CPython keeps frames in chunks of 16 KiB, and maps and unmaps one each time that the stack crosses an edge, which
-    # a trace does ten thousand times. For a frame this large it maps 512 KiB, and the calls below fit in the rest.
-    roomy.__code__ = roomy.__code__.replace(co_stacksize=2**15)
-    return functools.wraps(fn)(roomy)
+    return roomy

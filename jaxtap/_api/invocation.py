@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from types import MethodType
 from typing import Any
 
 import jax
-from flax import nnx
-from flax.errors import TraceContextError
+import numpy as np
 from jax.core import Tracer
 
 from jaxtap import _frontends
+from jaxtap._api.python_state import PythonState
 from jaxtap._errors import explain
 from jaxtap._frontends import keras_state
-from jaxtap._frontends.nnx import state as nnx_state
-from jaxtap._frontends.values import is_stateful
+from jaxtap._frontends.objects import Packed
+from jaxtap._frontends.values import NumpyArguments, is_stateful
 from jaxtap._jax import compat
-from jaxtap._trees import Template, cut, cut_sorted, hides_tracers, is_array, is_number
+from jaxtap._marking import session
+from jaxtap._trees import Template, cut, cut_sorted, hides_tracers, is_array, is_data
 
 Check = Callable[[Any], Any]  # Raises for a result that the wrapper cannot use, and else returns it.
 
@@ -27,6 +30,7 @@ _CONCRETE_HINT = (
     "jaxtap: it traces the function as jax.jit does, so Python control flow cannot depend on an array's value. "
     "Use jax.lax.cond or jnp.where, or pass a Python value."
 )
+_OPTIONS_HINT = "jaxtap: put that jit outside, as in jax.jit(jaxtap.transform(fn), compiler_options=...)."
 _NEEDS_CONCRETE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
@@ -35,19 +39,15 @@ _NEEDS_CONCRETE = (
 )
 
 
-def _is_data(leaf: Any) -> bool:
-    return is_array(leaf) or is_number(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
-
-
 def _is_data_or_object(leaf: Any) -> bool:
-    return type(leaf) is compat.DeviceArray or _is_data(leaf) or is_stateful(leaf)
+    return type(leaf) is compat.DeviceArray or is_data(leaf) or is_stateful(leaf)
 
 
 def _is_result(leaf: Any) -> bool:
     """Whether a leaf of what the function returns is a result of its jaxpr. The others stay Python values."""
     if isinstance(leaf, Tracer):
         return not isinstance(jax.typeof(leaf), compat.AbstractRef)
-    return isinstance(leaf, jax.Array) and is_array(leaf)
+    return isinstance(leaf, compat.TYPED_CONSTANTS) or (isinstance(leaf, jax.Array) and is_array(leaf))
 
 
 def _aval(leaf: Any) -> Any:
@@ -65,15 +65,26 @@ def _typed(values: Sequence[Any]) -> Hashable:
 
 def _bound_method(fn: Any) -> tuple[Any, Any, str] | None:
     """The function, the module and the name of a method, which must be looked up again while tracing to be seen."""
-    function, owner = getattr(fn, "__func__", fn), getattr(fn, "__self__", None)
+    # By its class alone: `jax.grad` and other decorators copy a bound method's attributes to their wrapper.
+    function, owner = (fn.__func__, fn.__self__) if isinstance(fn, MethodType) else (fn, None)
+    for front_end in _frontends.loaded():
+        function, owner = front_end.bound_method(fn) or (function, owner)
     # `nnx.jit` and `eqx.filter_jit` bind a method by applying it partially.
-    if _jit_behind(getattr(fn, "func", None))[0] is not None and len(getattr(fn, "args", ())) == 1 and not fn.keywords:
-        function, [owner] = fn.func, fn.args
+    applied, args = getattr(fn, "func", None), getattr(fn, "args", ())
+    if _jit_behind(applied)[0] is not None and len(args) == 1 and not getattr(fn, "keywords", None):
+        function, [owner] = applied, args
     if not any(each.owns_methods(owner) for each in _frontends.loaded()):
         return None
     name = getattr(function, "__name__", "")
-    is_that_of_its_class = inspect.unwrap(getattr(type(owner), name, object)) is inspect.unwrap(function)
+    current = getattr(type(owner), name, object)  # An enclosing wrapper's trace may have wrapped it.
+    is_that_of_its_class = inspect.unwrap(current, stop=lambda each: each is function) is function
     return (function, owner, name) if is_that_of_its_class else None
+
+
+def _plain_jit(fn: Any) -> Any:
+    """The `jax.jit` function behind a library's own `jit`, if both take the same arguments. Else `fn`."""
+    inner = (front_end.inner_jit(fn) for front_end in _frontends.loaded())
+    return next((jitted for jitted in inner if jitted is not None), fn)
 
 
 def _jit_behind(fn: Any) -> tuple[Any, bool]:
@@ -81,7 +92,7 @@ def _jit_behind(fn: Any) -> tuple[Any, bool]:
     for front_end in _frontends.loaded():
         if (filtered := front_end.filtered_jit(fn)) is not None:
             return filtered if compat.is_jitted(filtered) else None, False
-    jitted = nnx_state.without_nnx_jit(fn)
+    jitted = _plain_jit(fn)
     return (jitted, True) if compat.is_jitted(jitted) else (None, False)
 
 
@@ -106,11 +117,12 @@ class Invocation:
     """A function and its arguments.
 
     Only the leaves in `traced` become inputs of the jaxpr. The function closes over the rest, so that it can use
-    them in every way that it can without jaxtap. NNX objects are always copied, and `result` updates them.
+    them in every way that it can without jaxtap. As under `jax.jit`, it gets its arguments in containers of its own.
+    NNX objects are copied too, and `result` updates them.
     """
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        given, self.method = len(args), None
+        given, given_keywords, self.method = len(args), set(kwargs), None
         while isinstance(fn, functools.partial) and type(fn) is functools.partial and not _bound_method(fn):
             fn, args, kwargs = fn.func, (*fn.args, *args), {**fn.keywords, **kwargs}
         if bound := _bound_method(fn):
@@ -119,6 +131,7 @@ class Invocation:
         self.bound_args = len(args) - given
         self.keywords = tuple(kwargs)
         self.parts = [fn, *args, *kwargs.values()]
+        self._bound_keywords = {i for i, name in enumerate(kwargs, 1 + len(args)) if name not in given_keywords}
         self.jitted, traces_numbers = _jit_behind(fn)
 
         are_static = _are_static(self.jitted if traces_numbers else None, len(args), kwargs)
@@ -128,17 +141,12 @@ class Invocation:
         ]
         self.templates = [template for _, template in pieces]
         self.found = [leaf for leaves, _ in pieces for leaf in leaves]
-        self.objects = list(filter(is_stateful, self.found))
-        # Hijax variables under a transformation cannot be split. They, and those that hold refs, change in place.
-        can_split = bool(self.objects) and not any(isinstance(node, Tracer) for node in nnx_state.nodes(self.objects))
-        self.graph, state = nnx.split(self.objects, graph=True) if can_split else (None, None)
-        state_leaves, self.state = cut(state, _is_data)
-        has_refs = any(isinstance(leaf, jax.Ref) for leaf in self.state.leaves)
-        self.copies_objects = not self.objects or (can_split and not has_refs)
-        # A plain variable comes apart into its value, so one that is left whole is in hijax mode.
-        self.has_hijax_variables = any(map(is_stateful, self.state.leaves)) if can_split else bool(self.objects)
-
-        self.leaves = [*itertools.filterfalse(is_stateful, self.found), *state_leaves] if self.objects else self.found
+        self.objects = _frontends.objects(list(filter(is_stateful, self.found)))
+        self.leaves = self.found
+        if self.objects.originals:
+            self.leaves = [*itertools.filterfalse(is_stateful, self.found), *self.objects.leaves]
+        self.python_state: PythonState | None = None
+        self._kept_tracers: list[Any] = []
         if self.jitted is None:
             self.traced = [index for index, leaf in enumerate(self.leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
         elif traces_numbers:
@@ -159,36 +167,36 @@ class Invocation:
 
     def key(self) -> Hashable | None:
         """What the trace of a jitted function depends on, beside that function. `None` for any other."""
-        if self.jitted is None or not self.copies_objects:
+        if self.jitted is None or not self.objects.are_copied:
             return None
         # The key must not hold the function, or JAX's cache would never let go of it.
-        is_own_key = nnx_state.without_nnx_jit(self.parts[0]) is self.jitted
-        templates = [*self.templates[1 if is_own_key else 0 :], self.state]
+        is_own_key = _plain_jit(self.parts[0]) is self.jitted
+        templates = [*self.templates[1 if is_own_key else 0 :], self.objects.state]
         static = tuple((each.structure, each.holes, _typed(each.static_leaves())) for each in templates)
         numbers = _typed([self.leaves[index] for index in sorted(set(range(len(self.leaves))).difference(self.traced))])
-        objects = tuple(map(is_stateful, self.found)) if self.objects else ()
-        key = static, numbers, objects, self.method, self.keywords, self.graph, tuple(self.traced), tuple(self.avals)
+        objects = tuple(map(is_stateful, self.found)) if self.objects.originals else ()
+        key = static, numbers, objects, self.method, self.keywords, self.objects.graph
+        key += tuple(self.traced), tuple(self.avals)
         try:
             hash(key)
         except TypeError:
             return None
         return key
 
-    def rebuilt(self, leaves: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def rebuilt(self, leaves: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
         """The function and its arguments with other leaves, and the copies of the NNX objects among them."""
-        data, copies = iter(leaves), self.objects
-        if self.graph is not None and self.copies_objects:
-            copies = nnx.merge(self.graph, self.state.fill(leaves[len(leaves) - len(self.state.holes) :]), copy=True)
-        objects = iter(copies)
+        copies = self.objects.copies(leaves[len(leaves) - len(self.objects.leaves) :])
+        data, objects = iter(leaves), iter(copies)
         new = iter([next(objects if is_stateful(leaf) else data) for leaf in self.found])
         old, parts = iter(self.found), []
-        for part, template in zip(self.parts, self.templates, strict=True):
+        for index, (part, template) in enumerate(zip(self.parts, self.templates, strict=True)):
             values, before = (list(itertools.islice(leaves, len(template.holes))) for leaves in (new, old))
             is_unchanged = all(a is b for a, b in zip(values, before, strict=True))
-            parts.append(part if is_unchanged else template.fill(values))
+            is_bound = index <= self.bound_args or index in self._bound_keywords
+            parts.append(part if is_bound and is_unchanged else template.fill(values))
         return parts, copies
 
-    def _with_arrays(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def _with_arrays(self, arrays: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:
         traced = dict(zip(self.traced, arrays, strict=True))
         return self.rebuilt([traced.get(index, leaf) for index, leaf in enumerate(self.leaves)])
 
@@ -197,32 +205,38 @@ class Invocation:
         parts = self._with_arrays(arrays)[0]
         return tuple(parts[1 + self.bound_args : len(parts) - len(self.keywords)])
 
-    def call(self, arrays: Sequence[Any], check: Check | None) -> tuple[list[Any], nnx_state.Packed]:
-        """Calls the function on traced `arrays`. Returns the arrays of its result and of its changes, and the rest."""
-        parts, copies = self._with_arrays(arrays)
-        for front_end in _frontends.loaded():
-            front_end.adopt(parts)
-        snapshot = nnx_state.Snapshot(copies if self.copies_objects else [])
-        fn, *args = parts[: len(parts) - len(self.keywords)]
-        kwargs = dict(zip(self.keywords, parts[len(args) + 1 :], strict=True))
+    @contextlib.contextmanager
+    def keeping_effects(self) -> Iterator[None]:
+        """Within it, a function that is not jitted changes Python objects as it would if it were not traced."""
+        if self.jitted is not None:
+            yield
+            return
+        self.python_state = PythonState(list(self.parts))
+        self.python_state.remember()
         try:
-            with keras_state.deferring() as assignments:
-                result = getattr(args[0], self.method)(*args[1:], **kwargs) if self.method else fn(*args, **kwargs)
-        except TraceContextError as error:
-            if not snapshot.was_changing(error):
-                explain(error, nnx_state.CLOSURE_HINT)
+            yield
+        except BaseException:
+            self.python_state.restore()
             raise
-        except _NEEDS_CONCRETE as error:
-            explain(error, _CONCRETE_HINT)
-            raise
-        except ValueError as error:
-            if "compiler_options" in str(error):
-                explain(
-                    error, "jaxtap: put that jit outside, as in jax.jit(jaxtap.transform(fn), compiler_options=...)."
-                )
-            raise
-        result = check(result) if check else result
-        outputs, packed = nnx_state.pack((result, snapshot.changes(), assignments), snapshot.nodes, _is_result)
+
+    def call(self, arrays: Sequence[Any], check: Check | None = None) -> tuple[list[Any], Packed]:
+        """Calls the function on traced `arrays`. Returns the arrays of its result and of its changes, and the rest."""
+        if self.python_state is None:
+            parts, copies = self._with_arrays(arrays)
+        else:
+            parts, copies = self.python_state.parts, self.objects.copies(self.objects.leaves)
+        numpy_arguments = (leaf for leaf in self.leaves if isinstance(leaf, np.ndarray))
+        session.sessions()[-1].state(NumpyArguments).update((id(leaf), leaf) for leaf in numpy_arguments)
+
+        def call() -> tuple[Any, keras_state.Assignments, list[Any]]:
+            with self._lending(copies), keras_state.deferring() as assignments:
+                result = self._apply(parts)
+            if self.python_state is not None:
+                trace = compat.staging_trace()
+                self._kept_tracers = self.python_state.find(lambda leaf: compat.is_staged_by(leaf, trace))
+            return check(result) if check else result, assignments, self._kept_tracers
+
+        outputs, packed = self.objects.run(copies, call, _is_result)
         if hiding := [leaf for leaf in packed.template.leaves if hides_tracers(leaf)]:
             raise TypeError(
                 f"The function returns arrays in a {type(hiding[0]).__name__}, which is no pytree, so they cannot "
@@ -230,12 +244,37 @@ class Invocation:
             )
         return outputs, packed
 
-    def result(self, arrays: Sequence[Any], packed: nnx_state.Packed) -> Any:
-        """What the function returned. Its changes to NNX objects and Keras variables take effect now."""
-        nnx_state.consume_static_cache()
-        originals = nnx_state.nodes(self.objects if self.copies_objects else [])
-        result, changes, assignments = packed.unpack(arrays, originals)
-        nnx_state.apply_changes(originals, changes)
+    @contextlib.contextmanager
+    def _lending(self, copies: Sequence[Any]) -> Iterator[None]:
+        """Where the function runs on the user's own containers, these hold the copies of NNX objects meanwhile."""
+        if self.python_state is None:
+            yield
+            return
+        pairs = list(zip(self.objects.originals, copies, strict=True))
+        self.python_state.replace({id(original): copy for original, copy in pairs})
+        yield
+        self.python_state.replace({id(copy): original for original, copy in pairs})
+
+    def _apply(self, parts: Sequence[Any]) -> Any:
+        for front_end in _frontends.loaded():
+            front_end.adopt(parts)
+        fn, *args = parts[: len(parts) - len(self.keywords)]
+        kwargs = dict(zip(self.keywords, parts[len(args) + 1 :], strict=True))
+        try:
+            return getattr(args[0], self.method)(*args[1:], **kwargs) if self.method else fn(*args, **kwargs)
+        except _NEEDS_CONCRETE as error:
+            explain(error, _CONCRETE_HINT)
+            raise
+        except ValueError as error:
+            if "compiler_options" in str(error):
+                explain(error, _OPTIONS_HINT)
+            raise
+
+    def result(self, arrays: Sequence[Any], packed: Packed) -> Any:
+        """What the function returned. Its changes to NNX objects, Keras variables and Python objects take effect now."""
+        result, assignments, kept = self.objects.unpack(arrays, packed)
         for assign, value in assignments:
             assign(value)
+        if self.python_state is not None:
+            self.python_state.replace(dict(zip(map(id, self._kept_tracers), kept, strict=True)))
         return result

@@ -3,50 +3,81 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax.core import AbstractValue
 
 from jaxtap import _frontends
 from jaxtap._api.headroom import with_headroom
-from jaxtap._api.invocation import Check, Invocation
+from jaxtap._api.invocation import Invocation
 from jaxtap._frontends.calls import marking_calls
-from jaxtap._frontends.nnx.state import Packed
-from jaxtap._jaxpr.interpreter import Staged, Value, stage
+from jaxtap._frontends.objects import Packed
+from jaxtap._jax import compat
+from jaxtap._jaxpr.effect_rules import keeping_effects
+from jaxtap._jaxpr.interpreter import Ambient, Staged, Value, stage
 from jaxtap._marking import session
-from jaxtap._marking.annotate import Annotator, annotate
+from jaxtap._marking.drafts import settled
 from jaxtap._marking.hooks import marking_before_transforms
+from jaxtap._marking.live import marking
 from jaxtap._marking.session import Needs, Session
-from jaxtap._marking.work import Work
+from jaxtap._marking.work import MarkingTask
 from jaxtap._sites.survey import Survey
+
+# A wrapped function on flat arrays: it gives the arrays of its result, and the rest.
+FlatFunction = Callable[[Sequence[Value]], tuple[list[Value], Packed]]
 
 
 @contextlib.contextmanager
-def marking(invocation: Invocation, needs: Needs, check: Check | None = None) -> Iterator[tuple[Staged, Session]]:
-    """Gives a marked program, which returns what `Invocation.call` does, and its session while that is open."""
-
-    def call(*arrays: Value) -> tuple[list[Value], Packed]:
-        session.trace_is_uncached(will_differentiate=needs.derivatives)
-        with session.running_user_code():
-            return invocation.call(arrays, check)
-
+def tracing(invocation: Invocation, needs: Needs) -> Iterator[Session]:
+    """Opens a session, in which the user's transformations and modules leave marks."""
     session.begin_marking()
     with session.open_session(needs) as opened, contextlib.ExitStack() as undo:
-        is_nested = opened.depth > 0  # Then anything may yet be applied to the marks.
-        if not is_nested:
+        if opened.depth == 0:
+            undo.enter_context(keeping_effects)
             undo.enter_context(marking_before_transforms)
             for front_end in _frontends.loaded():
                 undo.enter_context(front_end.intercepting())
         undo.enter_context(marking_calls(opened.needs))
-        program = stage(call, invocation.avals)
-        work = Work.for_program(
-            opened.needs, tracks_lanes=needs.streams or is_nested, wraps_rules=needs.derivatives or is_nested
-        )
-        # A program of modules alone has all its marks, and unless it is transformed later it needs no label to say so.
-        if work.wraps_rules or work.is_in_jaxpr(program.jaxpr):
-            program = annotate(program, Annotator(work))
-        yield program, opened
+        yield opened
+    for front_end in _frontends.loaded():  # Only now, since the function may define a class or import a library.
+        front_end.add_methods(opened.methods)
+    opened.methods.wrapped_function = getattr(inspect.unwrap(invocation.parts[0]), "__code__", None)
+
+
+def new_task(opened: Session) -> MarkingTask:
+    """For the wrapped function itself."""
+    is_nested = opened.depth > 0  # Then anything may yet be applied to the marks.
+    wraps_rules = is_nested or opened.needs.derivatives or compat.is_differentiating()
+    return MarkingTask(opened.needs, tracks_lanes=is_nested or opened.needs.streams, wraps_rules=wraps_rules)
+
+
+def run_marked(
+    fn: FlatFunction, arrays: Sequence[Value], task: MarkingTask, probe: Value | None = None
+) -> tuple[list[Value], Packed]:
+    with session.running_user_code(), marking(task, arrays, ambient=Ambient(operands=probe)) as trace:
+        outputs, packed = fn(arrays)
+        return trace.finish(outputs), packed
+
+
+def stage_marked(fn: Callable[..., Any], avals: Sequence[AbstractValue], opened: Session) -> Staged:
+    """Traces a function that makes marks, and gives those their final form."""
+
+    def traced(*arrays: Value) -> Any:
+        session.trace_is_uncached()
+        opened.trace = weakref.ref(compat.staging_trace())
+        return fn(*arrays)
+
+    program = stage(traced, avals)
+    return Staged(settled(program.jaxpr), program.consts, program.tree)
 
 
 @with_headroom
-def survey_call(invocation: Invocation, needs: Needs) -> tuple[Staged, Survey]:
-    with marking(invocation, needs) as (program, opened):
-        return program, Survey(program.jaxpr, opened)
+def survey_call(invocation: Invocation, needs: Needs, fn: FlatFunction | None = None) -> tuple[Staged, Survey]:
+    """A marked program that returns what `Invocation.call` does, and its sites. `fn` runs in the place of that."""
+    with tracing(invocation, needs) as opened:
+        task = new_task(opened)
+        program = stage_marked(lambda *xs: run_marked(fn or invocation.call, xs, task), invocation.avals, opened)
+    return program, Survey(program.jaxpr, opened)

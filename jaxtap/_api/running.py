@@ -55,6 +55,7 @@ class Job:
     details: Hashable = None  # What else `mark` depends on, beside the function and its arguments.
     options: Sequence[Any] = ()  # The user's functions and arrays that become part of the program.
     asked: tuple[str, ...] = ()  # What any of them asks for beside its value.
+    leaves_dead_code = False  # Outside `jit`, nothing else would remove that.
 
     def mark(self, invocation: Invocation) -> Marked:
         return Marked(*survey_call(invocation, self.needs))
@@ -162,6 +163,8 @@ def _executable(job: Job, marked: Marked, invocation: Invocation) -> tuple[Execu
 def _build(job: Job, marked: Marked, invocation: Invocation, key: Hashable, recorder: Recorder) -> _Kept:
     with noting_warnings() as warnings:
         program = stage(functools.partial(_lower, job, marked, invocation, recorder), invocation.avals)
+    if job.leaves_dead_code:
+        program = dataclasses.replace(program, jaxpr=compat.dead_code_removed(program.jaxpr))
     indices = {id(const): index for index, const in enumerate(program.consts)}
     option_calls = [
         (option_call, traced.fingerprint, [indices.get(id(stand_in)) for stand_in in stand_ins])

@@ -5,17 +5,16 @@ spelled, what differentiation hoists out of a scan, how a finished trace looks. 
 in its paths and shapes. They are only traced.
 """
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import flax
-import flax.linen as nn
 import jax
 import numpy as np
-from flax import nnx
 from jax import lax
 
+from jaxtap import _frontends
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
 from jaxtap._errors import warn
@@ -26,8 +25,8 @@ from jaxtap._marking.eqn_contexts import is_recomputation
 from jaxtap._marking.session import Needs
 from jaxtap._sites.selection import describe
 
-# The pairs of JAX and Flax that continuous integration runs.
-TESTED = (("0.10.2", "0.12.8"), ("0.12.1", "0.12.12"))
+# The releases of JAX that continuous integration runs, each with its release of Flax.
+TESTED = {"0.10.2": "0.12.8", "0.12.1": "0.12.12", "0.12.2": "0.12.12"}
 
 
 class Check(NamedTuple):
@@ -35,6 +34,7 @@ class Check(NamedTuple):
     program: Callable[[jax.Array], Any]
     # For each site in order: its path, its shape, and how many records its adjoint has.
     expected: list[tuple[str, Any, int]]
+    library: str = "jax"  # It runs only if the user has imported this.
 
 
 def _scopes(x: jax.Array) -> jax.Array:
@@ -66,26 +66,31 @@ def _kept(x: jax.Array) -> jax.Array:
     return mark_tag(x, "told" if compat.has_escaped(kept[0]) and not compat.has_escaped(x) else "mistaken")
 
 
-class _Cell(nn.Module):
-    def __call__(self, h: jax.Array, _: None) -> tuple[jax.Array, None]:
-        return lax.sin(h), None
-
-
 def _linen(x: jax.Array) -> Any:
-    return nn.scan(_Cell, length=3)(name="cell").apply({}, x, None)
+    import flax.linen as nn
+
+    class Cell(nn.Module):
+        def __call__(self, h: jax.Array, _: None) -> tuple[jax.Array, None]:
+            return lax.sin(h), None
+
+    return nn.scan(Cell, length=3)(name="cell").apply({}, x, None)
 
 
-class _Inner(nnx.Module):
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return lax.sin(x)
+def _nnx(x: jax.Array) -> Any:
+    from flax import nnx
 
+    class Inner(nnx.Module):
+        def __call__(self, x: jax.Array) -> jax.Array:
+            return lax.sin(x)
 
-class _Outer(nnx.Module):
-    def __init__(self) -> None:
-        self.inner = _Inner()
+    class Outer(nnx.Module):
+        def __init__(self) -> None:
+            self.inner = Inner()
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return nnx.merge(*nnx.split(self.inner))(x)
+        def __call__(self, x: jax.Array) -> jax.Array:
+            return nnx.merge(*nnx.split(self.inner))(x)
+
+    return Outer()(x)
 
 
 CHECKS = (
@@ -94,8 +99,8 @@ CHECKS = (
     Check("loops under vmap and grad", _invariant, [("w", (2, 3), 1), ("scan", (2, 3), 1)]),
     Check("the scope rematted_computation", _recomputed, [("told", (2,), 0)]),
     Check("tracers of finished traces", _kept, [("told", (2,), 0)]),
-    Check("Linen's scan", _linen, [("cell", ((3, 2), None), 0), ("scan", (3, 2), 0)]),
-    Check("copies of NNX modules", lambda x: _Outer()(x), [("_Outer/inner", (2,), 0), ("_Outer", (2,), 0)]),
+    Check("Linen's scan", _linen, [("cell", ((3, 2), None), 0), ("scan", (3, 2), 0)], "flax.linen"),
+    Check("copies of NNX modules", _nnx, [("Outer/inner", (2,), 0), ("Outer", (2,), 0)], "flax.nnx"),
 )
 
 
@@ -109,7 +114,7 @@ def _found(program: Callable[[jax.Array], Any]) -> Any:
 
 def differences() -> list[str]:
     """A line for each check that fails."""
-    results = [(check, _found(check.program)) for check in CHECKS]
+    results = [(check, _found(check.program)) for check in CHECKS if _frontends.is_in_use(check.library)]
     return [
         f"{check.subject}: expected {check.expected}, found {found}"
         for check, found in results
@@ -121,13 +126,15 @@ _is_due = threading.Lock()  # Taken by the first caller, and never given back.
 
 
 def run_once() -> None:
-    versions = jax.__version__, flax.__version__
-    if versions in TESTED or not _is_due.acquire(blocking=False):
+    flax_version = getattr(sys.modules.get("flax"), "__version__", None)
+    is_tested = jax.__version__ in TESTED and flax_version in (None, TESTED[jax.__version__])
+    if is_tested or not _is_due.acquire(blocking=False):
         return
     if found := differences():
-        tested = " or ".join(f"JAX {pair[0]} with Flax {pair[1]}" for pair in TESTED)
+        installed = f"JAX {jax.__version__}" + (f" with Flax {flax_version}" if flax_version else "")
+        tested = " or ".join(f"JAX {release} with Flax {flax}" for release, flax in TESTED.items())
         warn(
-            f"JAX {versions[0]} with Flax {versions[1]} differs from what jaxtap knows, so captured values may be "
+            f"{installed} differs from what jaxtap knows, so captured values may be "
             f"wrong or missing. Upgrade jaxtap, or use {tested}. The differences:"
             + "".join(f"\n  {line}" for line in found)
         )

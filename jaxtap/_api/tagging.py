@@ -1,9 +1,7 @@
 """`tap`, which names a value. Without jaxtap it does nothing."""
 
-from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.values import mark_tag
 
 P = ParamSpec("P")
@@ -20,7 +18,8 @@ def tap(value: R, name: str) -> R:
         name: The last component of the site's path.
 
     Returns:
-        `value`. Use the result in its place: the adjoint is that of the result, and edits apply to it.
+        `value`. Use the result in its place: the adjoint is that of the result, and edits apply to it. For those, an
+        array must be bare or in tuples, since jaxtap copies no list, dict or other object.
 
     Raises:
         TypeError: If `name` is not a string, or is empty.
@@ -34,20 +33,3 @@ def tap(value: R, name: str) -> R:
     if not isinstance(name, str) or not name:
         raise TypeError(f"jaxtap.tap(value, name) needs a name that is a non-empty string, and got {name!r}.")
     return mark_tag(value, name)
-
-
-def instrument(fn: Callable[P, R]) -> Callable[P, R]:
-    """Returns a function that calls `fn`. No program needs it: it stays for those that call it.
-
-    Args:
-        fn: Any function.
-
-    Returns:
-        A function with the same arguments and result.
-
-    Example:
-        >>> import jaxtap
-        >>> jaxtap.instrument(abs)(-1)
-        1
-    """
-    return wraps(fn, "instrument")(lambda *args, **kwargs: fn(*args, **kwargs))

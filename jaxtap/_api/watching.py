@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -28,6 +29,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _ATTRIBUTES = ("intermediates", "weights", "adjoints", "weight_adjoints")
+_counting = threading.Lock()  # One for all runs, so that a run can be pickled.
 
 
 def _print(taps: Taps, step: int) -> None:
@@ -44,21 +46,30 @@ class _Run:
     is_checked: bool = False  # Whether the tapped program has been traced once.
     is_compiled_in: bool = False  # Whether a program calls `receive`.
 
-    @property
-    def is_due(self) -> bool:
-        return self.step % self.every == 0
+    def take_step(self) -> int:
+        """The number of a call that begins now."""
+        with _counting:
+            self.step += 1
+            return self.step - 1
 
-    def log(self, taps: Taps) -> None:
-        self.step += 1
-        self.on_taps.call(f"on_taps raised at step {self.step - 1}", taps, self.step - 1)
+    def give_back(self, step: int) -> None:
+        """A call that has failed is not counted, unless another has begun since."""
+        with _counting:
+            if self.step == step + 1:
+                self.step = step
+
+    def is_due(self, step: int) -> bool:
+        return step % self.every == 0
+
+    def log(self, taps: Taps, step: int) -> None:
+        self.on_taps.call(f"on_taps raised at step {step}", taps, step)
 
     def receive(self, event: Event) -> None:
         """On the host, for each execution of a wrapper that something else has traced."""
         packed: PackedTree = event.value
-        if self.is_due:
-            self.log(packed.opened())
-        else:
-            self.step += 1
+        step = self.take_step()
+        if self.is_due(step):
+            self.log(packed.opened(), step)
 
 
 def _readable_by_all(leaf: jax.Array) -> jax.Array:
@@ -109,7 +120,7 @@ def watch(
 
     Raises:
         NoMatchError: At the first call, logged or not, if an entry of `where` matches no site.
-        ValueError: At the first call, if a reducer fails. `fn` has then not run.
+        ValueError: At the first call, if a reducer fails. The step has then not been taken.
 
     Example:
         >>> import jax, jaxtap
@@ -139,25 +150,38 @@ def watch(
     )
     listener = Listener(calls.receive)
 
+    def tapped(invocation: Invocation) -> tuple[Any, Taps]:
+        with invocation.keeping_effects():
+            return run(job, invocation)
+
+    def call(args: Sequence[Any], kwargs: dict[str, Any], *, is_due: bool) -> tuple[Any, Taps | None]:
+        if is_due or not calls.is_checked:  # A bad option must not wait for the first logged step, hours later.
+            invocation = Invocation(fn, args, kwargs)
+            # A step that is not jitted cannot be checked without running its Python, so that run is the call.
+            if is_due or invocation.jitted is None:
+                return tapped(invocation)
+            prepare(job, invocation)
+        return fn(*args, **kwargs), None  # pyright: ignore[reportCallIssue]
+
     @decorate
     def watched(*args: Any, **kwargs: Any) -> Any:
         if compat.is_tracing():
-            result, taps = run(job, Invocation(fn, args, kwargs))
+            result, taps = tapped(Invocation(fn, args, kwargs))
             send_whole(listener, taps)
             calls.is_compiled_in = True
             return result
         if calls.is_compiled_in:
             jax.effects_barrier()  # Earlier steps may not have been counted yet.
-        if calls.is_due:
-            result, taps = run(job, Invocation(fn, args, kwargs))
-            calls.is_checked = True
-            calls.log(taps if reduce is None or jax.process_count() == 1 else jax.tree.map(_readable_by_all, taps))
-        else:
-            if not calls.is_checked:  # A bad option must not wait for the first logged step, hours later.
-                prepare(job, Invocation(fn, args, kwargs))
-                calls.is_checked = True
-            result = fn(*args, **kwargs)
-            calls.step += 1
+        step = calls.take_step()
+        try:
+            result, taps = call(args, kwargs, is_due=calls.is_due(step))
+        except BaseException:
+            calls.give_back(step)
+            raise
+        calls.is_checked = True
+        if taps is not None and calls.is_due(step):
+            is_local = reduce is None or jax.process_count() == 1
+            calls.log(taps if is_local else jax.tree.map(_readable_by_all, taps), step)
         return result
 
     return watched

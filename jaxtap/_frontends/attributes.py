@@ -8,22 +8,21 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
 from typing import Any
 
 import jax
 
 from jaxtap._checked_containers import key_name
-from jaxtap._frontends.observe import FrontEnd, module_call, observe
-from jaxtap._frontends.values import is_stateful, note_value
+from jaxtap._frontends.observe import FrontEnd, observe
+from jaxtap._frontends.values import is_stateful
+from jaxtap._jax import compat
 from jaxtap._jax.replacing import Replacements, Shared
-from jaxtap._marking import skip_reasons
 from jaxtap._marking.labels import Address, Call
-from jaxtap._marking.session import Session, begin_marking, sessions
+from jaxtap._marking.session import Method, Methods, Session, sessions
 from jaxtap._trees import flatten
 
 
@@ -44,6 +43,15 @@ def nested(leaves: Iterable[tuple[tuple[Any, ...], Any]]) -> dict[Any, Any]:
             level = level.setdefault(owner, {})
         level[name] = leaf
     return root
+
+
+@dataclasses.dataclass
+class _Addresses:
+    """Of the modules that a session has met, by the tokens of `identities`."""
+
+    roots: dict[Any, Address] = dataclasses.field(default_factory=dict)  # The outermost ones, and all below them.
+    arguments: dict[Any, Address] = dataclasses.field(default_factory=dict)  # Those that the wrapper was given.
+    submodules: dict[Call, dict[Any, Address]] = dataclasses.field(default_factory=dict)  # Below each running call.
 
 
 class AttributeFrontEnd(FrontEnd):
@@ -101,6 +109,11 @@ class AttributeFrontEnd(FrontEnd):
             yield
 
     def _wrap_class(self, cls: type, replacements: Replacements) -> None:
+        for _, name, method in self._methods_of(cls):
+            replacements.replace(cls, name, self._wrap_method(name, method))
+
+    def _methods_of(self, cls: type) -> Iterator[tuple[type, str, Any]]:
+        """Those that a class defines or mixes in, each with the class that defines it and its name."""
         if not self.is_model_class(cls):
             return
         taken: set[str] = set(getattr(cls, "__annotations__", ()))  # A field's default may be a function.
@@ -110,8 +123,20 @@ class AttributeFrontEnd(FrontEnd):
             if owner is cls or (is_mixin and owner.__module__ not in ("collections.abc", "typing", "abc")):
                 for name, attribute in list(vars(owner).items()):
                     if name not in taken and _is_method(name, attribute):
-                        replacements.replace(cls, name, self._wrap_method(name, attribute))
+                        yield owner, name, attribute
             taken.update(vars(owner))
+
+    def add_methods(self, methods: Methods) -> None:
+        methods.wrapper = _WRAPPER
+        for cls in self.classes():
+            for owner, name, method in self._methods_of(cls):
+                if getattr(method, "__code__", None) is _WRAPPER:  # An enclosing wrapper is still tracing.
+                    method = method.__wrapped__
+                function = inspect.unwrap(method)
+                # A function from elsewhere that a class only lends its name to may also be called as it is.
+                if inspect.isfunction(function) and function.__qualname__.endswith(f"{owner.__name__}.{name}"):
+                    code = function.__code__
+                    methods.by_code[id(code)] = Method(owner, name, code, is_decorated=function is not method)
 
     def _wrap_method(self, name: str, method: Any) -> Callable[..., Any]:
         @functools.wraps(method, updated=())
@@ -121,7 +146,6 @@ class AttributeFrontEnd(FrontEnd):
             bound = method.__get__(module, type(module))
             if not sessions():
                 return bound(*args, **kwargs)
-            self._notice_unseen_caller(sys._getframe(1))
             return observe(self, module, name, bound, bound, args, kwargs)
 
         for attribute in dir(method) if not inspect.isfunction(method) or vars(method) else ():
@@ -129,32 +153,6 @@ class AttributeFrontEnd(FrontEnd):
                 setattr(wrapper, attribute, getattr(method, attribute, None))
         wrapper.__dict__["__isabstractmethod__"] = getattr(method, "__isabstractmethod__", False)
         return wrapper
-
-    def _notice_unseen_caller(self, frame: FrameType) -> None:
-        """A method that was bound before tracing began runs unwrapped. It shows only when it calls a submodule."""
-        code = frame.f_code
-        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-        method = getattr(type(owner), code.co_name, None) if self.owns_methods(owner) else None
-        if method is None or getattr(inspect.unwrap(method), "__code__", None) is not code:
-            return
-        is_traced_function = frame.f_back is not None and frame.f_back.f_globals["__name__"].startswith("jaxtap._api")
-        if is_traced_function and not (sessions()[-1].needs.weights and self.weights(owner)):
-            return  # Its result is the wrapper's, so nothing is missing.
-        origins = [self.identities(call.module)[1] for call in self._callers(sessions()[0])]
-        if not _is_method(code.co_name, method) or self.identities(owner)[1] in origins:
-            return
-        reported = sessions()[0].state.setdefault("unseen", set())
-        if (key := (self.identities(owner)[0], code.co_name)) not in reported:
-            reported.add(key)
-            self._report_unseen(owner, code.co_name)
-
-    def _report_unseen(self, module: Any, method: str) -> None:
-        if listening := begin_marking():
-            call = module_call(self, module, method, listening)
-            with call.scope():
-                if listening[-1].needs.weights and self.weights(module):
-                    note_value(call, "weights", None, problem=skip_reasons.BOUND_BEFORE)
-                note_value(call, "intermediates", None, problem=skip_reasons.BOUND_BEFORE)
 
     def _callers(self, session: Session) -> list[Call]:
         """The running calls of this library's modules, innermost first."""
@@ -203,7 +201,7 @@ class AttributeFrontEnd(FrontEnd):
 
     def add_root(self, module: Any, session: Session) -> Address:
         """The address of a module that no running call holds. If it is new, it becomes an outermost one."""
-        known = session.state.setdefault("addresses", {})
+        known = session.state(_Addresses).roots
         return (
             self._look_up(module, known)
             or self._index(module, (type(module).__name__,), known)[self.identities(module)[0]]
@@ -213,13 +211,15 @@ class AttributeFrontEnd(FrontEnd):
         session = sessions()[-1]
         for module in self.outermost(arguments):
             if len(address := self.add_root(module, session)) == 1:
-                session.state.setdefault("arguments", {}).update(dict.fromkeys(self.identities(module), address))
+                session.state(_Addresses).arguments.update(dict.fromkeys(self.identities(module), address))
 
     def address(self, module: Any, session: Session) -> Address:
-        if address := self._look_up(module, session.state.get("arguments", {})):
+        known = session.state(_Addresses)
+        if address := self._look_up(module, known.arguments):
             return address
-        known = session.state.get("submodules", {})
-        below = session.state["submodules"] = {call: known[call] for call in session.running if call in known}
+        below = known.submodules = {
+            call: known.submodules[call] for call in session.running if call in known.submodules
+        }
         for caller in self._callers(session):
             assert caller.addresses is not None
             # A miss may mean that the caller has made the submodule during this call.
@@ -231,3 +231,6 @@ class AttributeFrontEnd(FrontEnd):
 
     def is_helper(self, module: Any, method: str, caller: Call) -> bool:
         return self.identities(module)[1] is self.identities(caller.module)[1]
+
+
+_WRAPPER = compat.code_of(AttributeFrontEnd._wrap_method, "wrapper")

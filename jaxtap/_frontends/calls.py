@@ -5,7 +5,7 @@ to replace an argument could change what the function does. So it opens a scope,
 
     def double(x):            x1 = alias x      # Only for adjoints and edits: tells `return x` from the caller's `x`.
         return 2 * x          y = mul 2 x1
-                              request y         # The annotator makes this a gate, and gives later readers its result.
+                              request y         # The marker makes this a gate, and gives later readers its result.
 """
 
 from __future__ import annotations
@@ -26,11 +26,12 @@ import jax
 from jax.core import Tracer
 
 from jaxtap._frontends.frames import ArgumentKey, arguments, pass_instead, profiling
-from jaxtap._frontends.values import describe_value, holds_arrays, is_stateful
+from jaxtap._frontends.values import holds_arrays, is_stateful, request, request_inputs, with_aliases
 from jaxtap._jax import compat, origins
 from jaxtap._jax.sources import directories
 from jaxtap._marking import marks, session
 from jaxtap._marking.labels import Call
+from jaxtap._marking.ledger import ArrayRef
 from jaxtap._marking.session import Needs
 from jaxtap._trees import hides_tracers, is_array, is_inexact
 
@@ -73,28 +74,21 @@ def _aliased(call: Call, arguments: dict[ArgumentKey, Any], needs: Needs) -> dic
 
     def can_alias(value: Any) -> bool:
         if isinstance(value, Tracer):  # Keras keeps each array's mask by its identity, under a weak reference.
-            return is_array(value) and (compat.lowered(value) is not value or not weakref.getweakrefcount(value))
+            is_tracked = not all(isinstance(reference, ArrayRef) for reference in weakref.getweakrefs(value))
+            return is_array(value) and (compat.lowered(value) is not value or not is_tracked)
         # The function may need a constant to stay one, so it is made a tracer only where an adjoint or edit needs it.
         is_data = isinstance(value, jax.Array) and value.ndim > 0 and (needs.derivatives or needs.edits)
         is_wanted = is_array(value) and (is_data or needs.inputs) and not compat.is_folding_constants()
         return is_wanted and is_inexact(jax.typeof(value))
 
-    def aliased(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(aliased, value))
+    def alias_of(value: Any) -> Any:
         if not can_alias(value):
             return value
         if id(value) not in aliases or needs.inputs:  # Each input needs its own. Otherwise `query is key` stays true.
             aliases[id(value)] = marks.lone_gate(call, value, "alias")
         return aliases[id(value)]
 
-    return {slot: aliased(value) for slot, value in arguments.items()}
-
-
-def _request(call: Call, slot: str, value: Any) -> None:
-    leaves, _, mark = describe_value(call, slot, value)
-    constants = tuple((index, leaf) for index, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array))
-    marks.record(mark.replace(phase="request", constants=constants), leaves)
+    return {key: with_aliases(value, alias_of) for key, value in arguments.items()}
 
 
 def _is_matched(code: CodeType, file: str, patterns: frozenset[str]) -> bool:
@@ -161,8 +155,7 @@ class _CallListener:
                 passed = _aliased(call, passed, needs)
                 pass_instead(frame, passed)
             if needs.inputs:
-                inputs = tuple(filter(holds_arrays, passed.values()))
-                _request(call, "inputs", inputs[0] if len(inputs) == 1 else inputs)
+                request_inputs(call, passed)
         if _is_custom_call(frame):
             stack.enter_context(session.running_user_code(calls[0].name.removesuffix("()").lstrip("_")))
 
@@ -173,7 +166,7 @@ class _CallListener:
         is_site = holds_arrays(result) or (is_named and hides_tracers(result) and not is_stateful(result))
         with stack:
             for call in reversed(calls) if is_site else ():
-                _request(call, "intermediates", result)
+                request(call, "intermediates", result)
 
 
 def _is_protocol(name: str) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import equinox as eqx
 import jax
 from equinox._jit import _JitWrapper
+from equinox._module._prebuilt import BoundMethod
 
 from jaxtap._checked_containers import key_name
 from jaxtap._frontends.attributes import AttributeFrontEnd, nested
@@ -93,8 +94,7 @@ class _Lineage:
 
 
 def _lineage() -> _Lineage:
-    state = sessions()[0].state
-    return state.get("equinox") or state.setdefault("equinox", _Lineage())
+    return sessions()[0].state(_Lineage)
 
 
 def _fields(module: Any) -> dict[str, Any]:
@@ -154,6 +154,9 @@ class _Equinox(AttributeFrontEnd):
     def filtered_jit(self, fn: Any) -> Any:
         return fn._cached if isinstance(fn, _JitWrapper) else None
 
+    def bound_method(self, fn: Any) -> tuple[Any, Any] | None:
+        return (fn.__func__, fn.__self__) if isinstance(fn, BoundMethod) else None
+
     def weights(self, module: Any) -> dict[str, Any]:
         found = self.leaves_in(self.attributes(module), lambda node: isinstance(node, eqx.nn.StateIndex))
         return nested((keys, leaf) for keys, leaf in found if eqx.is_inexact_array(leaf))
@@ -164,11 +167,14 @@ class _Equinox(AttributeFrontEnd):
 
     def track_copies(self, replacements: Replacements) -> None:
         get_attribute, tracked = eqx.Module.__getattribute__, set()
+        functions = compat.pytree_functions()
 
         def track(cls: type) -> None:
-            if cls not in tracked and cls in compat.PYTREE_FUNCTIONS:
+            if cls not in tracked and cls not in functions:  # It is new.
+                functions.update(compat.pytree_functions())
+            if cls not in tracked and cls in functions:
                 tracked.add(cls)
-                flatten, unflatten = compat.PYTREE_FUNCTIONS[cls]
+                flatten, unflatten = functions[cls]
                 replacements.redirect(flatten, self._flatten)
                 replacements.redirect(unflatten.func, self._unflatten)
 

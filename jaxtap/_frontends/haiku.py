@@ -30,9 +30,12 @@ def _params() -> Mapping[str, Mapping[str, Any]]:
     return current_frame().params
 
 
-def _name_scopes() -> set[str]:
+class _NameScopes(set[str]):
     """The full names of those from `hk.name_scope`. They own parameters as modules do, but are never called."""
-    return sessions()[0].state.setdefault("haiku", set())
+
+
+def _name_scopes() -> _NameScopes:
+    return sessions()[0].state(_NameScopes)
 
 
 def _below(module: hk.Module, *, with_submodules: bool) -> dict[str, Any]:
@@ -74,6 +77,10 @@ class _Haiku(FrontEnd):
 
     def weights(self, module: hk.Module) -> dict[str, Any]:
         return _below(module, with_submodules=False)
+
+    def possible_weights(self, module: hk.Module) -> Any:
+        """Until it has been opened, a name scope looks like a submodule."""
+        return self.variables(module)
 
     def variables(self, module: hk.Module) -> Any:
         return _below(module, with_submodules=True)

@@ -16,7 +16,6 @@ from jaxtap._errors import warn
 from jaxtap._frontends.values import is_stateful
 from jaxtap._jax import compat
 from jaxtap._jax.replacing import Replacements, Shared
-from jaxtap._marking import kept_values
 from jaxtap._paths import listed
 
 Assignments = list[tuple[Callable[[Any], object], Any]]  # A variable's `assign`, and what to call it with.
@@ -80,7 +79,7 @@ def deferring() -> Iterator[Assignments]:
             variable._value = old
     lost = []
     for variable, new, _ in changed:
-        if compat.has_escaped(new := kept_values.successor(new)):
+        if compat.has_escaped(new):
             lost.append(variable.path)
         else:
             assignments.append((variable.assign, new))

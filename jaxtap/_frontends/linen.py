@@ -1,22 +1,19 @@
 """Flax Linen, through its method interceptors."""
 
 import contextlib
-import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
-from flax.core import Scope, axes_scan, lift
+from flax.core import axes_scan, lift
 
 from jaxtap._frontends.observe import FrontEnd, observe, replacing_scopes
 from jaxtap._jax import compat
-from jaxtap._jax.replacing import Replacements, Shared
 from jaxtap._jaxpr.constructs import Kind
 from jaxtap._marking.carries import add_wrapper
 from jaxtap._marking.labels import Address, Call, Label
-from jaxtap._marking.late_binding import note_draw
 from jaxtap._marking.session import Session, begin_marking, muted
 
 add_wrapper(Kind.SCAN, axes_scan.scan, "scan_fn", key=1)
@@ -48,32 +45,11 @@ def _is_probing() -> bool:
     return False
 
 
-@Shared
-@contextlib.contextmanager
-def _noting_draws() -> Iterator[None]:
-    """Linen counts its random keys in Python, and a custom rule must get those that its function has drawn."""
-    original = Scope.make_rng
-
-    @functools.wraps(original)
-    def make_rng(scope: Scope, *args: Any, **kwargs: Any) -> Any:
-        before, key = dict(scope.rng_counters), original(scope, *args, **kwargs)
-        for name, count in before.items():
-            if scope.rng_counters[name] is not count:
-                note_draw((scope.rng_counters, name, count))
-        return key
-
-    with Replacements() as replacements:
-        replacements.replace(Scope, "make_rng", make_rng)
-        yield
-
-
 class _Linen(FrontEnd):
     base, has_setup = nn.Module, True
 
-    @contextlib.contextmanager
-    def intercepting(self) -> Iterator[None]:
-        with nn.intercept_methods(self.intercept), _noting_draws:
-            yield
+    def intercepting(self) -> contextlib.AbstractContextManager[None]:
+        return nn.intercept_methods(self.intercept)
 
     def intercept(self, run: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module, name = context.module, context.method_name
@@ -103,6 +79,10 @@ class _Linen(FrontEnd):
             for name, value in module.variables.get("params", {}).items()
             if not isinstance(value, Mapping) or "params" in reserved.get(name, ())
         }
+
+    def possible_weights(self, module: nn.Module) -> Any:
+        """Until it has asked for them, a parameter that is a dict looks like a submodule's."""
+        return self.variables(module).get("params")
 
     def is_initializing(self, module: nn.Module) -> bool:
         return module.scope is not None and module.is_initializing()

@@ -8,17 +8,14 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jax
-from jax.core import Tracer
 from jax.extend import source_info_util
 
 from jaxtap._errors import explain
-from jaxtap._frontends.held import held_arrays
-from jaxtap._frontends.values import describe_value, holds_arrays, is_stateful, mark_value, marked_inputs, note_value
-from jaxtap._marking import marks
+from jaxtap._frontends.values import arrays_in, holds_arrays, mark_inputs, mark_result, request
 from jaxtap._marking.labels import Address, Call, Label, relative, with_method
-from jaxtap._marking.session import Session, begin_marking, wants_gates
-from jaxtap._trees import flatten, hides_tracers, is_array
+from jaxtap._marking.session import Methods, Needs, Session, begin_marking
+from jaxtap._marking.weights import Opening
+from jaxtap._trees import hides_tracers
 
 _PATH_HINT = "jaxtap: this was raised in the module"
 
@@ -44,6 +41,9 @@ class FrontEnd:
         """The module's own trainable arrays, by name."""
         raise NotImplementedError
 
+    def possible_weights(self, module: Any) -> Any:
+        """Before a call: more arrays that `weights` may give after it."""
+
     def is_helper(self, module: Any, method: str, caller: Call) -> bool:
         """Whether a call merely continues the innermost one."""
         return module is caller.module
@@ -58,24 +58,25 @@ class FrontEnd:
     def filtered_jit(self, fn: Any) -> Any:
         """The `jax.jit` function behind the library's own `jit`, if `fn` is from that and traces arrays alone."""
 
+    def inner_jit(self, fn: Any) -> Any:
+        """The `jax.jit` function behind the library's own `jit`, if `fn` is from that and takes the same arguments."""
+
+    def bound_method(self, fn: Any) -> tuple[Any, Any] | None:
+        """The function and the module of a bound method, if the library has a class of its own for those."""
+
+    def add_methods(self, methods: Methods) -> None:
+        """Lists the methods that `intercepting` cannot see once they have been looked up."""
+
     def owns_methods(self, value: object) -> bool:
         """Whether a bound method of `value` must be looked up again to be intercepted."""
         return False
 
 
-def _request_weights(call: Call, weights: dict[str, Any]) -> None:
-    leaves, _, mark = describe_value(call, "weights", weights)
-    # NumPy computes with its own arrays out of JAX's sight.
-    gated = tuple(index for index, leaf in enumerate(leaves) if isinstance(leaf, jax.Array))
-    concrete = tuple((index, leaf) for index, leaf in enumerate(leaves) if not isinstance(leaf, Tracer))
-    if leaves:
-        marks.record(mark.replace(phase="request", gated=gated, constants=concrete), leaves)
-
-
-def _note_derived(call: Call, front_end: FrontEnd) -> None:
-    weights = list(filter(is_array, flatten(front_end.weights(call.module))[0]))
-    if weights and (held := list(held_arrays(call.module, front_end.base))):
-        note_value(call, "weights", (weights, held), phase="derived")
+def _open_weights(front_end: FrontEnd, call: Call, weights: Any, arguments: Any, needs: Needs) -> None:
+    own = arrays_in(weights)
+    possible = [*own, *arrays_in(front_end.possible_weights(call.module))] if needs.weights else []
+    given = arrays_in((arguments, front_end.variables(call.module))) if front_end.has_setup else None
+    request(call, "weights", Opening(own, possible, given), phase="opening")
 
 
 def _in_signature_order(method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Any, Any]:
@@ -164,21 +165,16 @@ def observe(
             return run(*args, **kwargs)
 
     call = module_call(front_end, module, name, sessions)
-    needs, weights = sessions[-1].needs, None
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(replacing_scopes(scopes, Label(call.name, call)))
-        stack.enter_context(_running(call, module, function, sessions))
-        if needs.weights:  # Their uses may begin here, though some are known only once the method has run.
-            note_value(call, "weights", None, phase="opening")
+    needs, weights = sessions[-1].needs, {}
+    with replacing_scopes(scopes, Label(call.name, call)), _running(call, module, function, sessions):
+        if needs.weights or needs.variables:
             weights = front_end.weights(module)
+            _open_weights(front_end, call, weights, (args, kwargs), needs)
         if needs.variables:
-            note_value(call, "variables", front_end.variables(module))
+            request(call, "variables", front_end.variables(module))
         if needs.inputs:
-            passed = stack.enter_context(marked_inputs(call, _in_signature_order(method, args, kwargs)))
+            passed = mark_inputs(call, _in_signature_order(method, args, kwargs))
             args, kwargs = [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
-        if front_end.has_setup and (needs.weights or needs.variables):
-            _note_derived(call, front_end)
-        arguments = flatten((args, kwargs), is_stateful)[0]
         try:
             result = run(*args, **kwargs)
         except Exception as error:
@@ -187,9 +183,6 @@ def observe(
         # A method such as `get_config` computes nothing, and is no site.
         if not (name == "__call__" or holds_arrays(result) or hides_tracers(result)):
             return result
-        if weights is not None:
-            _request_weights(call, front_end.weights(module) | weights)
-        # A gate makes a new object, and the caller may test whether it got its own argument back.
-        untouched = set() if wants_gates() else set(map(id, arguments))
-        has_no_array = not any(map(is_array, arguments))
-        return mark_value(call, "intermediates", result, is_made_from_no_array=has_no_array, untouched=untouched)
+        if needs.weights and holds_arrays(weights := front_end.weights(module) | weights):
+            request(call, "weights", weights)
+        return mark_result(call, result)

@@ -1,122 +1,154 @@
-"""Marks the Python values that a module, a function or `tap` takes and returns."""
+"""Marks the Python values that a module, a function or `tap` takes and returns.
 
-import contextlib
-from collections.abc import Collection, Iterator, Mapping
+A value goes on as it is, and leaves a *request* for the marker. That can gate an array which the call has made, since
+all who read it later read the call's result. An array that is merely passed on has other readers, so for an adjoint
+or an edit it is first replaced by an *alias*: a second object for the same array. Only a tuple is copied for that.
+"""
+
+import collections
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jax.core import ShapedArray, Tracer
 
-from jaxtap._jax import compat
-from jaxtap._marking import marks, skip_reasons
+from jaxtap._jax import compat, traces
+from jaxtap._marking import marks, session, skip_reasons
 from jaxtap._marking.labels import Call
-from jaxtap._marking.session import begin_marking, sessions
-from jaxtap._trees import Template, cut, flatten, hides_tracers, is_array, is_inexact, is_number
+from jaxtap._marking.live import MarkingTrace
+from jaxtap._trees import cut, flatten, hides_tracers, is_array, is_inexact, is_number
 
-_STATEFUL_TYPES = (nnx.Pytree, nnx.Variable)
 _PLAIN_TYPES = frozenset({dict, list, tuple, compat.DeviceArray})  # `isinstance` is slow for a variable.
+
+
+class NumpyArguments(dict[int, np.ndarray]):
+    """The NumPy arrays that a wrapper was called with, by identity. `jax.jit` would have made JAX arrays of them."""
 
 
 def is_stateful(value: object) -> bool:
     """Whether `value` is an NNX object. Those are known by identity, so they are never taken apart like pytrees."""
-    return type(value) not in _PLAIN_TYPES and isinstance(value, _STATEFUL_TYPES)
+    if type(value) in _PLAIN_TYPES:
+        return False
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def _is_variable(value: object) -> bool:
+    return is_stateful(value) and isinstance(value, sys.modules["flax.nnx"].Variable)
+
+
+def arrays_in(value: Any) -> list[Any]:
+    return list(filter(is_array, flatten(value, is_stateful)[0]))
 
 
 def holds_arrays(value: Any) -> bool:
-    return any(map(is_array, flatten(value, is_stateful)[0]))
+    return bool(arrays_in(value))
 
 
 def _hides_arrays(leaf: Any) -> bool:
     if isinstance(leaf, Tracer):  # A ref, a token or a hijax value. The tangent of an integer holds nothing.
         return not isinstance(jax.typeof(leaf), ShapedArray)
-    return isinstance(leaf, nnx.Variable) or (not is_stateful(leaf) and hides_tracers(leaf))
+    return _is_variable(leaf) or (not is_stateful(leaf) and hides_tracers(leaf))
 
 
-def describe_value(call: Call, slot: str, value: Any) -> tuple[list[Any], Template, marks.MarkParams]:
-    """The arrays and numbers in a Python value, the rest of it, and the parameters for a mark without a gate."""
+def request(call: Call, slot: str, value: Any, **changes: Any) -> None:
+    """Asks the marker for the marks of the arrays and numbers in a Python value."""
     leaves, template = cut(value, lambda leaf: is_array(leaf) or is_number(leaf), is_stateful, named=True)
-    constants = tuple((index, leaf) for index, leaf in enumerate(leaves) if is_number(leaf))
-    mark = marks.new_mark(call, slot, leaves, template).replace(gated=(), constants=constants)
+    constants = tuple((index, leaf) for index, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array))
+    mark = marks.new_mark(call, slot, leaves, template).replace(phase="request", gated=(), constants=constants)
     if slot == "intermediates" and (hiding := [leaf for leaf in template.leaves if _hides_arrays(leaf)]):
         kind = type(jax.typeof(hiding[0]) if isinstance(hiding[0], Tracer) else hiding[0]).__name__
         mark = mark.lacking(skip_reasons.hides_arrays(kind))
     elif slot == "intermediates" and any(type(leaf) is int for leaf in template.leaves):
         mark = mark.lacking(skip_reasons.TOO_LARGE)
-    return leaves, template, mark
+    mark = mark.replace(**changes)
+    if _is_under_foreign_interpreter():
+        # A record without operands is nothing to such an interpreter, which hands it on.
+        mark, leaves = mark.replace(present=(), batch_dims=(), problem=skip_reasons.FOREIGN_INTERPRETER), []
+        if mark.phase == "opening":
+            return
+    marks.record(mark, leaves)
 
 
-def note_value(call: Call, slot: str, value: Any, **changes: Any) -> None:
-    """Records a Python value, and gives it no gate."""
-    leaves, _, mark = describe_value(call, slot, value)
-    marks.record(mark.replace(**changes), leaves)
+def _is_under_foreign_interpreter() -> bool:
+    return bool(compat.foreign_traces(session.sessions()[0].trace()))
 
 
-def mark_value(
-    call: Call, slot: str, value: Any, *, is_made_from_no_array: bool = False, untouched: Collection[int] = ()
-) -> Any:
-    """Marks the arrays in a Python value, and returns it with the marked ones.
+def can_alias(call: Call, value: Any) -> bool:
+    """Whether a leaf may become a traced array, and would gain by it. Later code may need a constant to stay one."""
+    if is_number(value):
+        return call.kind == "tag" and is_inexact(jax.typeof(value)) and not compat.is_folding_constants()
+    if not is_array(value):
+        return False
+    if isinstance(value, np.ndarray) and id(value) not in session.sessions()[-1].state(NumpyArguments):
+        return False
+    if compat.is_folding_constants() and not isinstance(value, Tracer):
+        return False
+    return session.sessions()[-1].needs.edits or is_inexact(jax.typeof(value))
 
-    `is_made_from_no_array` says that it was made from no array, so that NumPy arrays in it should stay such. The
-    arrays whose identities are in `untouched` get no gate.
-    """
-    leaves, template, mark = describe_value(call, slot, value)
 
-    def is_gated(leaf: Any) -> bool:
-        # The code that follows may need a constant to stay one: for a shape, an index or an `if`.
-        if isinstance(leaf, Tracer) or compat.is_folding_constants():
-            return isinstance(leaf, Tracer)
-        if is_number(leaf):
-            return call.kind == "tag" and is_inexact(jax.typeof(leaf))
-        stays_numpy = is_made_from_no_array and isinstance(leaf, np.ndarray)
-        return sessions()[-1].needs.edits or (is_inexact(jax.typeof(leaf)) and not stays_numpy)
+def with_aliases(value: Any, alias_of: Callable[[Any], Any]) -> Any:
+    """A value with `alias_of` each leaf that is bare or in tuples. It is the same object if no leaf has changed."""
+    if not session.wants_gates() or _is_under_foreign_interpreter():
+        return value
 
-    gated = tuple(index for index, leaf in enumerate(leaves) if id(leaf) not in untouched and is_gated(leaf))
-    constants = tuple((index, number) for index, number in mark.constants if index not in gated)
-    marked = marks.insert(mark.replace(gated=gated, constants=constants), leaves)
-    return template.fill(marked) if gated else value
+    def aliased(node: Any) -> Any:
+        is_plain_tuple = type(node) is tuple or (isinstance(node, tuple) and hasattr(node, "_fields"))
+        if not is_plain_tuple:
+            return alias_of(node)
+        items = list(map(aliased, node))
+        is_unchanged = all(item is old for item, old in zip(items, node, strict=True))
+        return node if is_unchanged else tuple.__new__(type(node), items)
+
+    return aliased(value)
+
+
+def _is_made_by(call: Call, array: Any) -> bool:
+    trace = traces.current_trace()
+    if isinstance(trace, MarkingTrace):
+        region = trace.marker.region_of(call)
+        return region is not None and region.has_made(array)
+    return any(getattr(entry.name, "call", None) is call for entry in compat.scopes_of_equation(array))
+
+
+def mark_result(call: Call, value: Any) -> Any:
+    """Marks what a module or a `tap` returns. Gives the value to go on with."""
+    occurrences = collections.Counter(map(id, arrays_in(value)))
+
+    def alias_of(leaf: Any) -> Any:
+        is_last = occurrences[id(leaf)] == 1
+        if not can_alias(call, leaf) or (is_last and _is_made_by(call, leaf)):
+            return leaf
+        occurrences[id(leaf)] -= 1
+        return marks.lone_gate(call, leaf, "alias")
+
+    value = with_aliases(value, alias_of)
+    request(call, "intermediates", value)
+    return value
 
 
 def mark_tag(value: Any, name: str) -> Any:
     """What `tap` does."""
-    if not begin_marking():
+    if not session.begin_marking():
         return value
     call = Call("tag", name)
     with call.scope():
-        return mark_value(call, "intermediates", value)
+        return mark_result(call, value)
 
 
-@contextlib.contextmanager
-def marked_inputs(call: Call, given: Mapping[Any, Any]) -> Iterator[dict[Any, Any]]:
+def mark_inputs(call: Call, given: Mapping[Any, Any]) -> dict[Any, Any]:
     """Marks the arguments that hold arrays, which come in signature order. Gives those to pass in their place."""
-    keys = [key for key, value in given.items() if holds_arrays(value)]
-    if len(keys) == 1:
-        marked = [mark_value(call, "inputs", given[keys[0]])]
-    else:
-        marked = mark_value(call, "inputs", tuple(given[key] for key in keys))
-    passed = dict(given) | dict(zip(keys, marked, strict=True))
-    with _writing_through([(given[key], passed[key]) for key in keys]):
-        yield passed
+
+    def alias_of(leaf: Any) -> Any:
+        return marks.lone_gate(call, leaf, "alias") if can_alias(call, leaf) else leaf
+
+    passed = {key: with_aliases(value, alias_of) for key, value in given.items()}
+    request_inputs(call, passed)
+    return passed
 
 
-def _entries(container: Any) -> dict[Any, Any]:
-    return dict(container) if type(container) is dict else dict(enumerate(container))
-
-
-@contextlib.contextmanager
-def _writing_through(pairs: list[tuple[Any, Any]]) -> Iterator[None]:
-    """Repeats in each original what is written to its copy, as a module may do with a cache that it is given."""
-    watched, originals = [], {}
-    for original, copy in pairs:
-        originals[id(copy)] = original
-        if original is not copy and type(original) in (dict, list, tuple):
-            watched.append((original, copy, _entries(copy)))
-            pairs.extend(zip(_entries(original).values(), _entries(copy).values(), strict=True))
-    yield
-    for original, copy, before in watched:
-        now = _entries(copy)
-        if list(now) != list(before) or any(now[key] is not before[key] for key in now):
-            now = {key: originals.get(id(value), value) for key, value in now.items()}
-            original.clear()
-            original.update(now) if type(original) is dict else original.extend(now.values())
+def request_inputs(call: Call, arguments: Mapping[Any, Any]) -> None:
+    inputs = tuple(filter(holds_arrays, arguments.values()))
+    request(call, "inputs", inputs[0] if len(inputs) == 1 else inputs)

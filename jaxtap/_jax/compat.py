@@ -9,10 +9,10 @@ reason an old form is chosen by `is_before`, and never because a name is missing
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
+import gc
 import inspect
-import sys
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType
@@ -31,22 +31,21 @@ from jax._src import (
     debugging,
     dtypes,
     hijax,
+    literals,
     pjit,
     shard_map,
     sharding_impls,
-    tree_util,
     util,
 )
 from jax._src import source_info_util as source_info
 from jax._src.core import Jaxpr as OpenJaxpr
-from jax._src.interpreters import ad, batching, mlir, partial_eval
-from jax._src.interpreters.ad import JVPTrace, LinearizeTrace, LinearizeTracer, linearize_from_jvp
+from jax._src.interpreters import ad, partial_eval
+from jax._src.interpreters.ad import JVPTrace, JVPTracer, LinearizeTrace
 from jax._src.lax.control_flow import solves
-from jax._src.lax.control_flow.loops import _scan_known_hoisting, _scan_partial_eval_custom
-from jax._src.source_info_util import Transform
+from jax._src.source_info_util import Scope, Transform
 from jax._src.traceback_util import api_boundary
 from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, Literal, Var
+from jax.extend.core import ClosedJaxpr, DebugInfo, Literal, Var
 
 from jaxtap._jax.meshes import on_mesh_of
 
@@ -67,41 +66,20 @@ CustomVJPException = ad.CustomVJPException
 DebugEffect = debugging.DebugEffect
 ordered_io_effect = callback._OrderedIOEffect
 canonicalize_value = dtypes.canonicalize_value
+# What JAX makes of a constant where it has no need for an array yet.
+TYPED_CONSTANTS = (literals.TypedNdArray, literals.TypedFloat, literals.TypedInt, literals.TypedComplex)
 DeviceArray = array.ArrayImpl
 API_BOUNDARY = api_boundary(abs).__code__
 JitFunction = type(jax.jit(abs))
-PYTREE_FUNCTIONS = tree_util._registry  # By class: the functions that flatten and unflatten it.
 
 add_any_p, pvary_p, reshard_p = ad_util.add_any_p, core.pvary_p, pjit.reshard_p
 forward_rule_p = custom_derivatives.remat_opt_p  # Holds that of a `custom_vjp` with `optimize_remat`.
 hijax_p, shard_map_p, custom_vmap_p = hijax.call_hi_primitive_p, shard_map.shard_map_p, custom_batching.custom_vmap_p
 HiRemat, HiName, HiCustomVjp = ad_checkpoint.RematTraced, ad_checkpoint.CheckpointName, hijax.CustomVJPTraced
 HiCustomJvp = None if is_before(0, 11, 1) else hijax.CustomJVPTraced
-HiVjpFunction = hijax.custom_vjp3  # In 0.10, `jax_custom_vjp3` makes `custom_vjp` return this class.
-VJP_FLAG = config.custom_vjp3
-CUSTOM_FLAGS = (VJP_FLAG,) if is_before(0, 11, 1) else (VJP_FLAG, config.custom_jvp3)
+CUSTOM_FLAGS = (config.custom_vjp3,) if is_before(0, 11, 1) else (config.custom_vjp3, config.custom_jvp3)
 HiRoot = None if is_before(0, 11, 2) else solves.CustomRoot
 _INLINE = (True,) if is_before(0, 11) else (True, jax.Inline.JAX_EARLY, jax.Inline.JAX_LATE)
-INLINE_AT_ONCE: Any = True if is_before(0, 11) else jax.Inline.JAX_EARLY
-
-# Every public transformation looks one of these up at each call, and gives it the function first.
-DIFFERENTIATIONS = ((ad, "linearize"), (ad, "jvp"))
-BATCHING = (batching, "batch")
-# A trace calls this for each value that it did not make.
-CONSTANTS = (partial_eval.DynamicJaxprTrace, "new_const")
-# And these for each call of a function with a custom derivative.
-CUSTOM_JVP_CALLS = (partial_eval.DynamicJaxprTrace, "process_custom_jvp_call")
-CUSTOM_VJP_CALLS = (partial_eval.DynamicJaxprTrace, "process_custom_vjp_call")
-KEEPING_RULE_TRACES = (partial_eval, "_memoize")  # And they call this for the function that traces a rule.
-# A linear solve that is not symmetric calls this to transpose the user's operator.
-TRANSPOSED_OPERATOR = (solves, "_transpose_one_output")
-HIJAX_VJP_CALLS = (HiVjpFunction, "__call__")
-# Partial evaluation calls this for each equation that it leaves for later.
-LATER_EQUATIONS = (partial_eval, "new_eqn_recipe")
-# And these for each custom call.
-SPLITTING_CUSTOM_CALLS = tuple((partial_eval.JaxprTrace, name) for _, name in (CUSTOM_JVP_CALLS, CUSTOM_VJP_CALLS))
-# JAX's caches of traces. Each takes the traced function first, and keeps its entries for as long as that lives.
-TRACE_CACHES = ((partial_eval, "trace_to_jaxpr"), (pjit, "_infer_params_cached"), (ad_checkpoint, "_trace_to_jaxpr"))
 _jit_cache: Any = pjit._infer_params_cached
 # Traces of some classes have no parent, so this is read with a default. Here a rename fails.
 _PARENT = inspect.getattr_static(partial_eval.DynamicJaxprTrace, "parent_trace").__name__
@@ -174,23 +152,51 @@ def is_inline(params: dict[str, Any]) -> bool:
     return params["inline"] in _INLINE
 
 
-def is_old_root(body: Jaxpr) -> bool:
+def is_old_root(function: DebugInfo) -> bool:
     """Whether this is the function that `lax.custom_root` gives a `custom_jvp` in 0.10."""
     if HiRoot is not None:
         return False
     code = code_of(solves._custom_root)
-    return opened(body).debug_info.func_src_info.endswith(f" at {code.co_filename}:{code.co_firstlineno}")
+    return function.func_src_info.endswith(f" at {code.co_filename}:{code.co_firstlineno}")
+
+
+def flat_tree(tree: Any) -> Any:
+    """A pytree in the flat form that JAX's transformations pass around. Iterating gives its leaves."""
+    return ad.ft.flatten(tree)
+
+
+def pytree_functions() -> dict[type, tuple[Any, Any]]:
+    """By class: the functions that flatten and unflatten it. Only the garbage collector can ask the registry for them."""
+    held = gc.get_referents(jax.tree_util.default_registry)  # For each class: itself twice, and then the two.
+    starts = (index for index, each in enumerate(held[:-3]) if isinstance(each, type) and held[index + 1] is each)
+    return {held[index]: (held[index + 2], held[index + 3]) for index in starts}
+
+
+def emptied(flat: Any) -> Any:
+    """A flat tree without its leaves. Its `update` takes new ones."""
+    return flat.map(lambda _: None)
+
+
+def dead_code_removed(jaxpr: OpenJaxpr) -> OpenJaxpr:
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+# Name stacks.
+
+
+def scope_entry(name: str) -> Any:
+    """What `jax.named_scope` adds to a name stack."""
+    return Scope(name)
+
+
+def is_same_stack(one: tuple[Any, ...], other: tuple[Any, ...]) -> bool:
+    """Two calls of one scope have equal entries, but not the same one."""
+    return one is other or (len(one) == len(other) and all(map(operator.is_, one, other)))
 
 
 def is_transform(entry: object) -> bool:
     """Whether a name stack's entry is a transformation, such as `jvp`, and not a scope."""
     return isinstance(entry, Transform)
-
-
-def extend_lowering(primitive: Any, rule: Callable[..., Any]) -> None:
-    """Lowers a primitive by `rule`, which takes JAX's own rule first."""
-    entry = mlir._lowerings[primitive]
-    mlir._lowerings[primitive] = dataclasses.replace(entry, rule=functools.partial(rule, entry.rule))
 
 
 # Types.
@@ -237,6 +243,11 @@ def zeros(aval: Any) -> Any:
         if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
             return placed_like(jax.numpy.zeros(aval.shape, aval.dtype), aval)
         return ad_util.zeros_like_aval(aval)
+
+
+def on_abstract_mesh(mesh: Any) -> contextlib.AbstractContextManager[object]:
+    is_set = jax.sharding.get_abstract_mesh() == mesh
+    return contextlib.nullcontext() if is_set else jax.sharding.use_abstract_mesh(mesh)
 
 
 def _on_mesh_of(aval: Any) -> contextlib.AbstractContextManager[object]:
@@ -314,94 +325,60 @@ def is_staging() -> bool:
     return isinstance(core.trace_ctx.trace, partial_eval.DynamicJaxprTrace)
 
 
-def is_differentiation(trace: object) -> bool:
-    return isinstance(trace, JVPTrace | LinearizeTrace)
-
-
-def staging_traces_and_differentiations(innermost: object = None) -> list[Any]:
-    """The running traces of these two kinds, innermost first."""
-    return [
-        each
-        for each in _traces(innermost)
-        if isinstance(each, JVPTrace | LinearizeTrace | partial_eval.DynamicJaxprTrace)
-    ]
-
-
 def derivative_order() -> int:
     """How many differentiations are running."""
-    return sum(map(is_differentiation, _traces()))
+    return sum(isinstance(trace, JVPTrace | LinearizeTrace) for trace in _traces())
 
 
 def is_differentiating() -> bool:
     return derivative_order() > 0
 
 
-def is_in_custom_call(trace: Any) -> bool:
-    """Whether a trace is that of a custom function or its rule, which JAX starts with no other around it."""
-    return trace.parent_trace is None
-
-
-def is_linearized(value: object) -> bool:
-    return isinstance(value, LinearizeTracer)
-
-
-def staged_if_batched(value: Any) -> Any:
-    """An array that a `vmap` maps, as a variable of the running staging trace. Any other value as it is."""
-    if not (isinstance(value, batching.BatchTracer) and isinstance(value.aval, core.ShapedArray)):
-        return value
-    return core.trace_ctx.trace.to_jaxpr_tracer(value, source_info.current())
-
-
-def _is_discrete(aval: Any) -> bool:
-    return isinstance(aval, core.ShapedArray) and not dtypes.issubdtype(aval.dtype, jax.numpy.inexact)
-
-
-def may_have_tangents(values: Sequence[Any], outside: Sequence[object]) -> bool:
-    """Whether some values come from one that is differentiated, or from an argument of a jaxpr, which may be.
-
-    `outside` has the traces around the differentiation, whose values are constants to it.
-    """
-    queue, seen = list(values), set()
-    while queue:
-        value = queue.pop()
-        if id(value) in seen or not isinstance(value, core.Tracer) or value._trace in outside:
-            continue
-        seen.add(id(value))
-        if isinstance(value, batching.BatchTracer):
-            queue.append(value.val)
-        elif not isinstance(value, partial_eval.DynamicJaxprTracer):
-            return True
-        elif isinstance(value.val, Literal) or _is_discrete(value.aval):
-            continue
-        elif value.parent is not None:
-            queue += [] if value.parent.primitive is ad_util.stop_gradient_p else value.parent.in_tracers
-        elif value.val in value._trace.frame.constvar_to_val:
-            queue.append(value._trace.frame.constvar_to_val[value.val])
-        else:
-            return True
-    return False
-
-
 def is_staging_tracer(value: object) -> bool:
     return isinstance(value, partial_eval.DynamicJaxprTracer)
 
 
-def is_made_by_running_trace(value: object) -> bool:
-    return isinstance(value, core.Tracer) and value._trace is core.trace_ctx.trace
+def stand_in(aval: Any) -> Any:
+    """A tracer that belongs to no jaxpr."""
+    return partial_eval.DynamicJaxprTrace(None).var_to_tracer(Var(aval), source_info.current())
 
 
-def trace_of(tracer: Any) -> object:
-    return tracer._trace
+def is_literal(value: Any) -> bool:
+    """Whether a value is a scalar that a jaxpr spells out, and so has no variable."""
+    return isinstance(value.val, Literal) if is_staging_tracer(value) else core.is_literalable(value)
 
 
-def atom_of(tracer: Any) -> Atom:
-    """The variable or literal that a staging tracer is in its jaxpr."""
-    return tracer.val
+def is_computed(tracer: Any) -> bool:
+    """Whether a primitive's result has an equation. JAX folds some operations on constants."""
+    return not is_staging_tracer(tracer) or tracer.parent is not None
 
 
-def tracer_for(variable: Var, trace: Any = None) -> Any:
-    """A tracer for one of a running trace's variables. Without a trace, a stand-in that belongs to no jaxpr."""
-    return (trace or partial_eval.DynamicJaxprTrace(None)).var_to_tracer(variable, source_info.current())
+def scopes_of_equation(value: Any) -> tuple[Any, ...]:
+    """The name stack of the equation that computed a value, if the running trace has staged that."""
+    if not is_staged_by(value, core.trace_ctx.trace) or value.parent is None:
+        return ()
+    return value.parent.source_info.name_stack.stack
+
+
+def jvp_primal(value: Any) -> Any:
+    while isinstance(value, JVPTracer):
+        value = value.primal
+    return value
+
+
+def is_staged_by(value: object, trace: object) -> bool:
+    return isinstance(value, partial_eval.DynamicJaxprTracer) and value._trace is trace
+
+
+def is_known_under(value: Any, trace: object) -> bool:
+    """Whether a value is concrete, or belongs to a trace or to one below that."""
+    return not isinstance(value, core.Tracer) or any(value._trace is each for each in _traces(trace))
+
+
+def foreign_traces(outermost: object) -> list[Any]:
+    """The running traces above `outermost` that are neither JAX's own transformations nor jaxtap's."""
+    above = itertools.takewhile(lambda trace: trace is not outermost, _traces())
+    return [trace for trace in above if not type(trace).__module__.startswith(("jax._src.", "jaxtap."))]
 
 
 def lowered(value: Any) -> Any:
@@ -425,23 +402,6 @@ def escaped_constants() -> list[Any]:
     return list(filter(has_escaped, list(trace.frame.constvar_to_val.values()))) if trace is not None else []
 
 
-def is_hoisting() -> bool:
-    """Whether the running partial evaluation moves invariants out of a scan, and does not split off tangents.
-
-    A primitive's rule gets the same arguments in both cases. Only the caller differs.
-    """
-    hoisting, linearizing = (
-        (code_of(_scan_known_hoisting), code_of(_scan_partial_eval_custom)),
-        code_of(linearize_from_jvp),
-    )
-    frame = sys._getframe()
-    while frame is not None and frame.f_code is not linearizing:
-        if frame.f_code is hoisting[0] or frame.f_code is hoisting[1]:
-            return True
-        frame = frame.f_back
-    return False
-
-
 class _ReadOnce(list[Any]):
     def __iter__(self) -> Iterator[Any]:
         items, self[:] = self[:], []
@@ -453,21 +413,18 @@ def is_unknown(value: object, trace: object) -> bool:
     return isinstance(value, partial_eval.JaxprTracer) and value._trace is trace and not value.is_known()
 
 
-def producer_of(unknown: Any) -> object:
-    """The primitive whose result an unknown value is, if any."""
-    return unknown.recipe.primitive if isinstance(unknown.recipe, partial_eval.JaxprEqnRecipe) else None
+def producer_of(unknown: Any) -> tuple[object, dict[str, Any]]:
+    """The primitive whose result an unknown value is, if any, and its parameters."""
+    recipe = unknown.recipe
+    return (recipe.primitive, recipe.params) if isinstance(recipe, partial_eval.JaxprEqnRecipe) else (None, {})
 
 
 def keep_for_its_effect(trace: Any, operands: Sequence[Any], recipe: Any) -> None:
     """Makes a partial evaluation keep an equation whose results nothing uses."""
-    release_effects_after_use(trace)
-    trace.effect_handles.append(partial_eval.EffectHandle(list(operands), recipe))
-
-
-def release_effects_after_use(trace: Any) -> None:
-    """A partial evaluation holds on to the operands of effects, and `jax.checking_leaks` takes that for a leak."""
+    # It holds on to the operands of effects, and `jax.checking_leaks` would take that for a leak.
     if config.check_tracer_leaks.value and type(trace.effect_handles) is list:
         trace.effect_handles = _ReadOnce(trace.effect_handles)
+    trace.effect_handles.append(partial_eval.EffectHandle(list(operands), recipe))
 
 
 # Tracebacks.
@@ -482,7 +439,3 @@ def own_tracebacks() -> Iterator[None]:
         yield
     finally:
         state.context = previous
-
-
-def current_traceback() -> Any:
-    return source_info.current().traceback

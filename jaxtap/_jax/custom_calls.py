@@ -5,14 +5,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax.extend import linear_util
 
-from jaxtap._jax.compat import CUSTOM_FLAGS, VJP_FLAG, HiCustomVjp, HiVjpFunction, is_before
+from jaxtap._jax.compat import CUSTOM_FLAGS, HiCustomVjp, is_before
 
 _HAS_LOGS = not is_before(0, 11, 1)  # Whether a backward rule may return them beside its cotangents.
 
@@ -33,6 +32,21 @@ def hijax_consts(primitive: Any) -> int:
 def replace_subfun(subfun: Any, fn: Callable[..., Any]) -> Any:
     """`fn` in the form in which a custom derivative's `bind` takes `subfun`."""
     return linear_util.wrap_init(fn, debug_info=subfun.debug_info.with_unknown_names())
+
+
+def wrap_subfun(subfun: Any, around: Callable[..., Any]) -> Any:
+    """A `subfun` that runs `around(original, *args)`. JAX can still reset what the original stores, to run it again."""
+    return linear_util.transformation2(around)(subfun).with_unknown_names()
+
+
+def map_results(fn: Callable[[Sequence[Any]], list[Any]], result: Any, *, is_backward: bool) -> Any:
+    """What a flat rule returns, with `fn` applied to the list of its values."""
+    if is_backward and _HAS_LOGS:
+        cotangents, logs = result
+        logged, structure = jax.tree.flatten(logs)
+        values = fn([*cotangents, *logged])
+        return values[: len(cotangents)], structure.unflatten(values[len(cotangents) :])
+    return fn(result)
 
 
 def append_cotangents(result: Any, more: list[Any]) -> Any:
@@ -65,57 +79,17 @@ def hijax_backward(primitive: Any, residuals: Any, cotangents: Any) -> tuple[Any
 
 
 @contextlib.contextmanager
-def _setting(flags: Sequence[Any], value: bool) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for flag in flags:
-            stack.enter_context(flag(value))
-        yield
-
-
-@contextlib.contextmanager
 def classic_custom_calls() -> Iterator[None]:
     """Makes `custom_jvp` and `custom_vjp` bind their own primitives, whatever JAX's flags say.
 
     jaxtap's own rules need that, since in 0.10 the hijax form of `custom_vjp` lacks symbolic zeros within a `remat`.
     """
-    with _setting(CUSTOM_FLAGS, False):
+    with contextlib.ExitStack() as stack:
+        for flag in CUSTOM_FLAGS:
+            stack.enter_context(flag(False))
         yield
-
-
-_CALL_JVP, _CALL_VJP = jax.custom_jvp.__call__, jax.custom_vjp.__call__
 
 
 def batches_generically(primitive: Any) -> bool:
     """Whether the hijax form of a custom function has `generic_batching`."""
     return not is_before(0, 12) and type(primitive) is HiCustomVjp and primitive.generic_batching
-
-
-def has_classic_form(custom: Any) -> bool:
-    """Whether a `custom_jvp` or `custom_vjp` function uses nothing that only hijax has."""
-    if is_before(0, 12) or isinstance(custom, jax.custom_jvp):
-        return True
-    return not (vars(custom)["remat_rules"] or vars(custom)["generic_batching"])
-
-
-def call_as_classic(custom: Any, *args: Any, **kwargs: Any) -> Any:
-    """Calls a copy of a custom function, which it may change, as if the hijax flags were off for that call alone."""
-    flags = [flag for flag in CUSTOM_FLAGS if flag.value]
-    if isinstance(custom, HiVjpFunction):  # 0.10
-        with classic_custom_calls():
-            made, custom = custom, jax.custom_vjp(custom.f, tuple(sorted(custom.static_argnums)))
-        custom.defvjp(made.fwd, made.bwd, symbolic_zeros=made.symz)
-    call: Any = _CALL_JVP if isinstance(custom, jax.custom_jvp) else _CALL_VJP
-    if not flags:
-        return call(custom, *args, **kwargs)
-    function = custom.fun
-
-    @functools.wraps(function)
-    def with_flags(*args: Any, **kwargs: Any) -> Any:
-        with _setting(flags, True):
-            return function(*args, **kwargs)
-
-    custom.fun = with_flags
-    if call is _CALL_VJP and VJP_FLAG in flags and custom.optimize_remat:
-        custom.optimize_remat = False  # Its classic form has no second derivative, and the other has.
-    with classic_custom_calls():
-        return call(custom, *args, **kwargs)

@@ -6,14 +6,15 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FrameType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn
+from jax.extend.core import DebugInfo, JaxprEqn, Primitive
 
 from jaxtap._jax.compat import API_BOUNDARY, Jaxpr, code_of, opened
 
@@ -33,24 +34,45 @@ _NUMERICS = _sources("numpy", "scipy", "random", "third_party", "nn")
 _CALLED_BY_NAME = _NUMERICS + _sources("ops", "image", "cudnn")
 _FUNCTIONS = _CALLED_BY_NAME + _sources("lax")
 
-source_info_util.register_exclusion(os.path.join(os.path.dirname(os.path.dirname(__file__)), ""))
+_JAXTAP_SOURCE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_CURRENT_SOURCE = code_of(source_info_util.current)
+
+source_info_util.register_exclusion(_JAXTAP_SOURCE)
 
 
-def callers(eqn: JaxprEqn) -> list[CodeType]:
+class LiveOperation(NamedTuple):
+    """A primitive as Python binds it. It has those of an equation's attributes that need no jaxpr."""
+
+    primitive: Primitive
+    params: dict[str, Any]
+    source_info: source_info_util.SourceInfo
+
+
+Operation: TypeAlias = JaxprEqn | LiveOperation
+
+
+def callers(operation: Operation) -> list[CodeType]:
     """The functions that were running when an equation was traced, innermost first, up to its jaxpr's own."""
-    traceback = eqn.source_info.traceback
-    return traceback.raw_frames()[0] if traceback is not None else []
+    traceback = operation.source_info.traceback
+    codes = [] if traceback is None else traceback.raw_frames()[0]
+    return list(itertools.dropwhile(_is_passing_through, codes))
 
 
-def frames(eqn: JaxprEqn) -> list[tuple[CodeType, int]]:
+def frames(operation: Operation) -> list[tuple[CodeType, int]]:
     """Each of `callers`, with the offset of the instruction that it was running."""
-    traceback = eqn.source_info.traceback
-    return list(zip(*traceback.raw_frames(), strict=True)) if traceback is not None else []
+    traceback = operation.source_info.traceback
+    pairs = [] if traceback is None else zip(*traceback.raw_frames(), strict=True)
+    return list(itertools.dropwhile(lambda pair: _is_passing_through(pair[0]), pairs))
 
 
-def jax_callers(eqn: JaxprEqn) -> Iterator[CodeType]:
+def _is_passing_through(code: CodeType) -> bool:
+    """A traceback that jaxtap's trace took begins with the frames from `bind` to that trace."""
+    return code.co_filename.startswith(_JAXTAP_SOURCE) or code is _CURRENT_SOURCE
+
+
+def jax_callers(operation: Operation) -> Iterator[CodeType]:
     """The callers of an equation inside JAX, up to the first one outside."""
-    for code in callers(eqn):
+    for code in callers(operation):
         if not code.co_filename.startswith(_JAX_SOURCE):
             return
         yield code
@@ -60,9 +82,9 @@ def is_numerics(code: CodeType) -> bool:
     return code.co_filename.startswith(_NUMERICS)
 
 
-def is_from_numerics(eqn: JaxprEqn) -> bool:
+def is_from_numerics(operation: Operation) -> bool:
     """Whether `jax.numpy`, `jax.scipy` or `jax.random` made an equation."""
-    return any(map(is_numerics, jax_callers(eqn)))
+    return any(map(is_numerics, jax_callers(operation)))
 
 
 def is_internal_call(code: CodeType, caller: FrameType | None) -> bool:
@@ -76,7 +98,11 @@ def is_internal_call(code: CodeType, caller: FrameType | None) -> bool:
 
 def is_jax_function(jaxpr: Jaxpr) -> bool:
     """Whether a jaxpr is the body of one of JAX's own functions, such as `jnp.where` or `jax.nn.relu`."""
-    file = opened(jaxpr).debug_info.func_src_info.partition(" at ")[2]
+    return describes_jax_function(opened(jaxpr).debug_info)
+
+
+def describes_jax_function(function: DebugInfo) -> bool:
+    file = function.func_src_info.partition(" at ")[2]
     # The rest of JAX, such as `custom_gradient`, wraps the user's code.
     return file.startswith(_FUNCTIONS) and not file.startswith(_CONTROL_FLOW)
 
@@ -104,12 +130,7 @@ def is_all_jax(fn: Any, outer: tuple[Any, ...] = ()) -> bool:
     return fn.__code__.co_filename.startswith(_JAX_SOURCE) and is_all_jax(held, (*outer, fn))
 
 
-def is_defjvps_rule(rule: Any) -> bool:
-    """Whether a custom call's rule is JAX's wrapper around those of `defjvps`, which may be anyone's."""
-    return f" at {code_of(jax.custom_jvp.defjvps).co_filename}:" in rule.debug_info.func_src_info
-
-
-def is_within(fn: Callable[..., Any], eqn: JaxprEqn) -> bool:
+def is_within(fn: Callable[..., Any], operation: Operation) -> bool:
     """Whether one of JAX's functions made an equation."""
     code = code_of(fn)
-    return any(caller is code for caller in jax_callers(eqn))
+    return any(caller is code for caller in jax_callers(operation))

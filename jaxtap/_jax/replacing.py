@@ -33,6 +33,10 @@ class Replacements(contextlib.ExitStack):
         self.callback(self._restore, owner, name, value, vars(owner).get(name, _ABSENT))
         setattr(owner, name, value)
 
+    def replace_item(self, table: dict[Any, Any], key: Any, value: Any) -> None:
+        self.callback(table.__setitem__, key, table[key])
+        table[key] = value
+
     @staticmethod
     def _restore(owner: Any, name: str, value: Any, original: Any) -> None:
         if vars(owner).get(name) is not value:  # Someone has replaced it since; ours passes calls through.

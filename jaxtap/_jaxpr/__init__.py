@@ -1,4 +1,3 @@
-"""The interpreter. Importing the package registers its rules."""
+"""Reads jaxprs and writes them again. Importing the package registers the interpreter's rules."""
 
-from jaxtap._jaxpr import effect_rules as effect_rules
 from jaxtap._jaxpr import rules as rules

@@ -18,10 +18,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, Primitive, primitives
+from jax.extend.core import DebugInfo, JaxprEqn, Primitive, primitives
 
 from jaxtap._jax import compat, custom_calls, origins
 from jaxtap._jax.compat import Jaxpr
+from jaxtap._jax.origins import Operation
 
 
 class Kind(enum.StrEnum):
@@ -88,7 +89,7 @@ class Construct:
     is_inline: bool = False  # A `jit` for which other releases of JAX leave no equation.
     is_if_else: bool = False  # `lax.cond` stores its branches in the opposite order of their tracing.
     has_user_rules: bool = False
-    may_close_over: bool = False  # Whether its rules could read values that are not its operands.
+    is_jax_function: bool = False  # Whether it calls one of JAX's own functions, which is one operation to the user.
     expands_later: bool = False  # An opaque one in whose place a transformation runs other code of the user's.
     solver: Solver | None = None
     mapped: Mapped | None = None
@@ -100,11 +101,6 @@ class Construct:
         """Whether a `vmap` has given a `while` loop one predicate for each lane."""
         return self.kind is Kind.WHILE and getattr(compat.opened(self.bodies[1]).outvars[0].aval, "ndim", 0) > 0
 
-    @property
-    def is_jax_function(self) -> bool:
-        """Whether it calls one of JAX's own functions, which is one operation to the user."""
-        return (self.classic_kind or self.kind) in (Kind.JIT, Kind.CUSTOM) and origins.is_jax_function(self.bodies[0])
-
     def in_call_order(self) -> list[tuple[int, Jaxpr]]:
         """The bodies with their indices, as the user's code traced them."""
         bodies = list(enumerate(self.bodies))
@@ -113,7 +109,9 @@ class Construct:
 
 def _jit(params: dict[str, Any]) -> Construct:
     name, donated = params["name"].lstrip("_"), params["donated_invars"]
-    return Construct(Kind.JIT, name, (params["jaxpr"],), donated=donated, is_inline=compat.is_inline(params))
+    body, is_inline = params["jaxpr"], compat.is_inline(params)
+    is_jax = origins.is_jax_function(body)
+    return Construct(Kind.JIT, name, (body,), donated=donated, is_inline=is_inline, is_jax_function=is_jax)
 
 
 def _call(params: dict[str, Any]) -> Construct:
@@ -128,20 +126,23 @@ def _function_name(body: Jaxpr) -> str:
     return compat.opened(body).debug_info.func_name.lstrip("_")
 
 
-def _custom(params: dict[str, Any], rule: Any) -> Construct:
+def _custom(params: dict[str, Any], rule_name: str) -> Construct:
+    if "subfuns" in params:  # Python is binding it, so its function and its rules are yet to be traced.
+        function, *_, rule = params["subfuns"]
+        construct = _custom_function(function.debug_info, rule)
+        return dataclasses.replace(construct, expands_later=compat.is_old_root(function.debug_info))
     body = params["call_jaxpr"]
+    function = compat.opened(body).debug_info
+    solver = Solver(body, tuple(range(len(compat.opened(body).invars)))) if compat.is_old_root(function) else None
+    construct = _custom_function(function, params[rule_name])
+    return dataclasses.replace(construct, bodies=(body,), consts=params["num_consts"], solver=solver)
+
+
+def _custom_function(function: DebugInfo, rule: Any) -> Construct:
+    is_jax = origins.describes_jax_function(function)
     # A user may also give rules to one of JAX's functions, such as `jnp.round`.
-    is_jax = origins.is_jax_function(body) and origins.is_jax_rule(rule)
-    solver = Solver(body, tuple(range(len(compat.opened(body).invars)))) if compat.is_old_root(body) else None
-    return Construct(
-        Kind.CUSTOM,
-        _function_name(body),
-        (body,),
-        consts=params["num_consts"],
-        has_user_rules=not is_jax,
-        may_close_over=not is_jax or origins.is_defjvps_rule(rule),
-        solver=solver,
-    )
+    has_user_rules = not (is_jax and origins.is_jax_rule(rule))
+    return Construct(Kind.CUSTOM, function.func_name.lstrip("_"), has_user_rules=has_user_rules, is_jax_function=is_jax)
 
 
 def _cond(params: dict[str, Any]) -> Construct:
@@ -220,7 +221,7 @@ def _hijax(params: dict[str, Any]) -> Construct:
             bodies,
             consts=custom_calls.hijax_consts(primitive),
             has_user_rules=not is_jax,
-            may_close_over=not is_jax,
+            is_jax_function=origins.is_jax_function(bodies[0]),
             classic_kind=Kind.CUSTOM,
         )
     return Construct(Kind.OPAQUE if bodies else Kind.PLAIN, compat.hijax_p.name, bodies)
@@ -231,8 +232,8 @@ CONSTRUCTS: dict[Primitive, Callable[[dict[str, Any]], Construct]] = {
     primitives.closed_call_p: _call,
     compat.forward_rule_p: _forward_rule,
     primitives.remat_p: _remat,
-    primitives.custom_jvp_call_p: lambda params: _custom(params, params["jvp_jaxpr_fun"]),
-    primitives.custom_vjp_call_p: lambda params: _custom(params, params["bwd"]),
+    primitives.custom_jvp_call_p: lambda params: _custom(params, "jvp_jaxpr_fun"),
+    primitives.custom_vjp_call_p: lambda params: _custom(params, "bwd"),
     primitives.cond_p: _cond,
     primitives.scan_p: _scan,
     primitives.while_p: _while,
@@ -258,7 +259,7 @@ def _jaxprs_in(values: Iterable[Any]) -> tuple[Jaxpr, ...]:
     return found
 
 
-def construct_of(eqn: JaxprEqn) -> Construct:
+def construct_of(eqn: Operation) -> Construct:
     if describe := CONSTRUCTS.get(eqn.primitive):
         return describe(eqn.params)
     bodies = _jaxprs_in(eqn.params.values())
@@ -270,10 +271,10 @@ def kind_of(eqn: JaxprEqn) -> Kind | None:
     return construct_of(eqn).kind if eqn.primitive in CONSTRUCTS else None
 
 
-def constants_within(eqn: JaxprEqn) -> Iterator[Any]:
-    """The concrete arrays that the bodies of an equation hold, at any depth."""
-    bodies = list(construct_of(eqn).bodies)
-    bodies += [inner for body in bodies for _, construct in equations_within(body) for inner in construct.bodies]
+def constants_in(construct: Construct) -> Iterator[Any]:
+    """The concrete arrays that the bodies of a construct hold, at any depth."""
+    bodies = list(construct.bodies)
+    bodies += [inner for body in bodies for _, within in equations_within(body) for inner in within.bodies]
     return (const for body in bodies for const in compat.consts_of(body))
 
 

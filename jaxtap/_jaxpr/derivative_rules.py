@@ -4,10 +4,10 @@ A rule is traced long after the call, so it cannot close over anything from arou
 are made operands of the call.
 """
 
-import functools
+import contextvars
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -17,21 +17,36 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from jaxtap._jax import custom_calls
+from jaxtap._jax.origins import Operation
 from jaxtap._jaxpr.constructs import construct_of
 from jaxtap._jaxpr.interpreter import Staged, bind, replaced, stage
 from jaxtap._jaxpr.primitives import CUSTOM_JVP
 
-# Takes a rule that has its arguments bound, and the extra operands. Returns what the rule does.
-Wrapper = Callable[[Callable[[], Any], Sequence[Any]], Any]
+
+class RunRule(Protocol):
+    def __call__(
+        self, rule: Callable[..., Any], args: Sequence[Any], extras: Sequence[Any], *, is_backward: bool
+    ) -> Any:
+        """Returns what `rule(*args)` does. `extras` are the values of the extra operands."""
 
 
-def is_jvp_call(eqn: JaxprEqn) -> bool:
+_is_comparing = contextvars.ContextVar("is_comparing", default=False)
+
+
+class UserRuleError(Exception):
+    """A derivative that is traced only to be compared has reached a rule of the user's, which must not run for that."""
+
+
+def is_jvp_call(eqn: Operation) -> bool:
     """Whether a custom call has a `custom_jvp` rule, and not those of a `custom_vjp`."""
     return eqn.primitive is CUSTOM_JVP
 
 
-def stage_derivative(eqn: JaxprEqn, around_rules: Callable[[], AbstractContextManager[object]] = nullcontext) -> Staged:
-    """Traces the rules of a custom call, as for a derivative with respect to all its operands."""
+def stage_derivative(eqn: JaxprEqn) -> Staged:
+    """Traces the rules of a custom call, as for a derivative with respect to all its operands.
+
+    Raises `UserRuleError` rather than run a rule that `wrap_rules` has wrapped.
+    """
     consts = construct_of(eqn).consts
     moving = [index for index, atom in enumerate(eqn.invars) if index >= consts and _has_tangent(atom.aval)]
     results = [index for index, var in enumerate(eqn.outvars) if _has_tangent(var.aval)]
@@ -40,8 +55,7 @@ def stage_derivative(eqn: JaxprEqn, around_rules: Callable[[], AbstractContextMa
         primals, seeds = args[: len(eqn.invars)], list(args[len(eqn.invars) :])
 
         def call(*values: Any) -> tuple[list[Any], list[Any]]:
-            with around_rules():
-                outputs = bind(eqn, replaced(primals, moving, values))
+            outputs = bind(eqn, replaced(primals, moving, values))
             return [outputs[index] for index in results], outputs
 
         if is_jvp_call(eqn):
@@ -51,7 +65,12 @@ def stage_derivative(eqn: JaxprEqn, around_rules: Callable[[], AbstractContextMa
 
     tangents = [eqn.invars[index].aval.to_tangent_aval() for index in moving]
     cotangents = [eqn.outvars[index].aval.to_ct_aval() for index in results]
-    return stage(derivative, [*(atom.aval for atom in eqn.invars), *(tangents if is_jvp_call(eqn) else cotangents)])
+    seeds = tangents if is_jvp_call(eqn) else cotangents
+    token = _is_comparing.set(True)
+    try:
+        return stage(derivative, [*(atom.aval for atom in eqn.invars), *seeds])
+    finally:
+        _is_comparing.reset(token)
 
 
 def _has_tangent(aval: Any) -> bool:
@@ -63,55 +82,42 @@ def held_constant(values: Sequence[Any]) -> list[Any]:
     return [jax.lax.stop_gradient(each) if isinstance(jax.typeof(each), ShapedArray) else each for each in values]
 
 
-def following(extras: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
-    """`extras`, with tangents only if one of `operands` has. So they never make a rule run that would not have."""
-
-    @jax.custom_jvp
-    def follow(extras: list[Any], operands: list[Any]) -> list[Any]:
-        return extras
-
-    def jvp(primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-        if any(type(tangent) is not SymbolicZero for tangent in tangents[1]):
-            return primals[0], tangents[0]
-        return follow(*primals), [SymbolicZero(jax.typeof(extra).to_tangent_aval()) for extra in primals[0]]
-
-    follow.defjvp(jvp, symbolic_zeros=True)
-    return follow(list(extras), list(operands)) if extras else []
-
-
-def wrap_rules(params: dict[str, Any], count: int, extras: Sequence[Any], wrapper: Wrapper) -> dict[str, Any]:
+def wrap_rules(params: dict[str, Any], count: int, extras: Sequence[Any], run_rule: RunRule) -> dict[str, Any]:
     """The `bind` parameters for a call that takes `extras` after its `count` operands."""
-    function, *rules = params["subfuns"]
     added, extra_avals = len(extras), [jax.typeof(extra) for extra in extras]
+    own_out_trees = params.get("out_trees")
 
-    def run(rule: Any, args: Sequence[Any], values: Sequence[Any]) -> Any:
-        return wrapper(functools.partial(rule.call_wrapped, *args), values)
+    def run(rule: Callable[..., Any], args: Sequence[Any], values: Sequence[Any], *, is_backward: bool = False) -> Any:
+        if _is_comparing.get():
+            raise UserRuleError
+        return run_rule(rule, args, values, is_backward=is_backward)
 
-    def jvp(*args: Any) -> Any:
+    def function(original: Callable[..., Any], *args: Any) -> Any:
+        return original(*args[:count])
+
+    def jvp(rule: Callable[..., Any], *args: Any) -> Any:
         primals, tangents = args[: count + added], args[count + added :]
-        return run(rules[0], [*primals[:count], *tangents[:count]], primals[count:])
+        return run(rule, [*primals[:count], *tangents[:count]], primals[count:])
 
-    def forward(*args: Any) -> Any:  # Each operand comes with a flag.
-        return run(rules[0], args[: 2 * count], args[2 * count :: 2])
+    def forward(rule: Callable[..., Any], *args: Any) -> Any:  # Each operand comes with a flag.
+        return run(rule, args[: 2 * count], args[2 * count :: 2])
 
     def out_trees() -> Any:
         """The extras join the residuals, as operands that are passed on."""
-        results, residuals, passed_on = params["out_trees"]()
+        assert own_out_trees is not None
+        results, residuals, passed_on = own_out_trees()
         residuals = jax.tree_util.treedef_tuple([residuals, jax.tree.structure([0] * added)])
         return results, residuals, [*passed_on, *range(count, count + added)]
 
-    def backward(*args: Any) -> Any:
-        saved = params["out_trees"]()[1].num_leaves
-        result = run(rules[1], [*args[:saved], *args[saved + added :]], args[saved : saved + added])
+    def backward(rule: Callable[..., Any], *args: Any) -> Any:
+        saved = out_trees()[1].num_leaves - added
+        result = run(rule, [*args[:saved], *args[saved + added :]], args[saved : saved + added], is_backward=True)
         return custom_calls.append_cotangents(result, [ad.Zero(aval.to_tangent_aval()) for aval in extra_avals])
 
-    primal = custom_calls.replace_subfun(function, lambda *args: function.call_wrapped(*args[:count]))
-    if len(rules) == 1:
-        return params | {"subfuns": (primal, custom_calls.replace_subfun(rules[0], jvp))}
-    return params | {
-        "subfuns": (primal, *map(custom_calls.replace_subfun, rules, (forward, backward))),
-        "out_trees": out_trees,
-    }
+    if own_out_trees is None:
+        return params | {"subfuns": tuple(map(custom_calls.wrap_subfun, params["subfuns"], (function, jvp)))}
+    subfuns = tuple(map(custom_calls.wrap_subfun, params["subfuns"], (function, forward, backward)))
+    return params | {"subfuns": subfuns, "out_trees": out_trees}
 
 
 def call_with_derivative(staged: Staged, args: Sequence[Any], differentiate: Callable[..., Any]) -> list[Any]:

@@ -19,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Atom, OpenJaxpr
-from jaxtap._jaxpr.constructs import Kind, constants_within, construct_of
+from jaxtap._jaxpr.constructs import Kind, constants_in, construct_of
 from jaxtap._jaxpr.fingerprints import equation_key
 from jaxtap._jaxpr.interpreter import Environment, Frame, Interpreter, Staged, Value, bind, last_uses
 
@@ -65,8 +65,9 @@ class _FirstSeen:
         key = order, equation_key(eqn, order)
         with self._lock:
             if key not in self._entries:
-                self._entries[key] = _runner(eqn), sum(getattr(each, "nbytes", 0) for each in constants_within(eqn))
-                self._bytes += self._entries[key][1]
+                size = sum(getattr(each, "nbytes", 0) for each in constants_in(construct_of(eqn)))
+                self._entries[key] = _runner(eqn), size
+                self._bytes += size
             self._entries.move_to_end(key)
             while len(self._entries) > 1 and (len(self._entries) > _MOST_EQUATIONS or self._bytes > _MOST_BYTES):
                 self._bytes -= self._entries.popitem(last=False)[1][1]

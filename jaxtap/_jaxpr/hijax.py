@@ -1,7 +1,7 @@
 """Turns the hijax forms of `remat`, `checkpoint_name` and custom derivatives into their classic primitives.
 
 With `jax_remat3`, `jax_custom_jvp3` or `jax_custom_vjp3`, JAX binds one primitive with an object that has the body
-and the rules. The annotator replaces each such equation that holds a site, so the later passes never meet one.
+and the rules. The marker replaces each such equation that holds a site, so the later passes never meet one.
 """
 
 import functools
@@ -74,16 +74,15 @@ def _with_vjp(fn: Callable[..., Any], hijax: Any, as_rule: Callable[..., Any]) -
     consts = custom_calls.hijax_consts(hijax)
 
     def forward(*primals: Any) -> tuple[list[Any], Any]:
+        if any(primal.perturbed for primal in primals[:consts]):
+            raise compat.CustomVJPException
         perturbed = hijax.in_tree.unflatten([False] * consts + [primal.perturbed for primal in primals[consts:]])
         outputs, residuals, *_ = hijax.vjp_fwd(perturbed, *hijax.in_tree.unflatten([each.value for each in primals]))
-        return hijax.out_tree.flatten_up_to(outputs), (residuals, [() for each in primals[:consts] if each.perturbed])
+        return hijax.out_tree.flatten_up_to(outputs), residuals
 
     @as_rule
-    def backward(saved: Any, cotangents: Sequence[Any]) -> tuple[Any, Any]:
-        residuals, perturbed_consts = saved
+    def backward(residuals: Any, cotangents: Sequence[Any]) -> tuple[Any, Any]:
         found, logs = custom_calls.hijax_backward(hijax, residuals, _to_hijax(hijax.out_tree, cotangents))
-        if perturbed_consts:  # JAX refuses this at once, but a search for what the rules close over must get this far.
-            raise compat.CustomVJPException
         return tuple(_from_hijax(hijax.in_tree, found)), logs
 
     custom = jax.custom_vjp(fn)

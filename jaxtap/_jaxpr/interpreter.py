@@ -24,7 +24,6 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxtap._jax import compat, custom_calls
 from jaxtap._jax.compat import Atom, Jaxpr, OpenJaxpr, TreeDef
 from jaxtap._jax.meshes import moved_here
-from jaxtap._jax.rule_traces import keeping_rule_traces
 from jaxtap._jaxpr.constructs import Construct, Kind, Mapped, construct_of
 
 # The way to an equation: its index, after the index of each enclosing equation and of the body within that.
@@ -121,8 +120,7 @@ def stage(fn: Callable[..., Any], avals: Sequence[AbstractValue], like: Jaxpr | 
         trees.append(tree)
         return leaves
 
-    with keeping_rule_traces:
-        return Staged(*compat.trace_flat(flat, avals, like), trees[0])
+    return Staged(*compat.trace_flat(flat, avals, like), trees[0])
 
 
 def in_avals(jaxpr: Jaxpr) -> list[AbstractValue]:
@@ -180,7 +178,7 @@ class Interpreter:
         """Gives new equations the source line of `eqn` and its name stack, or the first `depth` entries of that."""
         entries = self.scopes(eqn.source_info.name_stack.stack[:depth])
         stack = source_info_util.current_name_stack() + source_info_util.NameStack(entries)
-        return source_info_util.user_context(self.traceback(eqn), name_stack=stack)
+        return source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         construct = construct_of(eqn)
@@ -192,6 +190,10 @@ class Interpreter:
         """Whether to rewrite the bodies of an equation."""
         return False
 
+    def stage(self, fn: Callable[..., Any], avals: Sequence[AbstractValue], like: Jaxpr) -> Staged:
+        """Traces a rewritten body."""
+        return stage(fn, avals, like)
+
     def counts_steps(self, loop: Construct) -> bool:
         """Whether a loop adds its index to `Ambient.steps`."""
         return False
@@ -199,10 +201,6 @@ class Interpreter:
     def scopes(self, entries: tuple[Any, ...]) -> tuple[Any, ...]:
         """The name stack entries that an equation is bound under."""
         return entries
-
-    def traceback(self, eqn: JaxprEqn) -> Any:
-        """The traceback that an equation is bound with."""
-        return eqn.source_info.traceback
 
     def moved_condition(self, *, is_first: bool) -> contextlib.AbstractContextManager[object]:
         """A scope for the condition of a `while` loop that tracks lanes, which runs before the loop and in its body."""
@@ -255,3 +253,10 @@ def last_uses(jaxpr: OpenJaxpr) -> dict[Var, int]:
     """The index of the last equation that reads each variable. Results are read after all of them."""
     readers = [*(eqn.invars for eqn in jaxpr.eqns), jaxpr.outvars]
     return {atom: index for index, atoms in enumerate(readers) for atom in atoms if not isinstance(atom, Literal)}
+
+
+def free_variables(eqns: Sequence[JaxprEqn]) -> list[Var]:
+    """What flows into some equations, in order of first use."""
+    made = {var for eqn in eqns for var in eqn.outvars}
+    atoms = (atom for eqn in eqns for atom in eqn.invars)
+    return list(dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal) and atom not in made))

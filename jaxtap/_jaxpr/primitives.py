@@ -4,20 +4,17 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import primitives
 from jax.nn import softmax
 
 from jaxtap._jax import compat, origins
+from jaxtap._jax.origins import Operation
 from jaxtap._jaxpr.constructs import construct_of
 
 SELECT, STOP_GRADIENT, SUM = lax.select_n_p, lax.stop_gradient_p, lax.reduce_sum_p  # pyright: ignore[reportAttributeAccessIssue]
 RESHAPE, TRANSPOSE = lax.reshape_p, lax.transpose_p
-NAME, REMAT, SCAN, WHILE = primitives.name_p, primitives.remat_p, primitives.scan_p, primitives.while_p
+NAME, REMAT = primitives.name_p, primitives.remat_p
 CUSTOM_JVP = primitives.custom_jvp_call_p
-# When JAX moves invariants out of a scan, it would take the effects out of these, or drop them.
-LOSING_EFFECTS = (primitives.cond_p, WHILE, REMAT)
-# It splits these with their effects intact.
-KEEPING_EFFECTS = (SCAN, primitives.jit_p, primitives.closed_call_p)
 
 # What `jax.numpy` does to operands before the operation that was asked for.
 PREPARING = frozenset({lax.convert_element_type_p, lax.broadcast_in_dim_p, compat.pvary_p, compat.reshard_p})
@@ -34,7 +31,7 @@ MOVING = frozenset(
 SORTING = {lax.sort_p: "dimension", lax.top_k_p: "axis"}  # With the parameter that names the sorted axis.
 
 
-def op_name(eqn: JaxprEqn) -> str:
+def op_name(eqn: Operation) -> str:
     """The name of the jitted or custom function that an equation calls, else that of its primitive."""
     if eqn.primitive is lax.div_p and origins.is_within(softmax, eqn):
         return "softmax"  # It may have no equation of its own.

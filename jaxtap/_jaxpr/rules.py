@@ -42,7 +42,8 @@ def rule(kind: Kind) -> Callable[[Rule], Rule]:
 
 
 def _rewrite(interpreter: Interpreter, body: Jaxpr, frame: Frame) -> Staged:
-    return stage(lambda *args: (interpreter.run(body, args, frame), frame.take_extra_outputs()), in_avals(body), body)
+    rewritten = lambda *args: (interpreter.run(body, args, frame), frame.take_extra_outputs())
+    return interpreter.stage(rewritten, in_avals(body), body)
 
 
 def _gather(staged: Staged, results: Sequence[Any], frame: Frame) -> list[Any]:
@@ -139,7 +140,7 @@ def _scan(
         outputs = interpreter.run(body, values[len(steps) :], inner)
         return interpreter.carry(eqn, outputs[: len(init)], inner), outputs[len(init) :], inner.extra_outputs
 
-    staged = stage(rewritten, [_step_type() for _ in steps] + in_avals(body), body)
+    staged = interpreter.stage(rewritten, [_step_type() for _ in steps] + in_avals(body), body)
     accumulator = interpreter.accumulator(construct, staged.avals[2], frame)
 
     def step(state: Any, row: Any) -> tuple[Any, Any]:
@@ -179,7 +180,7 @@ def _while(
         return interpreter.carry(eqn, interpreter.run(body, [*consts, *carry], inner), inner), inner.extra_outputs
 
     counters = [_step_type() for _ in first_step] + list(map(jax.typeof, first_mask))
-    staged = stage(rewritten, [*counters, *in_avals(body)[len(consts) :]], body)
+    staged = interpreter.stage(rewritten, [*counters, *in_avals(body)[len(consts) :]], body)
     accumulator = interpreter.accumulator(construct, staged.avals[1], frame)
 
     def proceeds(state: Any) -> Any:

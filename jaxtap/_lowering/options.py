@@ -110,6 +110,6 @@ class Recorder(Options):
         if not all(isinstance(var.aval, ShapedArray) for var in variables):  # A ref or a hijax value is an object.
             self.is_reusable = False
             return joined(traced.staged(*leaves))
-        stand_ins = [compat.tracer_for(Var(var.aval)) for var in variables]
+        stand_ins = [compat.stand_in(var.aval) for var in variables]
         self.option_calls.append((option_call, traced, stand_ins))
         return joined(traced.staged.with_consts(stand_ins)(*leaves))

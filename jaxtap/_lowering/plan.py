@@ -106,6 +106,9 @@ class Query:
             self.asked,
         )
 
+    def wants_adjoint(self, slot: str) -> bool:
+        return ADJOINT_OF.get(slot) in self.attributes
+
     def wants(self, slot: str) -> bool:
         """Whether the value in a slot, or its adjoint, is asked for."""
         return slot in self.attributes or ADJOINT_OF[slot] in self.attributes
@@ -115,10 +118,14 @@ class Query:
 class Probing:
     """What a gradient call did to put sites on its backward path."""
 
-    sites: Sequence[Node]  # All those of the program before it was differentiated, and the ones that `where` chose.
-    selected: Sequence[Node]
     probed: frozenset[tuple[Call, str]]
+    passed_over: frozenset[tuple[Call, str]]  # Those that the selection could not have matched.
     blocked: Mapping[tuple[Call, str], str]  # To the operation that JAX cannot differentiate.
+    selection: Selection | None = None  # The one for which no site could be probed, if so.
+
+    @property
+    def has_given_up(self) -> bool:
+        return self.selection is not None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -260,15 +267,17 @@ def _plan_trip_count(plan: Plan, node: Node) -> None:
 def _slots(node: Node) -> list[str]:
     """The values that a site of its kind has. A module without weights lacks nothing."""
     inputs = [] if node.call.kind in ("loop", "tag") else ["inputs"]
-    return [node.call.main_slot, *inputs, *(["weights"] if "weights" in node.values else [])]
+    weights = ["weights"] if "weights" in node.values or node.call.is_unseen else []
+    return [node.call.main_slot, *inputs, *weights]
 
 
 def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) -> None:
     attribute, value = ADJOINT_OF[slot], node.values[slot]
     inexact = [index for index, aval in enumerate(value.mark.avals) if is_inexact(aval)]
+    borrowed = [index for index in inexact if index in value.mark.borrowed]
     if plan.query.streams and _awaits_outer_pass(plan, value):
-        if value.mark.borrowed:
-            plan.skipped[node][attribute] = skip_reasons.borrowed(value.mark.borrowed, slot)
+        if borrowed:
+            plan.skipped[node][attribute] = skip_reasons.borrowed(borrowed, slot)
         if value.eqn_context.in_custom_call:
             plan.skipped[node][attribute] = skip_reasons.BYPASSED
         elif set(inexact) & set(value.mark.gated) and not value.eqn_context.in_while:
@@ -280,7 +289,7 @@ def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) ->
         return
     if inexact or not plan.query.streams:
         plan.items.append(Item(node, attribute, layouts))
-    if borrowed := [index for index in inexact if index in value.mark.borrowed]:
+    if borrowed:
         plan.skipped[node][attribute] = skip_reasons.borrowed(borrowed, slot)
     elif lacking := [index for index in inexact if all(layout.is_batched[index] is None for layout in layouts)]:
         plan.skipped[node][attribute] = skip_reasons.constant_leaves(lacking)
@@ -304,6 +313,8 @@ def _find_adjoint(
         return skip_reasons.REPEATED
     if probing is not None and key in probing.blocked and has_adjoint:
         return skip_reasons.blocked(probing.blocked[key])
+    if probing is not None and value.eqn_context.in_while and has_adjoint:
+        return skip_reasons.blocked("while_loop")
     is_probed = probing is not None and key in probing.probed
     if probing is not None:  # Only jaxtap's own backward pass counts, which is the outermost.
         records = [record for record in records if record.eqn_context.passes[0].name == "transpose"]
@@ -313,6 +324,8 @@ def _find_adjoint(
         return skip_reasons.borrowed(value.mark.borrowed, slot)
     if not records and (reruns := plan.reruns(node, slot)):
         return skip_reasons.rerun_by_rule(reruns)
+    if not records and probing is not None and probing.has_given_up:
+        return skip_reasons.UNPROBED
     if not records:
         return skip_reasons.NOT_COMPUTED if probing is None else skip_reasons.BYPASSED
     if problem := next(filter(None, map(plan.problem_with, records)), None):
@@ -372,6 +385,8 @@ def _refuse_empty_entry(plan: Plan, matcher: Matcher, nodes: Sequence[Node]) -> 
 
 def _deserves_warning(plan: Plan, node: Node, captured: set[str]) -> bool:
     skipped = plan.skipped[node]
+    if node.problem == skip_reasons.IS_THE_FUNCTION:  # Its value is the wrapper's result.
+        return plan.query.wants("weights")
     if not captured or (plan.query.by_name and not captured.issuperset(skipped)):
         return True
     # A stream has no `skipped` to look in, so it also warns of an adjoint that is computed and not sent.

@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxtap._jax import compat, origins
 from jaxtap._jax.compat import Jaxpr, OpenJaxpr
+from jaxtap._jax.origins import Operation
 from jaxtap._jaxpr.constructs import LOOPS, Axis, Construct, Kind, construct_of, kind_of
 from jaxtap._jaxpr.interpreter import Position, last_uses
 from jaxtap._marking import skip_reasons
@@ -30,6 +31,11 @@ class Scope(NamedTuple):
     markable: bool  # A plain scope that no transformation or opaque primitive hides.
     vmaps: int  # How many enclose it.
     depth: int  # Its index in the name stack of its own jaxpr.
+
+    @property
+    def call(self) -> Call | None:
+        """The call whose label it is. A plain scope has none until it is marked."""
+        return getattr(self.entry.name, "call", None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,15 +78,12 @@ class EqnContext:
     def in_while(self) -> bool:
         return any(axis.kind is Kind.WHILE for axis in self.axes)
 
-    def is_within(self, call: Call) -> bool:
-        return any(getattr(scope.entry.name, "call", None) is call for scope in self.scopes)
-
     def leading_axes(self, is_batched: Sequence[bool]) -> list[Axis]:
         """The axes in front of a captured array, given which of the enclosing `vmap`s batch it."""
         batches = iter(is_batched)
         return [axis for axis in self.axes if axis.kind is not Kind.VMAP or next(batches)]
 
-    def under(self, stack: Sequence[Any], eqn: JaxprEqn) -> EqnContext:
+    def under(self, stack: Sequence[Any], eqn: Operation) -> EqnContext:
         """This enclosure, further under a name stack."""
         if not stack:
             return self
@@ -151,7 +154,7 @@ def is_recomputation(entry: Any) -> bool:
     return entry.name == "rematted_computation"
 
 
-def _is_library_scope(entry: Any, eqn: JaxprEqn, is_innermost: bool) -> bool:
+def _is_library_scope(entry: Any, eqn: Operation, is_innermost: bool) -> bool:
     """Whether JAX or Equinox opened a scope for its own purposes."""
     is_einsum = is_innermost and origins.is_within(jnp.einsum, eqn)
     return is_einsum or entry.name.startswith("eqx.")
@@ -215,7 +218,3 @@ def _restore_hoisted(eqns: Sequence[JaxprEqn], index: int, eqn_contexts: list[Eq
             return
         if not is_mark(eqn):
             eqn_contexts[before] = scan.under(eqn.source_info.name_stack.stack, eqn)
-
-
-def is_loop_site(eqn: JaxprEqn) -> bool:
-    return kind_of(eqn) in LOOPS and not origins.is_from_numerics(eqn)

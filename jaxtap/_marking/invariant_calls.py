@@ -1,22 +1,34 @@
 """Lets the results of a custom call be hoisted out of a scan, while its marks stay.
 
-A custom call with marks takes an `anchor`, so that each step has a row. If no step changes its other operands, as for
+A custom call with marks takes the scan's step as an operand, so that each step has a row. If no step changes its other operands, as for
 a quantized weight, the backward pass would then save the same result at each step. So the results come from a second
 call without marks, which JAX hoists, and XLA removes the first unless its sites are selected.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.core import eval_jaxpr
 
 from jaxtap._jax import compat, custom_calls
-from jaxtap._jaxpr.effect import ANCHOR_VALUE, is_held_anchor
 from jaxtap._jaxpr.interpreter import stage
 from jaxtap._jaxpr.stripping import without
 from jaxtap._marking import marks
-from jaxtap._marking.labels import hidden
+from jaxtap._marking.labels import Call, hidden
+
+_CALL = Call("group", "step")
+
+
+def anchored(steps: Sequence[Any]) -> tuple[Any, ...]:
+    """The steps as operands for a custom call. Each passes a gate, by which it is told from the call's own operands."""
+    return tuple(marks.lone_gate(_CALL, step, "step") for step in steps)
+
+
+def _is_step(unknown: Any) -> bool:
+    primitive, params = compat.producer_of(unknown)
+    return primitive is marks.gate_p and params["mark"].phase == "step"
 
 
 def hoisting_results(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,14 +37,14 @@ def hoisting_results(original: Callable[..., Any]) -> Callable[..., Any]:
     def process(trace: Any, primitive: Any, function: Any, *rest: Any, **params: Any) -> Any:
         results, (*rules, operands) = original(trace, primitive, function, *rest, **params), rest
         unknown = [each for each in operands if compat.is_unknown(each, trace)]
-        if not unknown or not all(map(is_held_anchor, unknown)):
+        if not unknown or not all(map(_is_step, unknown)):
             return results
         staged = stage(function.call_wrapped, list(map(jax.typeof, operands)))
         silent = without(marks.is_mark, staged.jaxpr)
         if silent.effects:  # They must not happen twice.
             return results
         plain = custom_calls.replace_subfun(function, lambda *values: eval_jaxpr(silent, (), *staged.consts, *values))
-        known = [ANCHOR_VALUE if compat.is_unknown(each, trace) else each for each in operands]
+        known = [np.zeros(each.shape, each.dtype) if compat.is_unknown(each, trace) else each for each in operands]
         with hidden():
             return original(trace, primitive, plain, *rules, known, **params)
 

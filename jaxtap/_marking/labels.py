@@ -49,6 +49,7 @@ class Call:
     # By the depth of each session that was tracing. Where one is missing, it was a helper method.
     addresses: Mapping[int, Address] | None = None
     is_init: bool = False  # Whether it makes the module's variables.
+    is_unseen: bool = False  # Whether it is known only from a traceback.
     # Only until the method returns, since they may hold tracers.
     module: Any = None
     function: Any = None

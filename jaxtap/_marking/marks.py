@@ -11,7 +11,7 @@ transformation. Captures and events are made from records. Both vanish when a pr
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import jax
@@ -20,7 +20,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
 from jaxtap._jax import compat
-from jaxtap._jaxpr.effect import stay_in_loop, tap_effect
+from jaxtap._jax.origins import Operation
+from jaxtap._jaxpr.effect import tap_effect
 from jaxtap._jaxpr.interpreter import replaced
 from jaxtap._marking import skip_reasons
 from jaxtap._marking.labels import Call
@@ -40,9 +41,29 @@ def union(count: int, is_batched: Sequence[IsBatched]) -> IsBatched:
     return tuple(any(each[level] for each in is_batched) for level in range(count))
 
 
+@dataclasses.dataclass(eq=False)
+class Draft:
+    """What is learnt about a mark only after it has been bound. `drafts.py` applies it."""
+
+    is_in_pieces: bool = False  # Whether each leaf has a gate of its own, to be joined with the others.
+    is_complete: bool = False
+    places: dict[int, int] = dataclasses.field(default_factory=dict)  # From each leaf that stays, to its final index.
+    ungated: Collection[int] = ()  # The leaves that stay in the record, but not in the gate.
+    changes: dict[str, Any] = dataclasses.field(default_factory=dict)  # To the other fields of the mark.
+    with_tangents: set[int] = dataclasses.field(default_factory=set)
+
+    def complete(self, places: dict[int, int], *, ungated: Collection[int] = (), **changes: Any) -> None:
+        self.is_complete, self.places, self.ungated, self.changes = True, places, ungated, changes
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class MarkParams:
-    """What a mark's operands are. They are the leaves in `present`, then the guards, then perhaps a probe."""
+    """What a mark's operands are: the leaves in `present`, the guards, the steps, and for a gate perhaps a probe.
+
+    In `scan(lambda c, x: (c, tap(w, "w")), ...)` the tap does not depend on the step, so differentiation would hoist it
+    out of the loop, and it would get one row instead of one for each step. So each mark takes the index of each scan
+    around it as an operand. Those are its *steps*.
+    """
 
     call: Call
     slot: str  # "intermediates", "inputs", "carries", "weights" or "variables"
@@ -52,19 +73,20 @@ class MarkParams:
     batch_dims: tuple[BatchDims, ...]  # Of each present leaf, then of each guard.
     sizes: tuple[int | None, ...] = ()  # Of each `vmap`; `None` if it was applied before the mark was made.
     names: tuple[Any, ...] = ()  # The `axis_name` of each that has a size.
-    # An "alias" gate only gives a function's arguments variables of their own. A "request" record asks the
-    # annotator for a gate, since a function's result cannot be replaced as it returns. `weights.py` explains
-    # "opening", `derived.py` "derived", and `batch_dims_first.py` "front".
-    phase: Literal["value", "tangent", "adjoint", "alias", "request", "opening", "derived", "front"] = "value"
+    # The first three are a site's marks. The marker makes those from a "request" record, and from the "opening" of a
+    # module's weights or of a scope's inputs. An "alias" gate only makes a second object of an array. A "step" gate is
+    # for `invariant_calls.py`, and a "front" gate for `batch_dims_first.py`.
+    phase: Literal["value", "tangent", "adjoint", "request", "opening", "alias", "step", "front"] = "value"
     gated: tuple[int, ...] = ()  # The leaves that pass the gate, or in the later phases that had a tangent.
     problem: str | None = None  # Why the operands cannot be used.
     caveat: str | None = None  # What they lack.
-    # The leaves that no gate can have: a function's arguments or results that others hold too, and some weights.
+    # The arrays that no gate can have, since other code holds them too and its uses cannot be told from the site's.
     borrowed: tuple[int, ...] = ()
-    constants: tuple[tuple[int, Any], ...] = ()  # The leaves that are Python numbers.
+    constants: tuple[tuple[int, Any], ...] = ()  # The leaves that are Python numbers or NumPy arrays.
     spmd: bool = False  # Whether a `vmap` with `spmd_axis_name` encloses it.
     instance: int | None = None  # Tells apart the calls of a jaxpr that is evaluated several times.
     times_linearized: int = 0  # How often linearization has put it on the primal side.
+    draft: Draft | None = None
 
     @property
     def has_guards(self) -> bool:
@@ -87,7 +109,7 @@ class MarkParams:
         return self.replace(caveat=reason) if self.present else self.replace(problem=reason)
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-        """Leaves, guards and probes."""
+        """Leaves, guards, and the steps with the probe."""
         leaves, end = len(self.present), len(self.batch_dims)
         return list(operands[:leaves]), list(operands[leaves:end]), list(operands[end:])
 
@@ -105,24 +127,27 @@ record_p = Primitive("jaxtap_record")
 gate_p.multiple_results = record_p.multiple_results = True
 
 
-def is_mark(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is gate_p or eqn.primitive is record_p
+def is_mark(operation: Operation) -> bool:
+    return operation.primitive is gate_p or operation.primitive is record_p
+
+
+def is_request(operation: Operation) -> bool:
+    if operation.primitive is not record_p:
+        return False
+    mark: MarkParams = operation.params["mark"]
+    return mark.phase == "request" or (mark.phase == "opening" and mark.draft is None)
+
+
+def bind(primitive: Primitive, mark: MarkParams, operands: Sequence[Any]) -> list[Any]:
+    """Under `jax.ensure_compile_time_eval` too, a mark goes into the program."""
+    if not compat.is_folding_constants():
+        return primitive.bind(*operands, mark=mark)
+    with compat.staging_constants():
+        return primitive.bind(*operands, mark=mark)
 
 
 def record(mark: MarkParams, operands: Sequence[Any]) -> None:
-    # Without an operand, partial evaluation could not be made to leave a record in its loop.
-    with compat.staging_constants():
-        record_p.bind(*(operands or [True]), mark=mark)
-
-
-def insert(mark: MarkParams, leaves: Sequence[Any], guards: Sequence[Any] = ()) -> list[Any]:
-    """Passes the leaves in `mark.gated` through a gate, and records all of them."""
-    leaves = list(leaves)
-    if mark.gated:
-        passed = gate_p.bind(*(leaves[i] for i in mark.gated), *guards, mark=mark.keep(mark.gated))
-        leaves = replaced(leaves, mark.gated, passed)
-    record(mark, [*leaves, *guards])
-    return leaves
+    bind(record_p, mark, operands)
 
 
 def new_mark(
@@ -135,9 +160,10 @@ def new_mark(
     return MarkParams(call, slot, template, avals, every, (unknown,) * len(leaves), unknown, gated=every)
 
 
-def lone_gate(call: Call, value: Any, phase: Literal["alias", "front"]) -> Any:
+def lone_gate(call: Call, value: Any, phase: Literal["alias", "step", "front"]) -> Any:
     """A gate that no record follows."""
-    return gate_p.bind(value, mark=new_mark(call, "inputs", [value]).replace(phase=phase))[0]
+    mark = new_mark(call, "inputs", [value]).replace(phase=phase)
+    return gate_p.bind(value, mark=mark)[0]
 
 
 def _identity(*operands: Any, mark: MarkParams) -> list[Any]:
@@ -154,29 +180,37 @@ mlir.register_lowering(record_p, lambda *_, mark: [])
 
 def _gate_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, mark: MarkParams) -> tuple[list[Any], list[Any]]:
     """Marks the tangents too. A probe with a tangent puts every leaf on the backward path."""
-    leaves, guards, _ = mark.split(primals)
-    dots, _, probe = mark.split(tangents)
-    probe = [dot for dot in probe if type(dot) is not ad.Zero]
+    leaves, guards, rest = mark.split(primals)
+    dots, _, rest_dots = mark.split(tangents)
     if mark.phase != "value":
         return gate_p.bind(*primals, mark=mark), dots
-    outputs = gate_p.bind(*([*leaves, *guards] if probe else primals), mark=mark)
-    active = [
-        i for i, dot in enumerate(dots) if is_inexact(jax.typeof(leaves[i])) and (probe or type(dot) is not ad.Zero)
-    ]
+    probe = [dot for value, dot in zip(rest, rest_dots, strict=True) if _is_probe(value) and type(dot) is not ad.Zero]
+    steps = [value for value in rest if not _is_probe(value)]
+    outputs = gate_p.bind(*leaves, *guards, *(steps if probe else rest), mark=mark)
+    has_tangent = [bool(probe) or type(dot) is not ad.Zero for dot in dots]
+    active = [i for i, leaf in enumerate(leaves) if has_tangent[i] and is_inexact(jax.typeof(leaf))]
     if not active:
         return outputs, dots
     tangent_mark = mark.keep(active, phase="tangent", constants=(), gated=tuple(mark.present[i] for i in active))
-    marked = gate_p.bind(*(ad.instantiate_zeros(dots[i]) for i in active), *guards, *probe, mark=tangent_mark)
+    if mark.draft is not None:
+        mark.draft.with_tangents.update(tangent_mark.gated)
+    marked = gate_p.bind(*(ad.instantiate_zeros(dots[i]) for i in active), *guards, *steps, *probe, mark=tangent_mark)
     return outputs, replaced(dots, active, marked)
 
 
+def _is_probe(operand: Any) -> bool:
+    """Tells it from a step. In a transposition it is a linear operand, which has only a type."""
+    return ad.is_undefined_primal(operand) or is_inexact(jax.typeof(operand))
+
+
 def _gate_transpose(cotangents: Sequence[Any], *operands: Any, mark: MarkParams) -> list[Any]:
-    leaves, guards, _ = mark.split(operands)
+    leaves, guards, rest = mark.split(operands)
     reached = [i for i, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
     if mark.phase == "tangent" and reached:
         adjoint_mark = mark.keep(reached, phase="adjoint")
+        steps = [value for value in rest if not _is_probe(value)]
         adjoints = gate_p.bind(*(cotangents[i] for i in reached), *guards, mark=adjoint_mark)
-        record(adjoint_mark, [*adjoints, *guards])
+        record(adjoint_mark, [*adjoints, *guards, *steps])
         cotangents = replaced(cotangents, reached, adjoints)
     linear = [ct if ad.is_undefined_primal(leaf) else None for leaf, ct in zip(leaves, cotangents, strict=True)]
     return linear + [None] * (len(operands) - len(leaves))
@@ -192,9 +226,11 @@ def _batched(mark: MarkParams, vmap: Any, dims: Sequence[int | None]) -> MarkPar
     def shifted(batch_dims: BatchDims, dim: int | None) -> BatchDims:
         return dim, *(axis if axis is None or dim is None else axis + (axis >= dim) for axis in batch_dims)
 
-    batch_dims, spmd = tuple(map(shifted, mark.batch_dims, dims)), mark.spmd or vmap.spmd_name is not None
     return mark.replace(
-        batch_dims=batch_dims, sizes=(vmap.size, *mark.sizes), names=(vmap.name, *mark.names), spmd=spmd
+        batch_dims=tuple(map(shifted, mark.batch_dims, dims)),
+        sizes=(vmap.size, *mark.sizes),
+        names=(vmap.name, *mark.names),
+        spmd=mark.spmd or vmap.spmd_name is not None,
     )
 
 
@@ -216,26 +252,30 @@ batching.fancy_primitive_batchers[record_p] = _record_vmap
 
 
 def _gate_partial_eval(trace: Any, *operands: Any, mark: MarkParams) -> list[Any]:
-    """Splits a gate, so that one unknown leaf does not make the others unknown."""
-    leaves, guards, probes = mark.split([trace.to_jaxpr_tracer(operand) for operand in operands])
+    """Splits a gate, so that neither an unknown leaf nor an unknown step makes the other leaves unknown."""
+    leaves, guards, rest = mark.split([trace.to_jaxpr_tracer(operand) for operand in operands])
     known = [i for i, leaf in enumerate(leaves) if leaf.is_known()]
-    if mark.phase == "tangent" or len(known) in (0, len(leaves)):
+    if mark.phase == "tangent" or not known:
         return trace.default_process_primitive(gate_p, operands, {"mark": mark})
-    for part in (known, [i for i in range(len(leaves)) if i not in known]):
-        part_operands = [*(leaves[i] for i in part), *guards, *probes]
-        passed = trace.default_process_primitive(gate_p, part_operands, {"mark": mark.keep(part)})
-        leaves = replaced(leaves, part, passed)
+    unknown = [i for i in range(len(leaves)) if i not in known]
+    known_rest = [operand for operand in rest if operand.is_known()]
+    for part, part_rest in ((known, known_rest), (unknown, rest)):
+        if part:
+            part_operands = [*(leaves[i] for i in part), *guards, *part_rest]
+            passed = trace.default_process_primitive(gate_p, part_operands, {"mark": mark.keep(part)})
+            leaves = replaced(leaves, part, passed)
     return leaves
 
 
 def _record_partial_eval(trace: Any, *operands: Any, mark: MarkParams) -> list[Any]:
+    """With an unknown step, JAX is hoisting a scan's invariants. Otherwise it is splitting off tangents."""
     tracers = [trace.to_jaxpr_tracer(operand) for operand in operands]
-    if compat.is_hoisting():
-        return stay_in_loop(trace, record_p, tracers, {"mark": mark})
+    steps = mark.split(tracers)[2]
     if all(tracer.is_known() for tracer in tracers):
         mark = mark.replace(times_linearized=mark.times_linearized + 1)
-    else:
-        tracers, mark = [True], mark.replace(present=(), batch_dims=(), problem=skip_reasons.DEPENDS_ON_TANGENTS)
+    elif all(step.is_known() for step in steps):
+        tracers = steps
+        mark = mark.replace(present=(), batch_dims=(), draft=None, problem=skip_reasons.DEPENDS_ON_TANGENTS)
     return trace.default_process_primitive(record_p, tracers, {"mark": mark})
 
 

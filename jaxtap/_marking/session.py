@@ -8,13 +8,16 @@ import itertools
 import operator
 import threading
 import weakref
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
 from jaxtap._jax import compat
 from jaxtap._marking.labels import Call
+
+T = TypeVar("T")
 
 
 class Needs(NamedTuple):
@@ -35,6 +38,22 @@ class Needs(NamedTuple):
         return Needs(*map(operator.or_, self, other))
 
 
+class Method(NamedTuple):
+    """A method that is seen only if it is looked up while jaxtap traces."""
+
+    owner: type
+    name: str
+    code: CodeType  # Within its decorators.
+    is_decorated: bool
+
+
+@dataclasses.dataclass
+class Methods:
+    by_code: dict[int, Method] = dataclasses.field(default_factory=dict)  # By identity, since code is slow to hash.
+    wrapper: CodeType | None = None  # Of the function that calls a method which is seen.
+    wrapped_function: CodeType | None = None  # Of the function that the session's wrapper was given.
+
+
 @dataclasses.dataclass(eq=False)
 class Session:
     """One jaxtap call that is tracing. They nest when a wrapped function calls another wrapper."""
@@ -43,11 +62,17 @@ class Session:
     depth: int
     # Set while a library traces only to analyse dependencies, which a record would upset.
     muted: bool = False
-    # For each of the user's that is running: how many calls in `running` are older.
-    differentiations: list[int] = dataclasses.field(default_factory=list)
+    differentiations: int = 0  # How many are running within it.
+    trace: Callable[[], object] = lambda: None  # A weak reference to the one that stages its function.
     running: list[Call] = dataclasses.field(default_factory=list)  # The modules' calls that have not returned yet.
-    # Each front end's own state.
-    state: dict[str, Any] = dataclasses.field(default_factory=dict)
+    methods: Methods = dataclasses.field(default_factory=Methods)  # Filled in once it has ended.
+    _state: dict[type, Any] = dataclasses.field(default_factory=dict)
+
+    def state(self, kind: type[T]) -> T:
+        """The session's one instance of a class, in which a front end or a cache keeps what it knows."""
+        if kind not in self._state:
+            self._state[kind] = kind()
+        return self._state[kind]
 
 
 # A jaxpr with marks is never reused: each call needs its own, and the user's programs must get none. The token
@@ -66,8 +91,6 @@ class _Thread(threading.local):
         self.contexts = contextlib.ExitStack()
         self.is_in_jvp_rule = False
         self.marked_traces: weakref.WeakSet[Any] = weakref.WeakSet()
-        # The traces that jaxtap started, and whether it will differentiate each.
-        self.own_traces: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 _thread = _Thread()
@@ -166,50 +189,25 @@ def wants_gates() -> bool:
 
 @contextlib.contextmanager
 def differentiating() -> Iterator[None]:
-    """Goes around one of the user's differentiations."""
+    """Goes around a differentiation within the wrappers."""
     sessions = list(_thread.sessions)
     for session in sessions:
-        session.differentiations.append(len(session.running))
+        session.differentiations += 1
     try:
         yield
     finally:
         for session in sessions:
-            session.differentiations.pop()
+            session.differentiations -= 1
 
 
-@contextlib.contextmanager
-def as_in_differentiation() -> Iterator[None]:
-    """Hides the calls of modules that will have returned when the innermost differentiation runs its rules."""
-    whole = [(session, session.running) for session in _thread.sessions]
-    for session, running in whole:
-        session.running = running[: session.differentiations[-1]] if session.differentiations else []
-    try:
-        yield
-    finally:
-        for session, running in whole:
-            session.running = running
+def is_differentiating() -> bool:
+    """Whether a differentiation is running within the innermost wrapper."""
+    return _thread.sessions[-1].differentiations > 0
 
 
-def trace_is_uncached(*, will_differentiate: bool = False) -> None:
+def trace_is_uncached() -> None:
     """Says that jaxtap started the running trace, so that no cache will hold it."""
     _thread.marked_traces.add(compat.staging_trace())
-    _thread.own_traces[compat.staging_trace()] = will_differentiate
-
-
-def traces_outside_differentiation() -> list[object]:
-    """The staging traces around the outermost differentiation."""
-    is_outside = lambda trace: not (compat.is_differentiation(trace) or _thread.own_traces.get(trace))
-    return list(itertools.takewhile(is_outside, reversed(compat.staging_traces_and_differentiations())))
-
-
-def is_differentiated_at_once(innermost_trace: object = None) -> bool:
-    """Whether, without jaxtap, an operation would now meet a differentiation before it went into any jaxpr."""
-    for trace in compat.staging_traces_and_differentiations(innermost_trace):
-        if compat.is_differentiation(trace) or _thread.own_traces.get(trace):
-            return True
-        if trace not in _thread.own_traces:
-            break
-    return False
 
 
 @contextlib.contextmanager
@@ -227,7 +225,7 @@ def open_session(needs: Needs) -> Iterator[Session]:
             yield session
         finally:
             outer.pop()
-            session.state.clear()
+            session._state.clear()
 
 
 @contextlib.contextmanager

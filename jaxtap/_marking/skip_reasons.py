@@ -12,7 +12,15 @@ DIFFERENTIATED_BEFORE = (
     "it is in a jaxpr that was differentiated before jaxtap could see it; give jaxtap the function that was traced"
 )
 TRACED_BEFORE = "it was traced before jaxtap asked for this value"
-BOUND_BEFORE = "its method was bound before jaxtap began to trace; use a lambda that calls the method"
+BOUND_BEFORE = (
+    "its method was taken from the module or its class before jaxtap began to trace; use a lambda that calls the method"
+)
+IS_THE_FUNCTION = "it is the wrapped function, which was taken from its class; use a lambda that calls the method"
+FOREIGN_INTERPRETER = "it runs under an interpreter that knows no marks, such as jet; tap a value outside that"
+EVALUATED_TWICE = (
+    "it begins with a jaxpr that is evaluated twice in a row, as from closure_convert, so it may be one call or two; "
+    "name the value with jaxtap.tap"
+)
 ONLY_IN_DERIVATIVE = (
     "only the implicit derivative of a solver runs it, and jaxtap captures the forward solve; tap the solution, and "
     "read its adjoint"
@@ -48,7 +56,7 @@ def borrowed(leaves: Sequence[int], slot: str) -> str:
         )
     return (
         f"its leaves {list(leaves)} are arrays that come twice or that other code holds too, so their uses cannot be "
-        "told apart; name the value with jaxtap.tap"
+        "told apart; name each with jaxtap.tap, bare or in a tuple, which jaxtap may copy"
     )
 
 
@@ -56,6 +64,10 @@ def borrowed(leaves: Sequence[int], slot: str) -> str:
 NOT_COMPUTED = (
     "the function's own differentiation does not compute it: the value is frozen, unused, or bypassed by a custom "
     "derivative rule; jaxtap.grad_with_taps gives frozen and unused values an adjoint"
+)
+UNPROBED = (
+    "it is frozen or unused, and JAX cannot differentiate all of this function's frozen parts; select fewer sites with "
+    "`where`, or differentiate by an argument that it depends on"
 )
 BYPASSED = "a custom derivative rule bypasses it; tap the result of the custom function, or a value in its rule"
 SEVERAL_PASSES = "several backward passes reach it; jaxtap.grad_with_taps gives the total for one loss"

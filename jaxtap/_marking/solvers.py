@@ -57,9 +57,9 @@ def as_forward_solve(eqn: JaxprEqn, construct: Construct) -> JaxprEqn:
     return call
 
 
-def is_forward_solve(eqn: JaxprEqn) -> bool:
-    """Whether `as_forward_solve` made a `custom_jvp` call. Its rule shows no work on tangents."""
-    return f" at {__file__}:" in eqn.params["jvp_jaxpr_fun"].debug_info.func_src_info
+def is_forward_solve(params: dict[str, Any]) -> bool:
+    """Whether `as_forward_solve` made the `custom_jvp` call with these `bind` parameters. It shows no work on tangents."""
+    return f" at {__file__}:" in params["subfuns"][1].debug_info.func_src_info
 
 
 def _sites_in(jaxpr: Jaxpr) -> _Tree:

@@ -11,7 +11,6 @@ from typing import Any
 
 from jaxtap._jax import origins
 from jaxtap._marking import session
-from jaxtap._marking.late_binding import releasing_rules
 
 
 class _Proxy:
@@ -22,6 +21,10 @@ class _Proxy:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._reference()(*args, **kwargs)
+
+
+class _Proxies(weakref.WeakKeyDictionary[Any, _Proxy]):
+    """By function."""
 
 
 class SessionCache:
@@ -40,12 +43,11 @@ class SessionCache:
         if origins.is_plain_jax_function(fun) and not (sessions[-1].needs.calls or sessions[-1].needs.ops):
             with session.tracing_jax_function():
                 return self._cache(fun, *args, **kwargs)
-        with releasing_rules():
-            return self._cache(_proxy(fun, sessions[0]), *args, **kwargs)
+        return self._cache(_proxy(fun, sessions[0]), *args, **kwargs)
 
 
 def _proxy(fun: Any, outermost: session.Session) -> Any:
-    proxies = outermost.state.setdefault("proxies", weakref.WeakKeyDictionary())
+    proxies = outermost.state(_Proxies)
     if fun not in proxies:
         proxies[fun] = _Proxy(weakref.ref(fun))
     return proxies[fun]

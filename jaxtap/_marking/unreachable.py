@@ -13,6 +13,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxtap._jax.compat import Jaxpr
+from jaxtap._jax.origins import Operation
 from jaxtap._jax.sources import user_line
 from jaxtap._jaxpr.constructs import LOOPS, equations_within
 from jaxtap._jaxpr.interpreter import stage
@@ -37,7 +38,7 @@ def _package(definition: Any) -> str:
     return str(module).partition(".")[0]
 
 
-def may_defer_a_body(eqn: JaxprEqn) -> bool:
+def may_defer_a_body(eqn: Operation) -> bool:
     """Whether another library's primitive has a function or a class of the user's among its parameters."""
     implementation = eqn.primitive.impl
     if not isinstance(implementation, FunctionType) or _package(implementation) == "jax":  # JAX's may print.

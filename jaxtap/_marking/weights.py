@@ -1,62 +1,200 @@
-"""Decides where a module's weights are marked, and which of them can pass a gate.
+"""Gates a module's weights for the length of its call.
 
-A gate must come before the first use of a weight, but a library may know a module's weights only once it has run. So
-a call leaves an *opening* as it starts and a request as it returns, and the request is moved up:
+A gate must come before the first use of a weight, but Linen and Haiku know a module's weights only once it has run.
+So a call *opens* with all the arrays that may be its weights, and they pass a gate with a draft. As it returns, it
+names those that are.
 
-    opening                          request w      # The annotator gates `w` until the call ends.
-    y = dot x w        becomes       y = dot x w
-    request w
+Linen's `setup` may keep `-exp(w)`, or `w` with a sharding constraint. The call then never reads `w`, and would seem
+to give it no gradient. So a `Tape` notes how each array was computed, and such a value is computed again in the call:
+
+    a = exp w                        a = exp w
+                       becomes       v = gate w
+                                     b = exp v      # XLA merges the two again.
+    y = mul x a                      y = mul x b
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import collections
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn, Literal
+import jax
+from jax.core import Tracer
 
 from jaxtap._jax import compat
-from jaxtap._jax.compat import OpenJaxpr
-from jaxtap._jaxpr.constructs import constants_within
-from jaxtap._marking import marks
-from jaxtap._marking.labels import Call
-from jaxtap._marking.requests import is_request
+from jaxtap._jaxpr.interpreter import Staged, Value, stage
+from jaxtap._marking import skip_reasons
+from jaxtap._marking.labels import hidden
+from jaxtap._marking.ledger import NOT_MADE
+from jaxtap._marking.marks import Draft, MarkParams
+from jaxtap._marking.regions import Region
+from jaxtap._trees import is_inexact
 
 
-def with_weights_first(jaxpr: OpenJaxpr) -> OpenJaxpr:
-    """A jaxpr without openings, whose requests for weights say which leaves to gate."""
-    eqns: list[JaxprEqn] = []
-    starts: dict[Call, int] = {}
-    for eqn in jaxpr.eqns:
-        mark = eqn.params["mark"] if is_request(eqn) else None
-        if mark is None or mark.slot != "weights":
-            eqns.append(eqn)
-        elif mark.phase == "opening":
-            starts[mark.call] = len(eqns)
-        else:
-            start = starts[mark.call]
-            made = {var for each in eqns[start:] for var in each.outvars}
-            # An `init` makes its weights during the call, and a ref is read there.
-            if any(not isinstance(atom, Literal) and atom in made for atom in eqn.invars):
-                eqns.append(_gating(eqn, ()))
-            else:
-                eqns.insert(start, _gating(eqn, _followed(eqn, eqns[start:])))
-    return compat.opened(compat.with_body(jaxpr, eqns=eqns)) if starts else jaxpr
+class Opening(NamedTuple):
+    """What a module's call says as it begins. Each is a list of arrays."""
+
+    weights: list[Any]  # Its own, as far as they are known.
+    possible_weights: list[Any]  # Those to gate.
+    given: list[Any] | None  # Its arguments and variables, if it may also have kept values from its `setup`.
 
 
-def _followed(request: JaxprEqn, call: Sequence[JaxprEqn]) -> tuple[int, ...]:
-    """The weights of which every use in the call reads a variable that no other weight has."""
-    mark, atoms = request.params["mark"], request.invars
-    # A `jit` keeps a concrete array that it closes over to itself.
-    inside = {id(const) for eqn in call for const in constants_within(eqn)} if mark.constants else ()
-    hidden = [index for index, array in mark.constants if id(array) in inside]
-    return tuple(
-        index
-        for index in mark.gated
-        if index not in hidden and not isinstance(atoms[index], Literal) and atoms.count(atoms[index]) == 1
-    )
+@dataclasses.dataclass(eq=False)
+class Step:
+    """How some arrays were computed."""
+
+    time: int
+    operands: Sequence[Any]
+    results: Sequence[Any]
+    # Takes the operands. `None` if a site lies at the step: that would lose its adjoint and its edits to the copy.
+    repeat: Callable[..., Sequence[Any]] | None
 
 
-def _gating(request: JaxprEqn, gated: tuple[int, ...]) -> JaxprEqn:
-    mark: marks.MarkParams = request.params["mark"]
-    borrowed = tuple(index for index in mark.present if index not in gated)
-    return request.replace(params={"mark": mark.replace(gated=gated, borrowed=borrowed, constants=())})
+class Tape:
+    def __init__(self) -> None:
+        self._readers: dict[int, list[Step]] = collections.defaultdict(list)
+        self._makers: dict[int, Step] = {}
+
+    def note(
+        self,
+        operands: Sequence[Any],
+        results: Sequence[Any],
+        repeat: Callable[..., Sequence[Any]] | None,
+        gated: Collection[int],
+    ) -> None:
+        """`gated` has the identities of the running modules' weights. What is computed from those belongs to them."""
+        step = Step(len(self._makers), operands, results, repeat)
+        for operand in operands:
+            if id(operand) not in gated:
+                self._readers[id(operand)].append(step)
+        self._makers.update(dict.fromkeys(map(id, results), step))
+
+    def note_site(self, array: Value) -> None:
+        if step := self._makers.get(id(array)):
+            step.repeat = None
+
+    def steps_from(self, arrays: Iterable[Value], stops: Collection[int]) -> list[Step]:
+        """All that has been computed from some arrays, in order, but not by way of the identities in `stops`."""
+        found: set[Step] = set()
+        waiting = list(arrays)
+        while waiting:
+            for step in self._readers.get(id(waiting.pop()), ()):
+                if step not in found:
+                    found.add(step)
+                    waiting += [result for result in step.results if id(result) not in stops]
+        return sorted(found, key=lambda step: step.time)
+
+
+def _repeated(steps: Sequence[Step], array: Value, read: Callable[[Value], Value]) -> Staged | None:
+    """A program that computes `array` anew, if the steps may run a second time."""
+    if not all(step.repeat for step in steps):
+        return None
+    made = {id(result) for step in steps for result in step.results}
+    values = {id(operand): read(operand) for step in steps for operand in step.operands if id(operand) not in made}
+
+    def compute() -> Value:
+        for step in steps:
+            assert step.repeat is not None
+            results = step.repeat(*(values[id(operand)] for operand in step.operands))
+            values.update(zip(map(id, step.results), results, strict=True))
+        return values[id(array)]
+
+    program = stage(compute, [])
+    return None if program.jaxpr.effects else program
+
+
+class ModuleWeights:
+    """The weights of one running call."""
+
+    def __init__(self, region: Region, mark: MarkParams, opening: Opening, tape: Tape) -> None:
+        self.region, self.own = region, {id(weight) for weight in opening.weights}
+        self._gate_draft, self._variables_draft = Draft(), Draft()
+        self._variable_count = 0
+        self._arrays = {id(array): array for array in opening.possible_weights if self._can_be_gated(array)}
+        self._gated: dict[int, Value] = {}
+        self._read: set[int] = set()
+        self._lost: set[int] = set()  # The weights with a use that no gate covers.
+        self._has_read_other_arrays = False
+        self._given = None if opening.given is None else {id(array): array for array in opening.given}
+        self._steps = [] if self._given is None else tape.steps_from(opening.weights, self._given)
+        self._derived = {id(result) for step in self._steps for result in step.results}.difference(self._given or ())
+        if self._arrays:
+            self._gate(mark)
+
+    def _can_be_gated(self, array: Any) -> bool:
+        """NumPy computes with its own arrays out of JAX's sight. The value of a ref is read within the call."""
+        return isinstance(array, jax.Array) and not compat.is_literal(array) and not self.region.has_made(array)
+
+    def _gate(self, opening: MarkParams) -> None:
+        arrays = list(self._arrays.values())
+        every = tuple(range(len(arrays)))
+        batch_dims = (opening.sizes,) * len(arrays)
+        mark = opening.replace(present=every, gated=every, batch_dims=batch_dims, constants=(), draft=self._gate_draft)
+        gated = self.region.writer.gate(mark, list(map(self.region.ledger.peek, arrays)))
+        self._gate_draft.complete({})  # Until the call names its weights. One that raises never does.
+        for array, value in zip(arrays, gated, strict=True):
+            self._gated[id(array)] = value
+            self.region.lend(array, value)
+
+    def note_read(self, array: Value, read: Callable[[Value], Value]) -> None:
+        """Is called before any primitive in the call gets `array`."""
+        if id(array) in self.own:
+            self._read.add(id(array))
+        elif id(array) in self._derived:
+            self._compute_again(array, read)
+        elif self._given is not None and id(array) not in self._given and isinstance(array, jax.Array):
+            is_from_outside = self.region.ledger.made_at(array) == NOT_MADE
+            self._has_read_other_arrays |= is_from_outside and is_inexact(jax.typeof(array))
+
+    def _compute_again(self, array: Value, read: Callable[[Value], Value]) -> None:
+        needed, chain = {id(array)}, []
+        for step in reversed(self._steps):
+            if not needed.isdisjoint(map(id, step.results)):
+                needed.update(self._derived.union(self.own).intersection(map(id, step.operands)))
+                chain.append(step)
+        self._derived.remove(id(array))
+        program = _repeated(chain[::-1], array, read)
+        if program is None:
+            self._lost |= needed & self.own
+            return
+        with hidden():
+            self.region.lend(array, program())
+
+    @property
+    def has_concrete_weights(self) -> bool:
+        return not all(isinstance(array, Tracer) for array in self._arrays.values())
+
+    def note_out_of_reach(self, constants: Iterable[Any]) -> None:
+        """A `jit` keeps a concrete array that it closes over to itself, so no substitute reaches that use."""
+        self._lost.update(id(constant) for constant in constants if id(constant) in self._arrays)
+
+    def record_variables(self, mark: MarkParams, leaves: Sequence[Value]) -> None:
+        self._variable_count = len(leaves)
+        self._complete_variables()
+        self.region.writer.record(mark.replace(draft=self._variables_draft), leaves)
+
+    def _complete_variables(self, **changes: Any) -> None:
+        self._variables_draft.complete({index: index for index in range(self._variable_count)}, **changes)
+
+    def record_weights(self, mark: MarkParams, weights: Sequence[Value]) -> None:
+        """Marks the weights that the call has named as it returns."""
+        lost = self._lost_weights()
+        counts = collections.Counter(map(id, weights))
+        indices = {identity: index for index, identity in enumerate(self._arrays)}
+        followed = set(indices).difference(lost)
+        gated = [place for place, weight in enumerate(weights) if id(weight) in followed and counts[id(weight)] == 1]
+        borrowed = tuple(place for place in mark.present if place not in gated)
+        places = {indices[id(weights[place])]: place for place in gated}
+        self._gate_draft.complete(places, avals=mark.avals, template=mark.template, borrowed=borrowed)
+        values = list(map(self.region.ledger.peek, weights))
+        self.region.writer.record(mark.replace(gated=tuple(gated), borrowed=borrowed, constants=()), values)
+
+    def _lost_weights(self) -> set[int]:
+        """A value from before this trace has no steps on the tape. It may stand for any weight that is never read."""
+        return self._lost | (self.own - self._read if self._has_read_other_arrays else set())
+
+    def close(self) -> None:
+        if self._lost_weights():
+            self._complete_variables(problem=skip_reasons.DERIVED_BEFORE)

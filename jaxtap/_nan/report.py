@@ -10,13 +10,12 @@ from typing import Any, ParamSpec
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.core import Tracer
 from jax.extend.core import Literal
 
 from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.pipeline import marking
+from jaxtap._api.pipeline import survey_call
 from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.values import is_stateful
 from jaxtap._jax import compat
@@ -138,17 +137,15 @@ def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> 
     ]
     invocation.also_trace(suspects)
     needs = session.Needs(weights=True) | selection.needs if selection else session.Needs()
-    with marking(invocation, needs | session.Needs(batch_dims_first=True)) as (staged, opened):
-        pass
+    staged, survey = survey_call(invocation, needs | session.Needs(batch_dims_first=True))
     if selection is not None:
-        survey = Survey(staged.jaxpr, opened)
         staged = with_nan_outputs(staged, survey, selection.select(survey)[0], inf=inf)
     if any(map(_is_tracer, staged.consts)):
         raise TypeError(_TRANSFORMED)
     inputs = [*staged.consts, *invocation.arrays]
     if not any(holds(test, result) for result in _results(staged, inputs)):
         packed = staged.avals[1]
-        untraced = [leaf for leaf in (*packed.template.leaves, *packed.state.leaves) if holds(test, leaf)]
+        untraced = [leaf for leaf in packed.static_leaves if holds(test, leaf)]
         return _given_report(_subject(holds(np.isnan, untraced[0])), Onset("constant")) if untraced else None
 
     names = dict(_leaf_names(invocation))
@@ -163,7 +160,7 @@ def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> 
         nan = search.onsets[label]
         infinity = None if nan.infinity is None else search.onsets[nan.infinity]
         if (step := nan.unexamined or (infinity and infinity.unexamined)) is None:
-            return _report(_subject(label == first_label(results)), nan, search, Survey(staged.jaxpr, opened))
+            return _report(_subject(label == first_label(results)), nan, search, survey.of(staged.jaxpr))
         required.add(step)
 
 
@@ -204,9 +201,8 @@ def _leaf_names(invocation: Invocation) -> Iterator[tuple[int, str]]:
     for name, part in reversed(list(zip(names, invocation.parts, strict=True))):
         for keys, leaf in jax.tree.leaves_with_path(part, is_stateful):
             prefix = name + jax.tree_util.keystr(keys)
-            for path, node in nnx.iter_graph(leaf, graph=True) if is_stateful(leaf) else [((), leaf)]:
-                suffix = "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for key in path)
-                yield id(node.get_raw_value() if isinstance(node, nnx.Variable) else node), prefix + suffix
+            for suffix, array in invocation.objects.named_arrays(leaf):
+                yield id(array), prefix + suffix
 
 
 def _given_report(subject: str, onset: Onset) -> NanReport:

@@ -17,12 +17,11 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import ad
 
-from jaxtap._jax import compat
+from jaxtap._jax import compat, origins
 from jaxtap._jaxpr import primitives
 from jaxtap._jaxpr.constructs import CALLS, LOOPS, Construct, Kind, construct_of
 from jaxtap._jaxpr.interpreter import Frame, Interpreter, Position, bind, last_uses
 from jaxtap._marking import marks
-from jaxtap._marking.eqn_contexts import is_loop_site
 from jaxtap._nan.flow import (
     NO_LABEL,
     OriginLabels,
@@ -337,7 +336,7 @@ class Search:
                 kept = [Labelled(array, old.labels) for array, old in zip(arrays, carry, strict=False)]
                 return kept + [self._given(array, onset) for array in arrays[len(carry) :]], True
         self._examined[at.position] = self._examined.get(at.position, 0) + 1
-        step = (*at.step, index) if is_loop_site(loop) else at.step
+        step = (*at.step, index) if not origins.is_from_numerics(loop) else at.step
         results = self._body(body, args, _At((*at.position, 0), step, path, at.given_nan))
         return results, all(map(_has_same_labels, results, carry))
 

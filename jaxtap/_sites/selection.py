@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxtap._errors import NoMatchError
 from jaxtap._jax.sources import definition, user_line
+from jaxtap._marking.labels import Call
 from jaxtap._marking.session import Needs
 from jaxtap._paths import compile_pattern, listed, nearest, unnumbered
 from jaxtap._sites.suggestions import suggest
@@ -80,6 +81,16 @@ class Matcher:
         if isinstance(entry, type):
             return [node for node in candidates if node.call.module_type and issubclass(node.call.module_type, entry)]
         return [node for node in candidates if entry(describe(node))]
+
+    def could_match(self, call: Call, name: str) -> bool:
+        """Whether it could select a call with this name, whatever the rest of its path and its number turn out to be."""
+        if isinstance(self.entry, type):
+            return call.module_type is not None and issubclass(call.module_type, self.entry)
+        if not isinstance(self.entry, str | Site):
+            return True
+        wanted, found = (text.rpartition("/")[2].partition("#")[0] for text in (self.text, name))
+        start, wildcard, _ = wanted.partition("*")
+        return found.startswith(start) if wildcard else found == wanted
 
     def _may_select(self, node: Node) -> bool:
         """Ops, calls and a spare `init` are selected only by an entry that asks for them."""
@@ -158,6 +169,9 @@ class Selection:
             ]
         chosen = {node for matcher in self.matchers for node in matcher.matching(sites)}
         return [node for node in sites if node in chosen]
+
+    def could_match(self, call: Call, name: str) -> bool:
+        return not self.matchers or any(matcher.could_match(call, name) for matcher in self.matchers)
 
     def select(self, survey: Survey) -> tuple[list[Node], dict[Matcher, list[Node]]]:
         """The selected sites in order, and those of each entry, which must have some."""

@@ -25,9 +25,10 @@ from jaxtap._jaxpr.constructs import LOOPS, Construct, Kind, construct_of
 from jaxtap._jaxpr.interpreter import Position, enclosing
 from jaxtap._marking import marks, skip_reasons
 from jaxtap._marking.eqn_contexts import EqnContext, walk
-from jaxtap._marking.labels import Call, Label, relative
+from jaxtap._marking.labels import Call, Label, relative, with_method
 from jaxtap._marking.session import Session
 from jaxtap._marking.work import site_of
+from jaxtap._sites.unseen_methods import UnseenMethods
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -111,6 +112,11 @@ def _repeats(record: RecordRef, first: RecordRef | None) -> bool:
     return record.eqn_context.recomputed or is_leftover or (is_later and derivatives[0] == derivatives[1])
 
 
+def _comes_last(node: Node) -> bool:
+    """A call that a wildcard does not see, or that has no marks, changes the number of no other."""
+    return node.call.is_unlisted or node.call.is_unseen
+
+
 class Survey:
     """The sites of a jaxpr, in the order of the forward pass, each after those within it."""
 
@@ -124,6 +130,8 @@ class Survey:
         self._backward: dict[Node | None, Node] = {}
         self._gates: dict[tuple[Call, str, str], Position] = {}
         self._unmarked_loops: set[tuple[str, frozenset[int]]] = set()
+        self._unseen = UnseenMethods(session.methods)
+        self._unseen_methods: set[int] = set()
         self._barren: dict[int, bool] = {}
         self._clock = itertools.count()
         self.differentiates = False
@@ -135,6 +143,10 @@ class Survey:
         self._assign_paths()
         self._find_spare_inits()
         self.sites = sorted((node for node in self._nodes if node.finished or node.problem), key=lambda n: n.order)
+
+    def of(self, jaxpr: Jaxpr) -> Survey:
+        """The survey of a jaxpr that a pass has made of this one."""
+        return self if jaxpr is self.jaxpr else Survey(jaxpr, self._session)
 
     def path_at(self, eqn_context: EqnContext) -> str:
         """The path of the innermost module or scope in an enclosure, forward or backward."""
@@ -149,7 +161,12 @@ class Survey:
 
     def _read(self, jaxpr: Jaxpr) -> None:
         previous = None
+        enclosing_eqns: list[JaxprEqn] = []
         for position, eqn, construct, eqn_context in walk(jaxpr, skips=self._is_barren):
+            del enclosing_eqns[len(position) // 2 :]
+            if not (eqn_context.hidden or eqn_context.transposes) and self._unseen.may_be_at(eqn):
+                self._visit_unseen(eqn, enclosing_eqns, eqn_context)
+            enclosing_eqns.append(eqn)
             if marks.is_mark(eqn):
                 self.holding_marks.update(enclosing(position))
                 self._visit_mark(eqn, position, eqn_context)
@@ -169,13 +186,25 @@ class Survey:
     def _is_plain(self, eqn: JaxprEqn) -> bool:
         construct = construct_of(eqn)
         has_site = marks.is_mark(eqn) or construct.kind in (Kind.TAG, *LOOPS) or bool(eqn.source_info.name_stack.stack)
-        return not has_site and all(map(self._is_barren, construct.bodies))
+        return not (has_site or self._unseen.may_be_at(eqn)) and all(map(self._is_barren, construct.bodies))
+
+    def _visit_unseen(self, eqn: JaxprEqn, enclosing_eqns: list[JaxprEqn], eqn_context: EqnContext) -> None:
+        """Notes the methods that ran without their wrapper. Each is listed once, under the name of its class."""
+        for method in self._unseen.at(eqn, enclosing_eqns, eqn_context):
+            if id(method.code) not in self._unseen_methods:
+                self._unseen_methods.add(id(method.code))
+                [name] = with_method((method.owner.__name__,), method.name)
+                node = self._add(Call("module", name, module_type=method.owner, is_unseen=True), None)
+                is_the_function = method.code is self._session.methods.wrapped_function
+                node.problem = skip_reasons.IS_THE_FUNCTION if is_the_function else skip_reasons.BOUND_BEFORE
+                node.order = next(self._clock)
 
     def _visit_unmarked(
         self, eqn: JaxprEqn, construct: Construct, eqn_context: EqnContext, is_new_context: bool
     ) -> None:
         """Notes the scopes, loops and ops that could not be given marks."""
-        call = None if eqn_context.transposes else site_of(eqn, construct, eqn_context, self._session.needs)
+        can_be_site = not eqn_context.transposes and (eqn.outvars or construct.kind is not Kind.PLAIN)
+        call = site_of(eqn, construct, eqn_context, self._session.needs) if can_be_site else None
         if call is not None and construct.kind is Kind.WHILE:  # Linearization makes two of it.
             loop = compat.opened(construct.bodies[0]).debug_info.func_src_info, eqn_context.entries
             call = None if loop in self._unmarked_loops else call
@@ -193,7 +222,7 @@ class Survey:
     def _visit_mark(self, eqn: JaxprEqn, position: Position, eqn_context: EqnContext) -> None:
         mark: marks.MarkParams = eqn.params["mark"]
         call = mark.call
-        if mark.phase in ("opening", "derived", "front"):
+        if mark.phase in ("opening", "alias", "step", "front"):
             return
         is_part_of_an_op = call.kind == "op" and eqn_context.in_jax_function
         is_unasked_loop = call.kind == "loop" and call.is_unlisted and self._asked_through(eqn_context) is None
@@ -339,9 +368,8 @@ class Survey:
         claim(None)
         while queue:
             path = heapq.heappop(queue)[1]
-            # A wildcard does not see unlisted calls, so they come last and change the path of no other.
-            nodes = sorted(claims[path], key=lambda node: (node.call.is_unlisted, rank[node]))
-            listed = [node for node in nodes if not node.call.is_unlisted] or nodes
+            nodes = sorted(claims[path], key=lambda node: (_comes_last(node), rank[node]))
+            listed = [node for node in nodes if not _comes_last(node)] or nodes
             free = (f"{path}#{n}" for n in itertools.count() if f"{path}#{n}" not in claims)
             for node in nodes:
                 numbered = next(free)

@@ -22,17 +22,16 @@ def _has_hijax_variables(arg: object) -> bool:
 
 
 class HijaxModules:
-    """Those among the differentiated arguments, which `entries` name."""
+    """Those among the differentiated arguments, which `entries` name by position and filter."""
 
-    def __init__(self, args: Sequence[Any], entries: Sequence[nnx.DiffState], objects: Sequence[Any]) -> None:
+    def __init__(self, args: Sequence[Any], entries: Sequence[tuple[int, Any]], objects: Sequence[Any]) -> None:
         """`objects` are the NNX objects of the whole call, each as often as it is passed."""
         holders = Counter(id(node) for each in objects for node in nodes([each]))
         self.args = list(args)
         self._rest: dict[int, tuple[Any, Any]] = {}
-        for entry in entries:
-            position = entry.argnum
+        for position, kind in entries:
             if -len(args) <= position < len(args) and _has_hijax_variables(args[position]):
-                graph, weights, others = nnx.split(args[position], entry.filter, ..., graph=True)
+                graph, weights, others = nnx.split(args[position], nnx.Param if kind is None else kind, ..., graph=True)
                 if any(holders[id(variable)] > 1 for variable in _variables(weights)):
                     raise ValueError(
                         f"Argument {position} shares weights in hijax mode with another argument, whose uses of them "

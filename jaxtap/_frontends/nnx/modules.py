@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from flax import nnx
 from flax.nnx import graphlib, pytreelib
+from flax.nnx.transforms.compilation import JitWrapped, SimpleJitWrapped
 from flax.nnx.transforms.iteration import _graph_updates_scan, _simple_scan
 
 from jaxtap._frontends.attributes import AttributeFrontEnd, nested
@@ -36,8 +37,12 @@ class _Flag(int):
         return repr(bool(self))
 
 
-def _trace_token() -> object:
-    return sessions()[0].state.setdefault("nnx", object())
+class _TraceToken:
+    """Tells the flags of this session from those that an earlier one has left in a cache."""
+
+
+def _trace_token() -> _TraceToken:
+    return sessions()[0].state(_TraceToken)
 
 
 def _origin(state: Any) -> Any:
@@ -67,6 +72,10 @@ class _Nnx(AttributeFrontEnd):
 
     def is_node(self, value: object) -> bool:
         return isinstance(value, nnx.Pytree)
+
+    def inner_jit(self, fn: Any) -> Any:
+        is_wrapper = isinstance(fn, JitWrapped) or (isinstance(fn, SimpleJitWrapped) and not fn.partial_args)
+        return fn.jitted_fn if is_wrapper else None
 
     def identities(self, module: Any) -> tuple[Any, Any]:
         return module._pytree__state, _origin(module._pytree__state)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,24 +12,14 @@ from flax import nnx
 from flax.errors import TraceContextError
 from flax.nnx.graphlib import GRAPH_CONTEXT
 from flax.nnx.pytreelib import PytreeState
-from flax.nnx.transforms.compilation import JitWrapped, SimpleJitWrapped
+from jax.core import Tracer
 
+from jaxtap._errors import explain
+from jaxtap._frontends.objects import Objects, Packed
 from jaxtap._frontends.values import is_stateful
-from jaxtap._trees import Template, cut, flatten, is_array
+from jaxtap._trees import Template, cut, flatten, is_array, is_data
 
-CLOSURE_HINT = "jaxtap: a module that changes state cannot be closed over; pass it as an argument."
-
-
-def without_nnx_jit(fn: Any) -> Any:
-    """The `jax.jit` function behind one from `nnx.jit`, if both take the same arguments. Else `fn`."""
-    is_wrapper = isinstance(fn, JitWrapped) or (isinstance(fn, SimpleJitWrapped) and not fn.partial_args)
-    return fn.jitted_fn if is_wrapper else fn
-
-
-def consume_static_cache() -> None:
-    """`nnx.cached_partial` fails unless a transformation takes its cache, and a kept program runs none."""
-    if GRAPH_CONTEXT.tmp_static_cache is not None:  # The assignment alone would not notice a rename.
-        GRAPH_CONTEXT.tmp_static_cache = None
+_CLOSURE_HINT = "jaxtap: a module that changes state cannot be closed over; pass it as an argument."
 
 
 def nodes(objects: Sequence[Any]) -> list[Any]:
@@ -81,12 +71,12 @@ class Snapshot:
         return before is not None and before[1] == structure and all(map(_is_same, before[0], leaves))
 
 
-def apply_changes(originals: Sequence[Any], changes: dict[int, tuple[dict[str, Any], tuple[str, ...]]]) -> None:
+def _apply_changes(originals: Sequence[Any], changes: dict[int, tuple[dict[str, Any], tuple[str, ...]]]) -> None:
     message = "Cannot change an NNX object that was made under another JAX transformation."
     for index in changes:  # All are checked first, so that an error leaves the model as it was.
         node = originals[index]
         if not (node._can_update if isinstance(node, nnx.Variable) else node._pytree__state.trace_state.is_valid()):
-            raise TraceContextError(f"{message}\n{CLOSURE_HINT} Around jaxtap, use nnx.jit and not jax.jit.")
+            raise TraceContextError(f"{message}\n{_CLOSURE_HINT} Around jaxtap, use nnx.jit and not jax.jit.")
     for index, (changed, deleted) in changes.items():
         node = originals[index]
         if isinstance(node, nnx.Variable):
@@ -102,14 +92,17 @@ def apply_changes(originals: Sequence[Any], changes: dict[int, tuple[dict[str, A
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, eq=False)
-class Packed:
+class _PackedObjects(Packed):
     """A Python value without its traced arrays. The NNX objects in it are copies of arguments, or new ones."""
 
-    template: Template
     holes: tuple[int | str, ...]  # The index of an argument's node, "array" or "new".
     graph: Any
     state: Template
     shared: dict[int, int]  # From a node of the new objects to the argument's node that it is.
+
+    @property
+    def static_leaves(self) -> Sequence[Any]:
+        return *self.template.leaves, *self.state.leaves
 
     def unpack(self, arrays: Sequence[Any], originals: Sequence[Any]) -> Any:
         count = self.holes.count("array")
@@ -128,7 +121,7 @@ def _swap(holders: Sequence[Any], replacements: dict[int, Any]) -> None:
                 vars(holder)[name] = template.fill([replacements[id(leaf)] for leaf in found])
 
 
-def pack(value: Any, copies: Sequence[Any], is_traced: Callable[[Any], bool]) -> tuple[list[Any], Packed]:
+def _pack(value: Any, copies: Sequence[Any], is_traced: Callable[[Any], bool]) -> tuple[list[Any], _PackedObjects]:
     indices = {id(node): index for index, node in enumerate(copies)}
     found, template = cut(value, lambda leaf: is_stateful(leaf) or is_traced(leaf), is_stateful)
     holes = tuple(indices.get(id(leaf), "new") if is_stateful(leaf) else "array" for leaf in found)
@@ -136,4 +129,60 @@ def pack(value: Any, copies: Sequence[Any], is_traced: Callable[[Any], bool]) ->
     graph, state = nnx.split(new, graph=True) if new else (None, None)
     state_arrays, state_template = cut(state, is_traced)
     shared = {index: indices[id(node)] for index, node in enumerate(nodes(new)) if id(node) in indices}
-    return arrays + state_arrays, Packed(template, holes, graph, state_template, shared)
+    return arrays + state_arrays, _PackedObjects(template, holes, graph, state_template, shared)
+
+
+class NnxObjects(Objects):
+    graph: Any
+
+    def __init__(self, originals: Sequence[Any]) -> None:
+        super().__init__(originals)
+        if not originals:
+            return
+        # Hijax variables under a transformation cannot be split. They, and those that hold refs, change in place.
+        if any(isinstance(node, Tracer) for node in nodes(originals)):
+            self.are_copied, self.has_hijax_variables = False, True
+            return
+        self.graph, state = nnx.split(originals, graph=True)
+        self.leaves, self.state = cut(state, is_data)
+        self.are_copied = not any(isinstance(leaf, jax.Ref) for leaf in self.state.leaves)
+        # A plain variable comes apart into its value, so one that is left whole is in hijax mode.
+        self.has_hijax_variables = any(map(is_stateful, self.state.leaves))
+
+    def copies(self, leaves: Sequence[Any]) -> Sequence[Any]:
+        if self.graph is None or not self.are_copied:
+            return self.originals
+        return nnx.merge(self.graph, self.state.fill(leaves), copy=True)
+
+    def run(
+        self, copies: Sequence[Any], call: Callable[[], Any], is_traced: Callable[[Any], bool]
+    ) -> tuple[list[Any], Packed]:
+        snapshot = Snapshot(copies if self.are_copied else [])
+        try:
+            result = call()
+        except TraceContextError as error:
+            if not snapshot.was_changing(error):
+                explain(error, _CLOSURE_HINT)
+            raise
+        return _pack((result, snapshot.changes()), snapshot.nodes, is_traced)
+
+    def unpack(self, arrays: Sequence[Any], packed: Packed) -> Any:
+        if not isinstance(packed, _PackedObjects):  # It was traced before NNX was imported.
+            return super().unpack(arrays, packed)
+        # `nnx.cached_partial` fails unless a transformation takes its cache, and a kept program runs none.
+        if GRAPH_CONTEXT.tmp_static_cache is not None:  # The assignment alone would not notice a rename.
+            GRAPH_CONTEXT.tmp_static_cache = None
+        originals = nodes(self.originals if self.are_copied else [])
+        result, changes = packed.unpack(arrays, originals)
+        _apply_changes(originals, changes)
+        return result
+
+    def differentiable_state(self, node: Any, kind: Any) -> Any:
+        if not isinstance(node, nnx.Pytree):
+            return node
+        return nnx.state(node, nnx.Param if kind is None else kind, graph=True)
+
+    def named_arrays(self, node: Any) -> Iterator[tuple[str, Any]]:
+        for path, inner in nnx.iter_graph(node, graph=True) if is_stateful(node) else [((), node)]:
+            name = "".join(f".{key}" if isinstance(key, str) else f"[{key}]" for key in path)
+            yield name, inner.get_raw_value() if isinstance(inner, nnx.Variable) else inner

@@ -13,7 +13,7 @@ from jax.interpreters import ad
 
 from jaxtap._errors import warn
 from jaxtap._jax.meshes import moved_here, on_mesh_of
-from jaxtap._jaxpr.interpreter import Ambient, Environment, Frame, Position, last_uses, stage
+from jaxtap._jaxpr.interpreter import Ambient, Environment, Frame, Position, free_variables, last_uses, stage
 from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.extras import Extras
@@ -24,7 +24,6 @@ from jaxtap._lowering.patch.edits import Edit
 from jaxtap._lowering.plan import layout_warnings
 from jaxtap._marking import skip_reasons
 from jaxtap._marking.marks import MarkParams
-from jaxtap._marking.spans import free_variables
 from jaxtap._paths import listed
 from jaxtap._sites.selection import Matcher
 from jaxtap._sites.survey import Node, RecordRef, Survey
@@ -129,8 +128,8 @@ class Patcher(Lowering):
 
     def _edit_at(self, record: RecordRef, node: Node, mark: MarkParams, edit: Edit) -> None:
         def action(operands: list[Any], frame: Frame) -> list[Any]:
-            leaves, guards, _ = mark.split(operands)
-            return [*edit(self.options, mark, leaves, frame.ambient), *guards]
+            leaves, guards, steps = mark.split(operands)
+            return [*edit(self.options, mark, leaves, frame.ambient), *guards, *steps]
 
         assert record.gate is not None
         self.before[record.gate].append(action)
@@ -209,7 +208,7 @@ class Patcher(Lowering):
 
 def _tap(options: Options, mark: MarkParams, edits: Sequence[Edit], operands: list[Any], frame: Frame) -> list[Any]:
     """Applies edits of an adjoint for a differentiation outside."""
-    leaves, guards, _ = mark.split(operands)
+    leaves = mark.split(operands)[0]
     inexact = [index for index, leaf in enumerate(leaves) if is_inexact(jax.typeof(leaf))]
     avals = [jax.typeof(leaves[index]).to_ct_aval() for index in inexact]
 
@@ -234,7 +233,7 @@ def _tap(options: Options, mark: MarkParams, edits: Sequence[Edit], operands: li
         f"{edits[0].what} cannot be applied in forward mode, which computes no adjoints. "
         "Use reverse mode, or patch without `adjoints`."
     )
-    return [*tap_backward(leaves, closure, on_adjoint, message), *guards]
+    return [*tap_backward(leaves, closure, on_adjoint, message), *operands[len(leaves) :]]
 
 
 def _replacements(edits: Sequence[Any]) -> dict[int, Any]:

@@ -23,9 +23,8 @@ from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.extras import Extras, asked_by, call_with
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Item, Plan
-from jaxtap._lowering.stream import backward_loops  # noqa: F401  It extends the lowering of `scan`.
 from jaxtap._lowering.stream.buffers import Buffers
-from jaxtap._lowering.stream.events import Block, Channel, Listener, Wait, send, send_if
+from jaxtap._lowering.stream.events import Block, Channel, Listener, send_if
 from jaxtap._lowering.stream.shards import Shards, leave_shard
 from jaxtap._lowering.values import LeafLayout, per_example, widen
 from jaxtap._marking.labels import hidden
@@ -102,13 +101,11 @@ class Streamer(Lowering):
     def _record(self, item: Item, key: int, operands: list[Any], frame: Frame) -> None:
         with hidden():
             row, is_due = self._row(item, item.layouts[0], operands, frame.ambient, self.channels[key])
-            if self._may_wait(is_due, frame.ambient):
+            is_sent_at_once = self.delivery.buffer == 1 and is_due is True
+            if frame.ambient.steps and not is_sent_at_once:
                 frame.extra_outputs[key] = Shards(row)
             else:
                 send_if(is_due, [(self.channels[key], Shards(row))])
-
-    def _may_wait(self, is_due: Any, ambient: Ambient) -> bool:
-        return bool(ambient.steps) and not (self.delivery.buffer == 1 and is_due is True)
 
     def _tap(self, item: Item, channel: Channel, operands: list[Any], frame: Frame) -> list[Any]:
         value = item.layouts[0].record
@@ -129,11 +126,7 @@ class Streamer(Lowering):
                     ran = functools.reduce(jnp.logical_and, map(jnp.any, guards))
                     ambient = ambient._replace(steps=tuple(lane_max(jnp.where(ran, i, 0)) for i in ambient.steps))
                 row, is_due = self._row(item, layout, [*map(adjoints.get, reached), *guards], ambient, channel)
-                if self._may_wait(is_due, ambient):
-                    wait = Wait(len(ambient.steps), self.delivery.buffer, may_be_empty=is_due is not True)
-                    send([(channel, row)], wait=wait)
-                else:
-                    send_if(is_due, [(channel, Shards(row))])
+                send_if(is_due, [(channel, Shards(row))])
             return adjoints
 
         message = (
@@ -142,7 +135,7 @@ class Streamer(Lowering):
         )
         with hidden():
             seals = [jnp.where(guard, seal, np.int32(0)) for guard in guards]
-            return [*tap_backward(leaves, (frame.ambient, seals), on_adjoint, message), *guards]
+            return [*tap_backward(leaves, (frame.ambient, seals), on_adjoint, message), *operands[len(leaves) :]]
 
     def _row(
         self, item: Item, layout: LeafLayout, operands: Sequence[Any], ambient: Ambient, channel: Channel

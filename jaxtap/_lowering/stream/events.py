@@ -21,7 +21,8 @@ from jaxtap._errors import SafeCallback
 from jaxtap._jax import compat
 from jaxtap._jax.batching import lane_max
 from jaxtap._jax.meshes import other_mesh, replicated
-from jaxtap._jaxpr.effect import never_hoist, tap_effect
+from jaxtap._jaxpr.effect import tap_effect
+from jaxtap._jaxpr.effect_rules import keep_effects_for_good
 from jaxtap._lowering.stream.shards import Shards, in_each_shard
 from jaxtap._trees import Template
 
@@ -123,22 +124,15 @@ _send_p = Primitive("jaxtap_send")
 _send_p.multiple_results = True
 
 
-class Wait(NamedTuple):
-    """Lets the rows of a `send` wait in the buffers of a loop around it, should there be one when it is compiled."""
-
-    loops: int  # How many the site is in. In one beyond those, its events could overtake those of another call.
-    buffer: int | None
-    may_be_empty: bool
-
-
-def send(blocks: Sequence[tuple[Channel, Block]], *, in_order: bool = False, wait: Wait | None = None) -> None:
+def send(blocks: Sequence[tuple[Channel, Block]], *, in_order: bool = False) -> None:
     """Sends blocks in one call of the host. XLA may swap such calls, unless they are `in_order`."""
+    keep_effects_for_good()
     channels, operands = [], []
     for channel, block in blocks:
         leaves, structure = jax.tree.flatten(block.value)
         channels.append(dataclasses.replace(channel, structure=structure))
         operands += [block.count, block.indices, block.ran, *leaves]
-    _send_p.bind(*operands, channels=tuple(channels), in_order=in_order, wait=wait)
+    _send_p.bind(*operands, channels=tuple(channels), in_order=in_order)
 
 
 def _send_by_shard(channels: Sequence[Channel], blocks: Sequence[Shards]) -> None:
@@ -173,18 +167,6 @@ def _by_channel(channels: Sequence[Channel], operands: Sequence[Any]) -> list[li
     return [list(itertools.islice(rest, 3 + channel.structure.num_leaves)) for channel in channels]
 
 
-def blocks_of(operands: Sequence[Any], channels: Sequence[Channel]) -> list[tuple[Channel, Block]]:
-    """What `send` was given."""
-    return [
-        (dataclasses.replace(channel, structure=None), Block(count, indices, ran, channel.structure.unflatten(leaves)))
-        for channel, (count, indices, ran, *leaves) in zip(channels, _by_channel(channels, operands), strict=True)
-    ]
-
-
-def wait_of(eqn: JaxprEqn) -> Wait | None:
-    return eqn.params["wait"] if is_send(eqn) else None
-
-
 def is_send(eqn: JaxprEqn) -> bool:
     return eqn.primitive is _send_p
 
@@ -204,10 +186,7 @@ def _gathered(value: Any) -> Any:
     return jax.lax.with_sharding_constraint(value, sharding) if sharding.mesh.auto_axes else value
 
 
-def _callback(*operands: Any, channels: tuple[Channel, ...], in_order: bool, wait: Wait | None) -> list[Any]:
-    if wait is not None and wait.may_be_empty:
-        send_if(operands[0] > 0, [(channel, Shards(block)) for channel, block in blocks_of(operands, channels)])
-        return []
+def _callback(*operands: Any, channels: tuple[Channel, ...], in_order: bool) -> list[Any]:
     if in_order:
         io_callback(_Receiver(channels), None, True, *operands, ordered=True)
         return []
@@ -239,10 +218,9 @@ def _send_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *
     return _send_p.bind(*sent, **params), []
 
 
-never_hoist(_send_p)
 _send_p.def_impl(_callback)
 _send_p.def_effectful_abstract_eval(
-    lambda *_, channels, in_order, wait: ([], {tap_effect, compat.ordered_io_effect} if in_order else {tap_effect})
+    lambda *_, channels, in_order: ([], {tap_effect, compat.ordered_io_effect} if in_order else {tap_effect})
 )
 mlir.register_lowering(_send_p, mlir.lower_fun(_callback, multiple_results=True), cacheable=False)
 batching.fancy_primitive_batchers[_send_p] = _send_vmap

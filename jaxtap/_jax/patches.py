@@ -1,0 +1,80 @@
+"""All that jaxtap replaces in JAX: what, why, and for how long. Importing jaxtap replaces nothing.
+
+`replaced` takes only these, so nothing else in JAX can be replaced. Each replacement calls the original, and does no
+more than that on a thread where jaxtap is not at work, or for an equation without jaxtap's effect.
+"""
+
+# pyright: reportPrivateImportUsage=false
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+from jax._src import ad_checkpoint, pjit
+from jax._src.interpreters import ad, batching, partial_eval
+from jax._src.lax.control_flow import solves
+from jax.extend.core import primitives
+
+from jaxtap._jax.replacing import Replacements
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Patch:
+    """An attribute of one of JAX's modules or classes, or an entry in one of its tables of rules."""
+
+    owner: Any
+    key: Hashable
+
+    def __post_init__(self) -> None:
+        self.current()  # If JAX has renamed it, the import fails.
+
+    def current(self) -> Any:
+        return self.owner[self.key] if isinstance(self.owner, dict) else getattr(self.owner, str(self.key))
+
+
+# While any thread runs a wrapped function. `_marking/hooks.py` has the replacements.
+
+# Every public transformation calls one of these three with the user's function. Sites must get their marks before a
+# transformation rewrites them, and JAX has no hook for that.
+LINEARIZE = Patch(ad, "linearize")
+JVP = Patch(ad, "jvp")
+BATCH = Patch(batching, "batch")
+# A trace with marks is never used again, and these would keep it for as long as the traced function lives.
+TRACE_CACHES = (
+    Patch(partial_eval, "trace_to_jaxpr"),
+    Patch(pjit, "_infer_params_cached"),
+    Patch(ad_checkpoint, "_trace_to_jaxpr"),
+)
+# A custom call with marks takes its scan's step, so JAX could no longer hoist its result, and would save it at each
+# step. These two can go with JAX 0.12.1, the last release that hoists.
+SPLIT_CUSTOM_CALLS = (
+    Patch(partial_eval.JaxprTrace, "process_custom_jvp_call"),
+    Patch(partial_eval.JaxprTrace, "process_custom_vjp_call"),
+)
+# A linear solve runs the user's operator once more to transpose it, which would renumber the operator's sites.
+TRANSPOSE_OPERATOR = Patch(solves, "_transpose_one_output")
+
+# For as long as those above, and for good once a program sends events, since a gradient outside the wrapper meets
+# them later. Each mends a rule of JAX that mishandles an effect. `_jaxpr/effect_rules.py` has the replacements.
+
+# The partial evaluation of `shard_map` and of `custom_vjp` drops an equation with effects if nothing uses its results.
+NEW_EQUATION = Patch(partial_eval, "new_eqn_recipe")
+# An effect keeps a `while` loop that no cotangent reaches, and JAX then refuses to transpose it.
+WHILE_TRANSPOSE = Patch(ad.primitive_transposes, primitives.while_p)
+# `remat` saves the results of a custom call with an effect, which it cannot do within a `while` loop.
+WHILE_REMAT = Patch(partial_eval.partial_eval_jaxpr_custom_rules, primitives.while_p)
+
+
+@contextlib.contextmanager
+def replaced(wrappers: Mapping[Patch, Callable[[Any], Any]]) -> Iterator[None]:
+    """Puts what each wrapper makes of JAX's function in its place."""
+    with Replacements() as replacements:
+        for patch, wrap in wrappers.items():
+            if isinstance(patch.owner, dict):
+                replacements.replace_item(patch.owner, patch.key, wrap(patch.current()))
+            else:
+                replacements.replace(patch.owner, str(patch.key), wrap(patch.current()))
+        yield

@@ -1,0 +1,80 @@
+"""A trace without tracers: it sees each primitive that Python binds, and hands it to the trace below.
+
+Its values are those of the trace below, so the code that runs under it cannot tell that it is there.
+"""
+
+# pyright: reportPrivateImportUsage=false, reportAttributeAccessIssue=false, reportIncompatibleMethodOverride=false
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from jax._src import core
+from jax.extend.core import Primitive
+
+Params = dict[str, Any]
+
+
+def current_trace() -> core.Trace:
+    return core.trace_ctx.trace  # pyright: ignore[reportReturnType]
+
+
+def under(trace: core.Trace | None) -> AbstractContextManager[None]:
+    """Sends primitives to `trace`."""
+    return core.set_current_trace(trace)
+
+
+class PassThroughTrace(core.Trace):
+    """Lies above the trace that is running when it is made. Subclasses override `intercept`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.parent_trace = current_trace()
+        self.requires_low = False
+        # Flax and Haiku refuse to change a variable under another trace than the one that made it. They compare this.
+        self._weakref = self.parent_trace._weakref
+
+    def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
+        """Gives what `primitive.bind(*args, **params)` gives. It runs under the trace below."""
+        return primitive.bind(*args, **params)
+
+    def intercept_constant(self, constant: Any, stage: Callable[[Any], Any]) -> Any:
+        """Gives `stage(constant)`, which is how `jnp.asarray` makes a traced value of a concrete one."""
+        return stage(constant)
+
+    @property
+    def main(self) -> object:
+        """Equinox finds the tracers of its own `jvp` by this."""
+        return self.parent_trace.main
+
+    def stage_value(self, value: Any) -> Any:
+        if isinstance(value, core.Tracer):  # The trace below might give a second object for the same array.
+            return value
+        with under(self.parent_trace):
+            return self.intercept_constant(value, self.parent_trace.stage_value)
+
+    def process_primitive(self, primitive: Primitive, args: Sequence[Any], params: Params, /) -> Any:
+        with under(self.parent_trace):
+            return self.intercept(primitive, args, params)
+
+    def process_custom_jvp_call(self, primitive: Primitive, fun: Any, jvp: Any, args: Any, /, **params: Any) -> Any:
+        return self.process_primitive(primitive, args, params | {"subfuns": (fun, jvp)})
+
+    def process_custom_vjp_call(
+        self, primitive: Primitive, fun: Any, forward: Any, backward: Any, args: Any, /, **params: Any
+    ) -> Any:
+        return self.process_primitive(primitive, args, params | {"subfuns": (fun, forward, backward)})
+
+    def process_shard_map(self, primitive: Primitive, fun: Any, args: Any, **params: Any) -> Any:
+        return self.process_primitive(primitive, args, params | {"subfuns": (fun,)})
+
+    # These two can go with JAX 0.10.
+
+    def process_call(self, primitive: Primitive, fun: Any, args: Sequence[Any], params: Params, /) -> Any:
+        with under(self):
+            return fun.call_wrapped(*args)
+
+    def cur_qdd(self, value: Any) -> Any:
+        return self.parent_trace.cur_qdd(value)

@@ -1,0 +1,338 @@
+"""Marks the sites of one function, as its primitives are bound one after another.
+
+A `Marker` sees each primitive with its name stack, whether Python binds it (`live.py`) or it is an equation of a body
+that JAX has staged (`bodies.py`). With the name stack on the right:
+
+    b = mul a 2     scale                 b = mul a 2     scale
+    c = sin b                   becomes   d = gate b      scale
+                                          record d        scale
+                                          c = sin d
+
+Modules, watched functions and `tap` leave *requests*, which the marker turns into gates and records in the same way.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from jax.core import Tracer
+from jax.extend import source_info_util
+
+from jaxtap._jax import compat, traces
+from jaxtap._jax.origins import Operation
+from jaxtap._jaxpr.constructs import Construct, Kind, constants_in
+from jaxtap._jaxpr.interpreter import Ambient, Value
+from jaxtap._jaxpr.primitives import STOP_GRADIENT
+from jaxtap._marking import marks, session, skip_reasons
+from jaxtap._marking.eqn_contexts import EqnContext, Scope
+from jaxtap._marking.labels import Call, Label
+from jaxtap._marking.ledger import NOT_MADE, Ledger
+from jaxtap._marking.marks import Draft, MarkParams
+from jaxtap._marking.regions import PlainScope, Region, ScopeLeaves
+from jaxtap._marking.weights import ModuleWeights, Tape
+from jaxtap._marking.work import MarkingTask
+from jaxtap._marking.writing import MarkWriter
+
+Evaluate = Callable[[list[Value]], Sequence[Value]]
+
+
+class Marker:
+    """It binds marks on the trace that is running when it is made.
+
+    Args:
+        task: What to mark.
+        outer: What lies around the function.
+        ambient: The steps of the scans and the guards of the branches around it, and the probe.
+        is_root: Whether to label all that it binds as marked. A body has that label from its equation.
+    """
+
+    def __init__(self, task: MarkingTask, outer: EqnContext, ambient: Ambient, *, is_root: bool) -> None:
+        self.task, self.outer = task, outer
+        self.ledger, self.writer = Ledger(), MarkWriter(ambient, task.probes)
+        self.trace: Any = traces.current_trace()
+        self.eqn_context = outer  # That of the latest primitive.
+        self._prefix = source_info_util.current_name_stack().stack
+        self._label = (compat.scope_entry(Label("jaxtap", role="marked")),) if is_root else ()
+        self._seen_stack: tuple[Any, ...] | None = None  # As Python has it.
+        self._stack = source_info_util.NameStack()  # The same with labels.
+        self._regions: list[Region] = []
+        self._scopes: list[PlainScope] = []  # Those among the regions.
+        self._weights: dict[Region, ModuleWeights] = {}
+        self._lent_inputs: dict[Region, _LentInputs] = {}
+        self._ended: list[ScopeLeaves] = []
+        self._tape = Tape()
+        self.keeps_tape = task.needs.weights or task.needs.variables
+
+    @contextlib.contextmanager
+    def at(self, operation: Operation) -> Iterator[None]:
+        """Goes around each primitive. Ends the regions that are over, and begins the new ones."""
+        with session.interpreting():
+            self._follow(operation)
+            with source_info_util.user_context(operation.source_info.traceback, name_stack=self._stack):
+                yield
+
+    def finish(self, results: Sequence[Any]) -> list[Any]:
+        """Ends all regions, and gives what stands in for the function's results."""
+        with session.interpreting(), traces.under(self.trace):
+            self._end_regions(0)
+        results = list(map(self.ledger.read, results))
+        for scope in self._ended:
+            scope.complete(is_result=True)
+        return results
+
+    def release(self) -> None:
+        """A custom rule may keep the marker, which must then keep no tracer."""
+        self.ledger, self.writer, self._tape = Ledger(), MarkWriter(Ambient(), None), Tape()
+        self._regions, self._scopes, self._weights, self._lent_inputs = [], [], {}, {}
+        self.trace = None
+
+    # Regions.
+
+    def _follow(self, operation: Operation) -> None:
+        stack = source_info_util.current_name_stack().stack
+        is_unchanged = self._seen_stack is not None and compat.is_same_stack(stack, self._seen_stack)
+        own = stack[len(self._prefix) :]
+        if not is_unchanged:
+            self._seen_stack, self.eqn_context = stack, self.outer.under(own, operation)
+        repeated = self._repeated_scope(operation) if self._scopes and self.eqn_context.markable else None
+        if repeated is not None or not is_unchanged:
+            self._enter(own, operation, repeated)
+        for scope in self._scopes:
+            scope.traceback = operation.source_info.traceback
+
+    def _repeated_scope(self, operation: Operation) -> PlainScope | None:
+        """The scope that begins again with this primitive, though the name stack is the same."""
+        for scope in self._scopes:
+            if scope.is_evaluated_again(operation):
+                scope.results.problem = skip_reasons.EVALUATED_TWICE
+        innermost = self._scopes[-1]
+        return innermost if innermost.is_inlined_again(operation) else None
+
+    def _enter(self, own: tuple[Any, ...], operation: Operation, repeated: PlainScope | None) -> None:
+        scopes = self.eqn_context.scopes[len(self.outer.scopes) :]
+        scopes = [scope for scope in scopes if scope.markable or isinstance(scope.entry.name, Label)]
+        shared = 0
+        for region, scope in zip(self._regions, scopes, strict=False):
+            if region.scope.entry is not scope.entry or region is repeated:
+                break
+            shared += 1
+        self._end_regions(shared)
+        for scope in scopes[shared:]:
+            self._begin_region(scope, own, operation)
+        self._stack = self._labelled(own)
+
+    def _labelled(self, own: tuple[Any, ...]) -> source_info_util.NameStack:
+        labels = {id(scope.scope.entry): scope.label for scope in self._scopes}
+        entries = (labels.get(id(entry), entry) for entry in own)
+        return source_info_util.NameStack((*self._prefix, *self._label, *entries))
+
+    def _begin_region(self, scope: Scope, own: tuple[Any, ...], operation: Operation) -> None:
+        if not scope.markable:
+            self._regions.append(Region(scope, self.ledger, self.writer))
+            return
+        plain = PlainScope(scope, self.ledger, self.writer, operation)
+        self._regions.append(plain)
+        self._scopes.append(plain)
+        plain.stack = self._labelled(own[: scope.depth + 1])
+        if self.task.needs.inputs:
+            plain.follow_inputs()
+
+    def _end_regions(self, remaining: int) -> None:
+        while len(self._regions) > remaining:
+            region = self._regions.pop()
+            self._lent_inputs.pop(region, None)
+            if weights := self._weights.pop(region, None):
+                weights.close()
+            region.close()
+            if isinstance(region, PlainScope):
+                self._ended.append(self._scopes.pop().results)
+                for array in self.ledger.computed_since(region.start) if self.keeps_tape else ():
+                    self._tape.note_site(array)
+
+    def region_of(self, call: Call) -> Region | None:
+        for region in reversed(self._regions):
+            if region.scope.call is call:
+                return region
+        return None
+
+    # Values.
+
+    def read(self, array: Value) -> Value:
+        """What a primitive gets in place of an array."""
+        for weights in self._weights.values():
+            weights.note_read(array, self.read)
+        self._gate_as_input(array)
+        return self.ledger.read(array)
+
+    def _peek(self, array: Value) -> Value:
+        """As `read`, for an optional mark. What a scope takes and gives must not depend on those."""
+        self._gate_as_input(array)
+        return self.ledger.peek(array)
+
+    def _gate_as_input(self, array: Value) -> None:
+        if self.task.needs.inputs:
+            for scope in self._scopes:
+                scope.gate_input(array)
+
+    def compute(
+        self, operation: Operation, construct: Construct, args: Sequence[Value], evaluate: Evaluate, *, is_plain: bool
+    ) -> list[Value]:
+        """Evaluates a primitive on what stands in for its operands. `is_plain` says that no site lies at it."""
+        if operation.primitive is STOP_GRADIENT:
+            args = list(map(self.ledger.holder_of, args))
+        operands = list(map(self.read, args))
+        for weights in self._weights.values():
+            if construct.bodies and weights.has_concrete_weights:
+                weights.note_out_of_reach(constants_in(construct))
+        # A primitive that does nothing returns its operand, and the user must get back their own object.
+        originals = {id(operand): arg for operand, arg in zip(operands, args, strict=True)}
+        results = [originals.get(id(result), result) for result in self._evaluated(evaluate, operands)]
+        made = [result for result in results if isinstance(result, Tracer) and not any(result is arg for arg in args)]
+        for result in made:
+            self.ledger.note_made(result)
+        if self.keeps_tape and len(made) == len(results):
+            can_repeat = is_plain and (construct.kind is Kind.PLAIN or construct.is_jax_function)
+            self._note_step(args, results, (lambda *operands: evaluate(list(operands))) if can_repeat else None)
+        return results
+
+    def _evaluated(self, evaluate: Evaluate, operands: list[Value]) -> Sequence[Value]:
+        try:
+            return evaluate(operands)
+        except Exception:
+            if self.task.probes is not None:
+                self.task.probes.has_failed = True
+            raise
+
+    def constant(self, constant: Any, stage: Callable[[Any], Value]) -> Value:
+        """The traced value of a concrete one."""
+        value = self.read(constant)
+        if value is not constant:
+            self.ledger.note_alias(value, constant)
+            return value
+        value = stage(constant)
+        if self.keeps_tape and isinstance(value, Tracer):
+            self._note_step([constant], [value], lambda value: [value])
+        return value
+
+    def _note_step(self, args: Sequence[Value], results: Sequence[Value], repeat: Any) -> None:
+        gated = set().union(*(weights.own for weights in self._weights.values()))
+        self._tape.note(args, results, repeat, gated)
+
+    # Marks.
+
+    def mark(self, operation: Operation, args: Sequence[Value]) -> list[Value]:
+        """Grants a request, or passes on a mark that was made under a transformation within the function."""
+        mark: MarkParams = operation.params["mark"]
+        if marks.is_request(operation):
+            self._grant(mark, args)
+            return []
+        if mark.phase == "alias":
+            return [self._alias(mark, args[0])]
+        bind = lambda operands: self.writer.bind(operation.primitive, mark, operands)
+        if operation.primitive is marks.record_p:
+            is_optional = mark.slot != "intermediates" or mark.call.kind in ("call", "op") or mark.draft is not None
+            return bind(list(map(self._peek if is_optional else self.read, args)))
+        return self.compute(operation, _GATE, args, bind, is_plain=False)
+
+    def _alias(self, mark: MarkParams, array: Value) -> Value:
+        for weights in self._weights.values():
+            weights.note_read(array, self.read)
+        [alias] = marks.bind(marks.gate_p, mark.replace(draft=_DROPPED), [self._peek(array)])
+        self.ledger.note_alias(alias, array)
+        if self.keeps_tape:
+            self._note_step([array], [alias], None)
+        return alias
+
+    def _grant(self, mark: MarkParams, operands: Sequence[Value]) -> None:
+        arrays, guards, _ = mark.split(operands)
+        region = self.region_of(mark.call)
+        is_opening, mark = mark.phase == "opening", mark.replace(phase="value")
+        lacks_opening = mark.slot in ("weights", "variables") and not is_opening and region not in self._weights
+        # Another interpreter has moved it, so no array is known to be the call's own.
+        if region is None or mark.sizes or guards or lacks_opening:
+            if not is_opening:
+                self.writer.record(_with_gates(mark, ()), list(map(self._peek, operands)))
+            return
+        unknown = (None,) * len(self.eqn_context.vmaps)
+        mark = mark.replace(sizes=unknown, batch_dims=(unknown,) * len(arrays))
+        if is_opening:
+            self._open_weights(region, mark, arrays)
+        elif mark.slot == "weights":
+            self._weights[region].record_weights(mark, arrays)
+        elif mark.slot == "variables":
+            self._weights[region].record_variables(_with_gates(mark, ()), list(map(self._peek, arrays)))
+        elif mark.slot == "inputs":
+            self._grant_inputs(region, mark, arrays)
+        else:
+            self._grant_results(region, mark, arrays)
+
+    def _open_weights(self, region: Region, mark: MarkParams, arrays: Sequence[Value]) -> None:
+        opening = mark.template.fill(arrays)
+        for array in opening.possible_weights:
+            self._gate_as_input(array)
+        self._weights[region] = ModuleWeights(region, mark, opening, self._tape)
+
+    def _grant_inputs(self, region: Region, mark: MarkParams, arrays: Sequence[Value]) -> None:
+        """An input is gated until the call returns. An alias is the call's alone, so its gate stays."""
+        for array in arrays:
+            for weights in self._weights.values():
+                weights.note_read(array, self.read)
+        mark = _with_gates(mark, _single(mark, arrays))
+        lent = _LentInputs(
+            mark, {id(arrays[index]): index for index in mark.gated if not region.has_made(arrays[index])}
+        )
+        self._lent_inputs[region] = lent
+        marked = self.writer.insert(mark.replace(draft=lent.draft), list(map(self._peek, arrays)))
+        for index in mark.gated:
+            if region.has_made(arrays[index]):
+                self.ledger.substitute(arrays[index], marked[index])
+            else:
+                region.lend(arrays[index], marked[index])
+
+    def _grant_results(self, region: Region, mark: MarkParams, arrays: Sequence[Value]) -> None:
+        """A gate changes an array for all later readers. That is right only if the call has made the array."""
+        if lent := self._lent_inputs.get(region):
+            lent.note_returned(arrays)
+        mark = _with_gates(mark, [index for index in _single(mark, arrays) if region.has_made(arrays[index])])
+        read = self._peek if mark.call.kind in ("call", "op") else self.read
+        marked = self.writer.insert(mark, list(map(read, arrays)))
+        for index in mark.gated:
+            self.ledger.substitute(arrays[index], marked[index])
+            self._tape.note_site(arrays[index])
+
+    def is_from_outside(self, array: Any) -> bool:
+        return self.ledger.made_at(array) == NOT_MADE
+
+
+_DROPPED = Draft(is_complete=True)  # An alias has done its work once a marker has seen it.
+_GATE = Construct(Kind.PLAIN, marks.gate_p.name)
+
+
+def _single(mark: MarkParams, arrays: Sequence[Value]) -> list[int]:
+    """The leaves that are JAX arrays and come only once."""
+    counts, constants = collections.Counter(map(id, arrays)), dict(mark.constants)
+    return [index for index, array in enumerate(arrays) if index not in constants and counts[id(array)] == 1]
+
+
+def _with_gates(mark: MarkParams, gated: Sequence[int]) -> MarkParams:
+    constants = dict(mark.constants)
+    borrowed = tuple(index for index in mark.present if index not in gated and index not in constants)
+    return mark.replace(phase="value", gated=tuple(gated), borrowed=borrowed)
+
+
+class _LentInputs:
+    """The inputs that have a substitute only during their call. If it returns one, later readers bypass the gate."""
+
+    def __init__(self, mark: MarkParams, indices: dict[int, int]) -> None:
+        self._mark, self._indices = mark, indices
+        self.draft = Draft() if indices else None
+        self.note_returned([])
+
+    def note_returned(self, arrays: Sequence[Value]) -> None:
+        if self.draft is not None:
+            returned = {self._indices[id(array)] for array in arrays if id(array) in self._indices}
+            borrowed = tuple(sorted(returned.union(self._mark.borrowed)))
+            self.draft.complete({index: index for index in self._mark.present}, ungated=returned, borrowed=borrowed)

@@ -1,0 +1,166 @@
+"""The scopes and calls that are running, and the marks that they get as they begin and end."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.core import ShapedArray
+from jax.extend import source_info_util
+
+from jaxtap._jax import compat
+from jaxtap._jax.origins import Operation
+from jaxtap._jaxpr.interpreter import Value
+from jaxtap._marking import marks, skip_reasons
+from jaxtap._marking.eqn_contexts import Scope
+from jaxtap._marking.labels import Call, Label
+from jaxtap._marking.ledger import Ledger, ReadLeaves, Substitute
+from jaxtap._marking.marks import Draft, MarkParams
+from jaxtap._marking.writing import MarkWriter
+from jaxtap._trees import is_array_type, one_or_tuple
+
+
+class Region:
+    """One run of a module, a function or a `tap`: all that is bound under its label."""
+
+    def __init__(self, scope: Scope, ledger: Ledger, writer: MarkWriter) -> None:
+        self.scope, self.ledger, self.writer = scope, ledger, writer
+        self.start = ledger.now
+        self._undo: list[Substitute] = []
+
+    def has_made(self, array: Value) -> bool:
+        return self.ledger.made_at(array) >= self.start
+
+    def lend(self, array: Value, value: Value, *leaves: tuple[ReadLeaves, int]) -> None:
+        """Makes `value` stand in for an array from outside, until the region ends."""
+        self._undo.append(self.ledger.substitute(array, value, *leaves))
+
+    def close(self) -> None:
+        while self._undo:
+            self.ledger.restore(self._undo.pop())
+
+
+@dataclasses.dataclass
+class ScopeLeaves:
+    """The values that enter or leave a scope, of which only those that are read are its leaves."""
+
+    draft: Draft
+    avals: list[Any] = dataclasses.field(default_factory=list)
+    read: ReadLeaves = dataclasses.field(default_factory=dict)
+    problem: str | None = None
+
+    def complete(self, *, is_result: bool) -> None:
+        """Results come in the order of creation, and inputs in the order of first use."""
+        read = sorted(self.read) if is_result else list(self.read)
+        arrays = [index for index in read if is_array_type(self.avals[index])]
+        others = [self.avals[index] for index in read if not isinstance(self.avals[index], ShapedArray)]
+        changes: dict[str, Any] = {}
+        if others:
+            changes["caveat" if arrays else "problem"] = skip_reasons.hides_arrays(type(others[0]).__name__)
+        elif is_result and not arrays:
+            changes["problem"] = skip_reasons.UNUSED_SCOPE
+        if self.problem:
+            changes["problem"] = self.problem
+        avals = tuple(self.avals[index] for index in arrays)
+        places = {index: place for place, index in enumerate(arrays)}
+        self.draft.complete(places, avals=avals, template=one_or_tuple(len(arrays)), **changes)
+
+
+class PlainScope(Region):
+    """One run of a `jax.named_scope`. No code says what it takes or returns, so that is found by what is read."""
+
+    def __init__(self, scope: Scope, ledger: Ledger, writer: MarkWriter, first: Operation) -> None:
+        super().__init__(scope, ledger, writer)
+        self.call = Call("scope", scope.entry.name)
+        self.label = compat.scope_entry(Label(scope.entry.name, self.call))
+        self.first, self.traceback = first, first.source_info.traceback
+        self.stack = source_info_util.NameStack()  # That of its marks.
+        self.results = ScopeLeaves(Draft())
+        self._mesh = jax.sharding.get_abstract_mesh()
+        self._inputs: ScopeLeaves | None = None
+        self._seen: set[int] = set()
+        self._gated_inputs: dict[int, Value] = {}
+
+    @contextlib.contextmanager
+    def _marking(self) -> Iterator[None]:
+        """A scope is found to have ended only at the next primitive, which may be anywhere."""
+        with (
+            source_info_util.user_context(self.traceback, name_stack=self.stack),
+            compat.on_abstract_mesh(self._mesh),
+        ):
+            yield
+
+    def _mark(self, slot: str, leaves: ScopeLeaves, present: Sequence[int]) -> MarkParams:
+        mark = marks.new_mark(self.call, slot, [], vmaps=self.scope.vmaps)
+        batch_dims = (mark.sizes,) * len(present)
+        return mark.replace(present=tuple(present), gated=tuple(present), batch_dims=batch_dims, draft=leaves.draft)
+
+    def follow_inputs(self) -> None:
+        self._inputs = ScopeLeaves(Draft(is_in_pieces=True))
+        with self._marking():
+            self.writer.record(self._mark("inputs", self._inputs, []).replace(phase="opening"), [])
+
+    def gate_input(self, array: Value) -> None:
+        """Is called before any primitive in the scope gets `array`."""
+        is_inside = self.ledger.made_at(array) >= self.start
+        if self._inputs is None or is_inside or id(array) in self._seen or compat.is_literal(array):
+            return
+        self._seen.add(id(array))
+        index, value = len(self._inputs.avals), self.ledger.peek(array)
+        if is_array_type(jax.typeof(value)):
+            self._inputs.avals.append(jax.typeof(value))
+            with self._marking():
+                [value] = self.writer.gate(self._mark("inputs", self._inputs, [index]), [value])
+            self._gated_inputs[index] = value
+            self.lend(array, value, (self._inputs.read, index))
+        else:
+            self.lend(array, value)
+
+    def close(self) -> None:
+        super().close()
+        with self._marking():
+            if self._inputs is not None:
+                mark = self._mark("inputs", self._inputs, list(self._gated_inputs))
+                self.writer.record(mark, list(self._gated_inputs.values()))
+                self._inputs.complete(is_result=False)
+            self._gate_results()
+
+    def _gate_results(self) -> None:
+        computed = list(self.ledger.computed_since(self.start))
+        values = list(map(self.ledger.peek, computed))
+        self.results.avals = list(map(jax.typeof, values))
+        arrays = [index for index, aval in enumerate(self.results.avals) if is_array_type(aval)]
+        mark = self._mark("intermediates", self.results, arrays)
+        gated = self.writer.gate(mark, [values[index] for index in arrays]) if arrays else []
+        self.writer.record(mark, gated)
+        by_index = dict(zip(arrays, gated, strict=True))
+        for index, (array, value) in enumerate(zip(computed, values, strict=True)):
+            self.ledger.substitute(array, by_index.get(index, value), (self.results.read, index))
+
+    def is_inlined_again(self, operation: Operation) -> bool:
+        """Whether `jit(inline=True)` has copied its jaxpr twice in a row, so that the scope begins again.
+
+        The copies have the very same scope and parameters. Those of one call would share their name stack too.
+        """
+        old, new = self.first.source_info, operation.source_info
+        is_copy = operation.params is self.first.params and new.traceback is not old.traceback
+        return is_copy and new.name_stack is not old.name_stack and self._has_same_scopes(operation)
+
+    def is_evaluated_again(self, operation: Operation) -> bool:
+        """Whether `eval_jaxpr` binds the scope's first equation a second time, as for `closure_convert`.
+
+        The scope may then be part of that jaxpr and begin again, or lie around both evaluations. Nothing tells which.
+        """
+        old, new = self.first.source_info, operation.source_info
+        is_same_line = new.traceback is old.traceback and new.traceback is not None
+        if not is_same_line or new.name_stack is old.name_stack or operation.primitive is not self.first.primitive:
+            return False
+        is_same = all(param is self.first.params.get(name) for name, param in operation.params.items())
+        return is_same and self._has_same_scopes(operation)
+
+    def _has_same_scopes(self, operation: Operation) -> bool:
+        old, new = (each.source_info.name_stack.stack for each in (self.first, operation))
+        return list(map(id, new)) == list(map(id, old))
