@@ -95,10 +95,10 @@ def test_a_modules_inputs_come_in_signature_order_and_hold_only_arrays():
 
 @gradients
 def test_integer_boolean_and_key_leaves_have_none(gradient):
-    value = lambda x: {"x": x, "int": jnp.int32(x), "bool": x > 0, "key": jax.random.key(0)}
-    _, taps = gradient(lambda x: 3 * tap(value(x), "mixed")["x"])(2.0)
-    assert taps.adjoints["mixed"] == {"x": 3, "int": None, "bool": None, "key": None}
-    assert (taps.intermediates["mixed"]["int"], taps.intermediates["mixed"]["bool"]) == (2, True)
+    value = lambda x: (x, jnp.int32(x), x > 0, jax.random.key(0))
+    _, taps = gradient(lambda x: 3 * tap(value(x), "mixed")[0])(2.0)
+    assert taps.adjoints["mixed"] == (3, None, None, None)
+    assert taps.intermediates["mixed"][1:3] == (2, True)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.complex64])
@@ -118,7 +118,7 @@ def test_frozen_layers_and_model_inputs_have_adjoints(wrap):
     assert_close(taps.input_adjoints["Mlp"], jax.grad(mlp_loss, 1)(MLP, X))
 
 
-@pytest.mark.parametrize("constant", [np.float32(3), np.array(3, np.float32), 3.0], ids=lambda c: type(c).__name__)
+@pytest.mark.parametrize("constant", [np.float32(3), jnp.array(3, np.float32), 3.0], ids=lambda c: type(c).__name__)
 def test_a_tapped_constant_has_an_adjoint(constant):
     _, taps = jaxtap.grad_with_taps(lambda x: x * tap(constant, "constant"))(2.0)
     assert (taps.intermediates["constant"], taps.adjoints["constant"]) == (3, 2)

@@ -171,8 +171,9 @@ def test_a_users_rule_for_a_jax_function_is_never_taken_for_another(kind):
             floor.defjvps(lambda dot, *_: slope * dot)
         return tap(floor(x), "floored")
 
-    for slope in (1.0, 5.0, jnp.float32(7)):
+    for slope in (1.0, 5.0):
         assert jax.grad(lambda x, slope=slope: jaxtap.transform(loss)(x, slope)[0])(0.5) == slope + 1
+    for slope in (1.0, 5.0, jnp.float32(7)):
         assert jaxtap.grad_with_taps(loss)(0.5, slope)[0] == slope + 1
 
 

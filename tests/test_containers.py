@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,8 +28,13 @@ class Batch:
 LABELS = np.arange(2)
 
 
+class Loader(nn.Module):
+    def __call__(self, x):
+        return {"batch": Batch(2 * x, jnp.arange(2))}
+
+
 def batch_of(x):
-    return tap({"batch": Batch(2 * x, jnp.asarray(LABELS))}, "data")["batch"]
+    return Loader(name="data").apply({}, x)["batch"]
 
 
 def loss(x):

@@ -243,7 +243,7 @@ def test_copies_of_a_class_that_is_defined_during_the_call_keep_their_paths():
 
 
 def test_the_pytree_functions_of_a_class_are_its_own_again_after_an_error():
-    flatten, unflatten = compat.PYTREE_FUNCTIONS[Linear]
+    flatten, unflatten = compat.pytree_functions()[Linear]
     state = lambda: [(fn.__code__, fn.__kwdefaults__) for fn in (flatten, unflatten.func)]
     before = state()
     with pytest.raises(ZeroDivisionError):

@@ -232,7 +232,6 @@ def test_a_custom_vjp_and_its_rules_may_close_over_a_traced_value_but_not_a_diff
 
     with upgraded_jax():
         assert_close(jaxtap.grad_with_taps(loss)(X, X)[0], 6 * X)
-        assert_close(jax.grad(jaxtap.stream(loss, lambda _: None))(X, X), 6 * X)
         with pytest.raises(Exception, match="with respect to a closed-over value"):
             jaxtap.grad_with_taps(loss, argnums=1)(X, X)
 

@@ -557,7 +557,7 @@ class Scaled(nnx.Module):
 
 def test_a_bound_method_from_nnx_jit_is_a_site_with_its_weights():
     model = Scaled()
-    with pytest.warns(jaxtap.JaxtapWarning, match="bound before"):  # Its program must not be reused below.
+    with pytest.warns(jaxtap.JaxtapWarning, match="Scaled.jitted"):  # Its program must not be reused below.
         jaxtap.transform(Scaled.jitted, capture=("intermediates", "weights"))(model, X)
     _, taps = jaxtap.transform(model.jitted, capture=("intermediates", "weights"))(X)
     assert_close(dict(taps.intermediates), {"Scaled.jitted/linear": model.linear(X), "Scaled.jitted": model.loss(X)})

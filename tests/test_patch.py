@@ -158,8 +158,12 @@ def test_several_inputs_come_as_a_tuple_in_signature_order():
 
 
 def test_pytrees_integers_and_keys_can_be_edited():
+    class Chooser(nn.Module):
+        def __call__(self, x, key):
+            return {"index": x.argmax(), "key": jax.random.fold_in(key, 0)}
+
     def fn(x, key):
-        value = tap({"index": x.argmax(), "key": key}, "choice")
+        value = Chooser(name="choice").apply({}, x, key)
         return x[value["index"]] + jax.random.uniform(value["key"])
 
     other = jax.random.key(1)
@@ -770,9 +774,9 @@ def test_a_number_replaces_every_step_of_a_while_loop_and_one_row_only_the_first
     assert jaxtap.patch(fn, intermediates={"i": jnp.array([10])})() == 10 + 1 + 2
 
 
-@pytest.mark.parametrize("edit", [0.0, lambda out: 0 * out["hidden"][0]], ids=["replacement", "function"])
+@pytest.mark.parametrize("edit", [0.0, lambda out: 0 * out[0][0]], ids=["replacement", "function"])
 def test_what_an_edit_gives_may_come_bare_for_the_only_array(edit):
-    fn = lambda x: jaxtap.tap({"hidden": (x, None), "name": "block"}, "out")["hidden"][0]
+    fn = lambda x: jaxtap.tap(((x, None), "block"), "out")[0][0]
     found = jaxtap.patch(fn, intermediates={"out": edit})(jnp.ones(3, jnp.bfloat16))
     assert (found.dtype, found.tolist()) == (jnp.bfloat16, [0, 0, 0])
     with pytest.raises(ValueError, match=r"structure \*, but the site's is \(\*, \*\)"):

@@ -180,7 +180,7 @@ def paths_in(reason):
 def test_a_bypassed_adjoint_points_to_where_the_backward_rule_has_it(tapped, name):
     first = jax.named_scope("first")(checkpointed(lambda x: 3 * name(x)))
     second = jax.named_scope("second")(checkpointed(lambda x: 5 * name(x)))
-    _, taps = tapped(lambda x: second(first(x)), where="inner")(1.0)
+    _, taps = tapped(lambda x: second(first(x)), where="inner")(jnp.float32(1))
     found = [[taps.adjoints[path] for path in paths_in(why["adjoints"])] for why in taps.skipped.values()]
     assert found == [[3 * 2 * 5], [5]]
 

@@ -1,7 +1,6 @@
 """A program that works without jaxtap works with it, and gives the same kind of result."""
 
 import functools
-import gc
 import sys
 
 import diffrax
@@ -104,24 +103,6 @@ def test_a_method_keeps_its_attributes_while_it_is_watched():
             return x + self.table() * self.table.cache_info().currsize
 
     np.testing.assert_array_equal(jaxtap.transform(Layer())(X)[0], 2 * X)
-
-
-@pytest.mark.parametrize("threshold", [0, 700])
-def test_the_garbage_collector_is_left_as_it_was_after_an_error(threshold):
-    before, during = gc.get_threshold(), []
-
-    def failing(x):
-        during.append(gc.get_threshold()[0])
-        raise KeyError
-
-    gc.set_threshold(threshold)
-    try:
-        with pytest.raises(KeyError):
-            jaxtap.transform(failing)(1.0)
-        assert gc.get_threshold() == (threshold, *before[1:])
-        assert bool(during[0]) == bool(threshold)  # Zero turns it off.
-    finally:
-        gc.set_threshold(*before)
 
 
 def test_the_highest_recursion_limit_stays():

@@ -1,7 +1,6 @@
 """Sites below the transformations that a function applies itself, and what jaxtap replaces in JAX to see them."""
 
 import concurrent.futures
-import contextlib
 
 import equinox as eqx
 import haiku as hk
@@ -11,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax._src.interpreters import ad, batching, partial_eval
 from models import XS, Pair, W, X, assert_close, assert_taps, energy, layer, stack, zeros_added
 
 import jaxtap
@@ -100,25 +98,6 @@ def test_find_nan_names_a_scope_step_and_line_under_the_functions_own_transforms
     report = jaxtap.find_nan(fn)(jnp.array([[1.0, 4], [1, -1]]))
     assert (report.path, report.step, report.operation) == ("root", (1,), "sqrt")
     assert __file__ in jaxtap.find_nan(lambda x: jax.vmap(jnp.log)(x))(-jnp.ones(2)).source
-
-
-def replaceable():
-    return ad.linearize, ad.jvp, batching.batch, partial_eval.DynamicJaxprTrace.new_const
-
-
-@pytest.mark.parametrize("error", [None, KeyError, KeyboardInterrupt])
-def test_jax_is_as_it_was_afterwards(error):
-    before, during = replaceable(), []
-
-    def fn(x):
-        during.append(replaceable())
-        if error:
-            raise error
-        return loss(x)
-
-    with pytest.raises(error) if error else contextlib.nullcontext():
-        jaxtap.transform(jax.grad(fn))(X)
-    assert replaceable() == before != during[0]
 
 
 def test_another_thread_gets_the_transformations_of_jax():

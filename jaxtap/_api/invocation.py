@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -22,7 +23,7 @@ from jaxtap._frontends.objects import Packed
 from jaxtap._frontends.values import NumpyArguments, is_stateful
 from jaxtap._jax import compat
 from jaxtap._marking import session
-from jaxtap._trees import Template, cut, cut_sorted, hides_tracers, is_array, is_data
+from jaxtap._trees import Template, cut, cut_sorted, hides_tracers, is_array, is_data, joined
 
 Check = Callable[[Any], Any]  # Raises for a result that the wrapper cannot use, and else returns it.
 
@@ -113,6 +114,18 @@ def _cut_part(part: Any, *, is_static: bool, is_jitted: bool) -> tuple[list[Any]
     return cutter(part, _is_data_or_object, is_stateful)
 
 
+def _with_own_containers(argument: Any) -> Any:
+    """A copy for the function to write to. A frozen dataclass needs none, and an Equinox module so keeps its sharing."""
+
+    def is_frozen(node: Any) -> bool:
+        if not dataclasses.is_dataclass(node):
+            return False
+        is_module = any(front_end.owns_methods(node) for front_end in _frontends.loaded())
+        return is_module or node.__dataclass_params__.frozen  # pyright: ignore[reportAttributeAccessIssue]
+
+    return joined(cut(argument, lambda _: False, lambda node: is_stateful(node) or is_frozen(node)))
+
+
 class Invocation:
     """A function and its arguments.
 
@@ -139,6 +152,7 @@ class Invocation:
             _cut_part(part, is_static=is_static, is_jitted=self.jitted is not None)
             for part, is_static in zip(self.parts, are_static, strict=True)
         ]
+        self._static = {index for index, is_static in enumerate(are_static) if is_static}
         self.templates = [template for _, template in pieces]
         self.found = [leaf for leaves, _ in pieces for leaf in leaves]
         self.objects = _frontends.objects(list(filter(is_stateful, self.found)))
@@ -193,7 +207,11 @@ class Invocation:
             values, before = (list(itertools.islice(leaves, len(template.holes))) for leaves in (new, old))
             is_unchanged = all(a is b for a, b in zip(values, before, strict=True))
             is_bound = index <= self.bound_args or index in self._bound_keywords
-            parts.append(part if is_bound and is_unchanged else template.fill(values))
+            if not is_unchanged:
+                part = template.fill(values)
+            elif not is_bound and index not in self._static:
+                part = _with_own_containers(part)
+            parts.append(part)
         return parts, copies
 
     def _with_arrays(self, arrays: Sequence[Any]) -> tuple[list[Any], Sequence[Any]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -44,7 +43,7 @@ def tracing(invocation: Invocation, needs: Needs) -> Iterator[Session]:
         yield opened
     for front_end in _frontends.loaded():  # Only now, since the function may define a class or import a library.
         front_end.add_methods(opened.methods)
-    opened.methods.wrapped_function = getattr(inspect.unwrap(invocation.parts[0]), "__code__", None)
+    opened.methods.note_wrapped(invocation.parts[0])
 
 
 def new_task(opened: Session) -> MarkingTask:

@@ -11,7 +11,9 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import jax
@@ -146,6 +148,7 @@ class AttributeFrontEnd(FrontEnd):
             bound = method.__get__(module, type(module))
             if not sessions():
                 return bound(*args, **kwargs)
+            self._adopt_caller(sys._getframe(1))
             return observe(self, module, name, bound, bound, args, kwargs)
 
         for attribute in dir(method) if not inspect.isfunction(method) or vars(method) else ():
@@ -153,6 +156,17 @@ class AttributeFrontEnd(FrontEnd):
                 setattr(wrapper, attribute, getattr(method, attribute, None))
         wrapper.__dict__["__isabstractmethod__"] = getattr(method, "__isabstractmethod__", False)
         return wrapper
+
+    def _adopt_caller(self, frame: FrameType) -> None:
+        """A method that was bound before tracing began runs unwrapped. Its module's submodules keep their paths."""
+        code = frame.f_code
+        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        method = getattr(type(owner), code.co_name, None) if self.owns_methods(owner) else None
+        if method is None or not _is_method(code.co_name, method):
+            return
+        for session in sessions():
+            if not any(call.module is owner for call in session.running):
+                self.address(owner, session)
 
     def _callers(self, session: Session) -> list[Call]:
         """The running calls of this library's modules, innermost first."""

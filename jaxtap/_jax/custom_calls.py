@@ -39,6 +39,13 @@ def wrap_subfun(subfun: Any, around: Callable[..., Any]) -> Any:
     return linear_util.transformation2(around)(subfun).with_unknown_names()
 
 
+def forget_run(subfun: Any) -> None:
+    """JAX notes which of a custom call's function and rule has run, and allows only one of them to have."""
+    for store in subfun.stores:
+        if store is not None:
+            store.reset()
+
+
 def map_results(fn: Callable[[Sequence[Any]], list[Any]], result: Any, *, is_backward: bool) -> Any:
     """What a flat rule returns, with `fn` applied to the list of its values."""
     if is_backward and _HAS_LOGS:

@@ -70,6 +70,12 @@ def _is_passing_through(code: CodeType) -> bool:
     return code.co_filename.startswith(_JAXTAP_SOURCE) or code is _CURRENT_SOURCE
 
 
+def outermost_caller(operation: Operation) -> CodeType | None:
+    """The function whose jaxpr an equation was traced into."""
+    others = (code for code in reversed(callers(operation)) if not code.co_filename.startswith(_JAXTAP_SOURCE))
+    return next(others, None)
+
+
 def jax_callers(operation: Operation) -> Iterator[CodeType]:
     """The callers of an equation inside JAX, up to the first one outside."""
     for code in callers(operation):

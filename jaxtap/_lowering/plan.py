@@ -283,6 +283,9 @@ def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) ->
         elif set(inexact) & set(value.mark.gated) and not value.eqn_context.in_while:
             plan.items.append(Item(node, attribute, (LeafLayout.of_zero_adjoint(value),), deferred=True))
         return
+    if inexact and borrowed == inexact:
+        plan.skipped[node][attribute] = skip_reasons.borrowed(borrowed, slot)
+        return
     layouts = _find_adjoint(plan, node, slot, probing, has_adjoint=bool(inexact))
     if isinstance(layouts, str):
         plan.skipped[node][attribute] = layouts
@@ -313,15 +316,13 @@ def _find_adjoint(
         return skip_reasons.REPEATED
     if probing is not None and key in probing.blocked and has_adjoint:
         return skip_reasons.blocked(probing.blocked[key])
-    if probing is not None and value.eqn_context.in_while and has_adjoint:
-        return skip_reasons.blocked("while_loop")
     is_probed = probing is not None and key in probing.probed
     if probing is not None:  # Only jaxtap's own backward pass counts, which is the outermost.
         records = [record for record in records if record.eqn_context.passes[0].name == "transpose"]
+    if not records and probing is not None and value.eqn_context.in_while and has_adjoint and not node.backward:
+        return skip_reasons.blocked("while_loop")
     if not records and (is_probed or not has_adjoint):
         return (LeafLayout.of_zero_adjoint(value),)
-    if not records and value.mark.borrowed:
-        return skip_reasons.borrowed(value.mark.borrowed, slot)
     if not records and (reruns := plan.reruns(node, slot)):
         return skip_reasons.rerun_by_rule(reruns)
     if not records and probing is not None and probing.has_given_up:

@@ -17,15 +17,25 @@ import jax
 from jax.core import AbstractValue, ShapedArray
 from jax.extend.core import JaxprEqn
 
-from jaxtap._jax.compat import Jaxpr
+from jaxtap._jax.compat import Jaxpr, OpenJaxpr
 from jaxtap._jax.meshes import moved_here
 from jaxtap._jaxpr.constructs import Construct, Kind, construct_of
 from jaxtap._jaxpr.hijax import as_classic
-from jaxtap._jaxpr.interpreter import Frame, Interpreter, Staged, Value, bind, primal_replaced, replaced, stage
+from jaxtap._jaxpr.interpreter import (
+    Environment,
+    Frame,
+    Interpreter,
+    Staged,
+    Value,
+    bind,
+    primal_replaced,
+    replaced,
+    stage,
+)
 from jaxtap._marking import marks, session, skip_reasons
 from jaxtap._marking.carries import user_carry
 from jaxtap._marking.drafts import settled
-from jaxtap._marking.eqn_contexts import EqnContext
+from jaxtap._marking.eqn_contexts import EqnContext, with_hoisted_scopes
 from jaxtap._marking.labels import Call, Label, with_role
 from jaxtap._marking.marker import Marker
 from jaxtap._marking.solvers import as_forward_solve
@@ -43,6 +53,10 @@ class Replay(Interpreter):
 
     def __init__(self, marker: Marker, bind_custom_call: BindCustomCall) -> None:
         self.marker, self.bind_custom_call = marker, bind_custom_call
+
+    def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
+        for eqn in with_hoisted_scopes(jaxpr.eqns):
+            self.execute(eqn, env, frame)
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         marker = self.marker

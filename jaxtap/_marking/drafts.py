@@ -87,7 +87,7 @@ def _final(eqn: JaxprEqn, draft: Draft, bypassed: dict[Var, Atom]) -> list[Jaxpr
     kept.sort(key=lambda index: places[mark.present[index]])
     for index in set(range(len(eqn.outvars))).difference(kept):
         bypassed[eqn.outvars[index]] = eqn.invars[index]
-    if not (kept or is_value_record):
+    if draft.is_dropped or not (kept or is_value_record):
         return []
     new = mark.keep(kept).replace(
         present=tuple(places[mark.present[index]] for index in kept),

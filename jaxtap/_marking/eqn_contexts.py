@@ -21,7 +21,7 @@ from jaxtap._jaxpr.constructs import LOOPS, Axis, Construct, Kind, construct_of,
 from jaxtap._jaxpr.interpreter import Position, last_uses
 from jaxtap._marking import skip_reasons
 from jaxtap._marking.labels import Call, Label
-from jaxtap._marking.marks import is_mark, record_p
+from jaxtap._marking.marks import record_p
 
 
 class Scope(NamedTuple):
@@ -190,31 +190,37 @@ def walk(
 
 
 def locate(jaxpr: OpenJaxpr, outer: EqnContext) -> list[EqnContext]:
-    """The enclosure of each equation of a jaxpr whose own enclosure is `outer`."""
+    """The context of each equation of a jaxpr whose own context is `outer`."""
     eqn_contexts, known = [], {}
-    for index, eqn in enumerate(jaxpr.eqns):
+    for eqn in with_hoisted_scopes(jaxpr.eqns):
         stack = eqn.source_info.name_stack.stack
         key = tuple(map(id, stack))
         if key not in known:
             known[key] = outer.under(stack, eqn)
         eqn_contexts.append(known[key])
-        if len(eqn_contexts[-1].passes) > len(outer.passes) and kind_of(eqn) is Kind.SCAN:
-            _restore_hoisted(jaxpr.eqns, index, eqn_contexts, outer)
     return eqn_contexts
 
 
-def _restore_hoisted(eqns: Sequence[JaxprEqn], index: int, eqn_contexts: list[EqnContext], outer: EqnContext) -> None:
-    """Finds the equations that differentiation moved out of the scan at `index`, and gives them its scopes back.
+def with_hoisted_scopes(eqns: Sequence[JaxprEqn]) -> Sequence[JaxprEqn]:
+    """Finds the equations that differentiation moved out of a scan, and gives them the scan's name stack back.
 
     They stand right before it, with name stacks and tracebacks that begin at its body. Left so, a piece of a
     scope in the loop would pass for a whole scope outside.
     """
-    scan = eqn_contexts[index]
-    root = origins.callers(eqns[index])[-1:]
-    for before in reversed(range(index)):
-        eqn = eqns[before]
-        has_own_pass = len(eqn_contexts[before].passes) > len(outer.passes)
-        if has_own_pass or eqn.primitive is record_p or origins.callers(eqn)[-1:] == root:
-            return
-        if not is_mark(eqn):
-            eqn_contexts[before] = scan.under(eqn.source_info.name_stack.stack, eqn)
+    restored = list(eqns)
+    for index, scan in enumerate(eqns):
+        if kind_of(scan) is not Kind.SCAN or not _is_differentiated(scan):
+            continue
+        root = origins.outermost_caller(scan)
+        for before in reversed(range(index)):
+            eqn = eqns[before]
+            if _is_differentiated(eqn) or eqn.primitive is record_p or origins.outermost_caller(eqn) is root:
+                break
+            stack = scan.source_info.name_stack + eqn.source_info.name_stack
+            restored[before] = eqn.replace(source_info=eqn.source_info.replace(name_stack=stack))
+    return restored
+
+
+def _is_differentiated(eqn: JaxprEqn) -> bool:
+    stack = eqn.source_info.name_stack.stack
+    return any(compat.is_transform(entry) and entry.name in ("jvp", "transpose") for entry in stack)

@@ -85,7 +85,8 @@ class MarkingTrace(PassThroughTrace):
                 return marker.mark(operation, args)
             construct = construct_of(operation)
             is_custom = construct.kind is Kind.CUSTOM
-            if is_custom and construct.has_user_rules and not construct.expands_later:
+            is_jax_jvp_call = is_jvp_call(operation) and (construct.expands_later or not construct.has_user_rules)
+            if is_custom and not is_jax_jvp_call:
                 return self._custom_call(operation, construct, args)
             # A custom call can be bound only once, and the tape may have to repeat it.
             if not (has_work(marker, operation, construct) or (is_custom and marker.keeps_tape)):
@@ -95,7 +96,10 @@ class MarkingTrace(PassThroughTrace):
         # Staging it alone gives the equations that it would be in a body, which are what the names of ops go by.
         with session.interpreting(), source_info_util.user_context(operation.source_info.traceback):
             program = stage(lambda: _bind(operation.primitive, operation.params, args), [])
-        return Replay(marker, bind_custom_call).evaluate(program)
+        results = Replay(marker, bind_custom_call).evaluate(program)
+        if is_custom:
+            custom_calls.forget_run(operation.params["subfuns"][1])
+        return results
 
     def _custom_call(self, operation: LiveOperation, construct: Construct, args: list[Value]) -> list[Value]:
         marker, eqn_context = self.marker, self.marker.eqn_context

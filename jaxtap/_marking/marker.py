@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from jax.extend import source_info_util
 
 from jaxtap._jax import compat, traces
 from jaxtap._jax.origins import Operation
-from jaxtap._jaxpr.constructs import Construct, Kind, constants_in
+from jaxtap._jaxpr.constructs import Construct, Kind, constants_in, equations_within
 from jaxtap._jaxpr.interpreter import Ambient, Value
 from jaxtap._jaxpr.primitives import STOP_GRADIENT
 from jaxtap._marking import marks, session, skip_reasons
@@ -37,6 +38,14 @@ from jaxtap._marking.work import MarkingTask
 from jaxtap._marking.writing import MarkWriter
 
 Evaluate = Callable[[list[Value]], Sequence[Value]]
+
+
+class _Binding(threading.local):
+    def __init__(self) -> None:
+        self.markers: list[Marker] = []  # Those that are binding a primitive, outermost first.
+
+
+_binding = _Binding()
 
 
 class Marker:
@@ -55,6 +64,7 @@ class Marker:
         self.trace: Any = traces.current_trace()
         self.eqn_context = outer  # That of the latest primitive.
         self._prefix = source_info_util.current_name_stack().stack
+        self._depth = len(_binding.markers)
         self._label = (compat.scope_entry(Label("jaxtap", role="marked")),) if is_root else ()
         self._seen_stack: tuple[Any, ...] | None = None  # As Python has it.
         self._stack = source_info_util.NameStack()  # The same with labels.
@@ -62,7 +72,7 @@ class Marker:
         self._scopes: list[PlainScope] = []  # Those among the regions.
         self._weights: dict[Region, ModuleWeights] = {}
         self._lent_inputs: dict[Region, _LentInputs] = {}
-        self._ended: list[ScopeLeaves] = []
+        self._ended: list[tuple[Scope, ScopeLeaves]] = []
         self._tape = Tape()
         self.keeps_tape = task.needs.weights or task.needs.variables
 
@@ -71,16 +81,20 @@ class Marker:
         """Goes around each primitive. Ends the regions that are over, and begins the new ones."""
         with session.interpreting():
             self._follow(operation)
-            with source_info_util.user_context(operation.source_info.traceback, name_stack=self._stack):
-                yield
+            _binding.markers.append(self)
+            try:
+                with source_info_util.user_context(operation.source_info.traceback, name_stack=self._stack):
+                    yield
+            finally:
+                _binding.markers.pop()
 
     def finish(self, results: Sequence[Any]) -> list[Any]:
         """Ends all regions, and gives what stands in for the function's results."""
         with session.interpreting(), traces.under(self.trace):
             self._end_regions(0)
         results = list(map(self.ledger.read, results))
-        for scope in self._ended:
-            scope.complete(is_result=True)
+        for _, leaves in self._ended:
+            leaves.complete(is_result=True)
         return results
 
     def release(self) -> None:
@@ -92,7 +106,7 @@ class Marker:
     # Regions.
 
     def _follow(self, operation: Operation) -> None:
-        stack = source_info_util.current_name_stack().stack
+        stack = self._whole_stack()
         is_unchanged = self._seen_stack is not None and compat.is_same_stack(stack, self._seen_stack)
         own = stack[len(self._prefix) :]
         if not is_unchanged:
@@ -102,6 +116,15 @@ class Marker:
             self._enter(own, operation, repeated)
         for scope in self._scopes:
             scope.traceback = operation.source_info.traceback
+
+    def _whole_stack(self) -> tuple[Any, ...]:
+        """A differentiation within the function binds what it hoists out of a scan with the body's name stack alone."""
+        stack = source_info_util.current_name_stack().stack
+        if len(_binding.markers) == self._depth:
+            return stack
+        inner = _binding.markers[-1]
+        root = (*inner._prefix, *inner._label)
+        return stack if compat.is_same_stack(stack[: len(root)], root) else (*inner._stack.stack, *stack)
 
     def _repeated_scope(self, operation: Operation) -> PlainScope | None:
         """The scope that begins again with this primitive, though the name stack is the same."""
@@ -148,9 +171,17 @@ class Marker:
                 weights.close()
             region.close()
             if isinstance(region, PlainScope):
-                self._ended.append(self._scopes.pop().results)
+                self._ended.append((region.scope, self._scopes.pop().results))
                 for array in self.ledger.computed_since(region.start) if self.keeps_tape else ():
                     self._tape.note_site(array)
+
+    def _disown_hoisted(self, scan: Construct) -> None:
+        """For a scan that was differentiated before jaxtap was called: what was hoisted out of it is no whole scope."""
+        equations = equations_within(scan.bodies[0])
+        within = {id(entry) for eqn, _ in equations for entry in eqn.source_info.name_stack.stack}
+        for scope, leaves in self._ended:
+            if id(scope.entry) in within:
+                leaves.problem = skip_reasons.DIFFERENTIATED_BEFORE
 
     def region_of(self, call: Call) -> Region | None:
         for region in reversed(self._regions):
@@ -183,6 +214,8 @@ class Marker:
         """Evaluates a primitive on what stands in for its operands. `is_plain` says that no site lies at it."""
         if operation.primitive is STOP_GRADIENT:
             args = list(map(self.ledger.holder_of, args))
+        if construct.kind is Kind.SCAN and self.eqn_context.passes and not self.eqn_context.marked:
+            self._disown_hoisted(construct)
         operands = list(map(self.read, args))
         for weights in self._weights.values():
             if construct.bodies and weights.has_concrete_weights:
@@ -191,8 +224,12 @@ class Marker:
         originals = {id(operand): arg for operand, arg in zip(operands, args, strict=True)}
         results = [originals.get(id(result), result) for result in self._evaluated(evaluate, operands)]
         made = [result for result in results if isinstance(result, Tracer) and not any(result is arg for arg in args)]
+        before = self.ledger.now
         for result in made:
             self.ledger.note_made(result)
+        if self.ledger.now > before or not results:
+            for scope in self._scopes:
+                scope.has_computed = True
         if self.keeps_tape and len(made) == len(results):
             can_repeat = is_plain and (construct.kind is Kind.PLAIN or construct.is_jax_function)
             self._note_step(args, results, (lambda *operands: evaluate(list(operands))) if can_repeat else None)
@@ -231,7 +268,8 @@ class Marker:
             return []
         if mark.phase == "alias":
             return [self._alias(mark, args[0])]
-        bind = lambda operands: self.writer.bind(operation.primitive, mark, operands)
+        is_backward = bool(self.eqn_context.transposes) or self.eqn_context.recomputed
+        bind = lambda operands: self.writer.bind(operation.primitive, mark, operands, is_backward=is_backward)
         if operation.primitive is marks.record_p:
             is_optional = mark.slot != "intermediates" or mark.call.kind in ("call", "op") or mark.draft is not None
             return bind(list(map(self._peek if is_optional else self.read, args)))
@@ -307,7 +345,7 @@ class Marker:
         return self.ledger.made_at(array) == NOT_MADE
 
 
-_DROPPED = Draft(is_complete=True)  # An alias has done its work once a marker has seen it.
+_DROPPED = Draft(is_complete=True, is_dropped=True)  # An alias has done its work once a marker has seen it.
 _GATE = Construct(Kind.PLAIN, marks.gate_p.name)
 
 

@@ -47,6 +47,7 @@ class Draft:
 
     is_in_pieces: bool = False  # Whether each leaf has a gate of its own, to be joined with the others.
     is_complete: bool = False
+    is_dropped: bool = False  # Whether the mark goes altogether.
     places: dict[int, int] = dataclasses.field(default_factory=dict)  # From each leaf that stays, to its final index.
     ungated: Collection[int] = ()  # The leaves that stay in the record, but not in the gate.
     changes: dict[str, Any] = dataclasses.field(default_factory=dict)  # To the other fields of the mark.
@@ -54,6 +55,11 @@ class Draft:
 
     def complete(self, places: dict[int, int], *, ungated: Collection[int] = (), **changes: Any) -> None:
         self.is_complete, self.places, self.ungated, self.changes = True, places, ungated, changes
+        self.is_dropped = False
+
+    def drop(self) -> None:
+        self.complete({})
+        self.is_dropped = True
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

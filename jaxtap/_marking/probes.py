@@ -26,3 +26,9 @@ class Probes:
     has_failed: bool = False  # Whether JAX has raised for a primitive, as opposed to the user's own Python.
     # How many records each has had. A jaxpr that is evaluated twice has the same marks both times.
     instances: collections.Counter[SlotKey] = dataclasses.field(default_factory=collections.Counter)
+
+    def takes(self, call: Call, slot: str) -> bool:
+        """Whether a slot's gates get the probe."""
+        is_wanted = self.is_wanted(call, slot)
+        (self.probed if is_wanted else self.passed_over).add((call, slot))
+        return is_wanted

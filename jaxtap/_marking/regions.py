@@ -79,6 +79,7 @@ class PlainScope(Region):
         self.first, self.traceback = first, first.source_info.traceback
         self.stack = source_info_util.NameStack()  # That of its marks.
         self.results = ScopeLeaves(Draft())
+        self.has_computed = False  # One that has not leaves nothing in a jaxpr, and is no site.
         self._mesh = jax.sharding.get_abstract_mesh()
         self._inputs: ScopeLeaves | None = None
         self._seen: set[int] = set()
@@ -121,6 +122,10 @@ class PlainScope(Region):
 
     def close(self) -> None:
         super().close()
+        if not self.has_computed:
+            if self._inputs is not None:
+                self._inputs.draft.drop()
+            return
         with self._marking():
             if self._inputs is not None:
                 mark = self._mark("inputs", self._inputs, list(self._gated_inputs))

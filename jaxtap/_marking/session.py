@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import itertools
 import operator
 import threading
@@ -52,6 +53,13 @@ class Methods:
     by_code: dict[int, Method] = dataclasses.field(default_factory=dict)  # By identity, since code is slow to hash.
     wrapper: CodeType | None = None  # Of the function that calls a method which is seen.
     wrapped_function: CodeType | None = None  # Of the function that the session's wrapper was given.
+
+    def note_wrapped(self, fn: Any) -> None:
+        code = self.wrapped_function = getattr(inspect.unwrap(fn), "__code__", None)
+        method = self.by_code.get(id(code))
+        # If the wrapper is itself a decorator of the method, the call began outside this session.
+        if method is not None and method.is_decorated and vars(method.owner)[method.name] is not fn:
+            del self.by_code[id(code)]
 
 
 @dataclasses.dataclass(eq=False)

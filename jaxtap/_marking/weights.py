@@ -110,10 +110,9 @@ class ModuleWeights:
 
     def __init__(self, region: Region, mark: MarkParams, opening: Opening, tape: Tape) -> None:
         self.region, self.own = region, {id(weight) for weight in opening.weights}
-        self._gate_draft, self._variables_draft = Draft(), Draft()
+        self._gate_draft, self._record_draft, self._variables_draft = Draft(), Draft(), Draft()
         self._variable_count = 0
         self._arrays = {id(array): array for array in opening.possible_weights if self._can_be_gated(array)}
-        self._gated: dict[int, Value] = {}
         self._read: set[int] = set()
         self._lost: set[int] = set()  # The weights with a use that no gate covers.
         self._has_read_other_arrays = False
@@ -133,9 +132,10 @@ class ModuleWeights:
         batch_dims = (opening.sizes,) * len(arrays)
         mark = opening.replace(present=every, gated=every, batch_dims=batch_dims, constants=(), draft=self._gate_draft)
         gated = self.region.writer.gate(mark, list(map(self.region.ledger.peek, arrays)))
-        self._gate_draft.complete({})  # Until the call names its weights. One that raises never does.
+        self.region.writer.record(mark.replace(draft=self._record_draft), gated)
+        for draft in (self._gate_draft, self._record_draft):
+            draft.drop()  # Until the call names its weights. One that raises never does.
         for array, value in zip(arrays, gated, strict=True):
-            self._gated[id(array)] = value
             self.region.lend(array, value)
 
     def note_read(self, array: Value, read: Callable[[Value], Value]) -> None:
@@ -187,9 +187,13 @@ class ModuleWeights:
         gated = [place for place, weight in enumerate(weights) if id(weight) in followed and counts[id(weight)] == 1]
         borrowed = tuple(place for place in mark.present if place not in gated)
         places = {indices[id(weights[place])]: place for place in gated}
-        self._gate_draft.complete(places, avals=mark.avals, template=mark.template, borrowed=borrowed)
-        values = list(map(self.region.ledger.peek, weights))
-        self.region.writer.record(mark.replace(gated=tuple(gated), borrowed=borrowed, constants=()), values)
+        final = {"avals": mark.avals, "template": mark.template, "borrowed": borrowed}
+        self._gate_draft.complete(places, **final)
+        if not borrowed:
+            self._record_draft.complete(places, **final)
+        else:  # Such a weight may not have existed as the call began.
+            values = list(map(self.region.ledger.peek, weights))
+            self.region.writer.record(mark.replace(gated=tuple(gated), borrowed=borrowed, constants=()), values)
 
     def _lost_weights(self) -> set[int]:
         """A value from before this trace has no steps on the tape. It may stand for any weight that is never read."""

@@ -36,7 +36,9 @@ class MarkWriter:
     def record(self, mark: MarkParams, operands: Sequence[Value]) -> None:
         self.bind(marks.record_p, mark, operands)
 
-    def bind(self, primitive: Primitive, mark: MarkParams, operands: Sequence[Any]) -> list[Value]:
+    def bind(
+        self, primitive: Primitive, mark: MarkParams, operands: Sequence[Any], *, is_backward: bool = False
+    ) -> list[Value]:
         """Binds a new mark, or one that a transformation within this function has passed on."""
         session.begin_marking()
         leaves, guards, steps = mark.split(operands)
@@ -46,20 +48,10 @@ class MarkWriter:
             unbatched = (None,) * len(mark.sizes)
             mark = mark.replace(batch_dims=(*mark.batch_dims, *[unbatched] * len(masks)))
         operands = [*leaves, *guards, *masks, *self.ambient.steps, *steps]
-        if self.probes is not None and mark.phase == "value":
-            mark, operands = self._probed(self.probes, primitive, mark, operands)
+        if self.probes is not None and mark.phase == "value" and self.probes.takes(mark.call, mark.slot):
+            if primitive is marks.gate_p:
+                operands.append(moved_here(self.ambient.operands))
+            if not is_backward:  # A gate that `remat` runs again belongs to an evaluation that is over.
+                mark = mark.replace(instance=self.probes.instances[mark.call, mark.slot])
+                self.probes.instances[mark.call, mark.slot] += primitive is marks.record_p
         return marks.bind(primitive, mark, operands)
-
-    def _probed(
-        self, probes: Probes, primitive: Primitive, mark: MarkParams, operands: list[Value]
-    ) -> tuple[MarkParams, list[Value]]:
-        key = mark.call, mark.slot
-        if not probes.is_wanted(*key):
-            probes.passed_over.add(key)
-            return mark, operands
-        probes.probed.add(key)
-        mark = mark.replace(instance=probes.instances[key])
-        if primitive is marks.gate_p:
-            return mark, [*operands, moved_here(self.ambient.operands)]
-        probes.instances[key] += 1
-        return mark, operands

@@ -258,7 +258,7 @@ class Survey:
         """Finds the site of an adjoint. A call has several only if its jaxpr was evaluated several times."""
         slot, nodes = adjoint.mark.slot, self._instances[adjoint.mark.call]
         nodes = [node for node in nodes if slot in node.values]
-        if adjoint.mark.instance is not None:
+        if len(nodes) > 1 and adjoint.mark.instance is not None:
             nodes = [node for node in nodes if node.values[slot].mark.instance == adjoint.mark.instance]
         if len(nodes) > 1:
             overlap = [len(node.values[slot].eqn_context.entries & adjoint.eqn_context.entries) for node in nodes]

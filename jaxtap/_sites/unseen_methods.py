@@ -7,7 +7,6 @@ holds the code of the methods that made it, and the wrapper's code is missing be
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Sequence
 from types import CodeType
 
@@ -41,26 +40,18 @@ class UnseenMethods:
             if code is self._methods.wrapper or own[index + 1 : index + 2] == [self._methods.wrapper]:
                 continue
             method = self._methods.by_code[id(code)]
-            # Behind a decorator such as `jit`, the wrapper is in the traceback of an enclosing equation.
-            is_outermost = index == len(own) - 1
-            if method.is_decorated and is_outermost and self._is_wrapped_outside(method, enclosing, eqn_context):
-                continue
-            if not _continues_a_call(method, eqn_context):
+            outward = [*own[index + 1 :], *(code for outer in reversed(enclosing) for code in self._callers(outer))]
+            if not self._is_seen(method, outward, eqn_context):
                 yield method
 
-    def _is_wrapped_outside(self, method: Method, enclosing: Sequence[JaxprEqn], eqn_context: EqnContext) -> bool:
-        if method.code is self._methods.wrapped_function:
+    def _is_seen(self, method: Method, outward: Sequence[CodeType], eqn_context: EqnContext) -> bool:
+        """Whether a method that the wrapper did not call directly is part of a call that has its marks."""
+        if outward and outward[0] is self._methods.wrapper:  # Behind a decorator such as `jit`.
             return True
-        outer = next((codes[0] for eqn in reversed(enclosing) if (codes := self._callers(eqn))), None)
         # Differentiation moves some equations out of their bodies. Those still lie under their module's label.
-        types = (scope.call.module_type for scope in eqn_context.scopes if scope.call is not None)
-        return outer is self._methods.wrapper or any(each and issubclass(each, method.owner) for each in types)
-
-
-def _continues_a_call(method: Method, eqn_context: EqnContext) -> bool:
-    """Whether it is a helper of the innermost module call, or an inherited method that `super()` has reached."""
-    calls = [scope.call for scope in eqn_context.scopes if scope.call is not None and scope.call.module_type]
-    if not calls or not issubclass(calls[-1].module_type or object, method.owner):
-        return False
-    entered = inspect.unwrap(getattr(calls[-1].module_type, calls[-1].method, object))
-    return getattr(entered, "__code__", None) is not method.code
+        calls = [scope.call for scope in eqn_context.scopes if scope.call and scope.call.method == method.name]
+        if method.is_decorated and any(issubclass(call.module_type or object, method.owner) for call in calls):
+            return True
+        # A helper of its caller, or an inherited method that `super()` has reached.
+        caller = self._methods.by_code[id(outward[0])] if outward else None
+        return caller is not None and caller is not method and issubclass(caller.owner, method.owner)

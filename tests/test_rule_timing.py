@@ -1,4 +1,4 @@
-"""Custom rules that read Python state which changes after the call. Plain JAX gives the answers."""
+"""Custom functions and their rules run when, and as often as, JAX runs them. Plain JAX gives the answers."""
 
 import contextlib
 import contextvars
@@ -63,11 +63,26 @@ AROUND = {
     "remat": jax.checkpoint,
     "scan": lambda fn: lambda x: jax.lax.map(fn, x),
 }
-WAYS = {
-    "gradient call": lambda loss: jaxtap.value_and_grad_with_taps(loss)(X)[0],
-    "grad inside": lambda loss: jaxtap.transform(jax.value_and_grad(loss))(X)[0],
-    "grad outside": lambda loss: jax.value_and_grad(jaxtap.stream(loss, lambda _: None, where="y"))(X),
+GRADIENTS = {
+    "gradient call": jaxtap.value_and_grad_with_taps,
+    "grad inside": lambda loss: jaxtap.transform(jax.value_and_grad(loss)),
 }
+
+
+def checked(gradient, loss):
+    """The loss and its gradient. The last site called `y` must have been captured, with its adjoint."""
+    found, taps = gradient(loss)(X)
+    last = [path for path in taps.intermediates if path.rpartition("/")[2].startswith("y")][-1]
+    assert np.shape(taps.adjoints[last]) == np.shape(taps.intermediates[last])
+    assert np.any(taps.adjoints[last])
+    return found
+
+
+WAYS = {name: functools.partial(checked, gradient) for name, gradient in GRADIENTS.items()}
+
+
+def with_gradient_outside(loss):
+    return jax.value_and_grad(jaxtap.stream(loss, lambda _: None, where="y"))(X)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -256,7 +271,7 @@ def test_what_only_rules_change_goes_from_one_rule_to_the_next():
     count, log = [1], []
     grad, _ = jaxtap.grad_with_taps(lambda x: loss(x, count, log))(X)
     assert_close(grad, jax.grad(loss)(X, [1], []))
-    assert (count, set(log)) == ([4], {"rule", "end"})
+    assert (count, log) == ([4], ["rule", "rule", "rule", "end"])
 
 
 def test_a_rule_has_the_matmul_precision_of_its_call():
@@ -319,8 +334,79 @@ def test_the_rule_of_a_call_on_data_draws_no_key_from_the_rest_of_the_model(way)
     assert_close(found, jax.value_and_grad(loss)(X))
 
 
-@pytest.mark.parametrize("jit", [lambda fn: fn, jax.jit], ids=["early", "late"])
-def test_the_paths_in_a_rule_do_not_depend_on_when_it_is_traced(jit):
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_gradient_outside_refuses_a_rule_whose_closure_has_been_rebound(loss):
+    with pytest.raises(ValueError, match=r"closes over `(scale|power|fn)`, which has been rebound.*inside the wrapper"):
+        with_gradient_outside(functools.partial(loss, around=AROUND["bare"]))
+
+
+@pytest.mark.parametrize("around", AROUND.values(), ids=AROUND)
+def test_it_does_so_within_each_construct(around):
+    with pytest.raises(ValueError, match="closes over `scale`"):
+        with_gradient_outside(functools.partial(jvp_rule, around=around))
+
+
+def test_a_gradient_outside_reads_an_attribute_as_a_gradient_outside_jit_does():
+    def loss(x):
+        options, fn = Options(), jax.custom_jvp(lambda x: x)
+        fn.defjvp(lambda primals, tangents: (primals[0], options.scale * tangents[0]))
+        for options.scale in (2.0, 5.0):
+            x = jaxtap.tap(fn(x), "y")
+        return x.sum()
+
+    assert_close(with_gradient_outside(loss), jax.value_and_grad(jax.jit(loss))(X))
+
+
+def logging_loss(log):
+    fn = jax.custom_vjp(lambda x: log.append("function") or 2 * x)
+    fn.defvjp(lambda x: (log.append("forward") or 2 * x, None), lambda _, g: (log.append("backward") or 2 * g,))
+    slope = jax.custom_jvp(lambda x: log.append("primal") or x)
+    slope.defjvp(lambda primals, tangents: (log.append("jvp") or primals[0], 3 * tangents[0]))
+    return lambda x: jaxtap.tap(slope(fn(x)), "y").sum()
+
+
+@pytest.mark.parametrize("flags", [contextlib.nullcontext, upgraded_jax])
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.checkpoint, jax.jit], ids=["bare", "remat", "jit"])
+@pytest.mark.parametrize("way", WAYS)
+def test_functions_and_rules_run_in_the_order_and_as_often_as_in_jax(way, around, flags):
+    found, expected = [], []
+    with flags():
+        gradient = WAYS[way](around(logging_loss(found)))
+        assert_close(gradient, jax.jit(jax.value_and_grad(around(logging_loss(expected))))(X))
+    assert found == expected
+
+
+def test_with_the_gradient_outside_too():
+    found, expected = [], []
+    assert_close(with_gradient_outside(logging_loss(found)), jax.value_and_grad(jax.jit(logging_loss(expected)))(X))
+    assert found == expected
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_function_may_only_raise_and_its_rules_may_share_a_list(way):
+    def loss(x):
+        saved = []
+
+        @jax.custom_vjp
+        def fn(x):
+            raise NotImplementedError("for training only")
+
+        fn.defvjp(lambda x: (saved.append(jnp.cos(x)) or jnp.sin(x), None), lambda _, g: (saved.pop() * g,))
+        y = jaxtap.tap(fn(x), "y")
+        return (y + lax.stop_gradient(saved[0])).sum()
+
+    assert_close(WAYS[way](loss), jax.jit(jax.value_and_grad(loss))(X))
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_rule_may_branch_on_a_python_argument(way):
+    fn = jax.custom_vjp(lambda x, doubles: x)
+    fn.defvjp(lambda x, doubles: (x, 3.0 if doubles else 5.0), lambda slope, g: (slope * g, None))
+    loss = lambda x: jaxtap.tap(fn(fn(x, 1), 0), "y").sum()
+    assert_close(WAYS[way](loss), jax.jit(jax.value_and_grad(loss))(X))
+
+
+def test_a_helper_method_that_a_rule_calls_is_no_site_of_its_own():
     class Model(nnx.Module):
         def helper(self, x):
             return 2 * x
@@ -330,15 +416,52 @@ def test_the_paths_in_a_rule_do_not_depend_on_when_it_is_traced(jit):
             fn.defvjp(lambda x: (self.helper(x), None), lambda _, g: (2 * g,))
             return fn(x)
 
-    model = Model()
-    _, taps = jaxtap.grad_with_taps(jit(lambda x: model(x).sum()), capture="intermediates")(X)
-    assert_close(dict(taps.intermediates), {"Model/Model.helper": 2 * X, "Model": 2 * X})
+    _, taps = jaxtap.grad_with_taps(lambda x: Model()(x).sum(), capture="intermediates")(X)
+    assert_close(dict(taps.intermediates), {"Model": 2 * X})
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("around", ["bare", "vmap"])
-def test_a_custom_function_and_its_rule_may_branch_on_a_python_argument(around, way):
-    fn = jax.custom_vjp(lambda x, doubles: 2 * x if doubles else x)
-    fn.defvjp(lambda x, doubles: (fn(x, doubles), 3.0 if doubles else 5.0), lambda slope, g: (slope * g, None))
-    loss = lambda x: jaxtap.tap(AROUND[around](lambda x: fn(fn(x, 1), 0))(x), "y").sum()
-    assert_close(WAYS[way](loss), jax.value_and_grad(loss)(X))
+def frozen_behind_a_callback(log, with_rule):
+    def loss(x):
+        log.append("trace")
+        data = jax.pure_callback(np.square, jax.ShapeDtypeStruct((2,), np.float32), jaxtap.tap(X, "raw"))
+        scale = len(log)
+        fn = jax.custom_jvp(lambda x: x)
+        fn.defjvp(lambda primals, tangents: (primals[0], scale * tangents[0]))
+        x = fn(x) if with_rule else x
+        scale = 0
+        return (jaxtap.tap(2 * x, "y") * jaxtap.tap(data, "data")).sum()
+
+    return loss
+
+
+def test_only_the_sites_behind_an_operation_without_a_derivative_lose_their_adjoints():
+    grad, taps = jaxtap.grad_with_taps(frozen_behind_a_callback([], with_rule=False))(X)
+    assert_close((grad, dict(taps.adjoints)), (2 * X**2, {"y": X**2, "data": 2 * X}))
+    assert "pure_callback" in taps.skipped["raw"]["adjoints"]
+
+
+def test_beside_a_custom_rule_a_second_trace_gives_the_gradient_and_skips_the_frozen_sites():
+    log = []
+    grad, taps = jaxtap.grad_with_taps(frozen_behind_a_callback(log, with_rule=True))(X)
+    assert log == ["trace", "trace"]
+    assert_close((grad, dict(taps.adjoints)), (2 * 2 * X**2, {"y": X**2}))
+    assert all("frozen" in taps.skipped[path]["adjoints"] for path in ("raw", "data"))
+
+
+def test_a_rule_may_close_over_a_frozen_site():
+    def loss(x):
+        scale = jaxtap.tap(jnp.full(2, 3.0), "scale")
+        fn = jax.custom_vjp(lambda x: x * scale)
+        fn.defvjp(lambda x: (x * scale, None), lambda _, g: (2 * g * scale,))
+        return jaxtap.tap(fn(x), "y").sum()
+
+    found, taps = jaxtap.value_and_grad_with_taps(loss)(X)
+    assert_close(found, jax.jit(jax.value_and_grad(loss))(X))
+    assert (list(taps.adjoints), list(taps.skipped)) == (["y"], ["scale"])
+
+
+def test_the_functions_own_error_costs_no_second_trace():
+    log = []
+    with pytest.raises(KeyError):
+        jaxtap.grad_with_taps(lambda x: log.append(jaxtap.tap(x, "x").shape) or {}["missing"])(X)
+    assert log == [(2,)]
