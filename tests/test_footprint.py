@@ -60,7 +60,7 @@ assert replaced() == keys(patches.NEW_EQUATION, patches.WHILE_TRANSPOSE, patches
 def test_jaxtap_imports_no_model_library(library):
     run_alone(f"""
 import sys, jax, {library}
-libraries = lambda: {{name for name in ("flax", "flax.linen", "flax.nnx", "haiku", "equinox", "keras") if name in sys.modules}}
+libraries = lambda: sys.modules.keys() & {{"flax", "flax.linen", "flax.nnx", "haiku", "equinox", "keras"}}
 before = libraries()
 import jaxtap
 assert jaxtap.grad_with_taps(lambda x: jaxtap.tap(3 * x, "h") ** 2)(1.0)[1].adjoints["h"] == 6

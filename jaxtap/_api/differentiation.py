@@ -6,7 +6,7 @@ a callback. Then the function is traced again:
 
 1. Without probes. If that fails too, the error is plain JAX's.
 2. If no custom rule of the user's took part in that gradient: once more, without differentiating. A gradient of that
-   jaxpr is the same, and in a jaxpr the sites that cannot have a probe can be found. Otherwise frozen sites are skipped.
+   jaxpr is the same, and it shows which sites cannot have a probe. Otherwise all frozen sites are skipped.
 """
 
 from __future__ import annotations

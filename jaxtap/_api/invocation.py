@@ -115,7 +115,7 @@ def _cut_part(part: Any, *, is_static: bool, is_jitted: bool) -> tuple[list[Any]
 
 
 def _with_own_containers(argument: Any) -> Any:
-    """A copy for the function to write to. A frozen dataclass needs none, and an Equinox module so keeps its sharing."""
+    """A copy for the function to write to. A frozen dataclass needs none, so Equinox modules keep their sharing."""
 
     def is_frozen(node: Any) -> bool:
         if not dataclasses.is_dataclass(node):
@@ -289,7 +289,7 @@ class Invocation:
             raise
 
     def result(self, arrays: Sequence[Any], packed: Packed) -> Any:
-        """What the function returned. Its changes to NNX objects, Keras variables and Python objects take effect now."""
+        """What the function returned. Its changes to NNX, Keras and Python objects take effect now."""
         result, assignments, kept = self.objects.unpack(arrays, packed)
         for assign, value in assignments:
             assign(value)

@@ -166,7 +166,7 @@ def flat_tree(tree: Any) -> Any:
 
 
 def pytree_functions() -> dict[type, tuple[Any, Any]]:
-    """By class: the functions that flatten and unflatten it. Only the garbage collector can ask the registry for them."""
+    """By class: the functions that flatten and unflatten it. The registry shows them only to the garbage collector."""
     held = gc.get_referents(jax.tree_util.default_registry)  # For each class: itself twice, and then the two.
     starts = (index for index, each in enumerate(held[:-3]) if isinstance(each, type) and held[index + 1] is each)
     return {held[index]: (held[index + 2], held[index + 3]) for index in starts}

@@ -85,7 +85,8 @@ def held_constant(values: Sequence[Any]) -> list[Any]:
 def wrap_rules(params: dict[str, Any], count: int, extras: Sequence[Any], run_rule: RunRule) -> dict[str, Any]:
     """The `bind` parameters for a call that takes `extras` after its `count` operands."""
     added, extra_avals = len(extras), [jax.typeof(extra) for extra in extras]
-    own_out_trees = params.get("out_trees")
+    is_jvp = len(params["subfuns"]) == 2
+    own_out_trees = None if is_jvp else params["out_trees"]  # The closures below must not keep the function.
 
     def run(rule: Callable[..., Any], args: Sequence[Any], values: Sequence[Any], *, is_backward: bool = False) -> Any:
         if _is_comparing.get():
@@ -114,7 +115,7 @@ def wrap_rules(params: dict[str, Any], count: int, extras: Sequence[Any], run_ru
         result = run(rule, [*args[:saved], *args[saved + added :]], args[saved : saved + added], is_backward=True)
         return custom_calls.append_cotangents(result, [ad.Zero(aval.to_tangent_aval()) for aval in extra_avals])
 
-    if own_out_trees is None:
+    if is_jvp:
         return params | {"subfuns": tuple(map(custom_calls.wrap_subfun, params["subfuns"], (function, jvp)))}
     subfuns = tuple(map(custom_calls.wrap_subfun, params["subfuns"], (function, forward, backward)))
     return params | {"subfuns": subfuns, "out_trees": out_trees}

@@ -1,12 +1,12 @@
 """The interpreter that every pass shares: it binds a jaxpr's equations again, one by one.
 
 A pass is a subclass. It says which equations to enter, and the rules in `rules.py` rebuild those around their
-rewritten bodies. Whatever a pass puts in its frame's `extra_outputs` is carried out through every enclosing equation. If it
-harvests `y` in the body of
+rewritten bodies. Whatever a pass puts in its frame's `extra_outputs` is carried out through every enclosing equation.
+If the pass puts `y` there in the body of
 
     ys = scan(lambda x: (y := sin(x)) + 1, xs)
 
-the rule for `scan` makes `y` one more result, and the harvest of the frame outside has a row of it for each step.
+the rule for `scan` makes `y` one more result, and the frame outside gets a row of `y` for each step.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """Lets the results of a custom call be hoisted out of a scan, while its marks stay.
 
-A custom call with marks takes the scan's step as an operand, so that each step has a row. If no step changes its other operands, as for
-a quantized weight, the backward pass would then save the same result at each step. So the results come from a second
-call without marks, which JAX hoists, and XLA removes the first unless its sites are selected.
+A custom call with marks takes the scan's step as an operand, so that each step has a row. If no step changes its
+other operands, as for a quantized weight, the backward pass would then save the same result at each step. So the
+results come from a second call without marks, which JAX hoists. XLA removes the first unless its sites are selected.
 """
 
 from collections.abc import Callable, Sequence

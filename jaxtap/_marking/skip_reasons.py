@@ -12,7 +12,10 @@ DIFFERENTIATED_BEFORE = (
     "it is in a jaxpr that was differentiated before jaxtap could see it; give jaxtap the function that was traced"
 )
 TRACED_BEFORE = "it was traced before jaxtap asked for this value"
-BOUND_BEFORE = "its method was bound before jaxtap began to trace, or taken from its class then; use a lambda that calls the method"
+BOUND_BEFORE = (
+    "its method was bound before jaxtap began to trace, or taken from its class then; "
+    "use a lambda that calls the method"
+)
 IS_THE_FUNCTION = "it is the wrapped function, which was taken from its class; use a lambda that calls the method"
 FOREIGN_INTERPRETER = "it runs under an interpreter that knows no marks, such as jet; tap a value outside that"
 EVALUATED_TWICE = (

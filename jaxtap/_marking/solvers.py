@@ -58,7 +58,7 @@ def as_forward_solve(eqn: JaxprEqn, construct: Construct) -> JaxprEqn:
 
 
 def is_forward_solve(params: dict[str, Any]) -> bool:
-    """Whether `as_forward_solve` made the `custom_jvp` call with these `bind` parameters. It shows no work on tangents."""
+    """Whether `as_forward_solve` made the `custom_jvp` call with these parameters. It shows no work on tangents."""
     return f" at {__file__}:" in params["subfuns"][1].debug_info.func_src_info
 
 

@@ -83,7 +83,7 @@ class Matcher:
         return [node for node in candidates if entry(describe(node))]
 
     def could_match(self, call: Call, name: str) -> bool:
-        """Whether it could select a call with this name, whatever the rest of its path and its number turn out to be."""
+        """Whether it could select a call with this name, whatever its path and its number turn out to be."""
         if isinstance(self.entry, type):
             return call.module_type is not None and issubclass(call.module_type, self.entry)
         if not isinstance(self.entry, str | Site):
