@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from jax.extend.core import JaxprEqn
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import FlatFunction, new_task, run_marked, stage_marked, survey_call, tracing
 from jaxtap._api.running import Marked
-from jaxtap._jax import compat
+from jaxtap._jax import compat, traces
 from jaxtap._jaxpr.constructs import Construct, Kind
 from jaxtap._jaxpr.interpreter import Frame, Interpreter, Position, Value, enclosing, replaced
 from jaxtap._lowering.plan import Probing, Query
@@ -34,6 +35,7 @@ from jaxtap._marking.blockers import Blockers
 from jaxtap._marking.labels import Call
 from jaxtap._marking.probes import Probes, SlotKey
 from jaxtap._marking.session import Needs
+from jaxtap._marking.work import MarkingTask
 from jaxtap._sites.survey import Survey
 
 
@@ -86,27 +88,27 @@ class Differentiation:
         return dataclasses.replace(marked, probing=probing)
 
     def _gradient(self, fn: FlatFunction, probes: Probes) -> Marked:
+        finished: list[weakref.ref[Any]] = []  # JAX's trace of the differentiation, once the forward pass is over.
+
+        def gradients(task: MarkingTask, *arrays: Value) -> tuple[Any, ...]:
+            def loss(variables: list[Value], probe: Value) -> tuple[Value, Any]:
+                outputs, packed = run_marked(fn, replaced(arrays, self.wrt, variables), task, probe)
+                finished.append(weakref.ref(traces.current_trace()))
+                return outputs[0], (outputs, packed)
+
+            variables = [arrays[index] for index in self.wrt]
+            with session.differentiating():
+                (found, _), results = jax.grad(loss, (0, 1), has_aux=True)(variables, jnp.zeros((), np.float32))
+            return *results, found
+
         with tracing(self.invocation, self.needs) as opened:
             task = dataclasses.replace(new_task(opened), probes=probes)
-
-            def gradients(*arrays: Value) -> tuple[Any, ...]:
-                def loss(variables: list[Value], probe: Value) -> tuple[Value, Any]:
-                    outputs, packed = run_marked(fn, replaced(arrays, self.wrt, variables), task, probe)
-                    is_forward.clear()
-                    return outputs[0], (outputs, packed)
-
-                variables = [arrays[index] for index in self.wrt]
-                with session.differentiating():
-                    (found, _), results = jax.grad(loss, (0, 1), has_aux=True)(variables, jnp.zeros((), np.float32))
-                return *results, found
-
-            is_forward = [True]
             try:
-                program = stage_marked(gradients, self.invocation.avals, opened)
-                if probes.probed and any(map(compat.has_escaped, program.consts)):
+                program = stage_marked(functools.partial(gradients, task), self.invocation.avals, opened)
+                if probes.probed and any(compat.belongs_to(const, finished[0]()) for const in program.consts):
                     raise jax.errors.UnexpectedTracerError("A custom rule closes over a differentiated value.")
             except Exception:
-                probes.has_failed |= not is_forward
+                probes.has_failed |= bool(finished)
                 raise
         probing = Probing(frozenset(probes.probed), frozenset(probes.passed_over), {})
         return Marked(program, Survey(program.jaxpr, opened), probing)

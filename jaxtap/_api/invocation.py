@@ -251,7 +251,7 @@ class Invocation:
                 result = self._apply(parts)
             if self.python_state is not None:
                 trace = compat.staging_trace()
-                self._kept_tracers = self.python_state.find(lambda leaf: compat.is_staged_by(leaf, trace))
+                self._kept_tracers = self.python_state.find(lambda leaf: compat.belongs_to(leaf, trace))
             return check(result) if check else result, assignments, self._kept_tracers
 
         outputs, packed = self.objects.run(copies, call, _is_result)

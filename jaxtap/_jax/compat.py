@@ -355,7 +355,7 @@ def is_computed(tracer: Any) -> bool:
 
 def scopes_of_equation(value: Any) -> tuple[Any, ...]:
     """The name stack of the equation that computed a value, if the running trace has staged that."""
-    if not is_staged_by(value, core.trace_ctx.trace) or value.parent is None:
+    if not (is_staging_tracer(value) and belongs_to(value, core.trace_ctx.trace)) or value.parent is None:
         return ()
     return value.parent.source_info.name_stack.stack
 
@@ -366,8 +366,8 @@ def jvp_primal(value: Any) -> Any:
     return value
 
 
-def is_staged_by(value: object, trace: object) -> bool:
-    return isinstance(value, partial_eval.DynamicJaxprTracer) and value._trace is trace
+def belongs_to(value: object, trace: object) -> bool:
+    return isinstance(value, core.Tracer) and value._trace is trace
 
 
 def is_known_under(value: Any, trace: object) -> bool:

@@ -319,22 +319,26 @@ def _find_adjoint(
     is_probed = probing is not None and key in probing.probed
     if probing is not None:  # Only jaxtap's own backward pass counts, which is the outermost.
         records = [record for record in records if record.eqn_context.passes[0].name == "transpose"]
-    if not records and probing is not None and value.eqn_context.in_while and has_adjoint and not node.backward:
-        return skip_reasons.blocked("while_loop")
     if not records and (is_probed or not has_adjoint):
         return (LeafLayout.of_zero_adjoint(value),)
-    if not records and (reruns := plan.reruns(node, slot)):
-        return skip_reasons.rerun_by_rule(reruns)
-    if not records and probing is not None and probing.has_given_up:
-        return skip_reasons.UNPROBED
     if not records:
-        return skip_reasons.NOT_COMPUTED if probing is None else skip_reasons.BYPASSED
+        return _why_no_adjoint(plan, node, slot, probing)
     if problem := next(filter(None, map(plan.problem_with, records)), None):
         return problem
     layouts = tuple(LeafLayout.of_adjoint(record, value) for record in records)
     if len(layouts) == 1 or _can_be_summed(plan, layouts, is_probed):
         return layouts
     return skip_reasons.SEVERAL_PASSES if probing is None else skip_reasons.UNALIGNED_PASSES
+
+
+def _why_no_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) -> str:
+    if reruns := plan.reruns(node, slot):
+        return skip_reasons.rerun_by_rule(reruns)
+    if probing is None:
+        return skip_reasons.NOT_COMPUTED
+    if node.values[slot].eqn_context.in_while and not node.backward:
+        return skip_reasons.blocked("while_loop")
+    return skip_reasons.UNPROBED if probing.has_given_up else skip_reasons.BYPASSED
 
 
 def _can_be_summed(plan: Plan, layouts: Sequence[LeafLayout], is_probed: bool) -> bool:
