@@ -26,6 +26,13 @@ def under(trace: core.Trace | None) -> AbstractContextManager[None]:
     return core.set_current_trace(trace)
 
 
+def bind_again(primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
+    """A quicker `primitive.bind`, for operands that one `bind` has checked already."""
+    avals = [core.typeof(arg) for arg in args]
+    with core.take_current_trace() as trace:
+        return primitive.bind_with_trace(trace, args, avals, dict(params))
+
+
 class PassThroughTrace(core.Trace):
     """Lies above the trace that is running when it is made. Subclasses override `intercept`."""
 

@@ -22,7 +22,7 @@ from jax.extend.core import JaxprEqn, Var
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Atom, Jaxpr
 from jaxtap._jaxpr.interpreter import renamed
-from jaxtap._marking import marks
+from jaxtap._marking import marks, session
 from jaxtap._marking.marks import Draft, MarkParams
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 def settled(value: T) -> T:
     """A jaxpr, or an equation's parameters, with final marks for the complete drafts. Itself, if it has none."""
-    return _Settler().anything(value)
+    return _Settler().anything(value) if session.sessions()[0].has_drafts else value
 
 
 class _Settler:

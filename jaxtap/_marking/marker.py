@@ -220,10 +220,12 @@ class Marker:
         for weights in self._weights.values():
             if construct.bodies and weights.has_concrete_weights:
                 weights.note_out_of_reach(constants_in(construct))
+        results = list(self._evaluated(evaluate, operands))
         # A primitive that does nothing returns its operand, and the user must get back their own object.
-        originals = {id(operand): arg for operand, arg in zip(operands, args, strict=True)}
-        results = [originals.get(id(result), result) for result in self._evaluated(evaluate, operands)]
-        made = [result for result in results if isinstance(result, Tracer) and not any(result is arg for arg in args)]
+        originals = dict(zip(map(id, operands), args, strict=True))
+        made = [result for result in results if isinstance(result, Tracer) and id(result) not in originals]
+        if len(made) < len(results):
+            results = [originals.get(id(result), result) for result in results]
         before = self.ledger.now
         for result in made:
             self.ledger.note_made(result)
@@ -278,7 +280,7 @@ class Marker:
     def _alias(self, mark: MarkParams, array: Value) -> Value:
         for weights in self._weights.values():
             weights.note_read(array, self.read)
-        [alias] = marks.bind(marks.gate_p, mark.replace(draft=_DROPPED), [self._peek(array)])
+        [alias] = marks.bind(marks.gate_p, mark, [self._peek(array)])
         self.ledger.note_alias(alias, array)
         if self.keeps_tape:
             self._note_step([array], [alias], None)
@@ -345,7 +347,6 @@ class Marker:
         return self.ledger.made_at(array) == NOT_MADE
 
 
-_DROPPED = Draft(is_complete=True, is_dropped=True)  # An alias has done its work once a marker has seen it.
 _GATE = Construct(Kind.PLAIN, marks.gate_p.name)
 
 

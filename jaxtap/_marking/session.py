@@ -71,6 +71,7 @@ class Session:
     # Set while a library traces only to analyse dependencies, which a record would upset.
     muted: bool = False
     differentiations: int = 0  # How many are running within it.
+    has_drafts: bool = False  # In the outermost session: whether any mark has had one.
     trace: Callable[[], object] = lambda: None  # A weak reference to the one that stages its function.
     running: list[Call] = dataclasses.field(default_factory=list)  # The modules' calls that have not returned yet.
     methods: Methods = dataclasses.field(default_factory=Methods)  # Filled in once it has ended.

@@ -41,6 +41,8 @@ class MarkWriter:
     ) -> list[Value]:
         """Binds a new mark, or one that a transformation within this function has passed on."""
         session.begin_marking()
+        if mark.draft is not None:
+            session.sessions()[0].has_drafts = True
         leaves, guards, steps = mark.split(operands)
         # A mask that a `vmap` had batched before jaxtap was called cannot be lined up with the value's axes.
         masks = [guard for guard in self.ambient.guards if guard.ndim == 0]

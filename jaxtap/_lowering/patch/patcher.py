@@ -13,8 +13,18 @@ from jax.interpreters import ad
 
 from jaxtap._errors import warn
 from jaxtap._jax.meshes import moved_here, on_mesh_of
-from jaxtap._jaxpr.interpreter import Ambient, Environment, Frame, Position, free_variables, last_uses, stage
-from jaxtap._lowering.backward_taps import tap_backward
+from jaxtap._jaxpr.interpreter import (
+    Ambient,
+    Environment,
+    Frame,
+    Position,
+    Staged,
+    Value,
+    free_variables,
+    last_uses,
+    stage,
+)
+from jaxtap._lowering.backward_taps import tap_backward, tied
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.extras import Extras
 from jaxtap._lowering.options import Options
@@ -23,6 +33,7 @@ from jaxtap._lowering.patch.batched_rules import Batch
 from jaxtap._lowering.patch.edits import Edit
 from jaxtap._lowering.plan import layout_warnings
 from jaxtap._marking import skip_reasons
+from jaxtap._marking.labels import hidden
 from jaxtap._marking.marks import MarkParams
 from jaxtap._paths import listed
 from jaxtap._sites.selection import Matcher
@@ -89,6 +100,14 @@ class Patcher(Lowering):
         for message in layout_warnings(list({node: None for _, nodes in targets for node in nodes})):
             warn(message)
 
+    def evaluate(self, program: Staged, args: Sequence[Value] = (), frame: Frame | None = None) -> Any:
+        """An edit of an adjoint also runs where that is zero, since the edit may make something else of it."""
+        assert frame is not None
+        results = super().evaluate(program, args, frame)
+        handles = list(frame.take_extra_outputs().values())
+        with hidden():
+            return jax.tree.map(lambda result: tied(result, handles), results)
+
     def operands(self) -> dict[int, Any]:
         """The edits that are replacements, by their index."""
         return self.options.call("replacements", _replacements)
@@ -120,10 +139,11 @@ class Patcher(Lowering):
         if keyword == "backward":
             self._plan_region(node, change, extras)
             return
+        _refuse(keyword, node, skip_reasons.blocked("while_loop") if record.eqn_context.in_while else None)
         assert record.gate is not None
         if record.gate not in self.adjoint_edits:
             edits = self.adjoint_edits[record.gate] = []
-            self.after[record.gate].append(functools.partial(_tap, self.options, mark, edits))
+            self.after[record.gate].append(functools.partial(_tap, self.options, len(self.adjoint_edits), mark, edits))
         self.adjoint_edits[record.gate].append(Edit(change, what, record.eqn_context, extras))
 
     def _edit_at(self, record: RecordRef, node: Node, mark: MarkParams, edit: Edit) -> None:
@@ -190,7 +210,8 @@ class Patcher(Lowering):
 
         def run(*values: Any) -> tuple[list[Any], list[Any]]:
             local = Environment.of([*inputs, *weights, *rest], values)
-            self._run_span(eqns, span, last_use, local, frame)
+            # The rule decides which adjoints are computed within, so no handle leaves.
+            self._run_span(eqns, span, last_use, local, Frame(frame.position, frame.ambient))
             return local.read(outputs), local.read(sides)
 
         operands = [env.read(part) for part in (inputs, weights, rest)]
@@ -206,8 +227,10 @@ class Patcher(Lowering):
             env.write(gate.outvars, self.equation(gate, passed, frame.at(region.stop)))
 
 
-def _tap(options: Options, mark: MarkParams, edits: Sequence[Edit], operands: list[Any], frame: Frame) -> list[Any]:
-    """Applies edits of an adjoint for a differentiation outside."""
+def _tap(
+    options: Options, key: int, mark: MarkParams, edits: Sequence[Edit], operands: list[Any], frame: Frame
+) -> list[Any]:
+    """Applies edits of an adjoint for a differentiation outside. Its handle leaves the bodies under `key`."""
     leaves = mark.split(operands)[0]
     inexact = [index for index, leaf in enumerate(leaves) if is_inexact(jax.typeof(leaf))]
     avals = [jax.typeof(leaves[index]).to_ct_aval() for index in inexact]
@@ -233,7 +256,8 @@ def _tap(options: Options, mark: MarkParams, edits: Sequence[Edit], operands: li
         f"{edits[0].what} cannot be applied in forward mode, which computes no adjoints. "
         "Use reverse mode, or patch without `adjoints`."
     )
-    return [*tap_backward(leaves, closure, on_adjoint, message), *operands[len(leaves) :]]
+    tapped, frame.extra_outputs[key] = tap_backward(leaves, closure, on_adjoint, message)
+    return [*tapped, *operands[len(leaves) :]]
 
 
 def _replacements(edits: Sequence[Any]) -> dict[int, Any]:

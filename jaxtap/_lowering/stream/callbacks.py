@@ -135,7 +135,8 @@ class Streamer(Lowering):
         )
         with hidden():
             seals = [jnp.where(guard, seal, np.int32(0)) for guard in guards]
-            return [*tap_backward(leaves, (frame.ambient, seals), on_adjoint, message), *operands[len(leaves) :]]
+            tapped, _ = tap_backward(leaves, (frame.ambient, seals), on_adjoint, message)
+            return [*tapped, *operands[len(leaves) :]]
 
     def _row(
         self, item: Item, layout: LeafLayout, operands: Sequence[Any], ambient: Ambient, channel: Channel
