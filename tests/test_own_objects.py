@@ -235,6 +235,22 @@ def test_a_scope_in_a_converted_closure_that_is_called_twice_in_a_row_is_skipped
     assert (list(taps.intermediates), list(taps.skipped)) == ([], ["wave"])
 
 
+@gradients
+def test_a_value_that_setup_keeps_in_a_global_counts_toward_its_weight(gradient):
+    kept = {}
+
+    class Decay(nn.Module):
+        def setup(self):
+            kept["rate"] = -jnp.exp(self.param("log_rate", nn.initializers.ones, 3))
+
+        def __call__(self, x):
+            return (kept["rate"] * x).sum()
+
+    loss = lambda log_rate: Decay().apply({"params": {"log_rate": log_rate}}, X)
+    _, taps = gradient(loss, capture="weight_adjoints")(X)
+    assert_close(taps.weight_adjoints["Decay"], {"log_rate": -np.exp(X) * X})
+
+
 def test_a_constant_result_is_a_jax_array():
     count = lambda x: jax.grad(lambda x: (x.sum(), jnp.array(0.0, jnp.float32)), has_aux=True)(x)[1]
     assert type(jaxtap.transform(count)(X)[0]) is type(jax.jit(count)(X))

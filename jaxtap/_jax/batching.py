@@ -4,6 +4,7 @@ With them a loop or a branch stays one decision for the whole batch, while each 
 primitives because two traces of a `custom_vmap` function never compare equal, and so would compile twice.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,11 @@ from jax.interpreters import ad, batching, mlir
 Batched = tuple[jax.Array, int | None]  # A value, and its axis of lanes.
 
 
+def _without_tangent(primitive: Primitive, primals: Sequence[Any], _: Any, **params: Any) -> tuple[jax.Array, ad.Zero]:
+    result = primitive.bind(*primals, **params)
+    return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+
+
 def _primitive(name: str, unbatched: Callable[[Any], Any], batched: Callable[[Any, int], Batched]) -> Primitive:
     """A primitive of one integer or boolean operand, with a result of the same type."""
     primitive = Primitive(name)
@@ -23,14 +29,11 @@ def _primitive(name: str, unbatched: Callable[[Any], Any], batched: Callable[[An
     def vmap(_: Any, operands: Sequence[Any], axes: Sequence[int | None]) -> Batched:
         return (primitive.bind(*operands), None) if axes[0] is None else batched(operands[0], axes[0])
 
-    def jvp(primals: Sequence[Any], _: Any) -> tuple[jax.Array, ad.Zero]:
-        return primitive.bind(*primals), ad.Zero(jax.typeof(primals[0]).to_tangent_aval())
-
     primitive.def_impl(unbatched)
     primitive.def_abstract_eval(lambda aval: aval)
     mlir.register_lowering(primitive, mlir.lower_fun(unbatched, multiple_results=False))
     batching.fancy_primitive_batchers[primitive] = vmap
-    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_jvps[primitive] = functools.partial(_without_tangent, primitive)
     return primitive
 
 
@@ -53,6 +56,30 @@ def lane_is_running(predicate: Any) -> jax.Array:
     Without a `vmap` it is the constant `True`, so that XLA removes the masks that use it.
     """
     return _is_running_p.bind(predicate)
+
+
+def _narrowed_type(aval: Any, *, axes: frozenset[str]) -> Any:
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=axes))
+
+
+# An identity whose result varies over fewer of a `shard_map`'s axes, as far as its type says.
+_narrow_p = Primitive("jaxtap_narrow")
+_narrow_p.def_impl(lambda mask, *, axes: mask)
+_narrow_p.def_abstract_eval(_narrowed_type)
+mlir.register_lowering(_narrow_p, lambda _, mask, *, axes: [mask])
+batching.defvectorized(_narrow_p)
+ad.primitive_jvps[_narrow_p] = functools.partial(_without_tangent, _narrow_p)
+
+
+def mask_for(mask: Any, carry: Any) -> Any:
+    """A `while` loop's predicate, typed so that selecting by it keeps the type of a carried value.
+
+    JAX lets the predicate differ between shards while a carried value, such as a counter, is typed as the same in all.
+    """
+    if not isinstance(jax.typeof(carry), ShapedArray):
+        return mask
+    own, allowed = (frozenset(jax.typeof(each).manual_axis_type.varying) for each in (mask, carry))
+    return mask if own <= allowed else _narrow_p.bind(mask, axes=own & allowed)
 
 
 def select_leading(mask: Any, chosen: Any, otherwise: Any) -> Any:

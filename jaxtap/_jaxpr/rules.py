@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxtap._jax import compat
-from jaxtap._jax.batching import lane_is_running, lane_max, select_leading
+from jaxtap._jax.batching import lane_is_running, lane_max, mask_for, select_leading
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jax.meshes import replicated
 from jaxtap._jaxpr.constructs import Construct, Kind, as_switch_branch
@@ -193,7 +193,8 @@ def _while(
         stepped, extra_outputs = staged(*step, *mask, *carry)
         kept, _ = accumulator.add(kept, extra_outputs)
         if mask:
-            stepped = [select_leading(mask[0], new, old) for new, old in zip(stepped, carry, strict=True)]
+            pairs = zip(stepped, carry, strict=True)
+            stepped = [select_leading(mask_for(mask[0], old), new, old) for new, old in pairs]
             with interpreter.moved_condition(is_first=False):
                 mask = [predicate(stepped)]
         return stepped, kept, [index + 1 for index in step], mask
