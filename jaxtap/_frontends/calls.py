@@ -43,7 +43,12 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 _CUSTOM_JVP, _CUSTOM_VJP = (compat.code_of(kind.__call__) for kind in (jax.custom_jvp, jax.custom_vjp))
 _SOFTMAX = compat.code_of(jax.nn.softmax)
 
-_thread = threading.local()
+
+class _Thread(threading.local):
+    is_listening = False
+
+
+_thread = _Thread()
 
 
 def _is_library(file: str) -> bool:
@@ -181,7 +186,7 @@ def _wants_softmax(needs: Needs) -> bool:
 @contextlib.contextmanager
 def marking_calls(needs: Needs) -> Iterator[None]:
     """Makes the calls that `needs` asks for leave marks on this thread. If it asks for none, nothing is installed."""
-    if not (needs.calls or _wants_softmax(needs)) or getattr(_thread, "is_watching", False):
+    if not (needs.calls or _wants_softmax(needs)) or _thread.is_listening:
         yield
         return
     listener, _thread.is_listening = _CallListener(), True

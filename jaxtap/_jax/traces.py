@@ -7,6 +7,7 @@ Its values are those of the trace below, so the code that runs under it cannot t
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,6 +17,8 @@ from jax.extend.core import Primitive
 
 Params = dict[str, Any]
 
+inspect.getattr_static(core.Trace, "requires_low")  # It is only written below, so a rename must fail here.
+
 
 def current_trace() -> core.Trace:
     return core.trace_ctx.trace  # pyright: ignore[reportReturnType]
@@ -24,13 +27,6 @@ def current_trace() -> core.Trace:
 def under(trace: core.Trace | None) -> AbstractContextManager[None]:
     """Sends primitives to `trace`."""
     return core.set_current_trace(trace)
-
-
-def bind_again(primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
-    """A quicker `primitive.bind`, for operands that one `bind` has checked already."""
-    avals = [core.typeof(arg) for arg in args]
-    with core.take_current_trace() as trace:
-        return primitive.bind_with_trace(trace, args, avals, dict(params))
 
 
 class PassThroughTrace(core.Trace):

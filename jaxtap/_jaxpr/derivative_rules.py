@@ -122,7 +122,7 @@ def wrap_rules(params: dict[str, Any], count: int, extras: Sequence[Any], run_ru
 
 
 def call_with_derivative(staged: Staged, args: Sequence[Any], differentiate: Callable[..., Any]) -> list[Any]:
-    """Calls a function that returns results and a harvest, flat. The harvest carries no gradient.
+    """Calls a function that returns results and extra outputs, flat. The extra outputs carry no gradient.
 
     `differentiate(primals, tangents, run)` gives all that, and the tangents of the results. `run()` calls the
     function, undifferentiated.

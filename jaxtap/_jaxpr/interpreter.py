@@ -57,13 +57,13 @@ class Frame:
         return Frame(self.position, moved_here(self.ambient), self.extra_outputs)
 
     def take_extra_outputs(self) -> ExtraOutputs:
-        """Takes the harvest out, so that its tracers do not outlive their trace."""
+        """Empties the frame, so that the tracers in it do not outlive their trace."""
         extra_outputs = dict(self.extra_outputs)
         self.extra_outputs.clear()
         return extra_outputs
 
     def inside(self, body: int = 0, *, step: Value | None = None, guard: Value | None = None) -> Frame:
-        """The frame for a body of the current equation, with an empty harvest."""
+        """The frame for a body of the current equation, with no extra outputs yet."""
         steps, guards, *rest = self.ambient
         steps = steps if step is None else (*steps, step)
         guards = guards if guard is None else (*guards, guard)
@@ -71,7 +71,7 @@ class Frame:
 
 
 class LoopAccumulator:
-    """How a loop keeps what each step harvests. This one suits a `scan`, which stacks it."""
+    """How a loop keeps the extra outputs of each step. This one suits a `scan`, which stacks them."""
 
     keeps_order = False  # Whether the steps must run one after another, which unrolled ones need not.
 
@@ -211,16 +211,16 @@ class Interpreter:
         return carry
 
     def end_of_shard(self, mapped: Mapped, frame: Frame) -> None:
-        """Sees the harvest of one shard, before it leaves its `shard_map`."""
+        """Sees the extra outputs of one shard, before they leave their `shard_map`."""
 
     def accumulator(self, loop: Construct, avals: ExtraOutputs, frame: Frame) -> LoopAccumulator:
-        """How to keep a loop's harvest, given the types of one step's."""
+        """How to keep a loop's extra outputs, given the types of one step's."""
         return LoopAccumulator()
 
     def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Value], frame: Frame) -> list[Value]:
         """Binds a `custom_jvp` or `custom_vjp` call to its rewritten function, and keeps its rules.
 
-        The rules know nothing of a harvest, so a pass that takes one from `primal` must override this.
+        The rules know nothing of extra outputs, so a pass that takes any from `primal` must override this.
         """
         with primal_replaced(eqn, primal) as params:
             return eqn.primitive.bind(*args, **params)
@@ -228,7 +228,7 @@ class Interpreter:
 
 @contextlib.contextmanager
 def primal_replaced(eqn: JaxprEqn, primal: Staged) -> Iterator[dict[str, Any]]:
-    """The `bind` parameters of a custom call, with a rewritten function that returns results and a harvest."""
+    """The `bind` parameters of a custom call, with a rewritten function that also returns extra outputs."""
     params, held = eqn.primitive.get_bind_params(eqn.params), [primal]
     function, *rules = params["subfuns"]
     yield params | {"subfuns": (custom_calls.replace_subfun(function, lambda *values: held[0](*values)[0]), *rules)}

@@ -1,7 +1,7 @@
 """One rule for each kind of construct whose bodies the interpreter can rewrite.
 
 A rule runs the pass over the bodies, binds the primitive again with all its parameters, and moves the bodies'
-harvest to the frame. An opaque construct is bound unchanged, and the sites in it are reported as skipped.
+extra outputs to the frame. An opaque construct is bound unchanged, and the sites in it are reported as skipped.
 """
 
 from collections.abc import Callable, Sequence
@@ -65,7 +65,7 @@ def _step_type() -> ShapedArray:
 def _jit(interpreter: Interpreter, eqn: JaxprEqn, construct: Construct, args: list[Value], frame: Frame) -> list[Value]:
     body = _rewrite(interpreter, construct.bodies[0], frame.inside())
     params = dict(eqn.params, jaxpr=compat.closed(body.jaxpr))
-    # The rewritten body takes what it closed over first, and gives its harvest last.
+    # The rewritten body takes what it closed over first, and gives its extra outputs last.
     inputs = len(body.consts)
     outputs = len(body.jaxpr.outvars) - len(eqn.outvars)
     for name, default in (("in_shardings", compat.UNSPECIFIED), ("in_layouts", None), ("donated_invars", False)):
@@ -107,7 +107,7 @@ def _cond(
     consts = list({id(const): const for branch in branches for const in branch.consts}.values())
 
     def widen(branch: Staged, original: Jaxpr) -> Staged:
-        """Gives a branch the operands and the harvest of all branches."""
+        """Gives a branch the operands and the extra outputs of all branches."""
 
         def run(*values: Any) -> tuple[list[Any], ExtraOutputs]:
             passed = dict(zip(map(id, consts), values, strict=False))

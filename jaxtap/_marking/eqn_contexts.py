@@ -84,7 +84,7 @@ class EqnContext:
         return [axis for axis in self.axes if axis.kind is not Kind.VMAP or next(batches)]
 
     def under(self, stack: Sequence[Any], eqn: Operation) -> EqnContext:
-        """This enclosure, further under a name stack."""
+        """This context, further under a name stack."""
         if not stack:
             return self
         scopes, axes, entries = list(self.scopes), list(self.axes), set(self.entries)
@@ -125,7 +125,7 @@ class EqnContext:
         )
 
     def inside(self, construct: Construct, body: int) -> EqnContext:
-        """The enclosure of one of the bodies of a construct that lies here."""
+        """The context of one of the bodies of a construct that lies here."""
         if construct.kind is Kind.OPAQUE:
             return self._out_of_reach(skip_reasons.in_opaque_body(construct.name), in_jax_function=True)
         if construct.kind is Kind.WHILE and body == 1:

@@ -155,7 +155,7 @@ _SHARD_MAP = Construct(Kind.SHARD_MAP, compat.shard_map_p.name)
 
 
 def _bind(primitive: Primitive, params: Params, args: Sequence[Value]) -> list[Value]:
-    results = traces.bind_again(primitive, args, params)
+    results = primitive.bind(*args, **params)
     return list(results) if primitive.multiple_results else [results]
 
 
@@ -199,7 +199,7 @@ def bind_custom_call(
     """Binds a custom call with rules that get their marks whenever JAX runs them."""
     inside = marker.eqn_context.inside(construct, 0)
     if not construct.has_user_rules or inside.hidden:
-        return operation.primitive.bind(*args, **params)
+        return _bind(operation.primitive, params, args)
     # A rule may run long after this trace, so what its marks need from here becomes operands of the call.
     ambient = marker.writer.ambient
     extras, structure = jax.tree.flatten(Ambient(anchored(ambient.steps), ambient.guards))
@@ -223,4 +223,4 @@ def bind_custom_call(
         ):
             return custom_calls.map_results(trace.finish, rule(*args), is_backward=is_backward)
 
-    return operation.primitive.bind(*args, *extras, **wrap_rules(params, len(args), extras, run_rule))
+    return _bind(operation.primitive, wrap_rules(params, len(args), extras, run_rule), [*args, *extras])

@@ -149,7 +149,7 @@ class Survey:
         return self if jaxpr is self.jaxpr else Survey(jaxpr, self._session)
 
     def path_at(self, eqn_context: EqnContext) -> str:
-        """The path of the innermost module or scope in an enclosure, forward or backward."""
+        """The path of the innermost module or scope around an equation, forward or backward."""
         node = None
         for scope in eqn_context.scopes:
             name = scope.entry.name
@@ -268,7 +268,7 @@ class Survey:
             node.ambiguous |= len(nodes) > 1
 
     def _resolve(self, eqn_context: EqnContext, eqn: JaxprEqn, recorded: Call | None) -> Node | None:
-        """Makes sure that every scope in an enclosure has its node, and returns the innermost that is in paths."""
+        """Makes sure that every scope around an equation has its node, and returns the innermost that is in paths."""
         parent = None
         for scope in eqn_context.scopes:
             name = scope.entry.name

@@ -108,7 +108,7 @@ class ChosenRows(LoopAccumulator):
 
 
 class Totals(LoopAccumulator):
-    """Sums what the steps harvest."""
+    """Sums the extra outputs of the steps."""
 
     def __init__(self, avals: ExtraOutputs) -> None:
         self.avals = avals
@@ -124,7 +124,7 @@ class Totals(LoopAccumulator):
 
 
 class ByKey(LoopAccumulator):
-    """Gives each of several stores its own keys of the harvest, and stacks the rest."""
+    """Gives each of several stores its own keys of the extra outputs, and stacks the rest."""
 
     def __init__(self, stores: Sequence[ChosenRows | Totals]) -> None:
         self.stores = [accumulator for accumulator in stores if accumulator.avals]

@@ -49,7 +49,7 @@ def _arranged(tree: Any, eqn_context: EqnContext, is_batched: IsBatched | None) 
 
 @dataclasses.dataclass(frozen=True)
 class _Output:
-    """One entry of `Taps`, and how to make it from the harvest."""
+    """One entry of `Taps`, and how to make it from the extra outputs."""
 
     item: Item
     template: Template
