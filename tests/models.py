@@ -22,12 +22,29 @@ XS = normal(2, 4, 2, 3)
 
 
 def assert_close(found, expected, tol=1e-5, atol=None):
-    """Requires the same containers, shapes and numbers."""
+    """Requires the same containers, shapes and numbers. `tol` is relative, and absolute too unless `atol` is given."""
+    atol = tol if atol is None else atol
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     assert jax.tree.leaves(expected), "there is nothing to compare"
     for (keys, one), other in zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True):
         assert np.shape(one) == np.shape(other), jax.tree_util.keystr(keys)
-        np.testing.assert_allclose(one, other, rtol=tol, atol=atol or tol, err_msg=jax.tree_util.keystr(keys))
+        np.testing.assert_allclose(one, other, rtol=tol, atol=atol, err_msg=jax.tree_util.keystr(keys))
+
+
+def is_identical(found, expected):
+    """Equal in container types, order, dtype and bits."""
+    if isinstance(expected, dict):
+        has_same_keys = type(found) is dict and list(found) == list(expected)
+        return has_same_keys and is_identical([*found.values()], [*expected.values()])
+    if isinstance(expected, tuple | list):
+        has_same_length = type(found) is type(expected) and len(found) == len(expected)
+        return has_same_length and all(map(is_identical, found, expected))
+    if expected is None:
+        return found is None
+    expected = np.asarray(expected)
+    return (type(found), found.dtype, found.shape, found.tobytes()) == (
+        (np.ndarray, expected.dtype, expected.shape, expected.tobytes())
+    )
 
 
 def stack(rows):

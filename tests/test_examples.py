@@ -18,10 +18,13 @@ import pytest
 from absl import app, flags
 from absl.testing import flagsaver
 from flax import nnx
+from models import assert_close
 from PIL import Image
 
 TESTS = pathlib.Path(__file__).parent
 EXAMPLES = TESTS.parent / "examples"
+
+assert_near = functools.partial(assert_close, tol=1e-4, atol=1e-6)
 
 
 @functools.cache  # A second import would define the flags again.
@@ -61,12 +64,6 @@ def spy(monkeypatch):
         return calls
 
     return spy
-
-
-def close(found, expected, rtol=1e-4, atol=1e-6):
-    assert jax.tree.leaves(found), "there is nothing to compare"
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=rtol, atol=atol), found, expected)
-    assert jax.tree.map(np.shape, found) == jax.tree.map(np.shape, expected)
 
 
 def rms(x, axis=None):
@@ -116,8 +113,8 @@ def test_quickstart(run, spy):
         return jnp.mean(dense(params["head"], outputs[-1]) ** 2), jnp.stack(outputs[1:])
 
     adjoints, outputs = jax.jit(jax.grad(unrolled, has_aux=True))(jnp.zeros((3, 32, 16)))
-    close(taps.intermediates["blocks"][0], rms(outputs, (1, 2)))
-    close(taps.adjoints["blocks"][0], rms(adjoints, (1, 2)))
+    assert_near(taps.intermediates["blocks"][0], rms(outputs, (1, 2)))
+    assert_near(taps.adjoints["blocks"][0], rms(adjoints, (1, 2)))
     assert re.search(r"blocks +f32\[3\]", printed)
 
 
@@ -133,9 +130,9 @@ def test_jacobian_adjoints(run, spy):
         jacobians[name] = (1 - x**2)[:, None] * layer["dense"]["kernel"].T
     product = np.eye(2)
     for name in ("layers_2", "layers_1", "layers_0"):
-        close(taps.adjoints[name], product)
+        assert_near(taps.adjoints[name], product)
         product = product @ jacobians[name]
-        close(taps.input_adjoints[name], product)
+        assert_near(taps.input_adjoints[name], product)
 
 
 def test_scan_states(run, spy):
@@ -147,12 +144,12 @@ def test_scan_states(run, spy):
     state = (jnp.zeros((1, 3)),) * 2
     for t in range(5):
         state, _ = nn.LSTMCell(3).apply({"params": variables["params"]["cell"]}, state, xs[:, t])
-        close(row(states, t), state)
+        assert_near(row(states, t), state)
 
     [((variables, x), outputs)] = stack_calls
     for i in range(3):
         x = np.tanh(dense(row(variables["params"]["layers"]["dense"], i), x))
-        close(outputs[i], x)
+        assert_near(outputs[i], x)
 
 
 def test_custom_vjp_taps(run, spy):
@@ -164,10 +161,10 @@ def test_custom_vjp_taps(run, spy):
     y = dense(jax.device_get(variables["params"]["weights"]["params"]), np.asarray(x))
     clipped = np.clip(2 * y, -0.5, 0.5)
     assert not np.allclose(clipped, 2 * y)
-    close(taps.intermediates["Clipped/inner"], y)
-    close(taps.adjoints["Clipped"], 2 * y)
-    close(taps.adjoints["backward/inner"], clipped)
-    close(grads["params"]["weights"]["params"], {"kernel": np.outer(x, clipped), "bias": clipped})
+    assert_near(taps.intermediates["Clipped/inner"], y)
+    assert_near(taps.adjoints["Clipped"], 2 * y)
+    assert_near(taps.adjoints["backward/inner"], clipped)
+    assert_near(grads["params"]["weights"]["params"], {"kernel": np.outer(x, clipped), "bias": clipped})
 
 
 def test_nnx_convolution(run, spy):
@@ -196,7 +193,9 @@ def test_nnx_convolution(run, spy):
                 "first": (model.first.kernel[...], jnp.zeros((1, 3, 3, 3, 3), x.dtype)),
                 "second": (model.second.kernel[...], jnp.zeros((1, 1, 2, 2, 2), x.dtype)),
             }
-            close({name: (grads[name]["kernel"][...], taps.adjoints[name]) for name in nudged}, by_hand(nudged, x))
+            assert_near(
+                {name: (grads[name]["kernel"][...], taps.adjoints[name]) for name in nudged}, by_hand(nudged, x)
+            )
 
 
 def test_a_bare_param_error_keeps_the_users_line_and_names_the_module():
@@ -223,12 +222,12 @@ def test_distilgpt2(run, spy):
     assert "Taps of 19 sites" in run(example, f"--sentence={reference['text']}").out
     [(_, (loss, taps))] = calls
 
-    close(loss, reference["loss"], rtol=1e-3)
+    assert_near(loss, reference["loss"], tol=1e-3)
     assert len(taps.intermediates) == len(reference["rms"])
     for name, expected in reference["rms"].items():
         path = name.replace(".", "/")
         found = {"output": taps.intermediates[path], "adjoint": taps.adjoints[path]}
-        close({kind: jax.tree.leaves(value)[0] for kind, value in found.items()}, expected, rtol=1e-3, atol=0)
+        assert_near({kind: jax.tree.leaves(value)[0] for kind, value in found.items()}, expected, tol=1e-3, atol=0)
 
     with pytest.raises(app.UsageError, match="needs 2 to 1024 tokens, and has 1"):
         run(example, "--sentence=Hello")
@@ -265,8 +264,10 @@ def test_training_step(run, spy):
     by_hand = jax.value_and_grad(gpt2_by_hand, has_aux=True)
     (expected_loss, blocks), adjoints = by_hand(jnp.zeros((6, len(ids), 3072)), model.params, ids)
     expected = [(i, logits.max(), rms(gelu), rms(adjoints[i])) for i, (logits, gelu) in enumerate(blocks)]
-    close(loss, expected_loss)
-    close(np.array([line.split() for line in printed.splitlines()[2:]], float), np.array(expected), rtol=2e-3, atol=0)
+    assert_near(loss, expected_loss)
+    assert_near(
+        np.array([line.split() for line in printed.splitlines()[2:]], float), np.array(expected), tol=2e-3, atol=0
+    )
 
 
 def test_backward_rules(run, spy):
@@ -287,7 +288,7 @@ def test_backward_rules(run, spy):
             "encoder": {"kernel": x.T @ adjoint @ way_back, "bias": (adjoint @ way_back).sum(0)},
             "decoder": {"kernel": code.T @ adjoint, "bias": adjoint.sum(0)},
         }
-        close(grads["params"], expected, atol=1e-4)
+        assert_near(grads["params"], expected, atol=1e-4)
 
 
 def test_solver_monitor(run):
@@ -295,9 +296,9 @@ def test_solver_monitor(run):
     steps, hottest, change = np.array(re.findall(r"step +(\d+): hottest (\S+), change (\S+)", printed), float).T
 
     rate = np.cos(np.pi / 52)  # A half sine wave is an eigenvector of the sweep, with this eigenvalue.
-    close(steps, np.arange(0, np.log(1e-8 / (1 - rate)) / np.log(rate), 500))
-    close(hottest, rate ** (steps + 1), rtol=2e-3, atol=0)
-    close(change, rate**steps * (1 - rate), rtol=2e-3, atol=0)
+    assert_near(steps, np.arange(0, np.log(1e-8 / (1 - rate)) / np.log(rate), 500))
+    assert_near(hottest, rate ** (steps + 1), tol=2e-3, atol=0)
+    assert_near(change, rate**steps * (1 - rate), tol=2e-3, atol=0)
 
 
 @pytest.mark.pretrained
@@ -332,7 +333,7 @@ def test_activation_patching(run, spy, monkeypatch):
     for layer, position in np.ndindex(6, 6):
         mixed = bad[layer].at[position].set(good[layer][position])
         gaps[layer, position] = gap([mixed, *states_from(mixed, layer + 1)][-1])
-    close(restored, (gaps - gap(bad[-1])) / (gap(good[-1]) - gap(bad[-1])), atol=1e-3)
+    assert_near(restored, (gaps - gap(bad[-1])) / (gap(good[-1]) - gap(bad[-1])), atol=1e-3)
 
     with pytest.raises(app.UsageError, match="number of tokens"):
         run(example, "--corrupted=In Germany")
@@ -371,7 +372,7 @@ def test_training_log(run):
         "weights/Forecaster/blocks/up/kernel/rms/2": rms(state.params["blocks"]["up"]["kernel"][2]),
         "weight_adjoints/Forecaster/blocks/up/kernel/rms/2": rms(grads["blocks"]["up"]["kernel"][2]),
     }.items():
-        close(log.Scalars(tag)[0].value, expected, rtol=5e-3, atol=0)
+        assert_near(log.Scalars(tag)[0].value, expected, tol=5e-3, atol=0)
 
     state, _ = example.train_step(state, batch)
     _, results = unrolled(state.params, example.make_batch(1, is_glitched=True), zeros)
@@ -397,7 +398,7 @@ def test_vanishing_gradients(run, spy):
     zeros = dict.fromkeys(("plain", "gru"), jnp.zeros((30, 16, 32)))
     adjoints, states = jax.jit(jax.grad(nudged, has_aux=True))(zeros)
     found = taps.carry_adjoints["scan"], taps.carries["scan"]
-    close(found, jax.tree.map(lambda rows: rms(rows, (1, 2)), (adjoints, states)), rtol=1e-3, atol=0)
+    assert_near(found, jax.tree.map(lambda rows: rms(rows, (1, 2)), (adjoints, states)), tol=1e-3, atol=0)
     assert found[0]["plain"][0] < found[0]["gru"][0] / 1000
 
 
@@ -412,13 +413,13 @@ def test_grad_cam(run, spy):
     # The head is a mean and a dense layer, so the adjoint is that layer's column over the number of cells.
     features = jax.jit(lambda params: model(pixels, params=params, output_hidden_states=True).hidden_states[-1])
     column = model.params["params"]["classifier"]["1"]["kernel"][:, label]
-    close(evidence, np.maximum(np.einsum("chw,c->hw", features(model.params)[0], column / 49), 0), atol=1e-4)
+    assert_near(evidence, np.maximum(np.einsum("chw,c->hw", features(model.params)[0], column / 49), 0), atol=1e-4)
 
 
 def test_grad_cam_reads_any_size_and_mode_of_image(run, tmp_path):
     example = load("grad_cam")
     Image.new("L", (50, 20), 51).save(tmp_path / "gray.png")
-    close(example.read_photo(tmp_path / "gray.png"), np.full((224, 224, 3), 0.2))
+    assert_near(example.read_photo(tmp_path / "gray.png"), np.full((224, 224, 3), 0.2))
     with pytest.raises(FileNotFoundError, match=r"absent\.png"):
         run(example, "--image=absent.png")
 
@@ -429,7 +430,7 @@ def test_per_example_norms(run, spy):
     assert "The largest is example 5." in run(example).out
     [(arguments, norms)] = calls
     grads = jax.jit(jax.vmap(jax.grad(example.loss), (None, 0, 0)))(*arguments)
-    close(norms, np.linalg.norm(np.hstack([leaf.reshape(8, -1) for leaf in jax.tree.leaves(grads)]), axis=1))
+    assert_near(norms, np.linalg.norm(np.hstack([leaf.reshape(8, -1) for leaf in jax.tree.leaves(grads)]), axis=1))
 
 
 def test_kfac_factors(run, spy):
@@ -443,7 +444,7 @@ def test_kfac_factors(run, spy):
     odds = np.exp(hidden @ second)
     error = odds / odds.sum(1, keepdims=True) - np.eye(3)[labels]
     for name, (a, g) in {"hidden": (x, error @ second.T * (1 - hidden**2)), "head": (hidden, error)}.items():
-        close((of_inputs[name], of_adjoints[name]), (a.T @ a / 64, g.T @ g / 64))
+        assert_near((of_inputs[name], of_adjoints[name]), (a.T @ a / 64, g.T @ g / 64))
 
 
 def test_int8_calibration(run, spy):
@@ -453,7 +454,7 @@ def test_int8_calibration(run, spy):
     [((variables, seen), scales)], [((_, _, x), quantized)] = jax.device_get((calibrations, runs))
 
     for name, layer in variables["params"].items():
-        close(scales[name], np.abs(seen).max() / 127)
+        assert_near(scales[name], np.abs(seen).max() / 127)
         y = dense(layer, np.clip(np.round(x / scales[name]), -127, 127) * scales[name])
         seen, x = np.maximum(dense(layer, seen), 0), np.maximum(y, 0)
     # A value on a rounding boundary may go either way, so one row is allowed to differ.

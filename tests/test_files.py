@@ -21,6 +21,7 @@ import pytest
 import safetensors.numpy
 from devices import make_mesh
 from handmade import taps_of
+from models import is_identical
 
 import jaxtap
 
@@ -78,20 +79,6 @@ def capture():
     return dataclasses.replace(taps, inputs=type(taps.inputs)({dtype: sample(dtype) for dtype in DTYPES}))
 
 
-def same(found, expected):
-    """Equal in container types, order, dtype and bits."""
-    if isinstance(expected, dict):
-        return type(found) is dict and list(found) == list(expected) and same([*found.values()], [*expected.values()])
-    if isinstance(expected, tuple | list):
-        return type(found) is type(expected) and len(found) == len(expected) and all(map(same, found, expected))
-    if expected is None:
-        return found is None
-    expected = np.asarray(expected)
-    return (type(found), found.dtype, found.shape, found.tobytes()) == (
-        (np.ndarray, expected.dtype, expected.shape, expected.tobytes())
-    )
-
-
 def facts(taps):
     """All of the static part, so that a field which is added to it and not stored fails a test."""
     return vars(taps._summary) | {"timings": set(taps._summary.timings)}
@@ -122,7 +109,7 @@ def file(tmp_path):
 def test_every_dtype_survives(from_another_process):
     taps = jaxtap.load(from_another_process / "run.safetensors")
     assert {"bool", "int4", "float8_e3m4", "bfloat16", "complex128"} < set(DTYPES)
-    assert [dtype for dtype in DTYPES if not same(taps.inputs[dtype], sample(dtype))] == []
+    assert [dtype for dtype in DTYPES if not is_identical(taps.inputs[dtype], sample(dtype))] == []
     for kind in KEY_KINDS:
         assert (taps.intermediates["keys"][kind] == jax.random.split(jax.random.key(3, impl=kind))).all()
 
@@ -130,10 +117,10 @@ def test_every_dtype_survives(from_another_process):
 def test_every_structure_survives(from_another_process):
     taps = jaxtap.load(from_another_process / "run.safetensors")
     assert list(taps.intermediates) == ["plain", "custom", "odd", "keys", "twice"]
-    assert same(taps.intermediates["plain"], (X, [None, {"a": (), "b": X}], {9: 2 * X, 10: X}))
-    assert same(taps.intermediates["custom"], [{"h": X, "c": X.sum()}, {"rows": X}, {0: X, 1: -X}, {"k": X}])
-    assert same(taps.intermediates["odd"], [{"z": X, "a": X[0]}, {"Side.LEFT": X}, {"(0, 1)": X}, X[:0]])
-    assert same(taps.adjoints["twice"], np.float32([[4, 4], [2, 2], [1, 1]]))
+    assert is_identical(taps.intermediates["plain"], (X, [None, {"a": (), "b": X}], {9: 2 * X, 10: X}))
+    assert is_identical(taps.intermediates["custom"], [{"h": X, "c": X.sum()}, {"rows": X}, {0: X, 1: -X}, {"k": X}])
+    assert is_identical(taps.intermediates["odd"], [{"z": X, "a": X[0]}, {"Side.LEFT": X}, {"(0, 1)": X}, X[:0]])
+    assert is_identical(taps.adjoints["twice"], np.float32([[4, 4], [2, 2], [1, 1]]))
     assert (taps.ran["while"].tolist(), taps.trip_counts["while"]) == ([True, True, False], 2)
     assert str(taps) == (from_another_process / "printed").read_text("utf-8")
 
@@ -157,12 +144,12 @@ def test_a_file_of_version_1_still_loads():
         "e4m3fn": X.astype(ml_dtypes.float8_e4m3fn),
         "int4": X.astype(ml_dtypes.int4),
     }
-    assert same(dtypes, expected)
-    assert same(taps.intermediates["nested"], [{"h": X, "c": 2 * X}, (None, {3: X})])
-    assert same(taps.intermediates["complex"], 1j * X.astype(np.complex128))
-    assert same(taps.intermediates["twice"], np.float32([[4, -8], [2, -4]]))
-    assert same(taps.carry_adjoints["scan"], np.float32([[1, 1], [2, 2]]))
-    assert same(taps.intermediates["Outer/inner"], -X)  # Its path is Outer/body/inner.
+    assert is_identical(dtypes, expected)
+    assert is_identical(taps.intermediates["nested"], [{"h": X, "c": 2 * X}, (None, {3: X})])
+    assert is_identical(taps.intermediates["complex"], 1j * X.astype(np.complex128))
+    assert is_identical(taps.intermediates["twice"], np.float32([[4, -8], [2, -4]]))
+    assert is_identical(taps.carry_adjoints["scan"], np.float32([[1, 1], [2, 2]]))
+    assert is_identical(taps.intermediates["Outer/inner"], -X)  # Its path is Outer/body/inner.
     assert taps.trip_counts["while"] == 3
     assert "max_steps" in taps.skipped["while"]["carries"]
     assert "3.16 to 6.32" in str(taps)
@@ -191,7 +178,7 @@ def test_the_tensors_open_without_jaxtap(file):
         "adjoints/small": [1, -2],
         "adjoints/wide": [1, 2],
     }
-    assert same(dict(jaxtap.load(file).intermediates), values)
+    assert is_identical(dict(jaxtap.load(file).intermediates), values)
 
 
 def test_arrays_are_saved_by_value_however_they_lie_in_memory(file):
@@ -199,7 +186,7 @@ def test_arrays_are_saved_by_value_however_they_lie_in_memory(file):
     sharded = jax.device_put(grid, jax.NamedSharding(make_mesh((4,), ("x",)), jax.P("x")))
     values = [grid.T, grid[::2], np.broadcast_to(X, (3, 2)), grid.astype(">f4"), sharded, 2.5]
     jaxtap.save(file, taps_of(intermediates={"a": values}))
-    assert same(jaxtap.load(file).intermediates["a"], [grid.T, grid[::2], np.tile(X, (3, 1)), grid, grid, 2.5])
+    assert is_identical(jaxtap.load(file).intermediates["a"], [grid.T, grid[::2], np.tile(X, (3, 1)), grid, grid, 2.5])
 
 
 def test_nothing_is_copied_twice(file):

@@ -1,10 +1,15 @@
 """The numbers of the interpretability guide, against a GPT-2 that is written out here and knows nothing of jaxtap."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from models import assert_close
 from test_docs import GUIDE, check_page
+
+assert_near = functools.partial(assert_close, tol=2e-3)
 
 
 def gpt2(params, ids, hook=lambda name, block, value: value, xp=np):
@@ -53,13 +58,8 @@ def read(params, ids, wanted):
     return np.stack(found)
 
 
-def close(found, expected, tolerance=2e-3):
-    assert np.shape(found) == np.shape(expected)
-    np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
-
-
 def check_lens(page, params):
-    close(page.lens, logits_of(params, np.stack(gpt2(params, page.clean))[:, -1]))
+    assert_near(page.lens, logits_of(params, np.stack(gpt2(params, page.clean))[:, -1]))
 
 
 def check_ablation_and_activation_patching(page, params):
@@ -67,7 +67,7 @@ def check_ablation_and_activation_patching(page, params):
     for found, values in ((page.ablated, 0 * corrupt), (page.patched, corrupt)):
         for block, head in [*page.strongest(found), (5, 11)]:
             edit = lambda z, new=values[block], head=head: np.where(np.arange(12)[:, None] == head, new, z)
-            close(found[block, head], change(page, params, "heads", block, edit))
+            assert_near(found[block, head], change(page, params, "heads", block, edit))
 
 
 def check_attribution_and_guided_backprop(page, params):
@@ -89,8 +89,8 @@ def check_attribution_and_guided_backprop(page, params):
 
     clean, corrupt = (read(params, ids, "heads") for ids in (page.clean, page.corrupt))
     zeros = {"heads": 0 * clean, "embedded": np.zeros((1, 6, 768), np.float32)}
-    close(page.estimated, ((corrupt - clean) * adjoints(zeros, page.params, -np.inf)["heads"]).sum((1, 3)))
-    close(page.saliency, np.linalg.norm(adjoints(zeros, page.params, 0.0)["embedded"][0], axis=-1))
+    assert_near(page.estimated, ((corrupt - clean) * adjoints(zeros, page.params, -np.inf)["heads"]).sum((1, 3)))
+    assert_near(page.saliency, np.linalg.norm(adjoints(zeros, page.params, 0.0)["embedded"][0], axis=-1))
 
 
 def check_path_patching(page, params):
@@ -99,11 +99,11 @@ def check_path_patching(page, params):
     written = (corrupt - clean) @ params["transformer"]["h"]["4"]["attn"]["c_proj"]["kernel"][:, 64:128].T
     readers = {"h/4/ln_2": ("mlp input", 4), "h/5/ln_2": ("mlp input", 5), "ln_f": ("stream", 5)}
     for reader, place in readers.items():
-        close(page.paths[reader], change(page, params, *place, lambda h: h + written))
+        assert_near(page.paths[reader], change(page, params, *place, lambda h: h + written))
 
 
 def check_stopping_and_steering(page, params):
-    close(page.h[0][0], gpt2(params, page.clean)[2])
+    assert_near(page.h[0][0], gpt2(params, page.clean)[2])
     ocean, office = (gpt2(params, page.encode(f"We talked all about the {word}"))[2] for word in ("ocean", "office"))
     prompt, vector = page.encode("This morning I went to"), 0.3 * (ocean - office)[-1]
     ids = np.asarray(page.steered(page.params, prompt, 0.3 * page.sea))
@@ -112,7 +112,9 @@ def check_stopping_and_steering(page, params):
 
 
 def check_data_set(page, params):
-    close(page.neurons, [read(params, page.encode(text), "neurons")[2, -1] for batch in page.texts for text in batch])
+    assert_near(
+        page.neurons, [read(params, page.encode(text), "neurons")[2, -1] for batch in page.texts for text in batch]
+    )
 
 
 @pytest.mark.pretrained

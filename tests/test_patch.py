@@ -1,5 +1,6 @@
 """`patch` against the same programs edited by hand."""
 
+import functools
 import re
 
 import flax.linen as nn
@@ -21,14 +22,12 @@ from jaxtap import patch, tap
 XS = jnp.array([0.5, -1.0, 2.0, 0.25])
 BATCH = jnp.array([[0.5, -1.0], [2.0, 0.25], [-0.5, 1.5]])
 
-
-def same(found, expected):
-    assert_close(found, expected, tol=1e-4, atol=1e-5)
+assert_near = functools.partial(assert_close, tol=1e-4, atol=1e-5)
 
 
-def same_with_gradients(found, expected, *args):
+def assert_near_with_gradients(found, expected, *args):
     argnums = tuple(range(len(args)))
-    same(*(jax.jit(jax.value_and_grad(fn, argnums))(*args) for fn in (found, expected)))
+    assert_near(*(jax.jit(jax.value_and_grad(fn, argnums))(*args) for fn in (found, expected)))
 
 
 def scale_gradient(x, factor):
@@ -112,14 +111,14 @@ def scaled_rule(for_inputs, for_weights):
 
 def test_a_function_edits_a_scope_and_a_tag():
     patched = patch(net, intermediates={"wave": jnp.exp, "product": lambda h: h + 1})
-    same_with_gradients(patched, lambda x: ((jnp.exp(jnp.sin(x)) * x + 1) ** 2).sum(), XS)
+    assert_near_with_gradients(patched, lambda x: ((jnp.exp(jnp.sin(x)) * x + 1) ** 2).sum(), XS)
 
 
 def test_gradients_flow_into_a_replacement_and_a_closure():
     def patched(x, wave, scale):
         return patch(net, intermediates={"wave": wave, "product": lambda h: scale * h})(x)
 
-    same_with_gradients(patched, lambda x, wave, scale: ((scale * wave * x) ** 2).sum(), XS, XS + 1, 2.0)
+    assert_near_with_gradients(patched, lambda x, wave, scale: ((scale * wave * x) ** 2).sum(), XS, XS + 1, 2.0)
 
 
 def test_ops_and_checkpoint_names_can_be_edited():
@@ -127,7 +126,7 @@ def test_ops_and_checkpoint_names_can_be_edited():
         return checkpoint_name(jax.nn.relu(x) + 1, "saved").sum()
 
     patched = patch(fn, intermediates={"@relu": jnp.negative, "saved": jnp.square})
-    same_with_gradients(patched, lambda x: ((1 - jnp.maximum(x, 0)) ** 2).sum(), XS)
+    assert_near_with_gradients(patched, lambda x: ((1 - jnp.maximum(x, 0)) ** 2).sum(), XS)
 
 
 def test_edits_of_one_site_apply_in_dict_order():
@@ -145,7 +144,9 @@ def test_a_pattern_edits_every_site_that_it_matches():
 
 
 def test_an_input_edit_reaches_that_site_alone():
-    same_with_gradients(patch(net, inputs={"wave": lambda x: 3 * x}), lambda x: ((jnp.sin(3 * x) * x) ** 2).sum(), XS)
+    assert_near_with_gradients(
+        patch(net, inputs={"wave": lambda x: 3 * x}), lambda x: ((jnp.sin(3 * x) * x) ** 2).sum(), XS
+    )
 
 
 def test_several_inputs_come_as_a_tuple_in_signature_order():
@@ -154,7 +155,7 @@ def test_several_inputs_come_as_a_tuple_in_signature_order():
             return (a - b) * len(label)
 
     patched = patch(Difference(), inputs={Difference: lambda both: (10 * both[0], both[1])})
-    same(patched(label="ab", b=XS, a=XS + 1), 2 * (10 * (XS + 1) - XS))
+    assert_near(patched(label="ab", b=XS, a=XS + 1), 2 * (10 * (XS + 1) - XS))
 
 
 def test_pytrees_integers_and_keys_can_be_edited():
@@ -168,7 +169,7 @@ def test_pytrees_integers_and_keys_can_be_edited():
 
     other = jax.random.key(1)
     for edit in (lambda v: {"index": v["index"] - 1, "key": other}, {"index": 1, "key": other}):
-        same(patch(fn, intermediates={"choice": edit})(XS, jax.random.key(0)), XS[1] + jax.random.uniform(other))
+        assert_near(patch(fn, intermediates={"choice": edit})(XS, jax.random.key(0)), XS[1] + jax.random.uniform(other))
 
 
 def test_an_edit_keeps_half_precision_and_weak_types():
@@ -190,18 +191,18 @@ def test_a_second_call_sees_a_changed_closure():
 def test_an_edit_never_leaks_into_the_function_itself():
     jitted = jax.jit(net)
     assert patch(jitted, intermediates={"product": jnp.zeros_like})(XS) == 0
-    same(jitted(XS), ((jnp.sin(XS) * XS) ** 2).sum())
+    assert_near(jitted(XS), ((jnp.sin(XS) * XS) ** 2).sum())
 
 
 def test_a_module_that_computes_nothing_is_edited_without_its_input():
     dropout = nnx.Dropout(0.5, deterministic=True)
-    same(patch(lambda x: dropout(x) + x, intermediates={nnx.Dropout: lambda y: 10 * y})(XS), 11 * XS)
+    assert_near(patch(lambda x: dropout(x) + x, intermediates={nnx.Dropout: lambda y: 10 * y})(XS), 11 * XS)
 
 
 def test_state_follows_the_edited_values():
     model = NnxNet()
     patch(model, intermediates={"first": BATCH})(-BATCH)
-    same(model.norm.mean[...], BATCH.mean(0) / 2)
+    assert_near(model.norm.mean[...], BATCH.mean(0) / 2)
 
 
 # Loops, branches, lanes and shards.
@@ -212,7 +213,7 @@ def test_state_follows_the_edited_values():
 def test_step_is_the_row_of_xs(wrap, reverse):
     patched = patch(lambda w: recurrence(w, wrap, reverse), intermediates={"cell": lambda h, step: h * (step[0] + 2)})
     order = range(4)[:: -1 if reverse else 1]
-    same_with_gradients(patched, lambda w: unrolled(w, lambda h, i: h * (i + 2), order), 0.7)
+    assert_near_with_gradients(patched, lambda w: unrolled(w, lambda h, i: h * (i + 2), order), 0.7)
 
 
 def test_step_is_passed_only_to_a_parameter_without_a_default():
@@ -228,14 +229,14 @@ def test_a_replacement_has_a_row_for_each_step(reverse):
             intermediates={"x": rows},
         )()
 
-    same_with_gradients(fn, lambda rows: rows @ XS, jnp.arange(4.0))
+    assert_near_with_gradients(fn, lambda rows: rows @ XS, jnp.arange(4.0))
 
 
 def test_nested_loops_give_steps_and_rows_outermost_first():
     def fn(xs):
         return lax.map(lambda row: lax.map(lambda x: tap(x, "x"), row), xs)
 
-    same(patch(fn, intermediates={"x": 2 * BATCH})(BATCH), 2 * BATCH)
+    assert_near(patch(fn, intermediates={"x": 2 * BATCH})(BATCH), 2 * BATCH)
     numbered = patch(fn, intermediates={"x": lambda x, step: 10.0 * step[0] + step[1]})(BATCH)
     assert numbered.tolist() == [[0, 1], [10, 11], [20, 21]]
 
@@ -245,7 +246,7 @@ def test_a_value_that_is_the_same_at_every_step_is_edited_at_each():
         return lax.scan(lambda total, x: (total + x * tap(w * w, "fixed"), None), 0.0, XS)[0]
 
     patched = patch(fn, intermediates={"fixed": lambda v, step: v * step[0]})
-    same_with_gradients(patched, lambda w: w * w * (XS @ jnp.arange(4.0)), 3.0)
+    assert_near_with_gradients(patched, lambda w: w * w * (XS @ jnp.arange(4.0)), 3.0)
 
 
 def test_a_carry_edit_leaves_that_step_s_output_alone():
@@ -302,13 +303,13 @@ def test_only_the_branch_that_is_taken_is_edited(side):
     def fn(x):
         return lax.cond(x > 0, lambda: tap(x, "up"), lambda: tap(x, "down"))
 
-    same(over_lanes(fn, side, intermediates={"up": lambda x: x + 10})(XS), jnp.where(XS > 0, XS + 10, XS))
+    assert_near(over_lanes(fn, side, intermediates={"up": lambda x: x + 10})(XS), jnp.where(XS > 0, XS + 10, XS))
 
 
 @both_sides
 def test_a_function_sees_one_example(side):
     patched = over_lanes(lambda x: tap(x, "x"), side, intermediates={"x": lambda x: x - x.mean()})
-    same(patched(BATCH), BATCH - BATCH.mean(1, keepdims=True))
+    assert_near(patched(BATCH), BATCH - BATCH.mean(1, keepdims=True))
 
 
 def test_a_replacement_has_the_axes_of_vmaps_and_loops_outermost_first():
@@ -316,16 +317,16 @@ def test_a_replacement_has_the_axes_of_vmaps_and_loops_outermost_first():
         return lax.map(jax.vmap(lambda x: tap(x, "x")), xs)
 
     vmap_of_scan = jax.vmap(lambda column: lax.map(lambda x: tap(x, "x"), column), in_axes=1)
-    same(patch(scan_of_vmap, intermediates={"x": 2 * BATCH})(BATCH), 2 * BATCH)
-    same(patch(vmap_of_scan, intermediates={"x": 2 * BATCH.T})(BATCH), 2 * BATCH.T)
+    assert_near(patch(scan_of_vmap, intermediates={"x": 2 * BATCH})(BATCH), 2 * BATCH)
+    assert_near(patch(vmap_of_scan, intermediates={"x": 2 * BATCH.T})(BATCH), 2 * BATCH.T)
 
 
 def test_shards_are_edited_by_function_and_by_rows():
     mesh = make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))
     fn = jax.shard_map(lambda x: lax.psum((tap(x, "x") * x).sum(), "d"), mesh=mesh, in_specs=P("d"), out_specs=P())
-    same_with_gradients(patch(fn, intermediates={"x": jnp.sin}), lambda x: jnp.sin(x) @ x, XS)
-    same_with_gradients(lambda x, rows: patch(fn, intermediates={"x": rows[:, None]})(x), jnp.dot, XS, XS + 1)
-    same_with_gradients(patch(fn, adjoints={"x": lambda g: 3 * g}), lambda x: scale_gradient(x, 3) @ x, XS)
+    assert_near_with_gradients(patch(fn, intermediates={"x": jnp.sin}), lambda x: jnp.sin(x) @ x, XS)
+    assert_near_with_gradients(lambda x, rows: patch(fn, intermediates={"x": rows[:, None]})(x), jnp.dot, XS, XS + 1)
+    assert_near_with_gradients(patch(fn, adjoints={"x": lambda g: 3 * g}), lambda x: scale_gradient(x, 3) @ x, XS)
 
 
 def test_one_vmap_sweeps_a_patch_over_the_layers(tower):
@@ -336,7 +337,7 @@ def test_one_vmap_sweeps_a_patch_over_the_layers(tower):
     def by_hand(layer):
         return tower_by_hand(tower, BATCH, lambda x, k, b, i: jnp.full_like(x, 0.5) if i == layer else x @ k + b)
 
-    same(jax.jit(jax.vmap(ablated))(jnp.arange(3)), jnp.stack([by_hand(layer) for layer in range(3)]))
+    assert_near(jax.jit(jax.vmap(ablated))(jnp.arange(3)), jnp.stack([by_hand(layer) for layer in range(3)]))
 
 
 def test_vmap_over_replacements():
@@ -346,7 +347,7 @@ def test_vmap_over_replacements():
 
 def test_what_transform_captures_can_be_patched_back_in(tower):
     expected, taps = jaxtap.transform(Tower().apply, where="layers")(tower, BATCH)
-    same(patch(Tower().apply, intermediates=taps.intermediates)(tower, -BATCH), expected)
+    assert_near(patch(Tower().apply, intermediates=taps.intermediates)(tower, -BATCH), expected)
 
 
 # Adjoint edits.
@@ -359,10 +360,10 @@ def patched_gradient(loss, side, **edits):
 @both_sides
 def test_an_adjoint_edit_changes_only_the_backward_pass(side):
     edits = {"wave": lambda g: jnp.clip(g, -0.5, 0.5)}
-    same(patch(net, adjoints=edits)(XS), net(XS))
+    assert_near(patch(net, adjoints=edits)(XS), net(XS))
     at_product = 2 * jnp.sin(XS) * XS
     expected = at_product * jnp.sin(XS) + jnp.clip(at_product * XS, -0.5, 0.5) * jnp.cos(XS)
-    same(patched_gradient(net, side, adjoints=edits)(XS), expected)
+    assert_near(patched_gradient(net, side, adjoints=edits)(XS), expected)
 
 
 @both_sides
@@ -370,7 +371,9 @@ def test_an_adjoint_edit_changes_only_the_backward_pass(side):
 def test_an_adjoint_edit_gets_the_step_of_the_forward_pass(side, reverse):
     edits = {"cell": lambda g, step: g * (step[0] + 2)}
     found = patched_gradient(lambda w: recurrence(w, jax.checkpoint, reverse), side, adjoints=edits)(0.7)
-    same(found, jax.grad(unrolled)(0.7, lambda h, i: scale_gradient(h, i + 2), range(4)[:: -1 if reverse else 1]))
+    assert_near(
+        found, jax.grad(unrolled)(0.7, lambda h, i: scale_gradient(h, i + 2), range(4)[:: -1 if reverse else 1])
+    )
 
 
 @both_sides
@@ -378,7 +381,7 @@ def test_adjoints_are_replaced_row_by_row(side):
     def loss(xs):
         return lax.map(lambda x: tap(3 * x, "y") ** 2, xs).sum()
 
-    same(patched_gradient(loss, side, adjoints={"y": XS + 1})(XS), 3 * (XS + 1))
+    assert_near(patched_gradient(loss, side, adjoints={"y": XS + 1})(XS), 3 * (XS + 1))
 
 
 @both_sides
@@ -420,7 +423,7 @@ def test_per_example_clipping_under_vmap():
         return jax.vmap(lambda x: (tap(x, "x") ** 2).sum(), in_axes=1)(xs).sum()
 
     found = jax.grad(patch(loss, adjoints={"x": lambda g: g / jnp.linalg.norm(g)}))(BATCH)
-    same(found, BATCH / jnp.linalg.norm(BATCH, axis=0))
+    assert_near(found, BATCH / jnp.linalg.norm(BATCH, axis=0))
 
 
 def test_an_adjoint_edit_may_close_over_a_traced_value():
@@ -428,12 +431,12 @@ def test_an_adjoint_edit_may_close_over_a_traced_value():
         return jax.grad(patch(recurrence, adjoints={"cell": lambda g: factor * g}))(0.7)
 
     expected = [jax.grad(unrolled)(0.7, lambda h, _, f=factor: scale_gradient(h, f)) for factor in (0.5, 2.0)]
-    same(jax.jit(jax.vmap(gradient))(jnp.array([0.5, 2.0])), jnp.stack(expected))
+    assert_near(jax.jit(jax.vmap(gradient))(jnp.array([0.5, 2.0])), jnp.stack(expected))
 
 
 def test_a_forward_and_an_adjoint_edit_of_one_site():
     patched = patch(lambda x: 2 * tap(x, "x"), intermediates={"x": jnp.square}, adjoints={"x": lambda g: g + 1})
-    same(jax.value_and_grad(patched)(3.0), (18.0, 18.0))
+    assert_near(jax.value_and_grad(patched)(3.0), (18.0, 18.0))
 
 
 # Backward rules.
@@ -449,7 +452,7 @@ def test_a_straight_through_estimator_for_a_scope():
         assert jax.tree.leaves(call.weights) == []
         return adjoint, call.weights
 
-    same(jax.value_and_grad(patch(loss, backward={"round": rule}))(XS), (loss(XS), 2 * jnp.round(2 * XS)))
+    assert_near(jax.value_and_grad(patch(loss, backward={"round": rule}))(XS), (loss(XS), 2 * jnp.round(2 * XS)))
 
 
 def test_a_scope_s_rule_gets_all_that_flows_in_and_out():
@@ -461,7 +464,7 @@ def test_a_scope_s_rule_gets_all_that_flows_in_and_out():
     def rule(call, adjoint):
         return (call.inputs[0] * adjoint[0], call.output[1] * adjoint[1]), None
 
-    same(jax.grad(patch(loss, backward={"both": rule}), (0, 1))(5.0, 7.0), (37.0, 14.0))
+    assert_near(jax.grad(patch(loss, backward={"both": rule}), (0, 1))(5.0, 7.0), (37.0, 14.0))
 
 
 @pytest.mark.parametrize("remat", [False, True])
@@ -470,7 +473,7 @@ def test_a_rule_for_a_linen_module_under_scan(tower, remat):
         dense = lambda x, k, b, _: scale_gradient(x, 2) @ scale_gradient(k, -3) + scale_gradient(b, -3)
         return tower_by_hand(variables, x, dense)
 
-    same_with_gradients(patch(Tower(remat).apply, backward={"dense": scaled_rule(2, -3)}), by_hand, tower, BATCH)
+    assert_near_with_gradients(patch(Tower(remat).apply, backward={"dense": scaled_rule(2, -3)}), by_hand, tower, BATCH)
 
 
 def test_rules_nest(tower):
@@ -479,14 +482,14 @@ def test_rules_nest(tower):
         return tower_by_hand(variables, x, dense)
 
     rules = {"dense": scaled_rule(2, 5), "layers": scaled_rule(3, 7)}
-    same_with_gradients(patch(Tower().apply, backward=rules), by_hand, tower, BATCH)
+    assert_near_with_gradients(patch(Tower().apply, backward=rules), by_hand, tower, BATCH)
 
 
 def test_a_rule_for_a_whole_linen_model_with_a_scan_inside(tower):
     def by_hand(variables, x):
         return tower_by_hand(jax.tree.map(lambda w: scale_gradient(w, 3), variables), scale_gradient(x, 2))
 
-    same_with_gradients(patch(Tower().apply, backward={Tower: scaled_rule(2, 3)}), by_hand, tower, BATCH)
+    assert_near_with_gradients(patch(Tower().apply, backward={Tower: scaled_rule(2, 3)}), by_hand, tower, BATCH)
 
 
 def test_a_rule_for_a_linen_batch_norm_keeps_its_statistics():
@@ -500,7 +503,7 @@ def test_a_rule_for_a_linen_batch_norm_keeps_its_statistics():
     args = variables["params"], BATCH
     (params, x), state = jax.grad(loss, (0, 1), has_aux=True)(*args)
     found = jax.jit(jax.grad(patch(loss, backward={"norm": scaled_rule(2, 3)}), (0, 1), has_aux=True))(*args)
-    same(found, ((jax.tree.map(lambda g: 3 * g, params), 2 * x), state))
+    assert_near(found, ((jax.tree.map(lambda g: 3 * g, params), 2 * x), state))
 
 
 def test_a_rule_for_an_nnx_batch_norm_keeps_its_statistics():
@@ -508,8 +511,8 @@ def test_a_rule_for_an_nnx_batch_norm_keeps_its_statistics():
     expected = nnx.grad(lambda model: model(BATCH))(plain)
     found = nnx.grad(patch(lambda model: model(BATCH), backward={"norm": scaled_rule(2, 3)}))(model)
     for name, factor in (("first", 2), ("norm", 3)):
-        same(found[name], jax.tree.map(lambda g, factor=factor: factor * g, expected[name]))
-    same(nnx.state(model), nnx.state(plain))
+        assert_near(found[name], jax.tree.map(lambda g, factor=factor: factor * g, expected[name]))
+    assert_near(nnx.state(model), nnx.state(plain))
 
 
 def test_an_nnx_rule_names_the_weights_and_closes_over_another_module():
@@ -521,7 +524,7 @@ def test_an_nnx_rule_names_the_weights_and_closes_over_another_module():
     loss = patch(lambda model, x: model(x).sum(), backward={nnx.Linear: rule})
     weights, x = nnx.grad(loss, argnums=(0, 1))(model, BATCH)
     expected = {"kernel": model.kernel[...] + 1, "bias": model(BATCH).sum(0)}
-    same((nnx.to_pure_dict(weights), x), (expected, feedback(jnp.ones((3, 2)))))
+    assert_near((nnx.to_pure_dict(weights), x), (expected, feedback(jnp.ones((3, 2)))))
 
 
 def test_a_rule_under_nnx_scan():
@@ -533,7 +536,7 @@ def test_a_rule_under_nnx_scan():
 
     found = nnx.grad(patch(loss, backward={nnx.Linear: scaled_rule(2, 1)}))(layers)
     plain, factors = nnx.grad(loss)(layers), jnp.array([4.0, 2.0, 1.0])
-    same(found, jax.tree.map(lambda g: (g.T * factors).T, plain))
+    assert_near(found, jax.tree.map(lambda g: (g.T * factors).T, plain))
 
 
 def test_a_shared_module_s_rule_applies_at_each_call():
@@ -545,7 +548,7 @@ def test_a_shared_module_s_rule_applies_at_each_call():
 
     model = nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))
     found = nnx.grad(patch(loss, backward={nnx.Linear: scaled_rule(2, 3)}))(model)
-    same(found["kernel"][...], jax.grad(by_hand)(model.kernel[...]))
+    assert_near(found["kernel"][...], jax.grad(by_hand)(model.kernel[...]))
 
 
 def test_a_rule_for_an_embedding_whose_input_is_an_integer():
@@ -568,7 +571,7 @@ def test_a_rule_may_close_over_a_traced_value(tower):
     def gradient(factor):
         return jax.grad(patch(Tower().apply, backward={"dense": scaled_rule(factor, 1)}), 1)(tower, BATCH)
 
-    same(jax.jit(gradient)(2.0), 8 * jax.grad(tower_by_hand, 1)(tower, BATCH))
+    assert_near(jax.jit(gradient)(2.0), 8 * jax.grad(tower_by_hand, 1)(tower, BATCH))
 
 
 def test_a_rule_sees_edited_inputs():
@@ -578,7 +581,7 @@ def test_a_rule_sees_edited_inputs():
         intermediates={"square": lambda y: 3 * y},
         backward={"square": lambda call, adjoint: (adjoint * call.inputs, None)},
     )
-    same(jax.value_and_grad(patched)(5.0), (300.0, 60.0))
+    assert_near(jax.value_and_grad(patched)(5.0), (300.0, 60.0))
 
 
 # With the other wrappers.
@@ -587,17 +590,17 @@ def test_a_rule_sees_edited_inputs():
 def test_transform_sees_edited_values_under_the_same_paths():
     _, taps = jaxtap.transform(patch(net, intermediates={"wave": jnp.exp}))(XS)
     wave = jnp.exp(jnp.sin(XS))
-    same(dict(taps.intermediates), {"wave": wave, "product": wave * XS})
+    assert_near(dict(taps.intermediates), {"wave": wave, "product": wave * XS})
 
 
 def test_patch_around_transform_edits_what_is_captured_later():
     _, taps = patch(jaxtap.transform(net), intermediates={"wave": jnp.exp})(XS)
-    same(taps.intermediates["product"], jnp.exp(jnp.sin(XS)) * XS)
+    assert_near(taps.intermediates["product"], jnp.exp(jnp.sin(XS)) * XS)
 
 
 def test_grad_with_taps_sees_adjoints_beyond_an_edit():
     grad, taps = jaxtap.grad_with_taps(patch(net, adjoints={"product": jnp.negative}))(XS)
-    same((grad, taps.adjoints["wave"]), (-jax.grad(net)(XS), -2 * jnp.sin(XS) * XS**2))
+    assert_near((grad, taps.adjoints["wave"]), (-jax.grad(net)(XS), -2 * jnp.sin(XS) * XS**2))
 
 
 def test_grad_with_taps_through_a_rule(tower):
@@ -607,8 +610,8 @@ def test_grad_with_taps_through_a_rule(tower):
     def by_hand(zeros):
         return tower_by_hand(tower, BATCH, lambda x, k, b, i: scale_gradient(x, 2) @ k + b + zeros[i])
 
-    same(grad, 8 * jax.grad(tower_by_hand, 1)(tower, BATCH))
-    same(taps.adjoints["dense"], jax.grad(by_hand)(jnp.zeros((3, 3, 2))))
+    assert_near(grad, 8 * jax.grad(tower_by_hand, 1)(tower, BATCH))
+    assert_near(taps.adjoints["dense"], jax.grad(by_hand)(jnp.zeros((3, 3, 2))))
 
 
 def test_stream_sends_edited_values():
@@ -621,12 +624,12 @@ def test_stream_sends_edited_values():
 def test_an_outer_patch_applies_after_an_inner_one():
     inner = patch(recurrence, intermediates={"cell": lambda h: h + 1})
     outer = patch(inner, intermediates={"cell": lambda h: 2 * h})
-    same_with_gradients(outer, lambda w: unrolled(w, lambda h, _: 2 * (h + 1)), 0.7)
+    assert_near_with_gradients(outer, lambda w: unrolled(w, lambda h, _: 2 * (h + 1)), 0.7)
 
 
 def test_forward_edits_allow_forward_mode_and_second_derivatives():
     patched = patch(recurrence, intermediates={"cell": jnp.square})
-    same(jax.hessian(patched)(0.7), jax.hessian(unrolled)(0.7, lambda h, _: h**2))
+    assert_near(jax.hessian(patched)(0.7), jax.hessian(unrolled)(0.7, lambda h, _: h**2))
 
 
 # An edit takes effect or raises.

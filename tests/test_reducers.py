@@ -1,5 +1,6 @@
 """The built-in reducers against NumPy in float64."""
 
+import functools
 import pickle
 import re
 
@@ -10,6 +11,7 @@ import pytest
 from devices import make_mesh
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from models import assert_close
 
 import jaxtap
 from jaxtap._reducers import one_pass
@@ -28,6 +30,8 @@ REDUCERS = {
     "bins": binned,
     "fits": jaxtap.fits(jnp.float4_e2m1fn),  # It holds 0.5 to 6, so X has both ends to lose.
 }
+
+assert_near = functools.partial(assert_close, tol=1e-5, atol=0)
 
 
 @jax.jit
@@ -52,35 +56,25 @@ def by_numpy_per_row(*rows):
     return jax.tree.map(lambda *leaves: np.stack(leaves), *map(by_numpy, *rows))
 
 
-def close(found, expected, rtol=1e-5, atol=0):
-    def check(path, a, b):
-        where = jax.tree_util.keystr(path)
-        assert np.shape(a) == np.shape(b), where
-        np.testing.assert_allclose(a, b, rtol=rtol, atol=atol, err_msg=where)
-
-    assert jax.tree.leaves(found), "there is nothing to compare"
-    jax.tree.map_with_path(check, found, expected)
-
-
 @pytest.mark.parametrize(
     "dtype", ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "int32", "uint8", "bool"]
 )
 def test_real_dtypes_accumulate_in_float32(dtype):
     x = jnp.asarray(np.abs(X) if dtype == "uint8" else X).astype(dtype)
     found = everything(x)
-    close(found, by_numpy(x))
+    assert_near(found, by_numpy(x))
     assert {leaf.dtype.name for leaf in jax.tree.leaves(found)} == {"float32", "int32"}
 
 
 def test_complex():
     x = X + 1j * X[::-1]
-    close(everything(x), by_numpy(x))
+    assert_near(everything(x), by_numpy(x))
 
 
 @pytest.mark.parametrize("x", [X.astype(np.float64) / 3, X.astype(np.complex128) * (1 + 1j) / 3, np.array([2**40 + 1])])
 def test_64_bits_stay_64_bits(x):
     with jax.enable_x64():
-        close(everything(x), by_numpy(x), rtol=1e-13)
+        assert_near(everything(x), by_numpy(x), tol=1e-13)
         assert jaxtap.rms(X).dtype == jnp.float32
 
 
@@ -88,7 +82,7 @@ def test_64_bits_stay_64_bits(x):
     "x", [jnp.full(4096, 300, jnp.float16), jnp.array([-128, 5], jnp.int8), -3.0, np.array([-0.0, -1, 3, -7]), -abs(X)]
 )
 def test_extremes_scalars_and_signs(x):
-    close(everything(x), by_numpy(x))
+    assert_near(everything(x), by_numpy(x))
 
 
 @pytest.mark.parametrize("shape", [(0,), (3, 0), (0, 3)])
@@ -104,16 +98,16 @@ def test_keys_give_none():
 def test_the_whole_range_of_float32(dtype):
     for size in 10.0 ** np.arange(-34, 38):
         x = (size * (X + 1j * X[::-1] if dtype == "complex64" else X)).astype(jnp.dtype(dtype))
-        close(everything(x), by_numpy(x))
+        assert_near(everything(x), by_numpy(x))
 
 
 def test_the_ends_of_float32():
     signs = np.where(X > 0, 1.0, -1.0)
     for x in (LARGEST * signs, np.where(X > 0, X, -LARGEST), np.where(X.max() == X, 1e38, 1e-30), 1e-37 * signs):
-        close(everything(x.astype(np.float32)), by_numpy(x.astype(np.float32)))
+        assert_near(everything(x.astype(np.float32)), by_numpy(x.astype(np.float32)))
     for size in (-LARGEST, 1.2e-38):
         found = everything(np.full_like(X, size))
-        close((found["rms"], found["stats"]["rms"], found["stats"]["mean"]), (abs(size), abs(size), size))
+        assert_near((found["rms"], found["stats"]["rms"], found["stats"]["mean"]), (abs(size), abs(size), size))
 
 
 def test_the_whole_range_of_float64():
@@ -121,25 +115,25 @@ def test_the_whole_range_of_float64():
     with jax.enable_x64():
         for size in (1e-300, 1e300):
             found = everything(size * x)
-            close((found["rms"] / size, found["stats"]["std"] / size), (by_numpy(x)["rms"], x.std()), rtol=1e-13)
+            assert_near((found["rms"] / size, found["stats"]["std"] / size), (by_numpy(x)["rms"], x.std()), tol=1e-13)
 
 
 @pytest.mark.parametrize(("factor", "x"), [(0.125, np.where(X > 0, X, -LARGEST)), (-1e38, 0 * X)])
 def test_a_constant_factor_that_xla_can_merge_with_the_scale(factor, x):
     found = jax.jit(lambda x: (jaxtap.rms(x * factor), jaxtap.stats(x * factor)))(x)
-    close(found, (by_numpy(x * factor)["rms"], by_numpy(x * factor)["stats"]))
+    assert_near(found, (by_numpy(x * factor)["rms"], by_numpy(x * factor)["stats"]))
 
 
 @pytest.mark.parametrize("mask", [KEEP, X[0] > 1], ids=["padding", "fewer axes"])
 def test_a_mask_hides_elements_whatever_they_hold(mask):
     for hidden in (0, np.nan, np.inf, LARGEST):
         for size in (1, 1e-30):
-            close(everything(np.where(mask, size * X, hidden), mask), by_numpy(size * X, mask))
+            assert_near(everything(np.where(mask, size * X, hidden), mask), by_numpy(size * X, mask))
     assert not any(leaf.any() for leaf in jax.tree.leaves(everything(X, np.zeros_like(mask))))
 
 
 def test_a_mask_of_python_booleans():
-    close((jaxtap.rms(-3.0, mask=True), jaxtap.rms(np.array([1.0, 7.0]), mask=[False, True])), (3.0, 7.0))
+    assert_near((jaxtap.rms(-3.0, mask=True), jaxtap.rms(np.array([1.0, 7.0]), mask=[False, True])), (3.0, 7.0))
 
 
 @pytest.mark.parametrize("reducer", REDUCERS.values())
@@ -169,7 +163,7 @@ def test_fits_agrees_with_a_cast(dtype):
     with np.errstate(all="ignore"):
         underflow = (x != 0) & (x.astype(dtype) == 0)
     overflow = np.abs(x.astype(np.float64)) > float(info.max)
-    close(jaxtap.fits(dtype)(x), {"underflow": underflow.mean(), "overflow": overflow.mean()})
+    assert_near(jaxtap.fits(dtype)(x), {"underflow": underflow.mean(), "overflow": overflow.mean()})
 
 
 @pytest.mark.parametrize("dtype", [jnp.int8, bool, jnp.complex64, jnp.float8_e8m0fnu, "half precision", None, X])
@@ -182,7 +176,7 @@ def test_bad_dtypes_to_fit(dtype):
 def test_one_nonfinite_value_in_a_large_array_is_not_lost(bad):
     x = np.ones(100_000, np.float32)
     x[54_321] = bad
-    close(everything(x), by_numpy(x))
+    assert_near(everything(x), by_numpy(x))
 
 
 MIDDLING = np.tile(X, (8, 4, 1)) * np.linspace(0.5, 2, 64, dtype=np.float32)[:, None, None]  # It gets one pass.
@@ -196,16 +190,16 @@ def test_stats_in_one_pass_and_where_that_would_be_wrong(dtype, mask):
     spoiled = [np.where(MIDDLING.max() == MIDDLING, bad, MIDDLING) for bad in (np.nan, -np.inf)]
     for x in (*(size * MIDDLING for size in sizes), MIDDLING + 2, MIDDLING + 100, 0 * MIDDLING, *spoiled):
         x = x.astype(jnp.dtype(dtype))
-        close(jaxtap.stats(x, mask=mask), by_numpy(x, True if mask is None else mask)["stats"])
+        assert_near(jaxtap.stats(x, mask=mask), by_numpy(x, True if mask is None else mask)["stats"])
 
 
 def test_stats_in_one_pass_under_vmap_and_grad():
     x = np.stack([MIDDLING, 1e-30 * MIDDLING])
-    close(jax.vmap(jaxtap.stats)(x), by_numpy_per_row(x)["stats"])
+    assert_near(jax.vmap(jaxtap.stats)(x), by_numpy_per_row(x)["stats"])
     found = jax.grad(lambda x: jaxtap.stats(x)["std"] + jaxtap.stats(x)["absmax"])(MIDDLING)
     is_peak = np.abs(MIDDLING) == np.abs(MIDDLING).max()
     expected = (MIDDLING - MIDDLING.mean()) / MIDDLING.std() / x[0].size + is_peak * np.sign(MIDDLING) / is_peak.sum()
-    close(found, expected, atol=1e-9)
+    assert_near(found, expected, atol=1e-9)
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
@@ -215,15 +209,15 @@ def test_stats_in_one_pass_gather_nothing(axis_type, spec):
         x, keep = jax.device_put((MIDDLING, MIDDLING > -1), spec)
         assert one_pass.group_axis(x) is not None
         compiled = jax.jit(lambda x, keep: jaxtap.stats(x, mask=keep)).lower(x, keep).compile()
-        close(compiled(x, keep), by_numpy(MIDDLING, MIDDLING > -1)["stats"])
+        assert_near(compiled(x, keep), by_numpy(MIDDLING, MIDDLING > -1)["stats"])
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
 
 
 def test_std_around_a_large_mean_and_fractions_of_many_elements():
     x = np.random.default_rng(0).standard_normal(2**24 + 2**22, np.float32) + 1e4
-    close(jaxtap.stats(x)["std"], x.std(dtype=np.float64), rtol=1e-4)
+    assert_near(jaxtap.stats(x)["std"], x.std(dtype=np.float64), tol=1e-4)
     x[3:] = 0
-    close(jaxtap.stats(x)["zeros"], 1 - 3 / x.size, rtol=2e-7)
+    assert_near(jaxtap.stats(x)["zeros"], 1 - 3 / x.size, tol=2e-7)
     assert binned(x).tolist() == [0, 0, x.size - 3, 0]
 
 
@@ -240,13 +234,13 @@ def test_counts_of_more_elements_than_32_bits_hold():
     # The product is never stored. Its odd sizes keep it from being cut up for the four devices.
     rows, columns = jnp.ones(2**16 + 1), jnp.ones(2**16 + 1)
     found = jax.jit(lambda a, b: jaxtap.fits(jnp.float16)(1e5 * a[:, None] * b))(rows, columns)
-    close(found, {"underflow": 0.0, "overflow": 1.0})
+    assert_near(found, {"underflow": 0.0, "overflow": 1.0})
 
 
 def test_symbolic_shapes():
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4, 12"), jnp.float32)
     mask = jax.ShapeDtypeStruct((rows.shape[0], 4, 1), bool)
-    close(jax.export.export(everything)(rows, mask).call(X, KEEP), by_numpy(X, KEEP))
+    assert_near(jax.export.export(everything)(rows, mask).call(X, KEEP), by_numpy(X, KEEP))
 
 
 def test_histogram_edges():
@@ -258,14 +252,14 @@ def test_histogram_edges():
 @pytest.mark.parametrize("edges", [np.linspace(-1, 1, 21), [-1e300, -1e-300, 0, 1e-42, 1e300], [-0.7, -0.0]])
 def test_values_at_and_beside_the_edges_fall_as_in_numpy(edges):
     x = with_neighbours([*edges, -0.0, np.nan, -np.nan])
-    close(jaxtap.histogram(edges)(x), np.histogram(x, np.array(edges))[0])
+    assert_near(jaxtap.histogram(edges)(x), np.histogram(x, np.array(edges))[0])
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32])
 def test_integers_too_large_for_float32_fall_as_in_numpy(dtype):
     x = np.array([np.iinfo(dtype).min, 0, 2**24, 2**24 + 1, 2**24 + 2, np.iinfo(dtype).max], dtype)
     for edges in ([-np.inf, -1e10, 0.5, 2**24 + 1, 2**24 + 1.5, 1e10, np.inf], [2**24 + 1, 2**24 + 2], [1e10, 1e11]):
-        close(jaxtap.histogram(edges)(x), np.histogram(x, np.array(edges, np.float64))[0])
+        assert_near(jaxtap.histogram(edges)(x), np.histogram(x, np.array(edges, np.float64))[0])
     assert jaxtap.histogram([-np.inf, np.inf])(x, mask=x > 0).tolist() == [4]
 
 
@@ -275,12 +269,12 @@ def test_made_reducers_can_be_pickled():
 
 
 def test_vmap():
-    close(jax.vmap(everything, in_axes=1)(X), by_numpy_per_row(X.swapaxes(0, 1)))
+    assert_near(jax.vmap(everything, in_axes=1)(X), by_numpy_per_row(X.swapaxes(0, 1)))
 
 
 def test_each_lane_of_a_vmap_has_its_own_range():
     x = X * np.array([1e-30, 1, 1e30, 0], np.float32)[:, None]
-    close(jax.vmap(jax.vmap(jaxtap.rms))(x), np.sqrt(np.mean(x.astype(np.float64) ** 2, -1)))
+    assert_near(jax.vmap(jax.vmap(jaxtap.rms))(x), np.sqrt(np.mean(x.astype(np.float64) ** 2, -1)))
 
 
 def test_only_the_cpu_branches_on_the_data():
@@ -291,7 +285,7 @@ def test_only_the_cpu_branches_on_the_data():
 def test_strict_promotion():
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         found = everything(X), everything(X * 1j, KEEP[0])
-    close(found, (by_numpy(X), by_numpy(X * 1j, KEEP[0])))
+    assert_near(found, (by_numpy(X), by_numpy(X * 1j, KEEP[0])))
 
 
 @pytest.mark.parametrize(
@@ -308,22 +302,22 @@ def test_sharded_values_are_not_gathered(axis_type, spec):
     with jax.set_mesh(mesh):
         x, bad = jax.device_put((X, poisoned), NamedSharding(mesh, spec))
         compiled = everything.lower(x).compile()
-        close((compiled(x), compiled(bad)), (by_numpy(X), by_numpy(poisoned)))
+        assert_near((compiled(x), compiled(bad)), (by_numpy(X), by_numpy(poisoned)))
         masked = jax.jit(jax.vmap(everything)).lower(x, keep := jax.device_put(KEEP, P(spec[0]))).compile()
-        close(masked(x, keep), by_numpy_per_row(X, KEEP))
+        assert_near(masked(x, keep), by_numpy_per_row(X, KEEP))
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text() + masked.as_text())
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 def test_on_a_single_device(axis_type):
     with jax.set_mesh(make_mesh((1,), ("a",), axis_types=(axis_type,))):
-        close(everything(*jax.device_put((X, KEEP), P(None, "a"))), by_numpy(X, KEEP))
+        assert_near(everything(*jax.device_put((X, KEEP), P(None, "a"))), by_numpy(X, KEEP))
 
 
 def test_a_mask_may_be_sharded_otherwise_than_the_array():
     mesh = make_mesh((4,), ("a",), axis_types=(AxisType.Explicit,))
     x = jax.device_put(X, NamedSharding(mesh, P(None, None, "a")))
-    close(everything(x, jax.device_put(KEEP, NamedSharding(mesh, P("a")))), by_numpy(X, KEEP))
+    assert_near(everything(x, jax.device_put(KEEP, NamedSharding(mesh, P("a")))), by_numpy(X, KEEP))
 
 
 def test_reduced_and_unreduced_arrays():
@@ -333,9 +327,9 @@ def test_reduced_and_unreduced_arrays():
         left, right = jax.device_put((rows, rows), (P("a", "b"), P("a")))
         unreduced = jnp.einsum("ni,nj->ij", left, right, out_sharding=P("b", None, unreduced={"a"}))
         reduced = jax.device_put(rows.T @ rows, P("b", None, reduced={"a"}))
-        close(jax.jit(jaxtap.rms)(unreduced), by_numpy(rows.T @ rows)["rms"])
+        assert_near(jax.jit(jaxtap.rms)(unreduced), by_numpy(rows.T @ rows)["rms"])
     for x in (unreduced, reduced):  # Outside `jit` and the mesh.
-        close(everything.__wrapped__(x), by_numpy(rows.T @ rows))
+        assert_near(everything.__wrapped__(x), by_numpy(rows.T @ rows))
 
 
 def test_reduced_and_unreduced_arrays_inside_shard_map():
@@ -347,7 +341,7 @@ def test_reduced_and_unreduced_arrays_inside_shard_map():
 
     with jax.set_mesh(mesh):
         found = jax.jit(per_shard)(*jax.device_put((X, X), (P("a"), P(reduced={"a"}))))
-    close(found, (by_numpy(sum(np.split(X, 4)))["rms"], np.full(4, by_numpy(X)["rms"])))
+    assert_near(found, (by_numpy(sum(np.split(X, 4)))["rms"], np.full(4, by_numpy(X)["rms"])))
 
 
 def test_inside_shard_map():
@@ -357,7 +351,7 @@ def test_inside_shard_map():
     def per_shard(x):
         return jax.tree.map(lambda leaf: leaf[None], everything(x, KEEP[:2]))
 
-    close(jax.jit(per_shard)(X), by_numpy_per_row(np.split(X, 4), [KEEP[:2]] * 4))
+    assert_near(jax.jit(per_shard)(X), by_numpy_per_row(np.split(X, 4), [KEEP[:2]] * 4))
 
 
 def test_gradients():
@@ -373,13 +367,13 @@ def test_gradients():
     for jacobian in (jax.jacrev, jax.jacfwd):
         gradients = jax.jit(jacobian(lambda x: (jaxtap.stats(x), jaxtap.rms(x), jaxtap.absmax(-x))))
         for size in (1, 1e-30, 1e30):
-            close(gradients(size * x), (expected, expected["rms"], expected["absmax"]), atol=1e-6)
+            assert_near(gradients(size * x), (expected, expected["rms"], expected["absmax"]), atol=1e-6)
 
 
 def test_hidden_elements_get_no_gradient():
     x, mask = jnp.array([1, np.nan, -7], jnp.bfloat16), np.array([True, False, True])
     found = jax.jit(jax.jacrev(lambda x: (jaxtap.rms(x, mask=mask), jaxtap.stats(x, mask=mask)["std"])))(x)
-    close(np.array(found, np.float32), np.array([[0.1, 0, -0.7], [0.5, 0, -0.5]]), rtol=1e-2)
+    assert_near(np.array(found, np.float32), np.array([[0.1, 0, -0.7], [0.5, 0, -0.5]]), tol=1e-2)
 
 
 def test_gradients_at_zero_are_finite():

@@ -1,5 +1,7 @@
 """`stream` against loops written out in Python and gradients taken by hand."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,8 @@ from jaxtap import tap
 
 XS = np.array([0.5, -1.0, 2.0, 0.25], np.float32)
 V = np.array([1.0, 2.0, 3.0], np.float32)
+
+assert_near = functools.partial(assert_close, tol=1e-5, atol=1e-6)
 
 
 class Log(list):
@@ -39,10 +43,6 @@ class Log(list):
 @pytest.fixture
 def log():
     return Log()
-
-
-def same(found, expected):
-    assert_close(found, expected, atol=1e-6)
 
 
 def numbered(indices):
@@ -80,10 +80,10 @@ def mesh(shape=(4,), names=("d",)):
 
 def test_an_event_outside_any_loop(log):
     result = jaxtap.stream(lambda x: tap({"a": 2 * x, "n": x.argmax()}, "pair")["a"] + 1, log)(jnp.asarray(V))
-    same(result, 2 * V + 1)
+    assert_near(result, 2 * V + 1)
     [event] = log.of()
     assert (event.path, event.step, dict(event.shard), bool(event.ran)) == ("pair", (), {}, True)
-    same(event.value, {"a": 2 * V, "n": 2})
+    assert_near(event.value, {"a": 2 * V, "n": 2})
     assert all(isinstance(leaf, np.ndarray | np.generic) for leaf in jax.tree.leaves(event.value))
 
 
@@ -105,7 +105,7 @@ def test_values_of_every_type_arrive_and_print(log):
     key, half, imaginary, flags, empty, _ = log.of()[1].value
     np.testing.assert_array_equal(key, jax.random.key_data(jax.random.key(7)))
     assert (half.dtype, flags.tolist(), empty.shape) == (jnp.bfloat16, [False, True, True], (0,))
-    same(imaginary, V * 1j)
+    assert_near(imaginary, V * 1j)
     assert "bool[12]" in str(log[0])
 
 
@@ -132,14 +132,14 @@ def test_one_event_for_each_kind_and_step(log, side, remat):
     def loss(w):
         return recurrence(w, wrap=REMATS[remat])
 
-    same(jax.jit(gradient(loss, log, side))(0.7), jax.grad(recurrence)(0.7))
+    assert_near(jax.jit(gradient(loss, log, side))(0.7), jax.grad(recurrence)(0.7))
     values, adjoints = recurrence_by_hand(0.7)
     for kind in ("intermediates", "carries"):
         assert log.steps(kind) == numbered(range(4))
-        same(log.values(kind), values)
+        assert_near(log.values(kind), values)
     for kind in ("adjoints", "carry_adjoints"):
         assert log.steps(kind) == numbered([3, 2, 1, 0])
-        same(log.values(kind), adjoints[::-1])
+        assert_near(log.values(kind), adjoints[::-1])
     assert len(log) == 16
 
 
@@ -148,7 +148,7 @@ def test_one_event_for_each_kind_and_step(log, side, remat):
 def test_remat_around_a_whole_loop(log, side, buffer):
     gradient(jax.checkpoint(recurrence), log, side, where="cell", buffer=buffer)(0.7)
     values, adjoints = recurrence_by_hand(0.7)
-    same((log.values(), log.values("adjoints")), (values, adjoints[::-1]))
+    assert_near((log.values(), log.values("adjoints")), (values, adjoints[::-1]))
 
 
 @both_sides
@@ -156,7 +156,7 @@ def test_steps_of_a_reversed_scan_are_rows_of_xs(log, side):
     gradient(lambda w: recurrence(w, reverse=True), log, side, where="cell")(0.7)
     values, adjoints = recurrence_by_hand(0.7, XS[::-1])
     assert (log.steps(), log.steps("adjoints")) == (numbered([3, 2, 1, 0]), numbered(range(4)))
-    same((log.values(), log.values("adjoints")), (values, adjoints[::-1]))
+    assert_near((log.values(), log.values("adjoints")), (values, adjoints[::-1]))
 
 
 @both_sides
@@ -167,7 +167,7 @@ def test_a_value_that_is_the_same_at_every_step(log, side, buffer):
 
     gradient(loss, log, side, where="fixed", buffer=buffer)(3.0)
     assert log.steps() == numbered(range(4))
-    same((log.values(), log.values("adjoints")), (np.full(4, 9.0), XS[::-1]))
+    assert_near((log.values(), log.values("adjoints")), (np.full(4, 9.0), XS[::-1]))
 
 
 @both_sides
@@ -178,14 +178,14 @@ def test_inputs_and_their_adjoints_come_when_asked_for(log, side):
         return 2 * y + x
 
     gradient(loss, log, side, capture=("inputs", "input_adjoints"))(2.0)
-    same((log.values("inputs"), log.values("input_adjoints")), (np.array([2.0]), np.array([24.0])))
+    assert_near((log.values("inputs"), log.values("input_adjoints")), (np.array([2.0]), np.array([24.0])))
     assert len(log) == 2
 
 
 def test_a_vjp_sends_adjoints_each_time_it_is_called(log):
     _, pullback = jax.vjp(jaxtap.stream(lambda x: 3 * tap(x * x, "square"), log), 2.0)
     assert log.of("adjoints") == []
-    same((pullback(1.0), pullback(10.0)), ((12.0,), (120.0,)))
+    assert_near((pullback(1.0), pullback(10.0)), ((12.0,), (120.0,)))
     assert (log.values().tolist(), log.values("adjoints").tolist()) == ([4], [3, 30])
 
 
@@ -195,8 +195,8 @@ def test_a_jacobian_gives_one_adjoint_event(log, side):
         return tap(2 * x, "double") ** 2
 
     jacobian = jaxtap.stream(jax.jacobian(fn), log) if side == "inside" else jax.jacobian(jaxtap.stream(fn, log))
-    same(jacobian(V), np.diag(8 * V))
-    same((log.values(), log.values("adjoints")), (2 * V[None], np.diag(4 * V)[None]))
+    assert_near(jacobian(V), np.diag(8 * V))
+    assert_near((log.values(), log.values("adjoints")), (2 * V[None], np.diag(4 * V)[None]))
 
 
 @both_sides
@@ -204,8 +204,8 @@ def test_an_unused_leaf_has_a_zero_adjoint_and_an_integer_none(log, side):
     def loss(x):
         return 5 * tap((x, jnp.sqrt(x), x.astype(int)), "triple")[0]
 
-    same(gradient(loss, log, side)(jnp.float32(0)), 5.0)
-    same([event.value for event in log.of("adjoints")], [(5.0, 0.0, None)])
+    assert_near(gradient(loss, log, side)(jnp.float32(0)), 5.0)
+    assert_near([event.value for event in log.of("adjoints")], [(5.0, 0.0, None)])
 
 
 def branching(x):
@@ -222,17 +222,17 @@ def over_lanes(fn, log, side, **options):
 def test_only_the_branch_that_is_taken_sends(log, side):
     gradient(lambda w: lax.map(branching, w * XS).sum(), log, side, where=["up", "down"])(1.0)
     assert (log.steps("intermediates", "up"), log.steps("intermediates", "down")) == (numbered([0, 2, 3]), [(1,)])
-    same(log.values("intermediates", "up"), 2 * XS[[0, 2, 3]])
+    assert_near(log.values("intermediates", "up"), 2 * XS[[0, 2, 3]])
     assert (log.steps("adjoints", "up"), log.steps("adjoints", "down")) == (numbered([3, 2, 0]), [(1,)])
-    same(log.values("adjoints", "up"), 4 * XS[[3, 2, 0]])
+    assert_near(log.values("adjoints", "up"), 4 * XS[[3, 2, 0]])
 
 
 @both_sides
 def test_a_batched_cond_says_which_lanes_ran(log, side):
-    same(over_lanes(branching, log, side)(XS), np.where(XS > 0, 4 * XS**2, -3 * XS))
+    assert_near(over_lanes(branching, log, side)(XS), np.where(XS > 0, 4 * XS**2, -3 * XS))
     [up], [down] = log.of("intermediates", "up"), log.of("intermediates", "down")
     assert (up.ran.tolist(), down.ran.tolist()) == ((XS > 0).tolist(), (XS <= 0).tolist())
-    same((up.value, down.value), (np.maximum(2 * XS, 0), np.maximum(-XS, 0)))
+    assert_near((up.value, down.value), (np.maximum(2 * XS, 0), np.maximum(-XS, 0)))
 
 
 @both_sides
@@ -245,13 +245,13 @@ def test_a_branch_that_no_lane_takes_is_silent(log, side):
 def test_adjoints_in_a_batched_cond(log, side):
     over_lanes(jax.grad(branching), log, side)(XS)
     [up] = log.of("adjoints", "up")
-    same((up.value, up.ran), (np.maximum(4 * XS, 0), XS > 0))
+    assert_near((up.value, up.ran), (np.maximum(4 * XS, 0), XS > 0))
 
 
 def test_grad_outside_vmap_outside_a_cond(log):
     jax.grad(lambda xs: jax.vmap(jaxtap.stream(branching, log))(xs).sum())(XS)
     [down] = log.of("adjoints", "down")
-    same((down.value, down.ran), (3.0 * (XS <= 0), XS <= 0))
+    assert_near((down.value, down.ran), (3.0 * (XS <= 0), XS <= 0))
 
 
 @both_sides
@@ -280,12 +280,12 @@ def test_a_loop_in_a_batched_cond(log, side):
 @pytest.mark.parametrize("buffer", [None, 1, 2])
 def test_a_batched_while_loop(log, side, buffer):
     limits = np.array([1, 3, 0, 2], np.int32)
-    same(over_lanes(count_to, log, side, buffer=buffer)(limits), limits)
+    assert_near(over_lanes(count_to, log, side, buffer=buffer)(limits), limits)
     ran = np.arange(3)[:, None] < limits
     for kind in ("intermediates", "carries"):
         assert log.steps(kind) == numbered(range(3))
         assert [event.ran.tolist() for event in log.of(kind)] == ran.tolist()
-        same(log.values(kind), ran * np.arange(1, 4)[:, None])
+        assert_near(log.values(kind), ran * np.arange(1, 4)[:, None])
 
 
 @both_sides
@@ -310,8 +310,8 @@ def test_the_adjoint_of_a_leaf_that_all_lanes_share_is_one_sum(log, side, when):
 
     gradient(lambda scale: jax.vmap(one, (None, 0))(scale, V).sum(), log, side, when=when)(2.0)
     [value], [adjoint] = log.of(), log.of("adjoints")
-    same(value.value, (2 * V, np.full(3, np.log(2))))
-    same(adjoint.value, (np.ones(3), 3.0))
+    assert_near(value.value, (2 * V, np.full(3, np.log(2))))
+    assert_near(adjoint.value, (np.ones(3), 3.0))
 
 
 def test_two_vmaps_give_their_axes_outermost_first(log):
@@ -319,7 +319,7 @@ def test_two_vmaps_give_their_axes_outermost_first(log):
     inner = jaxtap.stream(jax.vmap(lambda x: tap(x + 1, "y"), in_axes=1), log, reduce=jnp.sum)
     jax.vmap(inner, in_axes=2)(xs)
     [event] = log.of()
-    same(event.value, (xs + 1).sum(0).T)
+    assert_near(event.value, (xs + 1).sum(0).T)
     assert event.ran.shape == (4, 3)
 
 
@@ -342,17 +342,17 @@ def test_nested_loops(log, buffer):
     assert log.steps("intermediates", "n") == expected
     assert log.values("intermediates", "n").tolist() == [k + 1 for _, _, k in expected]
     assert log.steps("intermediates", "x") == [(i, j) for i in range(3) for j in range(3)]
-    same(log.values("intermediates", "x"), np.outer(limits, V).ravel())
+    assert_near(log.values("intermediates", "x"), np.outer(limits, V).ravel())
 
 
 def test_a_scan_of_no_steps_sends_nothing(log):
-    same(jaxtap.stream(lambda w: tap(recurrence(w, XS[:0]), "end"), log, where=["end", "scan"])(0.5), 1.0)
+    assert_near(jaxtap.stream(lambda w: tap(recurrence(w, XS[:0]), "end"), log, where=["end", "scan"])(0.5), 1.0)
     assert [event.path for event in log.of() + log.of("carries")] == ["end"]
 
 
 def test_a_loop_around_the_wrapper_sends_at_each_of_its_steps(log):
     jax.jit(lambda xs: lax.map(jaxtap.stream(lambda x: tap(2 * x, "y"), log), xs))(XS)
-    same(log.values(), 2 * XS)
+    assert_near(log.values(), 2 * XS)
 
 
 def test_a_long_while_loop_sends_every_step_in_order_in_constant_memory(log):
@@ -386,7 +386,7 @@ def test_every_counts_the_innermost_loop_in_both_passes(log, side):
     gradient(loss, log, side, where="cell", every=3)(0.7)
     steps = [(0, 0), (0, 3), (1, 0), (1, 3)]
     assert (log.steps(), log.steps("adjoints")) == (steps, steps[::-1])
-    same(log.values(), np.concatenate([recurrence_by_hand(w)[0][::3] for w in (0.7, 1.4)]))
+    assert_near(log.values(), np.concatenate([recurrence_by_hand(w)[0][::3] for w in (0.7, 1.4)]))
 
 
 def test_every_keeps_sites_outside_loops(log):
@@ -401,7 +401,7 @@ def test_when_takes_the_whole_reduced_value(log):
     reduce = {"top": jnp.max, "sum": jnp.sum}
     jaxtap.stream(fn, log, where="pair", reduce=reduce, when=lambda v: v["a"]["sum"] + v["b"]["top"] > 2)(XS)
     assert log.steps() == numbered([0, 2])
-    same(log[1].value, {"a": {"top": 6.0, "sum": 12.0}, "b": {"top": -2.0, "sum": -2.0}})
+    assert_near(log[1].value, {"a": {"top": 6.0, "sum": 12.0}, "b": {"top": -2.0, "sum": -2.0}})
 
 
 def test_every_and_when_must_both_pass(log):
@@ -441,7 +441,7 @@ def test_each_shard_sends_its_own_events(log, side):
     def loss(x):
         return jax.shard_map(local, mesh=mesh((2, 2), ("a", "b")), in_specs=P(("a", "b")), out_specs=P(("a", "b")))(x)
 
-    same(jax.jit(gradient(lambda x: loss(x).sum(), log, side, where="h"))(XS), 32 * XS)
+    assert_near(jax.jit(gradient(lambda x: loss(x).sum(), log, side, where="h"))(XS), 32 * XS)
     for kind, factors in (("intermediates", (2, 4)), ("adjoints", (16, 8))):
         found = sorted((e.shard["a"], e.shard["b"], *e.step, *e.value.tolist()) for e in log.of(kind))
         assert found == [(i // 2, i % 2, step, factors[step] * XS[i]) for i in range(4) for step in range(2)]
@@ -460,7 +460,7 @@ def test_shard_map_around_the_wrapper(log, loop):
         return lax.map(lambda x: tap(2 * x, "y"), x) if loop else tap(2 * x[0], "y")[None]
 
     streamed = jaxtap.stream(local, log, where="y")
-    same(jax.jit(jax.shard_map(streamed, mesh=mesh(), in_specs=P("d"), out_specs=P("d")))(XS), 2 * XS)
+    assert_near(jax.jit(jax.shard_map(streamed, mesh=mesh(), in_specs=P("d"), out_specs=P("d")))(XS), 2 * XS)
     assert sorted((e.shard.get("d"), float(e.value)) for e in log.of()) == list(enumerate(2 * XS))
 
 
@@ -477,7 +477,7 @@ def test_a_sharded_program_sends_whole_arrays_once(log, axis_type):
     streamed = jaxtap.stream(lambda x: lax.scan(lambda h, _: (tap(2 * h, "h"), None), x, length=2)[0], log, where="h")
     with jax.set_mesh(devices):
         assert jax.jit(streamed)(x).sharding.is_equivalent_to(x.sharding, 1)
-    same(log.values(), np.stack([2 * XS, 4 * XS]))
+    assert_near(log.values(), np.stack([2 * XS, 4 * XS]))
     assert [dict(event.shard) for event in log] == [{}, {}]
 
 
@@ -489,16 +489,16 @@ def test_an_outer_jvp_is_refused_with_the_remedy(log, wrap):
 
 def test_both_remedies_for_forward_mode(log):
     expected, values = jax.jvp(recurrence, (0.7,), (1.0,)), recurrence_by_hand(0.7)[0]
-    same(jax.jvp(jaxtap.stream(recurrence, log, capture="intermediates"), (0.7,), (1.0,)), expected)
-    same(jaxtap.stream(lambda w: jax.jvp(recurrence, (w,), (1.0,)), log)(0.7), expected)
-    same(log.values(), np.tile(values, 2))
+    assert_near(jax.jvp(jaxtap.stream(recurrence, log, capture="intermediates"), (0.7,), (1.0,)), expected)
+    assert_near(jaxtap.stream(lambda w: jax.jvp(recurrence, (w,), (1.0,)), log)(0.7), expected)
+    assert_near(log.values(), np.tile(values, 2))
 
 
 def test_grad_passes_a_streamed_while_loop_that_it_does_not_differentiate(log):
     def loss(w):
         return w * count_to(lax.stop_gradient(w))
 
-    same(jax.grad(jaxtap.stream(loss, log))(2.0), 2.0)
+    assert_near(jax.grad(jaxtap.stream(loss, log))(2.0), 2.0)
     assert log.values().tolist() == [1, 2]
 
 
@@ -509,8 +509,8 @@ def test_a_custom_derivative_stays_in_force_and_sends_once(log):
 
     rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0]))
     streamed = jaxtap.stream(lambda w: lax.map(rounded, w * XS).sum(), log, capture="intermediates")
-    same(jax.grad(streamed)(2.0), XS.sum())
-    same(log.values(), np.round(2 * XS))
+    assert_near(jax.grad(streamed)(2.0), XS.sum())
+    assert_near(log.values(), np.round(2 * XS))
 
 
 def test_a_failing_listener_costs_one_warning(log):
@@ -538,8 +538,8 @@ def test_a_failing_listener_spares_the_run_where_warnings_are_errors(capsys):
 def test_nnx_state_changes_reach_the_caller(log):
     norm, x = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0)), XS[:, None]
     y = jaxtap.stream(norm, log)(x)
-    same(norm.mean[...], x.mean(0) / 2)
-    same((log.values()[0], y), ((x - x.mean()) / np.sqrt(x.var() + 1e-5),) * 2)
+    assert_near(norm.mean[...], x.mean(0) / 2)
+    assert_near((log.values()[0], y), ((x - x.mean()) / np.sqrt(x.var() + 1e-5),) * 2)
 
 
 def test_an_unmodified_jitted_linen_step(log):
@@ -549,7 +549,7 @@ def test_an_unmodified_jitted_linen_step(log):
     for scale in (1, 2):
         streamed(variables, scale * x)
     y = x @ variables["params"]["kernel"]
-    same((log.values(), log.values("adjoints")), (np.stack([y, 2 * y]), np.stack([2 * y, 4 * y])))
+    assert_near((log.values(), log.values("adjoints")), (np.stack([y, 2 * y]), np.stack([2 * y, 4 * y])))
 
 
 def test_streams_nest_with_each_other_and_with_transform(log):
@@ -557,8 +557,8 @@ def test_streams_nest_with_each_other_and_with_transform(log):
     twice = jaxtap.stream(jaxtap.stream(recurrence, log, where="cell"), outer, where="cell")
     _, taps = jaxtap.grad_with_taps(twice)(0.7)
     for each in (log, outer):
-        same((each.values(), each.values("adjoints")), (values, adjoints[::-1]))
-    same((dict(taps.intermediates), dict(taps.adjoints)), ({"cell": values}, {"cell": adjoints}))
+        assert_near((each.values(), each.values("adjoints")), (values, adjoints[::-1]))
+    assert_near((dict(taps.intermediates), dict(taps.adjoints)), ({"cell": values}, {"cell": adjoints}))
 
 
 @pytest.mark.parametrize(
@@ -632,9 +632,9 @@ def test_inner_loops_add_no_conditional_to_a_step_and_keep_their_order(log, inne
     assert conditionals(fn, 0.0) == 4  # One in the body of each loop, and one at the end.
     jax.jit(fn)(0.0)
     assert log.steps("intermediates", "first") == [(i, j) for i in range(4) for j in range(5)]
-    same(log.values("intermediates", "first"), np.array([9 * i + j + 1 for i in range(4) for j in range(5)]))
-    same(log.values("intermediates", "second"), np.array([9 * i + j + 6 for i in range(4) for j in range(4)]))
-    same(log.values("intermediates", "start"), np.array([0, 9, 18, 27]))
+    assert_near(log.values("intermediates", "first"), np.array([9 * i + j + 1 for i in range(4) for j in range(5)]))
+    assert_near(log.values("intermediates", "second"), np.array([9 * i + j + 6 for i in range(4) for j in range(4)]))
+    assert_near(log.values("intermediates", "start"), np.array([0, 9, 18, 27]))
 
 
 @pytest.mark.parametrize("around", [lambda f: f, jax.checkpoint, jax.jit], ids=["bare", "remat", "jit"])
@@ -642,10 +642,10 @@ def test_inner_loops_add_no_conditional_to_a_step_and_keep_their_order(log, inne
 def test_a_gradient_outside_sends_the_chosen_steps_in_order(log, options, around):
     step = around(lambda x: tap(2 * tap(tap(x, "a") + 1, "b"), "c") / 4)
     fn = jax.grad(jaxtap.stream(lambda x: counted(step, x, 9), log, capture="adjoints", buffer=2, **options))
-    same(fn(0.0), 0.5**9)
+    assert_near(fn(0.0), 0.5**9)
     assert log.steps("adjoints", "a") == numbered([8, 6, 4, 2, 0])
     for path, first in {"a": 0.5, "b": 0.5, "c": 0.25}.items():
-        same(log.values("adjoints", path), first * 0.25 ** np.arange(5))
+        assert_near(log.values("adjoints", path), first * 0.25 ** np.arange(5))
 
 
 def over(axis, fn):
@@ -665,7 +665,7 @@ def test_shard_maps_add_no_conditional_to_a_step(log, attribute, kind):
     with jax.set_mesh(make_mesh((2, 2), ("rows", "columns"), (kind,) * 2)):
         x = jax.device_put(grid, P("rows", "columns"))
         assert conditionals(fn, x) == 2  # One in the loop, and one after it.
-        same(jax.jit(fn)(x), 4**7 * (grid if attribute == "adjoints" else 15))
+        assert_near(jax.jit(fn)(x), 4**7 * (grid if attribute == "adjoints" else 15))
     for path, factor, shards in (("row", 2, 2), ("cell", 4, 4), ("whole", 8, 1)):
         steps = [0, 2, 4, 6] if attribute == "intermediates" else [6, 4, 2, 0]
         events = sorted(log.of(attribute, path), key=lambda event: list(event.shard.values()))
@@ -673,7 +673,7 @@ def test_shard_maps_add_no_conditional_to_a_step(log, attribute, kind):
         for event in events:
             scale = factor * 2 ** event.step[0]
             block = grid[tuple(slice(index, index + 1) for index in event.shard.values())]
-            same(event.value, block * (scale if attribute == "intermediates" else 4**7 / scale))
+            assert_near(event.value, block * (scale if attribute == "intermediates" else 4**7 / scale))
 
 
 @pytest.mark.parametrize("around", [lambda f: f, jax.sharding.auto_axes(out_sharding=P("rows"))], ids=["bare", "auto"])
@@ -688,8 +688,8 @@ def test_each_shard_keeps_its_own_events_while_they_wait(log, around):
 
 def test_a_streamed_while_loop_has_its_second_derivative(log):
     fn = lambda x: counted(lambda x: tap(x * x, "y"), x, 2, "while") ** 2
-    same(jax.jacfwd(jax.jacfwd(jaxtap.stream(fn, log, where="y", capture="intermediates")))(0.5), 56 * 0.5**6)
-    same(log.values(), np.array([0.25, 0.0625]))
+    assert_near(jax.jacfwd(jax.jacfwd(jaxtap.stream(fn, log, where="y", capture="intermediates")))(0.5), 56 * 0.5**6)
+    assert_near(log.values(), np.array([0.25, 0.0625]))
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
@@ -725,21 +725,21 @@ def test_options_that_cannot_be_served_are_refused():
 def test_a_sharded_value_is_streamed_without_a_warning_from_xla(log, capfd, kind):
     x = jax.device_put(XS, NamedSharding(make_mesh((2,), ("data",), (kind,)), P("data")))
     jax.jit(jaxtap.stream(lambda x: counted(lambda x: tap(2 * x, "y"), x, 2), log, where="y"))(x)
-    same(log.values(), np.stack([2 * XS, 4 * XS]))
+    assert_near(log.values(), np.stack([2 * XS, 4 * XS]))
     assert capfd.readouterr().err == ""
 
 
 def test_adjoints_do_not_wait_for_a_later_step_of_the_callers_scan(log):
     gradient = jax.grad(jaxtap.stream(lambda x: counted(lambda x: tap(x, "y"), x, 2) ** 2, log, capture="adjoints"))
     counted(lambda x: gradient(gradient(x)), 1.0, 2)
-    same(np.sort(log.values("adjoints").reshape(2, 4)), np.array([[2.0, 2, 4, 4], [8, 8, 16, 16]]))
+    assert_near(np.sort(log.values("adjoints").reshape(2, 4)), np.array([[2.0, 2, 4, 4], [8, 8, 16, 16]]))
 
 
 def test_one_listener_may_serve_a_gradient_outside_and_one_inside(log):
     fn = lambda x: counted(lambda x: 2 * tap(x, "y"), x, 2)
     jax.grad(jaxtap.stream(fn, log, capture="adjoints"))(1.0)
     jaxtap.stream(jax.grad(fn), log, capture="adjoints")(1.0)
-    same(log.values("adjoints"), np.array([2.0, 4.0, 2.0, 4.0]))
+    assert_near(log.values("adjoints"), np.array([2.0, 4.0, 2.0, 4.0]))
 
 
 def test_every_holds_for_adjoints_when_the_lanes_take_different_branches(log):
@@ -751,7 +751,7 @@ def test_every_holds_for_adjoints_when_the_lanes_take_different_branches(log):
 def test_an_adjoint_that_is_on_one_device_is_streamed_outside_jit(log):
     x = jax.device_put(XS, NamedSharding(make_mesh((2,), ("data",), (AxisType.Auto,)), P("data")))
     jax.grad(jaxtap.stream(lambda x: tap(x, "y").mean(), log))(x)
-    same(log.values("adjoints"), np.full((1, 4), 0.25))
+    assert_near(log.values("adjoints"), np.full((1, 4), 0.25))
 
 
 @pytest.mark.parametrize("loop", [None, "scan"])
@@ -760,7 +760,7 @@ def test_a_branch_under_a_vmap_over_an_explicit_axis(log, loop):
     fn = jaxtap.stream(lambda x: counted(branch, x, 1, loop) if loop else branch(x), log, where="y")
     with jax.set_mesh(make_mesh((2,), ("data",), (AxisType.Explicit,))):
         jax.jit(jax.vmap(fn))(jax.device_put(XS, P("data")))
-    same(log.values(), np.maximum(2 * XS, 0)[None])
+    assert_near(log.values(), np.maximum(2 * XS, 0)[None])
 
 
 def test_an_adjoint_says_which_lanes_ran_it_when_both_branches_have_a_site(log):
@@ -769,7 +769,7 @@ def test_an_adjoint_says_which_lanes_ran_it_when_both_branches_have_a_site(log):
     jax.vmap(jax.grad(fn))(jnp.array([1.0, -1.0]))
     for path, ran, rows in (("up", [True, False], [[1.0, 0], [2, 0]]), ("down", [False, True], [[0, 1.0], [0, 3]])):
         assert [(event.step, event.ran.tolist()) for event in log.of("adjoints", path)] == [((1,), ran), ((0,), ran)]
-        same(log.values("adjoints", path), np.array(rows))
+        assert_near(log.values("adjoints", path), np.array(rows))
 
 
 def test_a_differentiated_scan_around_a_stream_sends_as_often_as_it_runs_a_callback(log):
