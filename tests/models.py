@@ -8,7 +8,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.extend.core import jaxprs_in_params
 
 
@@ -179,28 +178,3 @@ def probed_mlp(probe, params, x):
 
 def mlp_answer(x=X):
     return zeros_added(lambda probe: energy(probed_mlp(probe, MLP["params"], x)))
-
-
-class Affine(nnx.Module):
-    def __init__(self, seed, *stacked):
-        self.w = nnx.Param(normal(seed, *stacked, 3, 3))
-
-    def __call__(self, x):
-        return x @ self.w[...] + 0.25
-
-
-class Pair(nnx.Module):
-    def __init__(self, seed=10, *stacked):
-        self.first, self.second = Affine(seed, *stacked), Affine(seed + 1, *stacked)
-
-    def __call__(self, x):
-        return self.second(jnp.tanh(self.first(x)))
-
-
-def probed_pair(probe, pair, x, row=...):
-    hidden = probe("first", x @ pair.first.w[...][row] + 0.25)
-    return probe("second", jnp.tanh(hidden) @ pair.second.w[...][row] + 0.25)
-
-
-def pair_answer(pair, x=X):
-    return zeros_added(lambda probe: energy(probed_pair(probe, pair, x)))

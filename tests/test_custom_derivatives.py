@@ -9,7 +9,8 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from models import MLP, XS, Mlp, Pair, W, X, assert_close, assert_taps, dense, energy, layer, mlp_answer, zeros_added
+from models import MLP, XS, Mlp, W, X, assert_close, assert_taps, dense, energy, layer, mlp_answer, zeros_added
+from nnx_models import Pair
 
 import jaxtap
 from jaxtap import tap

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from models import MLP, XS, Affine, Mlp, Pair, W, X, assert_close, layer, mlp_loss
+from models import MLP, XS, Mlp, W, X, assert_close, layer, mlp_loss
+from nnx_models import Affine, Pair
 
 import jaxtap
 from jaxtap import tap

@@ -9,7 +9,8 @@ import pytest
 from devices import first_devices
 from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
-from models import MLP, XS, Affine, Mlp, W, X, assert_close, checking_leaks, compilations, energy, layer, mlp_answer
+from models import MLP, XS, Mlp, W, X, assert_close, checking_leaks, compilations, energy, layer, mlp_answer
+from nnx_models import Affine
 
 import jaxtap
 from jaxtap import tap

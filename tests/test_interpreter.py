@@ -15,7 +15,8 @@ from jax.experimental import pallas
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core, source_info_util
 from jax.interpreters import mlir
-from models import MLP, XS, Pair, W, X, assert_close, compilations, energy, equations, layer, mlp_loss
+from models import MLP, XS, W, X, assert_close, compilations, energy, equations, layer, mlp_loss
+from nnx_models import Pair
 
 import jaxtap
 from jaxtap import tap

@@ -9,7 +9,8 @@ import optax
 import pytest
 from flax import nnx
 from flax.errors import TraceContextError
-from models import XS, Affine, Mlp, Pair, X, assert_close, assert_taps, energy, pair_answer, probed_pair, zeros_added
+from models import XS, Mlp, X, assert_close, assert_taps, energy, zeros_added
+from nnx_models import Affine, Pair, pair_answer, probed_pair
 
 import jaxtap
 

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from models import MLP, Mlp, Pair, W, X, assert_close, dense, layer, scoped
+from models import MLP, Mlp, W, X, assert_close, dense, layer, scoped
+from nnx_models import Pair
 
 import jaxtap
 from jaxtap import tap

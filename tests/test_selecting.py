@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from models import MLP, Affine, Mlp, X, assert_close, dense
+from models import MLP, Mlp, X, assert_close, dense
+from nnx_models import Affine
 
 import jaxtap
 

@@ -14,7 +14,6 @@ from models import (
     MLP,
     XS,
     Mlp,
-    Pair,
     W,
     X,
     assert_close,
@@ -25,11 +24,11 @@ from models import (
     layer,
     mlp_answer,
     mlp_loss,
-    pair_answer,
     probed_mlp,
     scoped,
     zeros_added,
 )
+from nnx_models import Pair, pair_answer
 
 import jaxtap
 from jaxtap import tap

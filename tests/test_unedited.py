@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from models import XS, Pair, W, X, assert_close, assert_taps, energy, layer, stack, zeros_added
+from models import XS, W, X, assert_close, assert_taps, energy, layer, stack, zeros_added
+from nnx_models import Pair
 
 import jaxtap
 from jaxtap import tap

@@ -23,7 +23,6 @@ from models import (
     MLP,
     XS,
     Mlp,
-    Pair,
     X,
     assert_close,
     compilations,
@@ -31,10 +30,10 @@ from models import (
     equations,
     mlp_loss,
     normal,
-    pair_answer,
     probed_mlp,
     zeros_added,
 )
+from nnx_models import Pair, pair_answer
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboardX import SummaryWriter
 

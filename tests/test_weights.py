@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 from devices import make_mesh
 from flax import nnx
-from models import MLP, XS, Affine, Mlp, Pair, X, assert_close, checking_leaks, energy, mlp_loss, normal
+from models import MLP, XS, Mlp, X, assert_close, checking_leaks, energy, mlp_loss, normal
+from nnx_models import Affine, Pair
 
 import jaxtap
 
