@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import jaxprs_in_params
 
 
@@ -18,6 +19,9 @@ def normal(seed, *shape):
 X = normal(0, 2, 3)
 W = normal(1, 3, 3)
 XS = normal(2, 4, 2, 3)
+# For answers that are worked out by hand.
+ONE_TWO = np.float32([1, 2])
+ONE_THREE_TWO = np.float32([1, 3, 2])
 
 
 def assert_close(found, expected, tol=1e-5, atol=None):
@@ -96,6 +100,22 @@ def assert_taps(taps, expected, tol=1e-5):
     values, adjoints = expected
     assert_close({name: taps.intermediates[name] for name in values}, values, tol)
     assert_close({name: taps.adjoints[name] for name in adjoints}, adjoints, tol)
+
+
+def mixed_sites_loss(x):
+    """Has a scope, a loop and a tag."""
+    last, _ = jax.lax.scan(lambda h, _: (layer(W, h), None), x, length=2)
+    return energy(checkpoint_name(last, "named"))
+
+
+def mixed_sites_answer(x=X):
+    step = lambda probe, h: probe("scan", probe("layer", jnp.tanh(h @ W)))
+    return zeros_added(lambda probe: energy(probe("named", step(probe, step(probe, x)))))
+
+
+def values_and_adjoints(taps):
+    """Those of results and of carries together, in the form that `zeros_added` gives."""
+    return {**taps.intermediates, **taps.carries}, {**taps.adjoints, **taps.carry_adjoints}
 
 
 def equations(jaxpr):

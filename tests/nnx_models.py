@@ -1,4 +1,4 @@
-"""Small NNX models, and their answers. They are apart from `models.py` because some releases of JAX cannot import NNX."""
+"""Small NNX models and their answers. They are not in `models.py`, since NNX cannot be imported with JAX 0.12.2."""
 
 import jax.numpy as jnp
 from flax import nnx

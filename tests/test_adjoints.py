@@ -294,3 +294,9 @@ def test_a_gradient_penalty_sums_the_parts_of_an_adjoint_beside_an_integer():
 
     _, taps = jaxtap.grad_with_taps(penalized)(0.5)
     assert_close(taps.adjoints["y"], (jax.grad(lambda y: y**3 + (9 * y**2) ** 2)(1.5), None))
+
+
+def test_a_scope_that_nothing_uses_is_reported_under_a_gradient_too():
+    fn = jax.grad(lambda x: (layer(W, x), tap(x, "x").sum())[1])
+    with pytest.warns(jaxtap.JaxtapWarning, match="no code outside the scope uses"):
+        assert_taps(jaxtap.transform(fn)(X)[1], ({"x": X}, {"x": np.ones(X.shape)}))

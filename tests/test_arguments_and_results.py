@@ -8,7 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from models import MLP, XS, Mlp, W, X, assert_close, assert_taps, energy, layer, mlp_answer, mlp_loss, normal
+from models import (
+    MLP,
+    ONE_THREE_TWO,
+    XS,
+    Mlp,
+    W,
+    X,
+    assert_close,
+    assert_taps,
+    energy,
+    layer,
+    mlp_answer,
+    mlp_loss,
+    normal,
+)
 
 import jaxtap
 from jaxtap import tap
@@ -259,3 +273,25 @@ def test_a_loss_iterates_over_its_dicts_in_the_order_that_jax_grad_gives_it(argn
 
     args = [{"enc": normal(seed, 3, 3), "dec": normal(seed + 1, 3, 3)} for seed in (0, 2)]
     assert_close(jaxtap.value_and_grad_with_taps(loss, argnums)(*args)[0], jax.value_and_grad(loss, argnums)(*args))
+
+
+@pytest.mark.parametrize("jit", [jax.jit, lambda fn: fn])
+@pytest.mark.parametrize("wrap", [lambda fn: lambda *args: jaxtap.transform(fn)(*args)[0], jaxtap.patch])
+def test_a_float0_result_is_an_array(wrap, jit):
+    def tangent_of_argmax(x):
+        return jax.jvp(lambda x: jnp.argmax(jaxtap.tap(x, "x"), keepdims=True), (x,), (x,))[1]
+
+    result = wrap(jit(tangent_of_argmax))(ONE_THREE_TWO)
+    assert isinstance(result, np.ndarray)
+    assert (result.dtype, result.shape) == (jax.dtypes.float0, (1,))
+
+
+def test_a_python_integer_of_64_bits_is_captured():
+    with jax.enable_x64(True):
+        assert jaxtap.transform(lambda: jaxtap.tap(2**40, "tokens"))()[1].intermediates["tokens"] == 2**40
+
+
+def test_a_python_integer_that_jax_cannot_hold_is_reported():
+    with pytest.warns(jaxtap.JaxtapWarning, match="jax_enable_x64"):
+        taps = jaxtap.transform(lambda: jaxtap.tap(2**40, "tokens"))()[1]
+    assert "too large" in taps.skipped["tokens"]["intermediates"]

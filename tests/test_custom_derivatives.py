@@ -6,11 +6,23 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
-from flax import nnx
-from models import MLP, XS, Mlp, W, X, assert_close, assert_taps, dense, energy, layer, mlp_answer, zeros_added
-from nnx_models import Pair
+from models import (
+    MLP,
+    ONE_THREE_TWO,
+    ONE_TWO,
+    XS,
+    Mlp,
+    W,
+    X,
+    assert_close,
+    assert_taps,
+    dense,
+    energy,
+    layer,
+    mlp_answer,
+    zeros_added,
+)
 
 import jaxtap
 from jaxtap import tap
@@ -279,39 +291,6 @@ def test_second_derivatives_pass_through_a_rule():
     assert_close((inside, outside, taps.intermediates["sine"]), (-2 * np.sin(1), -2 * np.sin(1), np.sin(1)))
 
 
-def test_statistics_from_both_rules_can_be_stored_in_an_nnx_variable():
-    class Quantized(nnx.Module):
-        def __init__(self):
-            self.scale, self.seen = nnx.Param(jnp.float32(3)), nnx.Variable(jnp.zeros(2))
-
-        def __call__(self, x):
-            return quantize(self.scale[...] * x)
-
-    @nnx.jit
-    def step(model, optimizer):
-        grads, taps = jaxtap.grad_with_taps(lambda m: m(X).sum() / 4, reduce=jaxtap.absmax)(model)
-        optimizer.update(model, grads)
-        model.seen[...] = jnp.stack([taps.intermediates[f"Quantized/{name}"] for name in ("rounded", "clipped")])
-
-    model = Quantized()
-    step(model, nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param))
-    assert_close(model.seen[...], np.array([np.abs(np.round(3 * X)).max(), 0.25]))
-    assert_close(model.scale[...], 3 - X.sum() / 4)
-
-
-def test_an_nnx_custom_vjp_keeps_its_rule_and_the_modules_paths():
-    fn = nnx.custom_vjp(lambda model, x: model(x))
-
-    def backward(model, gs):
-        return jax.tree.map(jnp.ones_like, gs[0][0]), 2 * gs[1]
-
-    fn.defvjp(lambda model, x: (model(x), model), backward)
-    loss, model = lambda model, x: energy(fn(model, x)), Pair()
-    grads, taps = jaxtap.grad_with_taps(loss, (0, 1))(model, X)
-    assert_close(grads, nnx.grad(loss, argnums=(0, 1))(model, X))
-    assert_close(taps.intermediates["Pair/first"], model.first(X))
-
-
 def test_a_linen_custom_vjp_keeps_its_rule_and_the_modules_paths():
     class Signed(nn.Module):
         @nn.compact
@@ -406,3 +385,78 @@ def test_the_residuals_of_a_rule_in_a_scan_may_depend_on_what_is_perturbed(gradi
     times.defvjp(forward, backward, symbolic_zeros=True)
     loss = lambda w: jaxtap.tap(jax.lax.scan(lambda h, _: (times(h, w), None), jnp.float32(2), length=3)[0], "y")
     assert_close(gradient(loss)(jnp.float32(1.5)), 2 * 3 * 1.5**2)
+
+
+def test_loops_and_einsums_in_a_custom_rule_are_named_as_they_are_elsewhere():
+    def quadruple(x):
+        return jax.lax.fori_loop(0, 2, lambda _, h: 2 * h, jnp.einsum("i,ij->j", x, jnp.eye(2)))
+
+    fn = jax.custom_vjp(quadruple)
+    fn.defvjp(lambda x: (quadruple(x), None), lambda _, g: (quadruple(g),))
+    _, taps = jaxtap.grad_with_taps(lambda x: fn(x).sum())(ONE_TWO)
+    assert not taps.intermediates
+    found = {path: rows.tolist() for path, rows in taps.carries.items()}
+    assert found == {"scan": [[2, 4], [4, 8]], "backward/scan": [[2, 2], [4, 4]]}
+
+
+@pytest.mark.parametrize("kind", ["custom_vjp", "defjvps"])
+def test_a_users_rule_for_a_jax_function_is_never_taken_for_another(kind):
+    def loss(x, slope):
+        slope = slope + 1
+        if kind == "custom_vjp":
+            floor = jax.custom_vjp(jnp.floor)
+            floor.defvjp(lambda x: (jnp.floor(x), None), lambda _, g: (slope * g,))
+        else:
+            floor = jax.custom_jvp(jnp.floor)
+            floor.defjvps(lambda dot, *_: slope * dot)
+        return tap(floor(x), "floored")
+
+    for slope in (1.0, 5.0):
+        assert jax.grad(lambda x, slope=slope: jaxtap.transform(loss)(x, slope)[0])(0.5) == slope + 1
+    for slope in (1.0, 5.0, jnp.float32(7)):
+        assert jaxtap.grad_with_taps(loss)(0.5, slope)[0] == slope + 1
+
+
+def test_a_scope_in_a_users_rule_for_a_jax_function_is_captured():
+    floor = jax.custom_vjp(jnp.floor)
+    floor.defvjp(lambda x: (jnp.floor(x), None), lambda _, g: (jax.named_scope("triple")(lambda: 3 * g)(),))
+    assert jaxtap.grad_with_taps(floor)(0.5)[1].intermediates["backward/triple"] == 3
+
+
+def test_grad_of_vmap_of_a_capture_within_a_custom_vjp():
+    square = jax.custom_vjp(lambda x: jaxtap.tap(x * x, "squared"))
+    square.defvjp(lambda x: (jaxtap.tap(x * x, "squared"), x), lambda x, g: (7 * x * g,))
+
+    def loss(xs):
+        ys, taps = jax.vmap(jaxtap.transform(square))(xs)
+        return ys.sum(), taps
+
+    gradient, taps = jax.grad(loss, has_aux=True)(ONE_THREE_TWO)
+    np.testing.assert_array_equal(gradient, 7 * ONE_THREE_TWO)
+    np.testing.assert_array_equal(taps.intermediates["squared"], ONE_THREE_TWO * ONE_THREE_TWO)
+
+
+@pytest.mark.parametrize(
+    "gradient", [jaxtap.value_and_grad_with_taps, lambda f: jaxtap.transform(jax.value_and_grad(f))]
+)
+def test_a_rule_that_can_reach_the_weights_runs_only_if_it_would_without_jaxtap(gradient):
+    def objective(w, x):
+        settings = {"weights": 2 * w, "levels": 2}
+        rounded = jax.custom_vjp(lambda x: jnp.round(x))
+        rounded.defvjp(lambda x: (x * settings["levels"], None), lambda _, g: (g,))
+        return tap(settings["weights"] * rounded(x), "y").sum()
+
+    assert_close(gradient(objective)(X, XS[0])[0], jax.value_and_grad(objective)(X, XS[0]))
+
+
+def test_a_custom_function_and_its_rules_get_python_arguments_as_under_a_plain_gradient():
+    head = jax.custom_vjp(lambda x, count, flag: x[:count])
+    head.defvjp(
+        lambda x, count, flag: (x[:count], flag) if flag else None,
+        lambda flag, g: (jnp.pad(g, (0, 1)) * (5 if flag else 1), None, None),
+    )
+    scale = jax.custom_jvp(lambda x, power: x**power)
+    scale.defjvp(lambda p, t: (p[0] ** p[1], t[0] * (7 if p[1] > 1 else 1)))
+    step = jax.jit(jax.grad(lambda x: scale(head(layer(W, x), 2, True), 2).sum()))
+    grad, taps = jaxtap.transform(step)(X[0])
+    assert_close((grad, taps.adjoints["layer"]), (step(X[0]), np.array([35, 35, 0])))

@@ -8,9 +8,10 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
-from models import MLP, XS, Mlp, W, X, assert_close, layer, mlp_loss
+from models import MLP, ONE_THREE_TWO, XS, Mlp, W, X, assert_close, layer, mlp_loss
 from nnx_models import Affine, Pair
 
 import jaxtap
@@ -245,3 +246,37 @@ def test_the_path_in_an_error_has_the_entry_method_of_each_module():
 
     with pytest.raises(TypeError, match=r"in the module Encoder\.encode/project\."):
         jaxtap.transform(Encoder().encode)(X)
+
+
+def count_to_three(x):
+    return jax.lax.while_loop(lambda x: x < 3, lambda x: x + 1, x)
+
+
+def sum_of_rows(x):
+    return jax.lax.scan(lambda total, row: (total + row, None), 0.0, x)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("max_steps", lambda: jaxtap.transform(count_to_three, max_steps=10**12)(0.0)),
+        ("max_steps", lambda: jaxtap.transform(count_to_three, max_steps=10**30, max_bytes=None)(0.0)),
+        ("every", lambda: jaxtap.stream(count_to_three, print, every=10**30)(0.0)),
+        ("buffer", lambda: jaxtap.stream(count_to_three, print, buffer=10**12)(0.0)),
+        ("argnums", lambda: jaxtap.grad_with_taps(sum_of_rows, argnums=10**12)(ONE_THREE_TWO)),
+        ("argnums", lambda: jaxtap.grad_with_taps(sum_of_rows, argnums=0.5)(ONE_THREE_TWO)),
+    ],
+)
+def test_an_absurd_count_is_an_error_that_names_it(name, call):
+    with pytest.raises((TypeError, ValueError), match=name):
+        call()
+
+
+def test_numpy_integers_count_as_integers():
+    one, events = np.int64(1), []
+    carries = jaxtap.transform(count_to_three, max_steps=2 * one)(0.0)[1].carries["while"]
+    np.testing.assert_array_equal(carries, [1, 2])
+    np.testing.assert_array_equal(jaxtap.grad_with_taps(sum_of_rows, argnums=0 * one)(ONE_THREE_TWO)[0], [1, 1, 1])
+    jaxtap.stream(sum_of_rows, events.append, every=2 * one, buffer=4 * one)(ONE_THREE_TWO)
+    jax.effects_barrier()
+    assert [event.value for event in events] == [1, 6]

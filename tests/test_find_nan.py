@@ -601,3 +601,11 @@ def test_a_nan_from_a_backward_rule_names_the_rules_own_line():
     patched = jaxtap.patch(jax.named_scope("site")(lambda x: jnp.sin(x)), backward={"site": rule})
     report = find_nan(jax.grad(patched))(1.0)
     assert (report.operation, report.source.rpartition(" ")[2]) == ("log", "(rule)")
+
+
+def test_find_nan_names_a_scope_step_and_line_under_the_functions_own_transforms():
+    root = jax.named_scope("root")(jnp.sqrt)
+    fn = lambda x: jax.vmap(jax.grad(lambda x: jax.lax.map(root, x).sum()))(x)
+    report = jaxtap.find_nan(fn)(jnp.array([[1.0, 4], [1, -1]]))
+    assert (report.path, report.step, report.operation) == ("root", (1,), "sqrt")
+    assert __file__ in jaxtap.find_nan(lambda x: jax.vmap(jnp.log)(x))(-jnp.ones(2)).source

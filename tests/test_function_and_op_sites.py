@@ -453,3 +453,19 @@ def test_a_masked_softmax_is_what_the_call_returned(gradient, has_rule):
 def test_a_pattern_that_matches_nothing_suggests_an_op_or_a_call(where, meant):
     with pytest.raises(jaxtap.NoMatchError, match=f"Did you mean [^?]*{re.escape(meant)}"):
         jaxtap.transform(jax.grad(lambda x: jax.nn.softmax(jax.nn.gelu(project(x)))[0, 0]), where=where)(X)
+
+
+def test_a_vmap_inside_jax_hides_nothing():
+    attention, x = (
+        nnx.MultiHeadAttention(2, 4, decode=False, rngs=nnx.Rngs(0)),
+        jnp.sin(jnp.arange(24.0)).reshape(2, 3, 4),
+    )
+    logits = jnp.einsum("bqhd,bkhd->bhqk", attention.query(x), attention.key(x)) / 2**0.5
+    _, taps = nnx.jit(jaxtap.transform(nnx.grad(lambda attention: energy(attention(x))), where="@softmax"))(attention)
+    assert_close(np.squeeze(taps.intermediates["@softmax"]), jax.nn.softmax(logits))
+
+
+def test_the_ops_within_a_function_of_jax_stay_hidden_below_its_own_vmap():
+    fn = lambda x: jnp.linalg.solve(jnp.stack([W, W]), x[..., None])
+    assert [site.path for site in jaxtap.sites(fn, where="@*")(X)][-1:] == ["@solve"]
+    assert not [site.path for site in jaxtap.sites(fn, where="@*")(X) if "lu" in site.path.split("@")[-1][:2]]

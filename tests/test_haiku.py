@@ -152,3 +152,14 @@ def test_a_parameter_under_a_name_scope_is_a_weight_of_the_module_around_it():
     _, taps = jaxtap.grad_with_taps(loss.apply, capture="weight_adjoints")(params)
     own = {"early": grads["gated/~/early"], "gate": {"inner": grads["gated/gate/inner"]}}
     assert_close(dict(taps.weight_adjoints), {"gated/linear": grads["gated/gate/inner/linear"], "gated": own})
+
+
+def test_haiku_may_draw_keys_and_make_weights_under_a_plain_vmap():
+    def net(x):
+        hidden = jax.vmap(lambda row: hk.dropout(hk.next_rng_key(), 0.5, hk.Linear(3)(row)))(x)
+        return hk.dropout(hk.next_rng_key(), 0.5, hidden)
+
+    model, key = hk.transform(net), jax.random.key(0)
+    params = jax.jit(model.init)(key, X)
+    assert_close(jax.jit(jaxtap.transform(model.init))(key, X)[0], params)
+    assert_close(jax.jit(jaxtap.transform(model.apply))(params, key, X)[0], jax.jit(model.apply)(params, key, X))

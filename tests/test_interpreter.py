@@ -15,7 +15,7 @@ from jax.experimental import pallas
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core, source_info_util
 from jax.interpreters import mlir
-from models import MLP, XS, W, X, assert_close, compilations, energy, equations, layer, mlp_loss
+from models import MLP, ONE_THREE_TWO, XS, W, X, assert_close, compilations, energy, equations, layer, mlp_loss
 from nnx_models import Pair
 
 import jaxtap
@@ -307,3 +307,16 @@ def test_jax_has_no_hijax_primitive_with_a_body_that_nobody_has_looked_at():
     found = set(hijax_primitives_with_a_body())
     assert found >= {"RematTraced", "CustomVJPTraced"}
     assert found <= HIJAX_REWRITTEN | HIJAX_REPORTED, "Describe each new one in constructs.py, or check its report."
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, jax.hessian])
+def test_equations_that_repeat_keep_their_own_parameters_and_leave_no_call(derivative):
+    def chain(x):
+        for shift, power, scale in [(1, 2, 0.5), (1, 2, 0.25), (2, 3, 0.5), (1, 3, -0.25), (2, 2, 0.5)]:
+            rolled = jax.lax.concatenate([jax.lax.slice(x, (shift,), (3,)), jax.lax.slice(x, (0,), (shift,))], 0)
+            x = jaxtap.tap(jax.lax.sin(jax.lax.add(x, jax.lax.mul(jax.lax.integer_pow(rolled, power), scale))), "x")
+        return jax.lax.reduce_sum(x, (0,))
+
+    tapped = jaxtap.transform(derivative(chain), capture="intermediates")
+    np.testing.assert_allclose(tapped(ONE_THREE_TWO)[0], derivative(chain)(ONE_THREE_TWO), rtol=1e-5)
+    assert "name=<lambda>" not in str(jax.make_jaxpr(tapped)(ONE_THREE_TWO))

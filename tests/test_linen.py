@@ -10,6 +10,7 @@ from flax import traverse_util
 from flax.training.train_state import TrainState
 from models import (
     MLP,
+    ONE_THREE_TWO,
     XS,
     Mlp,
     X,
@@ -287,3 +288,12 @@ def test_a_stack_under_remat_scan_has_an_axis_for_each_level():
     variables = {"params": {"layers": jax.tree.map(lambda p: p[None], STACKED)}}
     _, taps = jax.jit(jaxtap.grad_with_taps(lambda v: energy(model.apply(v, X)), where=nn.Dense))(variables)
     assert_taps(taps, stack([zeros_added(lambda p: energy(probed_mlp(p, row(1), probed_mlp(p, row(0), X))))]))
+
+
+def test_a_module_that_returns_its_argument_returns_that_object():
+    def is_same(x):
+        return nn.Dropout(0.5, deterministic=True).apply({}, x) is x
+
+    result, taps = jaxtap.transform(is_same)(ONE_THREE_TWO)
+    assert result is True
+    np.testing.assert_array_equal(taps.intermediates["Dropout"], ONE_THREE_TWO)

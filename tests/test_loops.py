@@ -371,3 +371,25 @@ def test_a_site_that_always_runs_lacks_no_mask():
 
     _, taps = jaxtap.transform(with_unused_scope, capture="ran")(jnp.float32(1))
     assert (dict(taps.ran), dict(taps.skipped)) == ({"chosen": True}, {})
+
+
+def test_a_carry_with_many_constants_is_still_a_tuple():
+    def loop(x):
+        return jax.lax.scan(lambda c, _: ((*c[:6], c[6] * c[0]), None), (x,) * 7, length=2)[0]
+
+    *constants, changing = jaxtap.transform(loop)(jnp.float32(2))[1].carries["scan"]
+    assert (constants, changing.tolist()) == ([None] * 6, [4, 8])
+
+
+def test_a_batched_carry_keeps_its_structure():
+    fn = lambda x: jax.lax.fori_loop(0, 2, lambda _, c: {"a": 2 * c["a"], "b": c["b"] + 1}, {"a": x, "b": x})
+    _, taps = jaxtap.transform(jax.vmap(fn))(jnp.array([1.0, 3]))
+    assert_close(taps.carries["scan"], {"a": np.array([[2, 4], [6, 12]]), "b": np.array([[2, 3], [4, 5]])})
+
+
+@pytest.mark.parametrize("name", [jax.named_scope("test")(jnp.abs), lambda x: tap(x, "test")], ids=["scope", "tag"])
+@pytest.mark.parametrize("outer", [jax.vmap, lambda f: lambda x: jax.jvp(f, (x[0],), (x[0],))], ids=["vmap", "jvp"])
+def test_a_site_in_a_loops_condition_is_reported_once_below_a_transformation(outer, name):
+    fn = outer(lambda x: jax.lax.while_loop(lambda x: name(x) < 5, lambda x: 2 * x, x))
+    with pytest.warns(jaxtap.JaxtapWarning, match="'test': it is in the condition"):
+        assert list(jaxtap.transform(fn, max_steps=3)(jnp.ones(2))[1].skipped) == ["test"]

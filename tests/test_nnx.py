@@ -1,6 +1,8 @@
 """NNX modules: attribute paths, the NNX transforms, and state that reaches the caller."""
 
+import concurrent.futures
 import functools
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +11,30 @@ import optax
 import pytest
 from flax import nnx
 from flax.errors import TraceContextError
-from models import XS, Mlp, X, assert_close, assert_taps, energy, zeros_added
+from models import (
+    MLP,
+    ONE_THREE_TWO,
+    ONE_TWO,
+    XS,
+    Mlp,
+    W,
+    X,
+    assert_close,
+    assert_taps,
+    checking_leaks,
+    energy,
+    layer,
+    mixed_sites_answer,
+    mixed_sites_loss,
+    stack,
+    values_and_adjoints,
+    zeros_added,
+)
 from nnx_models import Affine, Pair, pair_answer, probed_pair
+from test_custom_derivatives import quantize
 
 import jaxtap
+from jaxtap import tap
 
 PAIR_PATHS = ["Pair/first", "Pair/second", "Pair"]
 
@@ -581,3 +603,200 @@ def test_a_method_that_is_bound_through_super_is_not_replaced_by_the_subclasses(
     model = Doubled()
     loss, _ = jaxtap.transform(super(Doubled, model).loss)(X)
     assert_close(loss, Scaled().loss(X))
+
+
+def test_a_new_nnx_object_shares_the_layers_of_an_argument_that_it_wraps():
+    def wrap(model):
+        model.alias = nnx.Sequential(model.layers[0])
+        model.layers[0].kernel.set_metadata(frozen=True)
+        return nnx.Sequential(model.layers[0])
+
+    model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    layer = model.layers[0]
+    wrapper, _ = jaxtap.transform(wrap)(model)
+    assert model.alias.layers[0] is layer
+    assert wrapper.layers[0] is layer
+    assert layer.kernel.get_metadata()["frozen"]
+
+
+def test_transform_can_decorate_the_call_method_of_a_module():
+    class Outer(nnx.Module):
+        def __init__(self):
+            self.inner = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+
+        @jaxtap.transform
+        def __call__(self, x):
+            return self.inner(x)
+
+    model = Outer()
+    _, taps = model(ONE_TWO)
+    np.testing.assert_allclose(taps.intermediates["Outer/inner"], model.inner(ONE_TWO), rtol=1e-6)
+
+
+def test_a_partialmethod_is_a_module_call():
+    class Scale(nnx.Module):
+        def times(self, x, factor):
+            return factor * x
+
+        __call__ = functools.partialmethod(times, factor=2)
+
+    assert jaxtap.transform(Scale())(ONE_TWO)[1].intermediates["Scale"].tolist() == [2, 4]
+
+
+def test_cached_partial_around_a_wrapped_step():
+    @nnx.jit(graph=True, graph_updates=True)
+    def step(model, x):
+        model.bias[...] += 1
+        return model(x)
+
+    model = nnx.Linear(3, 1, kernel_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    cached = nnx.cached_partial(jaxtap.transform(step), model, graph=True, graph_updates=True)
+    assert [cached(ONE_THREE_TWO)[1].intermediates["Linear"].item() for _ in range(3)] == [7, 8, 9]
+    assert model.bias[0] == 3
+
+
+def test_a_method_keeps_its_attributes_while_it_is_watched():
+    class Layer(nnx.Module):
+        @functools.cache  # noqa: B019
+        def table(self):
+            return ONE_THREE_TWO
+
+        def __call__(self, x):
+            return x + self.table() * self.table.cache_info().currsize
+
+    np.testing.assert_array_equal(jaxtap.transform(Layer())(ONE_THREE_TWO)[0], 2 * ONE_THREE_TWO)
+
+
+@pytest.mark.parametrize("differentiate", [jax.grad, lambda fn: lambda p: jax.jvp(fn, (p,), (p,))[1]])
+def test_variables_that_a_gradient_has_unflattened_can_enter_nnx_transformations(differentiate):
+    model = Pair(10, 2)
+    graph, params = nnx.split(model)
+
+    def loss(params):
+        scan = nnx.scan(lambda x, pair: pair(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        return energy(scan(X, nnx.merge(graph, params)))
+
+    result, taps = jaxtap.transform(differentiate(loss), where="first")(params)
+    assert_close(result, differentiate(loss)(params))
+    assert_close(taps.intermediates["first"][0], X @ model.first.w[0] + 0.25)
+
+
+def test_every_kind_of_site_under_an_nnx_gradient_that_was_made_beforehand():
+    gradient = nnx.grad(mixed_sites_loss)
+    expected = gradient(X)
+    result, taps = jax.jit(jaxtap.transform(gradient))(X)
+    assert_close((result, values_and_adjoints(taps)), (expected, mixed_sites_answer()))
+    assert not taps.skipped
+
+
+def test_per_example_gradients_under_an_nnx_vmap_put_the_batch_axis_first():
+    _, taps = jax.jit(jaxtap.transform(nnx.vmap(jax.grad(mixed_sites_loss), in_axes=1)))(XS)
+    assert_close(values_and_adjoints(taps), stack([mixed_sites_answer(x) for x in XS.swapaxes(0, 1)]))
+
+
+def test_an_inner_wrappers_paths_start_at_its_own_function():
+    class Host(nnx.Module):
+        def __init__(self):
+            self.pair = Pair()
+
+        def __call__(self, x):
+            return dict(jaxtap.transform(self.pair, where="first")(x)[1].intermediates)
+
+    inner, outer = jaxtap.transform(Host(), where="first")(X)
+    assert_close(
+        (inner, dict(outer.intermediates)), ({"Pair/first": Pair().first(X)}, {"Host/pair/first": Pair().first(X)})
+    )
+
+
+def test_threads_that_trace_at_the_same_moment_see_only_their_own_sites():
+    meeting, call = threading.Barrier(3, timeout=120), Pair.__call__
+
+    def work(seed):
+        model = Pair(seed)
+
+        def fn(x):
+            meeting.wait()
+            y = tap(model(x), f"thread{seed}")
+            meeting.wait()
+            return energy(y)
+
+        return jaxtap.grad_with_taps(fn)(X)[1] if seed else str(jax.make_jaxpr(fn)(X))
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        plain, *tapped = pool.map(work, range(3))
+    assert plain == str(jax.make_jaxpr(lambda x: energy(Pair(0)(x)))(X))
+    for seed, taps in enumerate(tapped, 1):
+        assert list(taps.adjoints) == ["Pair/first", "Pair/second", "Pair", f"thread{seed}"]
+        assert_taps(taps, pair_answer(Pair(seed)))
+    assert Pair.__call__ is call
+
+
+def test_modules_nested_a_hundred_deep():
+    class Shell(nnx.Module):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __call__(self, x):
+            return (self.inner(x) if self.inner else x) + 1
+
+    model = None
+    for _ in range(100):
+        model = Shell(model)
+    _, taps = jaxtap.transform(model)(jnp.float32(0))
+    assert [float(value) for value in taps.intermediates.values()] == list(range(1, 101))
+
+
+@pytest.mark.parametrize("gradient", [jaxtap.grad_with_taps, lambda f: jaxtap.transform(jax.grad(f))])
+def test_no_tracer_leaks(gradient):
+    model = Pair()
+
+    def loss(x):
+        body = jax.checkpoint(lambda h, _: (layer(W, jax.nn.relu(model(Mlp().apply(MLP, h)))), None))
+        return energy(jax.lax.scan(body, x, length=2)[0])
+
+    with checking_leaks():
+        grad, _ = jax.jit(gradient(loss))(X)
+    assert_close(grad, jax.jit(jax.grad(loss))(X))
+
+
+def test_an_nnx_custom_vjp_keeps_its_rule_and_the_modules_paths():
+    fn = nnx.custom_vjp(lambda model, x: model(x))
+
+    def backward(model, gs):
+        return jax.tree.map(jnp.ones_like, gs[0][0]), 2 * gs[1]
+
+    fn.defvjp(lambda model, x: (model(x), model), backward)
+    loss, model = lambda model, x: energy(fn(model, x)), Pair()
+    grads, taps = jaxtap.grad_with_taps(loss, (0, 1))(model, X)
+    assert_close(grads, nnx.grad(loss, argnums=(0, 1))(model, X))
+    assert_close(taps.intermediates["Pair/first"], model.first(X))
+
+
+def test_statistics_from_both_rules_can_be_stored_in_an_nnx_variable():
+    class Quantized(nnx.Module):
+        def __init__(self):
+            self.scale, self.seen = nnx.Param(jnp.float32(3)), nnx.Variable(jnp.zeros(2))
+
+        def __call__(self, x):
+            return quantize(self.scale[...] * x)
+
+    @nnx.jit
+    def step(model, optimizer):
+        grads, taps = jaxtap.grad_with_taps(lambda m: m(X).sum() / 4, reduce=jaxtap.absmax)(model)
+        optimizer.update(model, grads)
+        model.seen[...] = jnp.stack([taps.intermediates[f"Quantized/{name}"] for name in ("rounded", "clipped")])
+
+    model = Quantized()
+    step(model, nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param))
+    assert_close(model.seen[...], np.array([np.abs(np.round(3 * X)).max(), 0.25]))
+    assert_close(model.scale[...], 3 - X.sum() / 4)
+
+
+def test_nnx_state_changes_reach_the_caller_of_a_stream():
+    norm, events = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0)), []
+    x = np.float32([[0.5], [-1], [2], [0.25]])
+    y = jaxtap.stream(norm, events.append)(x)
+    jax.effects_barrier()
+    normalized = (x - x.mean()) / np.sqrt(x.var() + 1e-5)
+    assert_close(norm.mean[...], x.mean(0) / 2, atol=1e-6)
+    assert_close((events[0].value, y), (normalized, normalized), atol=1e-6)

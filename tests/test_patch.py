@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from devices import make_mesh
-from flax import nnx
+from devices import first_devices, make_mesh
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from models import assert_close
+from models import ONE_TWO, assert_close
 
 import jaxtap
 from jaxtap import patch, tap
@@ -75,15 +74,6 @@ class Tower(nn.Module):
         layer = nn.remat(Layer) if self.remat else Layer
         layers = nn.scan(layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
         return layers(name="layers")(x, None)[0].sum()
-
-
-class NnxNet(nnx.Module):
-    def __init__(self):
-        self.first = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
-        self.norm = nnx.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0))
-
-    def __call__(self, x):
-        return jnp.sin(self.norm(self.first(x))).sum()
 
 
 @pytest.fixture(scope="module")
@@ -149,15 +139,6 @@ def test_an_input_edit_reaches_that_site_alone():
     )
 
 
-def test_several_inputs_come_as_a_tuple_in_signature_order():
-    class Difference(nnx.Module):
-        def __call__(self, a, b, label):
-            return (a - b) * len(label)
-
-    patched = patch(Difference(), inputs={Difference: lambda both: (10 * both[0], both[1])})
-    assert_near(patched(label="ab", b=XS, a=XS + 1), 2 * (10 * (XS + 1) - XS))
-
-
 def test_pytrees_integers_and_keys_can_be_edited():
     class Chooser(nn.Module):
         def __call__(self, x, key):
@@ -192,11 +173,6 @@ def test_an_edit_never_leaks_into_the_function_itself():
     jitted = jax.jit(net)
     assert patch(jitted, intermediates={"product": jnp.zeros_like})(XS) == 0
     assert_near(jitted(XS), ((jnp.sin(XS) * XS) ** 2).sum())
-
-
-def test_a_module_that_computes_nothing_is_edited_without_its_input():
-    dropout = nnx.Dropout(0.5, deterministic=True)
-    assert_near(patch(lambda x: dropout(x) + x, intermediates={nnx.Dropout: lambda y: 10 * y})(XS), 11 * XS)
 
 
 def test_state_follows_the_edited_values():
@@ -506,51 +482,6 @@ def test_a_rule_for_a_linen_batch_norm_keeps_its_statistics():
     assert_near(found, ((jax.tree.map(lambda g: 3 * g, params), 2 * x), state))
 
 
-def test_a_rule_for_an_nnx_batch_norm_keeps_its_statistics():
-    model, plain = NnxNet(), NnxNet()
-    expected = nnx.grad(lambda model: model(BATCH))(plain)
-    found = nnx.grad(patch(lambda model: model(BATCH), backward={"norm": scaled_rule(2, 3)}))(model)
-    for name, factor in (("first", 2), ("norm", 3)):
-        assert_near(found[name], jax.tree.map(lambda g, factor=factor: factor * g, expected[name]))
-    assert_near(nnx.state(model), nnx.state(plain))
-
-
-def test_an_nnx_rule_names_the_weights_and_closes_over_another_module():
-    model, feedback = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.Linear(2, 2, rngs=nnx.Rngs(1))
-
-    def rule(call, adjoint):
-        return feedback(adjoint), {"kernel": call.weights["kernel"] + 1, "bias": call.output.sum(0)}
-
-    loss = patch(lambda model, x: model(x).sum(), backward={nnx.Linear: rule})
-    weights, x = nnx.grad(loss, argnums=(0, 1))(model, BATCH)
-    expected = {"kernel": model.kernel[...] + 1, "bias": model(BATCH).sum(0)}
-    assert_near((nnx.to_pure_dict(weights), x), (expected, feedback(jnp.ones((3, 2)))))
-
-
-def test_a_rule_under_nnx_scan():
-    layers = nnx.vmap(lambda key: nnx.Linear(2, 2, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0), 3))
-
-    def loss(layers):
-        scan = nnx.scan(lambda x, layer: jnp.tanh(layer(x)), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
-        return scan(BATCH, layers).sum()
-
-    found = nnx.grad(patch(loss, backward={nnx.Linear: scaled_rule(2, 1)}))(layers)
-    plain, factors = nnx.grad(loss)(layers), jnp.array([4.0, 2.0, 1.0])
-    assert_near(found, jax.tree.map(lambda g: (g.T * factors).T, plain))
-
-
-def test_a_shared_module_s_rule_applies_at_each_call():
-    def loss(model):
-        return model(model(BATCH)).sum()
-
-    def by_hand(kernel):
-        return (scale_gradient(BATCH @ scale_gradient(kernel, 3), 2) @ scale_gradient(kernel, 3)).sum()
-
-    model = nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))
-    found = nnx.grad(patch(loss, backward={nnx.Linear: scaled_rule(2, 3)}))(model)
-    assert_near(found["kernel"][...], jax.grad(by_hand)(model.kernel[...]))
-
-
 def test_a_rule_for_an_embedding_whose_input_is_an_integer():
     embed, tokens = nn.Embed(3, 2, name="embed"), jnp.array([0, 2, 2])
     variables = embed.init(jax.random.key(0), tokens)
@@ -819,3 +750,40 @@ def test_an_edit_cannot_batch_a_leaf_that_vmap_shares():
     pairs = jax.vmap(lambda x, shared: tap((x, shared), "pair"), (0, None))
     with pytest.raises(ValueError, match="mixes a batched leaf"):
         patch(pairs, intermediates={"pair": lambda pair: (pair[0], pair[0])})(BATCH, BATCH[0])
+
+
+def test_an_empty_scan_takes_an_empty_replacement():
+    def loop(x):
+        return jax.lax.scan(lambda h, _: (tap(2 * h, "doubled"), None), x, length=0)[0]
+
+    assert jaxtap.patch(loop, intermediates={"doubled": jnp.zeros((0, 2))})(ONE_TWO).tolist() == ONE_TWO.tolist()
+
+
+def test_an_edit_can_use_the_axis_name_of_the_vmap_that_it_is_in():
+    batched = jax.vmap(lambda x: tap(x, "x"), axis_name="batch")
+    assert jaxtap.patch(batched, intermediates={"x": lambda x: jax.lax.pmean(x, "batch")})(ONE_TWO).tolist() == [
+        1.5,
+        1.5,
+    ]
+
+
+def test_a_replacement_takes_the_explicit_sharding_of_its_site():
+    def loss(x):
+        return jax.lax.scan(lambda h, _: (tap(2 * h, "doubled"), None), x, length=2)[0].sum()
+
+    rows = {"doubled": np.ones((2, 2), np.float32)}
+    with jax.set_mesh(make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,))):
+        x = jax.device_put(ONE_TWO, jax.P("data"))
+        assert jax.jit(jaxtap.patch(loss, intermediates=rows))(x) == 2
+        assert jax.jit(jax.grad(jaxtap.patch(loss, adjoints=rows)))(x).tolist() == [2, 2]
+
+
+def test_a_replicated_value_in_shard_map_takes_a_replacement_and_must_stay_replicated():
+    def local(w, x):
+        return jax.lax.psum((tap(2 * w, "scale") * x).sum(), "data")
+
+    mesh = jax.sharding.Mesh(first_devices(2), ["data"])
+    loss = jax.shard_map(local, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P())
+    assert jaxtap.patch(loss, intermediates={"scale": jnp.full(2, 10.0)})(jnp.float32(1), ONE_TWO) == 30
+    with pytest.raises(ValueError, match=r"'scale' varies over \['data'\]"):
+        jaxtap.patch(loss, intermediates={"scale": lambda w: w + jax.lax.axis_index("data")})(jnp.float32(1), ONE_TWO)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from models import MLP, Mlp, W, X, assert_close, dense, layer, scoped
+from models import MLP, ONE_THREE_TWO, Mlp, W, X, assert_close, dense, layer, scoped
 from nnx_models import Pair
 
 import jaxtap
@@ -294,3 +294,18 @@ def test_arrays_in_an_object_that_is_no_pytree_are_reported():
         y, taps = jaxtap.transform(lambda x: tap(Head()(x).mean, "y"))(X)
     assert_close(y, 2 * X)
     assert "SimpleNamespace" in taps.skipped["Head"]["intermediates"]
+
+
+def test_a_key_with_a_dot_is_one_component():
+    class Net(nnx.Module):
+        def __init__(self):
+            self.by_rate = nnx.Dict({"0.1": nnx.Sequential(nnx.Linear(3, 1, rngs=nnx.Rngs(0)))})
+
+        def __call__(self, x):
+            return self.by_rate["0.1"](x)
+
+    assert [site.path for site in jaxtap.sites(Net())(ONE_THREE_TWO)] == [
+        "Net/by_rate/0.1/layers/0",
+        "Net/by_rate/0.1",
+        "Net",
+    ]

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from models import mixed_sites_loss, normal
 
 import jaxtap
 
@@ -95,3 +96,19 @@ def test_a_jaxpr_that_a_backward_rule_differentiates_again_is_a_site_of_its_own(
         "y#1": [256, 16, 4],
     }
     assert {path: rows.tolist() for path, rows in taps.adjoints.items()} == {"y#1": [1, 32, 256]}
+
+
+def test_a_jaxpr_that_was_batched_beforehand_comes_with_a_warning():
+    halve = lambda x: jax.lax.while_loop(lambda x: x > 1, jax.named_scope("half")(lambda x: x / 2), x)
+    x = jnp.array([4.0, 2, 1])
+    with pytest.warns(jaxtap.JaxtapWarning, match="'half' was batched by vmap before jaxtap could"):
+        _, taps = jaxtap.transform(traced_beforehand(jax.vmap(halve), x), max_steps=2)(x)
+    assert taps.carries["while"][0].tolist() == [[2, 1], [1, 0], [0, 0]]
+    assert (taps.trip_counts["while"].tolist(), taps.intermediates["half"][0].tolist()) == ([2, 1, 0], [2, 1, 0.5])
+
+
+def test_a_jaxpr_that_was_differentiated_beforehand_has_its_sites_skipped():
+    x = normal(0, 2, 3)
+    with pytest.warns(jaxtap.JaxtapWarning, match="differentiated before jaxtap could"):
+        _, taps = jaxtap.transform(traced_beforehand(jax.grad(mixed_sites_loss), x))(x)
+    assert sorted(taps.skipped) == ["layer", "named", "scan"]

@@ -4,6 +4,7 @@ import functools
 import re
 import typing
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import lineax
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.scipy.sparse.linalg import bicgstab, cg, gmres
-from models import assert_close, equations, upgraded_jax
+from models import ONE_THREE_TWO, assert_close, equations, upgraded_jax
 
 import jaxtap
 from jaxtap import tap
@@ -288,3 +289,13 @@ def test_the_linear_solves_within_a_root_are_counted_under_a_derivative(outer):
 
     result, taps = jaxtap.transform(outer(loss), where="cg()/while", capture="trip_counts")(jnp.ones(3))
     assert_close((result, taps.trip_counts["cg()/while"]), (outer(loss)(jnp.ones(3)), 3))
+
+
+def test_grad_of_a_batched_diffrax_solve():
+    def final(rate):
+        term = diffrax.ODETerm(lambda t, y, _: jaxtap.tap(-rate * y, "slope"))
+        return diffrax.diffeqsolve(term, diffrax.Euler(), 0.0, 0.5, 0.25, jnp.ones(()), max_steps=2).ys[0]
+
+    tapped = jaxtap.transform(final, where="**/slope", max_steps=2)
+    gradient = jax.grad(lambda rates: jax.vmap(tapped)(rates)[0].sum())(ONE_THREE_TWO)
+    np.testing.assert_allclose(gradient, -0.5 * (1 - ONE_THREE_TWO / 4), rtol=1e-5)

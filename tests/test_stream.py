@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from devices import make_mesh
-from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from models import assert_close, equations
+from models import ONE_TWO, assert_close, equations
 
 import jaxtap
 from jaxtap import tap
@@ -535,13 +534,6 @@ def test_a_failing_listener_spares_the_run_where_warnings_are_errors(capsys):
     assert "IndexError" in capsys.readouterr().err
 
 
-def test_nnx_state_changes_reach_the_caller(log):
-    norm, x = nnx.BatchNorm(1, momentum=0.5, rngs=nnx.Rngs(0)), XS[:, None]
-    y = jaxtap.stream(norm, log)(x)
-    assert_near(norm.mean[...], x.mean(0) / 2)
-    assert_near((log.values()[0], y), ((x - x.mean()) / np.sqrt(x.var() + 1e-5),) * 2)
-
-
 def test_an_unmodified_jitted_linen_step(log):
     model, x = nn.Dense(2, name="dense"), XS[None]
     variables = model.init(jax.random.key(0), x)
@@ -780,3 +772,37 @@ def test_a_differentiated_scan_around_a_stream_sends_as_often_as_it_runs_a_callb
     jax.grad(loss)(2.0, lambda x: jax.debug.callback(called.append, x) or x)
     jax.grad(loss)(2.0, jaxtap.stream(lambda x: tap(x, "x"), log, capture="intermediates"))
     assert sorted(float(event.value) for event in log.of()) == sorted(map(float, called))
+
+
+def test_a_pullback_sends_no_forward_event_again():
+    @jax.named_scope("square")
+    def square(x):
+        return tap(3 * x, "tripled") ** 2
+
+    events = []
+    streamed = jaxtap.stream(lambda x: square(x).sum(), events.append, where="tripled")
+    grad = jax.grad(jaxtap.patch(streamed, backward={"square": lambda call, g: call.pullback(2 * g)}))(
+        jnp.array(ONE_TWO)
+    )
+    jax.effects_barrier()
+    assert grad.tolist() == (36 * ONE_TWO).tolist()
+    assert [(event.kind, event.value.tolist()) for event in events] == [
+        ("intermediates", [3, 6]),
+        ("adjoints", [12, 24]),
+    ]
+
+
+def test_a_gradient_outside_a_stream_sends_adjoints_from_under_a_jvp_inside():
+    def loss(x):
+        return jax.jvp(lambda x: tap(x * x, "square") ** 2, (x,), (x,))[0].sum()
+
+    events = []
+    jax.grad(jaxtap.stream(loss, events.append, capture="adjoints"))(jnp.array(ONE_TWO))
+    jax.effects_barrier()
+    assert [event.value.tolist() for event in events] == [[2, 8]]
+
+
+def test_a_stream_warns_of_an_adjoint_that_several_backward_passes_reach():
+    penalty = lambda x: jax.grad(lambda x: tap(x * x, "square") ** 2)(x) ** 2
+    with pytest.warns(jaxtap.JaxtapWarning, match="'square': several backward passes"):
+        jaxtap.stream(jax.grad(penalty), lambda event: None)(2.0)

@@ -1,17 +1,18 @@
 """JAX's transformations, inside and outside the wrappers."""
 
 import concurrent.futures
-import threading
+import sys
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.experimental import checkify
 from models import (
     MLP,
+    ONE_THREE_TWO,
     XS,
     Mlp,
     W,
@@ -22,13 +23,16 @@ from models import (
     dense,
     energy,
     layer,
+    mixed_sites_answer,
+    mixed_sites_loss,
     mlp_answer,
     mlp_loss,
     probed_mlp,
     scoped,
+    stack,
+    values_and_adjoints,
     zeros_added,
 )
-from nnx_models import Pair, pair_answer
 
 import jaxtap
 from jaxtap import tap
@@ -300,22 +304,6 @@ def test_x64_enabled_inside_the_function_survives():
     assert y == fn(jnp.float32(1)) > 0
 
 
-@pytest.mark.parametrize("make", [jax.random.key, jax.random.PRNGKey])
-def test_keys_are_captured_and_draw_the_same_numbers(make):
-    def loss(x, key):
-        def body(key, row):
-            key, draw = jax.random.split(key)
-            return key, row * jax.random.normal(tap(draw, "draw"), row.shape)
-
-        return jax.lax.scan(body, key, x)[1].sum()
-
-    grad, taps = jax.jit(jaxtap.grad_with_taps(loss))(X, make(0))
-    assert_close(grad, jax.jit(jax.grad(loss))(X, make(0)))
-    assert jnp.all(taps.intermediates["draw"][0] == jax.random.split(make(0))[1])
-    assert taps.adjoints["draw"] is None
-    assert taps.carry_adjoints["scan"] is None
-
-
 def test_nested_wrappers_each_get_their_own_selection():
     inner = jaxtap.grad_with_taps(loss_of_input, where="hidden", reduce=jnp.sum)
     (_, inner_taps), outer_taps = jax.jit(jaxtap.transform(inner, where="out"))(X)
@@ -335,47 +323,10 @@ def test_an_outer_gradient_call_counts_the_use_of_an_inner_capture():
     assert_taps(taps, (values, {"layer": adjoints["layer"] + 3}))
 
 
-def test_an_inner_wrappers_paths_start_at_its_own_function():
-    class Host(nnx.Module):
-        def __init__(self):
-            self.pair = Pair()
-
-        def __call__(self, x):
-            return dict(jaxtap.transform(self.pair, where="first")(x)[1].intermediates)
-
-    inner, outer = jaxtap.transform(Host(), where="first")(X)
-    assert_close(
-        (inner, dict(outer.intermediates)), ({"Pair/first": Pair().first(X)}, {"Host/pair/first": Pair().first(X)})
-    )
-
-
 def test_a_jitted_wrapper_that_ran_before_is_seen_by_an_outer_one():
     inner = jax.jit(jaxtap.transform(loss_of_input, where="out"))
     inner(X)
     assert_close(jaxtap.transform(inner, where="hidden")(X)[1].intermediates["hidden"], hidden(X))
-
-
-def test_threads_that_trace_at_the_same_moment_see_only_their_own_sites():
-    meeting, call = threading.Barrier(3, timeout=120), Pair.__call__
-
-    def work(seed):
-        model = Pair(seed)
-
-        def fn(x):
-            meeting.wait()
-            y = tap(model(x), f"thread{seed}")
-            meeting.wait()
-            return energy(y)
-
-        return jaxtap.grad_with_taps(fn)(X)[1] if seed else str(jax.make_jaxpr(fn)(X))
-
-    with concurrent.futures.ThreadPoolExecutor(3) as pool:
-        plain, *tapped = pool.map(work, range(3))
-    assert plain == str(jax.make_jaxpr(lambda x: energy(Pair(0)(x)))(X))
-    for seed, taps in enumerate(tapped, 1):
-        assert list(taps.adjoints) == ["Pair/first", "Pair/second", "Pair", f"thread{seed}"]
-        assert_taps(taps, pair_answer(Pair(seed)))
-    assert Pair.__call__ is call
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["scopes", "jits"])
@@ -386,34 +337,6 @@ def test_nesting_a_hundred_deep(wrap):
     _, taps = jax.jit(jaxtap.grad_with_taps(fn))(1.0)
     assert list(taps.adjoints) == ["/".join(["s"] * depth) for depth in range(100, 0, -1)]
     assert_close(np.array(list(taps.adjoints.values())), 1.01 ** np.arange(99, -1, -1), 1e-4)
-
-
-def test_modules_nested_a_hundred_deep():
-    class Shell(nnx.Module):
-        def __init__(self, inner):
-            self.inner = inner
-
-        def __call__(self, x):
-            return (self.inner(x) if self.inner else x) + 1
-
-    model = None
-    for _ in range(100):
-        model = Shell(model)
-    _, taps = jaxtap.transform(model)(jnp.float32(0))
-    assert [float(value) for value in taps.intermediates.values()] == list(range(1, 101))
-
-
-@pytest.mark.parametrize("gradient", [jaxtap.grad_with_taps, lambda f: jaxtap.transform(jax.grad(f))])
-def test_no_tracer_leaks(gradient):
-    model = Pair()
-
-    def loss(x):
-        body = jax.checkpoint(lambda h, _: (layer(W, jax.nn.relu(model(Mlp().apply(MLP, h)))), None))
-        return energy(jax.lax.scan(body, x, length=2)[0])
-
-    with checking_leaks():
-        grad, _ = jax.jit(gradient(loss))(X)
-    assert_close(grad, jax.jit(jax.grad(loss))(X))
 
 
 def test_capturing_works_with_jit_disabled():
@@ -463,3 +386,106 @@ def test_no_tracer_leaks_from_branches_while_loops_or_rules():
     with checking_leaks():
         y, taps = jaxtap.transform(step, max_steps=2)(jnp.float32(1))
     assert (y, taps.intermediates["counted"].tolist(), taps.intermediates["backward"]) == (7, [2, 3], 1)
+
+
+def test_the_highest_recursion_limit_stays():
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(2**31 - 1)
+    try:
+        assert jaxtap.transform(jnp.sum)(ONE_THREE_TWO)[0] == 6
+        assert sys.getrecursionlimit() == 2**31 - 1
+    finally:
+        sys.setrecursionlimit(before)
+
+
+BACKWARD = {
+    "grad": jax.grad(mixed_sites_loss),
+    "jit_inside": jax.grad(jax.jit(mixed_sites_loss)),
+    "jit_outside": jax.jit(jax.value_and_grad(mixed_sites_loss)),
+    "remat": jax.grad(jax.checkpoint(mixed_sites_loss)),
+    "vjp": lambda x: jax.vjp(mixed_sites_loss, x)[1](1.0),
+    "equinox": eqx.filter_jit(eqx.filter_grad(mixed_sites_loss)),
+}
+
+
+FORWARD = {
+    "jvp": lambda x: jax.jvp(mixed_sites_loss, (x,), (x,)),
+    "linearize": lambda x: jax.linearize(mixed_sites_loss, x)[1](x),
+    "jacfwd": jax.jacfwd(mixed_sites_loss),
+    "hessian": jax.hessian(mixed_sites_loss),
+}
+
+
+@pytest.mark.parametrize("name", BACKWARD)
+def test_every_kind_of_site_under_a_gradient_that_was_made_beforehand(name):
+    expected = BACKWARD[name](X)
+    result, taps = jax.jit(jaxtap.transform(BACKWARD[name]))(X)
+    assert_close((result, values_and_adjoints(taps)), (expected, mixed_sites_answer()))
+    assert not taps.skipped
+
+
+@pytest.mark.parametrize("name", FORWARD)
+def test_every_kind_of_site_under_forward_mode(name):
+    result, taps = jax.jit(jaxtap.transform(FORWARD[name], capture=["intermediates", "carries"]))(X)
+    assert_close((result, values_and_adjoints(taps)[0]), (jax.jit(FORWARD[name])(X), mixed_sites_answer()[0]), 1e-4)
+
+
+@pytest.mark.parametrize("vmap", [jax.vmap, eqx.filter_vmap])
+def test_per_example_gradients_put_the_batch_axis_first(vmap):
+    _, taps = jax.jit(jaxtap.transform(vmap(jax.grad(mixed_sites_loss), in_axes=1)))(XS)
+    assert_close(values_and_adjoints(taps), stack([mixed_sites_answer(x) for x in XS.swapaxes(0, 1)]))
+
+
+def test_another_thread_gets_the_transformations_of_jax():
+    def elsewhere():
+        eager = jax.grad(lambda x: x**2 if x > 0 else -x)(3.0)  # It could not be traced.
+        return eager, str(jax.make_jaxpr(jax.vmap(jax.grad(mixed_sites_loss)))(XS))
+
+    def fn(x):
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            found.append(pool.submit(elsewhere).result())
+        return mixed_sites_loss(x)
+
+    found = []
+    jaxtap.sites(jax.grad(fn))(X)
+    assert found == [elsewhere()]
+
+
+def test_a_gradient_at_compile_time_may_branch_on_its_value():
+    def fn(x):
+        with jax.ensure_compile_time_eval():
+            slope = jax.grad(lambda x: x**2 if x > 0 else -x)(3.0)
+        return tap(float(slope) * x, "scaled")
+
+    assert_close(jaxtap.transform(fn)(X)[1].intermediates["scaled"], 6 * X)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["bare", "jit"])
+def test_a_function_may_keep_what_its_transformation_has_no_part_in(wrap):
+    def step(x, scale):
+        kept = {}
+
+        def inner(row):
+            kept["scale"], kept["table"] = 2 * scale, jnp.arange(3.0)
+            return energy(layer(W, row * kept["scale"]))
+
+        grads = jax.vmap(jax.grad(inner))(x)
+        return jax.jit(lambda g: g * kept["scale"])(grads) + kept["table"], kept["scale"]
+
+    assert_close(jaxtap.transform(wrap(step))(X, XS[0, 0])[0], jax.jit(step)(X, XS[0, 0]))
+
+
+def test_a_scope_in_the_rule_of_a_custom_vmap_does_not_vanish():
+    wave = jax.custom_batching.custom_vmap(jax.named_scope("wave")(jnp.sin))
+    wave.def_vmap(lambda size, batched, x: (jax.named_scope("wave")(jnp.sin)(x), True))
+    with pytest.warns(jaxtap.JaxtapWarning, match="'wave' was batched"):
+        assert_close(jaxtap.transform(jax.vmap(wave))(X)[1].intermediates["wave"], np.sin(X))
+
+
+@pytest.mark.filterwarnings("ignore::jaxtap.JaxtapWarning")
+def test_other_interpreters_still_run_a_vmap_with_a_scope():
+    from jax.experimental import jet, sparse
+
+    wave = jax.vmap(jax.named_scope("wave")(lambda x: jnp.sin(x)))
+    for fn in (sparse.sparsify(wave), lambda x: jet.jet(wave, (x,), ((x, x),))):
+        assert_close(jaxtap.transform(fn)(X)[0], fn(X))
