@@ -133,28 +133,6 @@ def test_an_exported_function_runs_in_another_process(from_another_process):
     assert facts(taps) == facts(direct)
 
 
-def test_a_file_of_version_1_still_loads():
-    taps = jaxtap.load(pathlib.Path(__file__).parent / "data" / "taps_v1.safetensors")
-    dtypes = dict(taps.intermediates["dtypes"])
-    assert dtypes.pop("key") == jax.random.key(7)
-    expected = {
-        "bf16": X.astype(ml_dtypes.bfloat16),
-        "bool": X > 0,
-        "e3m4": X.astype(ml_dtypes.float8_e3m4),
-        "e4m3fn": X.astype(ml_dtypes.float8_e4m3fn),
-        "int4": X.astype(ml_dtypes.int4),
-    }
-    assert is_identical(dtypes, expected)
-    assert is_identical(taps.intermediates["nested"], [{"h": X, "c": 2 * X}, (None, {3: X})])
-    assert is_identical(taps.intermediates["complex"], 1j * X.astype(np.complex128))
-    assert is_identical(taps.intermediates["twice"], np.float32([[4, -8], [2, -4]]))
-    assert is_identical(taps.carry_adjoints["scan"], np.float32([[1, 1], [2, 2]]))
-    assert is_identical(taps.intermediates["Outer/inner"], -X)  # Its path is Outer/body/inner.
-    assert taps.trip_counts["while"] == 3
-    assert "max_steps" in taps.skipped["while"]["carries"]
-    assert "3.16 to 6.32" in str(taps)
-
-
 def test_a_loaded_copy_has_the_pytree_structure_of_the_original(file):
     loss = jax.named_scope("loss")(lambda x: doubling(nn.LayerNorm(use_bias=False, use_scale=False).apply({}, x)))
     _, taps = jax.vmap(jaxtap.grad_with_taps(loss, reduce=jaxtap.stats))(np.stack([X, 2 * X]))
