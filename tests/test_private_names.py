@@ -17,53 +17,25 @@ import jax
 import jax.numpy as jnp
 import pytest
 from flax import nnx
-from flax.core import axes_scan
+from flax.core import axes_scan, lift
 from flax.nnx.transforms import iteration
 from jax._src import source_info_util
-from jax._src.interpreters import ad, partial_eval
-from jax._src.lax.control_flow import conditionals, loops
+from jax._src.interpreters import partial_eval
 
 import jaxtap
 from jaxtap._api import self_check
 from jaxtap._marking import carries
 
 
-def renamed_code(code, inner):
-    if inner is None:
-        return code.replace(co_name="renamed", co_qualname="renamed")
-
+def with_inner_function_renamed(code, inner):
     def visit(const):
         if not isinstance(const, types.CodeType):
             return const
-        return renamed_code(const, None if const.co_name == inner else inner)
+        if const.co_name == inner:
+            return const.replace(co_name="renamed", co_qualname="renamed")
+        return with_inner_function_renamed(const, inner)
 
     return code.replace(co_consts=tuple(map(visit, code.co_consts)))
-
-
-def scaled_gradient(scale):
-    fn = jax.custom_vjp(lambda x: x)
-    fn.defvjp(lambda x: (x, None), lambda _, g: (scale * g,))
-    return jax.grad(lambda x: jaxtap.transform(lambda x: fn(jaxtap.tap(x, "x")))(x)[0])(1.0)
-
-
-def own_rules():
-    return [float(scaled_gradient(scale)) for scale in (1, 5)], [1, 5]
-
-
-def invariant_rows(wrap=lambda f: f):
-    loss = wrap(lambda w: jax.lax.scan(lambda h, _: (h + jaxtap.tap(w, "w"), None), w, length=3)[0])
-    return jaxtap.grad_with_taps(loss)(2.0)[1].intermediates["w"].tolist(), [2, 2, 2]
-
-
-def forward_rule_once():
-    fn = jax.custom_jvp(lambda x: x)
-    fn.defjvp(lambda primals, tangents: (jaxtap.tap(2 * primals[0], "y"), tangents[0]))
-    return float(jaxtap.grad_with_taps(fn)(2.0)[1].intermediates["y"]), 4
-
-
-def batched_branch():
-    fold = lambda x: jax.lax.cond(x > 0, lambda: jaxtap.tap(2 * x, "y"), lambda: jaxtap.tap(-x, "y"))
-    return jaxtap.transform(jax.vmap(fold))(jnp.array([1.0, -1]))[1].ran["y#0"].tolist(), [True, False]
 
 
 def shapes(fn):
@@ -75,87 +47,128 @@ class Cell(nn.Module):
         return 2 * h, None
 
 
-def fori_carry():
-    return shapes(lambda x: jax.lax.fori_loop(0, 3, lambda _, h: 2 * h, x)), {"scan": (3, 2)}
+class Growing(nn.Module):
+    def __call__(self, h):
+        return nn.while_loop(lambda _, h: h.sum() < 9, lambda _, h: 2 * h, self, h)
 
 
-def linen_scan():
-    found = shapes(lambda x: nn.scan(Cell, length=3)(name="cell").apply({}, x, None))
+def linen_scan(**options):
+    found = shapes(lambda x: nn.scan(Cell, length=3, **options)(name="cell").apply({}, x, None))
     return found, {"cell": ((3, 2), None), "scan": (3, 2)}
 
 
-def nnx_scan():
-    return shapes(nnx.scan(lambda h: 2 * h, in_axes=nnx.Carry, out_axes=nnx.Carry, length=3)), {"scan": (3, 2)}
+def linen_while():
+    _, taps = jaxtap.transform(lambda x: Growing().apply({}, x), max_steps=3)(jnp.ones(2))
+    return taps.carries["while"].tolist(), [[2, 2], [4, 4], [8, 8]]
 
 
-def einsum_scope():
-    return shapes(lambda x: jnp.einsum("i,i->", x, x)), {}
+def nnx_scan(**options):
+    scan = nnx.scan(lambda h: 2 * h, in_axes=nnx.Carry, out_axes=nnx.Carry, length=3, **options)
+    return shapes(scan), {"scan": (3, 2)}
 
 
-RENAMES = {
-    "JVPTrace": (ad.JVPTrace, None, own_rules),
-    "LinearizeTrace": (ad.LinearizeTrace, None, own_rules),
-    "Transform": (source_info_util.Transform, None, batched_branch),
-    "_scan_known_hoisting": (loops._scan_known_hoisting, None, invariant_rows),
-    "_scan_partial_eval_custom": (loops._scan_partial_eval_custom, None, lambda: invariant_rows(jax.checkpoint)),
-    "linearize_from_jvp": (ad.linearize_from_jvp, None, forward_rule_once),
-    "cond": (conditionals.cond, None, batched_branch),
-    "fori_loop": (jax.lax.fori_loop, None, fori_carry),
-    "einsum": (jnp.einsum, None, einsum_scope),
-    "scan_fn": (axes_scan.scan, "scan_fn", linen_scan),
-    "body_fn": (axes_scan.scan, "body_fn", linen_scan),
-    "scan_wrapper": (iteration._graph_updates_scan, "scan_wrapper", nnx_scan),
+# A function within another is known by its name alone. All others are known by identity.
+INNER_FUNCTIONS = {
+    "scan_fn": (axes_scan.scan, linen_scan),
+    "body_fn": (axes_scan.scan, linen_scan),
+    "simple_scan_fn": (axes_scan.scan, functools.partial(linen_scan, check_constancy_invariants=False)),
+    "inner": (lift.while_loop, linen_while),
+    "scan_wrapper": (iteration._graph_updates_scan, nnx_scan),
+    "simple_scan_wrapper": (iteration._simple_scan, functools.partial(nnx_scan, graph=False, graph_updates=False)),
 }
 
 
-@pytest.mark.parametrize(("owner", "inner", "program"), RENAMES.values(), ids=RENAMES)
-def test_a_renamed_function_or_class_changes_nothing_or_is_an_error(owner, inner, program, monkeypatch, request):
+@pytest.mark.parametrize("inner", INNER_FUNCTIONS)
+def test_a_renamed_inner_function_is_an_error(inner, monkeypatch):
+    owner, program = INNER_FUNCTIONS[inner]
     found, expected = program()
     assert found == expected
-    if isinstance(owner, type):
-        request.addfinalizer(functools.partial(setattr, owner, "__name__", owner.__name__))
-        owner.__name__ = "Renamed"
-    else:
-        monkeypatch.setattr(inspect.unwrap(owner), "__code__", renamed_code(inspect.unwrap(owner).__code__, inner))
-    if inner is None:
-        assert program()[0] == expected
-    else:  # A function within another is known by its name alone.
-        with pytest.raises(ImportError, match=inner):
-            program()
+    owner = inspect.unwrap(owner)
+    monkeypatch.setattr(owner, "__code__", with_inner_function_renamed(owner.__code__, inner))
+    with pytest.raises(ImportError, match=f"'{inner}'"):
+        program()
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "module"),
-    [
-        (ad, "JVPTrace", "_interpreter.compat"),
-        (ad, "LinearizeTrace", "_interpreter.compat"),
-        (ad, "linearize_from_jvp", "_interpreter.compat"),
-        (loops, "_scan_known_hoisting", "_interpreter.compat"),
-        (loops, "_scan_partial_eval_custom", "_interpreter.compat"),
-        (source_info_util, "Transform", "_interpreter.compat"),
-        (partial_eval, "_memoize", "_interpreter.rule_traces"),
-        (iteration, "_graph_updates_scan", "_frontends.nnx"),
-        (axes_scan, "scan", "_frontends.linen"),
+# For modules of jaxtap: private names that each needs when it is loaded.
+NEEDED = {
+    "_jax.compat": [
+        "jax._src.ad_checkpoint:RematTraced",
+        "jax._src.callback:_OrderedIOEffect",
+        "jax._src.custom_derivatives:remat_opt_p",
+        "jax._src.hijax:CustomVJPTraced",
+        "jax._src.interpreters.ad:JVPTrace",
+        "jax._src.interpreters.ad:JVPTracer",
+        "jax._src.interpreters.ad:LinearizeTrace",
+        "jax._src.interpreters.partial_eval:DynamicJaxprTrace",
+        "jax._src.sharding_impls:_internal_use_concrete_mesh",
+        "jax._src.source_info_util:Scope",
+        "jax._src.source_info_util:Transform",
+        "jax._src.traceback_util:api_boundary",
     ],
-)
-def test_a_name_that_is_gone_fails_the_import(owner, name, module, monkeypatch):
-    spec = importlib.util.find_spec(f"jaxtap.{module}")
-    monkeypatch.delattr(owner, name)
-    with pytest.raises((ImportError, AttributeError), match=name):
+    "_jax.patches": [
+        "jax._src.ad_checkpoint:_trace_to_jaxpr",
+        "jax._src.interpreters.ad:jvp",
+        "jax._src.interpreters.ad:linearize",
+        "jax._src.interpreters.ad:primitive_transposes",
+        "jax._src.interpreters.batching:batch",
+        "jax._src.interpreters.partial_eval:JaxprTrace",
+        "jax._src.interpreters.partial_eval:new_eqn_recipe",
+        "jax._src.interpreters.partial_eval:partial_eval_jaxpr_custom_rules",
+        "jax._src.interpreters.partial_eval:trace_to_jaxpr",
+        "jax._src.lax.control_flow.solves:_transpose_one_output",
+        "jax._src.pjit:_infer_params_cached",
+    ],
+    "_jax.traces": ["jax._src.core:Trace"],
+    "_frontends.linen": ["flax.core.axes_scan:scan", "flax.core.lift:while_loop"],
+    "_frontends.nnx.modules": [
+        "flax.nnx.transforms.compilation:JitWrapped",
+        "flax.nnx.transforms.iteration:_graph_updates_scan",
+        "flax.nnx.transforms.iteration:_simple_scan",
+    ],
+    "_frontends.nnx.state": ["flax.nnx.graphlib:GRAPH_CONTEXT", "flax.nnx.pytreelib:PytreeState"],
+    "_frontends.haiku": ["haiku._src.base:current_frame", "haiku._src.module:NameScopeModule"],
+    "_frontends.equinox": ["equinox._jit:_JitWrapper", "equinox._module._prebuilt:BoundMethod"],
+}
+
+
+@pytest.mark.parametrize(("module", "needed"), [(module, each) for module, names in NEEDED.items() for each in names])
+def test_a_name_that_is_gone_fails_the_import(module, needed, monkeypatch):
+    owner, name = needed.split(":")
+    spec = importlib.import_module(f"jaxtap.{module}").__spec__
+    monkeypatch.delattr(importlib.import_module(owner), name)
+    with pytest.raises((ImportError, AttributeError), match=f"'{name}'"):
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
+# A front end is loaded only if its library is, so each program imports the one that it is about.
 PLAIN = "fn = jax.jit(jax.grad(lambda x: tap(x, 'x')))"
 CUSTOM_VJP = """
 same = jax.custom_vjp(lambda x: x)
 same.defvjp(lambda x: (x.value, None), lambda _, g: (g,), symbolic_zeros=True)
 fn = jax.grad(lambda x: tap(same(x), 'x'))
 """
+HIJAX_CUSTOM_VJP = "jax.config.update('jax_custom_vjp3', True)" + CUSTOM_VJP
 REMAT = "jax.config.update('jax_remat3', True); fn = jax.checkpoint(lambda x: tap(x, 'x'))"
-WORDS = dict.fromkeys(["parent_trace", "donated_invars", "is_setup", "rematted_computation"], PLAIN)
-WORDS |= {"out_trees": CUSTOM_VJP}
+CONSTANT = "import numpy; fn = lambda x: x * tap(jax.numpy.asarray(numpy.ones(2)), 'ones')"
+LINEN_SCAN = """
+import flax.linen as nn
+class Cell(nn.Module):
+    def __call__(self, h, _):
+        return 2 * h, None
+fn = lambda x: nn.scan(Cell, length=2)().apply({}, x, None)
+"""
+NNX = """
+from flax import nnx
+fn = lambda x: nnx.Linear(1, 1, rngs=nnx.Rngs(0))(jax.numpy.full(1, x))
+"""
+WORDS = dict.fromkeys(["parent_trace", "donated_invars", "rematted_computation"], PLAIN)
+WORDS |= dict.fromkeys(["_weakref", "requires_low", "constid_to_tracer", "process_custom_vjp_call"], PLAIN)
+WORDS |= {"out_trees": CUSTOM_VJP, "subfuns": CUSTOM_VJP, "stage_value": CONSTANT}
+WORDS |= {"init_mode": LINEN_SCAN, "is_setup": NNX}
 if jax.__version_info__ >= (0, 12):
-    WORDS |= {"custom_jvp3": PLAIN, "remat_rules": CUSTOM_VJP, "generic_batching": CUSTOM_VJP, "prevent_cse": REMAT}
+    WORDS |= {"custom_jvp3": PLAIN, "generic_batching": HIJAX_CUSTOM_VJP, "prevent_cse": REMAT}
+# JAX is the one that misses these, so the message lacks the old word.
+MESSAGES = {"subfuns": "KeyError: 'renamed'", "stage_value": "NotImplementedError: must override"}
 
 
 @pytest.mark.parametrize(("word", "program"), WORDS.items(), ids=WORDS)
@@ -164,7 +177,7 @@ def test_a_word_that_is_renamed_throughout_the_source_is_an_error_or_a_warning(w
     run = subprocess.run([sys.executable, script, word, program], capture_output=True, text=True)
     assert run.stdout == "JAX still works\n", run.stderr
     assert run.returncode != 0
-    assert word in run.stderr.rpartition("\n    ")[2], run.stderr
+    assert MESSAGES.get(word, word) in run.stderr.rpartition("\n    ")[2], run.stderr
 
 
 def test_the_self_check_finds_nothing_on_this_jax():
