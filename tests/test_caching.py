@@ -183,18 +183,19 @@ def test_a_sweep_of_edits_traces_and_compiles_once(jit, compilations):
 
 @pytest.mark.parametrize("jit", [jax.jit, lambda fn: fn])
 @pytest.mark.parametrize(
-    "wrap",
+    ("wrap", "slope"),
     [
-        lambda fn: jaxtap.patch(fn, intermediates={"h": lambda h: 2 * h}),
-        lambda fn: jaxtap.patch(fn, adjoints={"h": lambda g: 4 * g}),
-        lambda fn: lambda *args: 4 * jaxtap.transform(fn, reduce=jaxtap.rms)(*args)[0],
+        (lambda fn: jaxtap.patch(fn, intermediates={"h": lambda h: 2 * h}), 4),
+        (lambda fn: jaxtap.patch(fn, adjoints={"h": lambda g: 4 * g}), 16),
+        (lambda fn: lambda *args: 4 * jaxtap.transform(fn, reduce=jaxtap.rms)(*args)[0], 4),
     ],
+    ids=["edit", "adjoint_edit", "capture"],
 )
-def test_a_second_gradient_of_a_wrapper_compiles_nothing(wrap, jit, compilations):
+def test_a_second_gradient_of_a_wrapper_compiles_nothing(wrap, slope, jit, compilations):
     gradient = jax.grad(wrap(jit(rnn)), argnums=1)
     gradient(X, X)
     assert compilations(lambda: gradient(X, X)) == 0
-    assert gradient(X, X)[0] in (4, 16)
+    assert gradient(X, X)[0] == slope
 
 
 def countdown(weight, x):

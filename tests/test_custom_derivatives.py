@@ -27,8 +27,6 @@ from models import (
 import jaxtap
 from jaxtap import tap
 
-pytestmark = pytest.mark.filterwarnings("ignore::jaxtap.JaxtapWarning")
-
 gradients = pytest.mark.parametrize(
     "gradient",
     [jaxtap.grad_with_taps, lambda f, **options: jaxtap.transform(jax.grad(f), **options)],
@@ -205,9 +203,10 @@ def test_scopes_and_frozen_sites_have_adjoints_beside_a_rule_that_closes_over_a_
 @pytest.mark.parametrize("closing", [closing_vjp, closing_jvp])
 def test_a_gradient_outside_meets_a_rule_that_closes_over_a_traced_value_as_it_does_outside_jit(closing):
     loss = lambda x, scale: closing(tap(2 * x, "doubled"), scale + 1).sum()
-    for wrapped in (jax.jit(loss), lambda *args: jaxtap.transform(loss)(*args)[0]):
-        with pytest.raises((jax.errors.UnexpectedTracerError, TypeError)):
-            jax.jit(jax.grad(wrapped))(X, XS[0])
+    with pytest.raises((jax.errors.UnexpectedTracerError, TypeError)):  # JAX's own error differs between releases.
+        jax.jit(jax.grad(jax.jit(loss)))(X, XS[0])
+    with pytest.raises(jax.errors.UnexpectedTracerError):
+        jax.jit(jax.grad(lambda *args: jaxtap.transform(loss)(*args)[0]))(X, XS[0])
 
 
 def closing_gradient(x, scale):
@@ -314,11 +313,11 @@ def test_a_scope_in_a_custom_gradient_function_is_captured():
 
 
 @wrappers
-def test_a_scope_in_a_backward_rule_under_a_bare_grad_is_captured_or_skipped(wrap):
+def test_a_scope_in_a_backward_rule_under_a_bare_grad_is_captured(wrap):
     fn = jax.custom_vjp(lambda x: x)
     fn.defvjp(lambda x: (x, None), lambda _, g: (layer(W, g),))
     _, taps = jaxtap.transform(jax.grad(wrap(lambda x: fn(tap(x, "x")).sum())))(X)
-    assert "backward/layer" in {*taps.intermediates, *taps.skipped}
+    assert_close(taps.intermediates["backward/layer"], np.tanh(np.ones(X.shape) @ W))
 
 
 @gradients

@@ -34,23 +34,23 @@ def test_every_kind_of_entry_must_match(entry):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "message", "error"),
     [
-        ({"capture": "activations"}, r"activations.*intermediates"),
-        ({"capture": ("adjoints", "grads")}, "grads"),
-        ({"capture": ()}, "capture"),
-        ({"where": 3}, "pattern.*int"),
-        ({"where": []}, "where"),
-        ({"where": ""}, "No site matches"),
-        ({"where": Mlp()}, "where|class"),
-        ({"reduce": "rms"}, "reduce"),
-        ({"max_steps": 0}, "max_steps"),
-        ({"max_steps": 2.5}, "max_steps"),
-        ({"max_bytes": "1GB"}, "max_bytes"),
+        ({"capture": "activations"}, r"activations.*intermediates", ValueError),
+        ({"capture": ("adjoints", "grads")}, "grads", ValueError),
+        ({"capture": ()}, "capture", ValueError),
+        ({"where": 3}, "pattern.*int", TypeError),
+        ({"where": []}, "where", ValueError),
+        ({"where": ""}, "No site matches", jaxtap.NoMatchError),
+        ({"where": Mlp()}, "where|class", TypeError),
+        ({"reduce": "rms"}, "reduce", TypeError),
+        ({"max_steps": 0}, "max_steps", ValueError),
+        ({"max_steps": 2.5}, "max_steps", ValueError),
+        ({"max_bytes": "1GB"}, "max_bytes", ValueError),
     ],
 )
-def test_a_bad_option_is_named(options, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+def test_a_bad_option_is_named(options, message, error):
+    with pytest.raises(error, match=message):
         jaxtap.grad_with_taps(mlp_loss, **options)(MLP, X)
 
 
@@ -257,18 +257,18 @@ def sum_of_rows(x):
 
 
 @pytest.mark.parametrize(
-    ("name", "call"),
+    ("name", "call", "error"),
     [
-        ("max_steps", lambda: jaxtap.transform(count_to_three, max_steps=10**12)(0.0)),
-        ("max_steps", lambda: jaxtap.transform(count_to_three, max_steps=10**30, max_bytes=None)(0.0)),
-        ("every", lambda: jaxtap.stream(count_to_three, print, every=10**30)(0.0)),
-        ("buffer", lambda: jaxtap.stream(count_to_three, print, buffer=10**12)(0.0)),
-        ("argnums", lambda: jaxtap.grad_with_taps(sum_of_rows, argnums=10**12)(ONE_THREE_TWO)),
-        ("argnums", lambda: jaxtap.grad_with_taps(sum_of_rows, argnums=0.5)(ONE_THREE_TWO)),
+        ("max_steps", lambda: jaxtap.transform(count_to_three, max_steps=10**12)(0.0), ValueError),
+        ("max_steps", lambda: jaxtap.transform(count_to_three, max_steps=10**30, max_bytes=None)(0.0), ValueError),
+        ("every", lambda: jaxtap.stream(count_to_three, print, every=10**30)(0.0), ValueError),
+        ("buffer", lambda: jaxtap.stream(count_to_three, print, buffer=10**12)(0.0), ValueError),
+        ("argnums", lambda: jaxtap.grad_with_taps(sum_of_rows, argnums=10**12)(ONE_THREE_TWO), TypeError),
+        ("argnums", lambda: jaxtap.grad_with_taps(sum_of_rows, argnums=0.5)(ONE_THREE_TWO), TypeError),
     ],
 )
-def test_an_absurd_count_is_an_error_that_names_it(name, call):
-    with pytest.raises((TypeError, ValueError), match=name):
+def test_an_absurd_count_is_an_error_that_names_it(name, call, error):
+    with pytest.raises(error, match=name):
         call()
 
 

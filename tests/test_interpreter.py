@@ -214,33 +214,46 @@ def in_compute_on(f, x):
     return decorator(compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)(f)(x)
 
 
-HOLDERS = {
-    "unknown": lambda f, x: unknown_p.bind(x, body=jax.make_jaxpr(f)(x)),
+SOLVERS = {
     "linear_solve": lambda f, x: lax.custom_linear_solve(lambda v: v / 2, x, lambda _, b: f(b)),
     "custom_root": lambda f, x: lax.custom_root(lambda v: v - 2 * x, x, lambda _, guess: f(guess), lambda _, y: y),
-    "custom_vmap": in_custom_vmap,
+}
+# By the name of the primitive.
+OPAQUE = {
+    "unknown_call": lambda f, x: unknown_p.bind(x, body=jax.make_jaxpr(f)(x)),
+    "custom_vmap_call": in_custom_vmap,
     "composite": lambda f, x: lax.composite(f, "test.double")(x),
     "linear_call": lambda f, x: jax.custom_derivatives.linear_call(lambda _, v: f(v), lambda _, v: 2 * v, (), x),
     "reduce": lambda f, x: lax.reduce(x[None], np.float32(0), lambda a, b: f(a + b) / 2, (0,)) * 2,
     "pallas_call": in_pallas,
     "compute_on": in_compute_on,
 }
-
-
-@pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
-@pytest.mark.parametrize(
-    "name", [lambda x: tap(2 * x, "inner"), jax.named_scope("inner")(lambda x: 2 * x)], ids=["tag", "scope"]
+doublings = pytest.mark.parametrize(
+    "double", [lambda x: tap(2 * x, "inner"), jax.named_scope("inner")(lambda x: 2 * x)], ids=["tag", "scope"]
 )
-def test_a_site_in_any_other_body_is_captured_or_reported(holder, name, recwarn):
-    fn = lambda x: tap(holder(name, x), "outer")
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@doublings
+def test_a_site_in_the_body_of_a_solver_is_captured(solver, double):
+    fn = lambda x: tap(SOLVERS[solver](double, x), "outer")
     y, taps = jax.jit(jaxtap.transform(fn))(X)
-    assert_close((y, taps.intermediates["outer"]), (2 * X, 2 * X))
+    assert_close((y, dict(taps.intermediates)), (2 * X, {"inner": 2 * X, "outer": 2 * X}))
+    assert not taps.skipped
     assert jax.make_jaxpr(jaxtap.transform(fn))(X).effects == jax.make_jaxpr(fn)(X).effects
-    if "inner" in taps.intermediates:
-        assert_close(taps.intermediates["inner"], 2 * X)
-    else:
-        assert "intermediates" in taps.skipped["inner"]
-        assert "inner" in str(recwarn.pop(jaxtap.JaxtapWarning).message)
+
+
+@pytest.mark.parametrize("primitive", OPAQUE)
+@doublings
+def test_a_site_in_any_other_body_is_reported(primitive, double):
+    fn = lambda x: tap(OPAQUE[primitive](double, x), "outer")
+    with pytest.warns(jaxtap.JaxtapWarning, match=f"'inner': it is inside {primitive},"):
+        y, taps = jax.jit(jaxtap.transform(fn))(X)
+    assert_close((y, dict(taps.intermediates)), (2 * X, {"outer": 2 * X}))
+    assert list(taps.skipped) == ["inner"]
+    assert primitive in taps.skipped["inner"]["intermediates"]
+    with pytest.warns(jaxtap.JaxtapWarning):
+        assert jax.make_jaxpr(jaxtap.transform(fn))(X).effects == jax.make_jaxpr(fn)(X).effects
 
 
 @pytest.mark.filterwarnings("ignore::jaxtap.JaxtapWarning")
@@ -249,7 +262,7 @@ def test_a_gradient_passes_an_implicit_solver_that_holds_a_site(name):
     double = lambda x: tap(2 * x, "inner")
     solve = {
         "linear_solve": lambda x: lax.custom_linear_solve(lambda v: v / 2, x, lambda _, b: double(b), symmetric=True),
-        "custom_root": lambda x: HOLDERS["custom_root"](double, x),
+        "custom_root": lambda x: SOLVERS["custom_root"](double, x),
     }[name]
     grad, taps = jaxtap.grad_with_taps(lambda x: solve(tap(x, "before")).sum())(X)
     assert_close((grad, taps.adjoints["before"]), (np.full(X.shape, 2),) * 2)

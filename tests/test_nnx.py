@@ -492,17 +492,16 @@ def test_a_module_in_a_cached_partial_counts_as_closed_over():
     assert_close(numbers(model), numbers(Noisy()))
 
 
-def test_a_module_that_returns_its_parameter_is_captured_or_reported(recwarn):
+def test_a_module_that_returns_its_parameter_is_reported():
     class Table(Affine):
         def __call__(self):
             return self.w
 
     model = Table(0)
-    _, taps = jaxtap.transform(lambda model: jaxtap.tap(X @ model()[...], "y"))(model)
-    if "Table" in taps.skipped:
-        assert "Table" in str(recwarn.pop(jaxtap.JaxtapWarning).message)
-    else:
-        assert_close(jax.tree.leaves(taps.intermediates["Table"]), [model.w[...]])
+    with pytest.warns(jaxtap.JaxtapWarning, match="'Table': it has arrays in a Param"):
+        _, taps = jaxtap.transform(lambda model: jaxtap.tap(X @ model()[...], "y"))(model)
+    assert list(taps.skipped) == ["Table"]
+    assert_close(dict(taps.intermediates), {"y": X @ model.w[...]})
 
 
 @pytest.mark.parametrize("loop", ["scan", "fori", "while"])

@@ -90,3 +90,9 @@ def test_a_backward_rule_refuses_weights_that_are_one_array():
     patched = jaxtap.patch(lambda w: Tied(w)(ONE_TWO).sum(), backward={"Tied": lambda call, g: call.pullback(g)})
     with pytest.raises(ValueError, match="'Tied': one array is several of its weights"):
         jax.grad(patched)(jnp.array(ONE_TWO))
+
+
+def test_state_follows_the_edited_values():
+    model = NnxNet()
+    patch(model, intermediates={"first": BATCH})(-BATCH)
+    assert_near(model.norm.mean[...], BATCH.mean(0) / 2)

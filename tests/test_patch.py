@@ -175,12 +175,6 @@ def test_an_edit_never_leaks_into_the_function_itself():
     assert_near(jitted(XS), ((jnp.sin(XS) * XS) ** 2).sum())
 
 
-def test_state_follows_the_edited_values():
-    model = NnxNet()
-    patch(model, intermediates={"first": BATCH})(-BATCH)
-    assert_near(model.norm.mean[...], BATCH.mean(0) / 2)
-
-
 # Loops, branches, lanes and shards.
 
 
@@ -241,7 +235,7 @@ def test_a_fori_loop_s_carry_has_no_counter():
     assert patch(fn, carries={"scan": jnp.array([5.0, 6.0, 7.0])})(jnp.float32(1)) == 7
 
 
-def test_an_edit_of_a_carry_that_the_body_passes_on_takes_effect_or_raises():
+def test_an_edit_of_a_carry_that_the_body_passes_on_is_refused():
     def fn(x):
         return lax.scan(lambda c, _: ((c[0], c[1] + c[0]), None), (x, x), length=2)[0][1]
 
@@ -374,7 +368,7 @@ def test_adjoint_edits_apply_in_dict_order(side):
     assert patched_gradient(lambda x: 2 * tap(x, "x"), side, adjoints=edits)(1.0) == 30
 
 
-def test_an_adjoint_edit_of_a_leaf_that_the_loss_ignores_takes_effect_or_raises():
+def test_an_adjoint_edit_of_a_leaf_that_the_loss_ignores_needs_the_gradient_outside():
     def loss(x):
         return tap((2 * x, 10 * x), "pair")[0]
 
@@ -568,12 +562,20 @@ def test_forward_edits_allow_forward_mode_and_second_derivatives():
 
 @pytest.mark.parametrize("keyword", ["intermediates", "inputs", "adjoints"])
 @pytest.mark.parametrize(
-    "edit",
-    [jnp.sum, lambda h: h.astype(jnp.bfloat16), lambda h: (h, h), lambda h: None, XS[:2], np.arange(4), "zero"],
+    ("edit", "error"),
+    [
+        (jnp.sum, ValueError),
+        (lambda h: h.astype(jnp.bfloat16), ValueError),
+        (lambda h: (h, h), TypeError),
+        (lambda h: None, TypeError),
+        (XS[:2], ValueError),
+        (np.arange(4), ValueError),
+        ("zero", TypeError),
+    ],
     ids=["shape", "dtype", "structure", "none", "short", "integers", "string"],
 )
-def test_an_edit_that_does_not_fit_names_the_path(keyword, edit):
-    with pytest.raises((ValueError, TypeError), match="wave"):
+def test_an_edit_that_does_not_fit_names_the_path(keyword, edit, error):
+    with pytest.raises(error, match="wave"):
         jax.grad(patch(net, **{keyword: {"wave": edit}}))(XS)
 
 
@@ -625,10 +627,16 @@ def test_forward_mode_is_refused_with_the_remedy(edits):
 
 
 @pytest.mark.parametrize(
-    "rule", [lambda call, g: g, lambda call, g: (g[:1], None), lambda call, g: ((g, g), None), lambda call, g: (g, g)]
+    ("rule", "error"),
+    [
+        (lambda call, g: g, TypeError),
+        (lambda call, g: (g[:1], None), ValueError),
+        (lambda call, g: ((g, g), None), TypeError),
+        (lambda call, g: (g, g), ValueError),
+    ],
 )
-def test_a_rule_whose_result_does_not_fit_names_the_path(rule):
-    with pytest.raises((ValueError, TypeError), match="wave"):
+def test_a_rule_whose_result_does_not_fit_names_the_path(rule, error):
+    with pytest.raises(error, match="wave"):
         jax.grad(patch(net, backward={"wave": rule}))(XS)
 
 

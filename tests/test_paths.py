@@ -131,7 +131,6 @@ def test_a_scope_around_a_jitted_call_or_a_loop_holds_only_what_is_used():
 @pytest.mark.parametrize("body", [lambda x: x, lambda x: (x * 2, x)[1]], ids=["empty", "unused"])
 def test_a_scope_that_yields_nothing_does_not_hold_a_neighbours_value(body):
     found = values(lambda x: tap(scoped("idle", body)(x + 1) + 1, "end"), jnp.float32(1))
-    assert found.pop("idle", ()) in ((), None)
     assert found == {"end": 3}
 
 
@@ -260,18 +259,14 @@ def test_listing_sites_runs_nothing():
     assert ran == []
 
 
-def test_a_tag_that_is_evaluated_at_compile_time_is_captured_or_reported(recwarn):
+def test_a_tag_that_is_evaluated_at_compile_time_is_captured():
     def fn(x):
         with jax.ensure_compile_time_eval():
             table = tap(jnp.arange(3.0), "table")
         return tap(x * table, "y")
 
     _, taps = jaxtap.transform(fn)(X)
-    if "table" in taps.intermediates:
-        assert taps.intermediates["table"].tolist() == [0, 1, 2]
-    else:
-        assert "intermediates" in taps.skipped["table"]
-        assert "table" in str(recwarn.pop(jaxtap.JaxtapWarning).message)
+    assert taps.intermediates["table"].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("base", [nn.Module, nnx.Module], ids=["linen", "nnx"])

@@ -232,18 +232,14 @@ def test_a_result_that_the_caller_discards_is_captured_with_a_zero_adjoint(wrap)
     assert_taps(taps, ({"hidden": hidden(X)}, {"hidden": np.zeros((2, 5))}))
 
 
-@pytest.mark.filterwarnings("ignore::jaxtap.JaxtapWarning")
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.map(f, x)])
-def test_an_unused_tag_under_an_inner_grad_is_captured_or_skipped(wrap):
+def test_an_unused_tag_under_an_inner_grad_is_captured(wrap):
     def body(x):
         tap(2 * x, "unused")
         return tap(x, "used").sum()
 
     _, taps = jaxtap.transform(jax.grad(lambda x: wrap(body)(x).sum()), where=["*used"])(X)
-    if "unused" in taps.intermediates:
-        assert_close(taps.intermediates["unused"], 2 * X)
-    else:
-        assert "intermediates" in taps.skipped["unused"]
+    assert_close(taps.intermediates["unused"], 2 * X)
 
 
 @pytest.mark.parametrize("loop", ["scan", "fori", "while"])
