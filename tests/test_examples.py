@@ -17,7 +17,6 @@ import numpy as np
 import pytest
 from absl import app, flags
 from absl.testing import flagsaver
-from flax import nnx
 from models import assert_close
 from PIL import Image
 
@@ -199,6 +198,8 @@ def test_nnx_convolution(run, spy):
 
 
 def test_a_bare_param_error_keeps_the_users_line_and_names_the_module():
+    from flax import nnx  # The quickstart is also tested where this fails.
+
     example = load("nnx_convolution")
     model, x = example.Net(jnp.float32, nnx.Rngs(0), second=example.CarelessConv3d), jnp.ones((1, 2, 4, 4, 4))
     with pytest.raises(ValueError, match="__jax_array__") as untapped:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from models import mixed_sites_loss, normal
+from models import assert_close, mixed_sites_loss, normal
 
 import jaxtap
 
@@ -103,7 +103,9 @@ def test_a_jaxpr_that_was_batched_beforehand_comes_with_a_warning():
     x = jnp.array([4.0, 2, 1])
     with pytest.warns(jaxtap.JaxtapWarning, match="'half' was batched by vmap before jaxtap could"):
         _, taps = jaxtap.transform(traced_beforehand(jax.vmap(halve), x), max_steps=2)(x)
-    assert taps.carries["while"][0].tolist() == [[2, 1], [1, 0], [0, 0]]
+    rows = np.float32([[2, 1], [1, 0], [0, 0]])
+    # Before 0.12.2, batching loses the structure of a carry, which is then a flat tuple.
+    assert_close(taps.carries["while"], (rows,) if jax.__version_info__ < (0, 12, 2) else rows, tol=0)
     assert (taps.trip_counts["while"].tolist(), taps.intermediates["half"][0].tolist()) == ([2, 1, 0], [2, 1, 0.5])
 
 
