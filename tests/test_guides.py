@@ -112,9 +112,8 @@ def check_stopping_and_steering(page, params):
 
 
 def check_data_set(page, params):
-    assert_near(
-        page.neurons, [read(params, page.encode(text), "neurons")[2, -1] for batch in page.texts for text in batch]
-    )
+    expected = [read(params, page.encode(text), "neurons")[2, -1] for batch in page.texts for text in batch]
+    assert_near(page.neurons, np.stack(expected))
 
 
 @pytest.mark.pretrained
