@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import jaxprs_in_params
 
 
@@ -19,15 +19,35 @@ def normal(seed, *shape):
 X = normal(0, 2, 3)
 W = normal(1, 3, 3)
 XS = normal(2, 4, 2, 3)
+# For answers that are worked out by hand.
+ONE_TWO = np.float32([1, 2])
+ONE_THREE_TWO = np.float32([1, 3, 2])
 
 
 def assert_close(found, expected, tol=1e-5, atol=None):
-    """Requires the same containers, shapes and numbers."""
+    """Requires the same containers, shapes and numbers. `tol` is relative, and absolute too unless `atol` is given."""
+    atol = tol if atol is None else atol
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     assert jax.tree.leaves(expected), "there is nothing to compare"
     for (keys, one), other in zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True):
         assert np.shape(one) == np.shape(other), jax.tree_util.keystr(keys)
-        np.testing.assert_allclose(one, other, rtol=tol, atol=atol or tol, err_msg=jax.tree_util.keystr(keys))
+        np.testing.assert_allclose(one, other, rtol=tol, atol=atol, err_msg=jax.tree_util.keystr(keys))
+
+
+def is_identical(found, expected):
+    """Equal in container types, order, dtype and bits."""
+    if isinstance(expected, dict):
+        has_same_keys = type(found) is dict and list(found) == list(expected)
+        return has_same_keys and is_identical([*found.values()], [*expected.values()])
+    if isinstance(expected, tuple | list):
+        has_same_length = type(found) is type(expected) and len(found) == len(expected)
+        return has_same_length and all(map(is_identical, found, expected))
+    if expected is None:
+        return found is None
+    expected = np.asarray(expected)
+    return (type(found), found.dtype, found.shape, found.tobytes()) == (
+        (np.ndarray, expected.dtype, expected.shape, expected.tobytes())
+    )
 
 
 def stack(rows):
@@ -80,6 +100,22 @@ def assert_taps(taps, expected, tol=1e-5):
     values, adjoints = expected
     assert_close({name: taps.intermediates[name] for name in values}, values, tol)
     assert_close({name: taps.adjoints[name] for name in adjoints}, adjoints, tol)
+
+
+def mixed_sites_loss(x):
+    """Has a scope, a loop and a tag."""
+    last, _ = jax.lax.scan(lambda h, _: (layer(W, h), None), x, length=2)
+    return energy(checkpoint_name(last, "named"))
+
+
+def mixed_sites_answer(x=X):
+    step = lambda probe, h: probe("scan", probe("layer", jnp.tanh(h @ W)))
+    return zeros_added(lambda probe: energy(probe("named", step(probe, step(probe, x)))))
+
+
+def values_and_adjoints(taps):
+    """Those of results and of carries together, in the form that `zeros_added` gives."""
+    return {**taps.intermediates, **taps.carries}, {**taps.adjoints, **taps.carry_adjoints}
 
 
 def equations(jaxpr):
@@ -162,28 +198,3 @@ def probed_mlp(probe, params, x):
 
 def mlp_answer(x=X):
     return zeros_added(lambda probe: energy(probed_mlp(probe, MLP["params"], x)))
-
-
-class Affine(nnx.Module):
-    def __init__(self, seed, *stacked):
-        self.w = nnx.Param(normal(seed, *stacked, 3, 3))
-
-    def __call__(self, x):
-        return x @ self.w[...] + 0.25
-
-
-class Pair(nnx.Module):
-    def __init__(self, seed=10, *stacked):
-        self.first, self.second = Affine(seed, *stacked), Affine(seed + 1, *stacked)
-
-    def __call__(self, x):
-        return self.second(jnp.tanh(self.first(x)))
-
-
-def probed_pair(probe, pair, x, row=...):
-    hidden = probe("first", x @ pair.first.w[...][row] + 0.25)
-    return probe("second", jnp.tanh(hidden) @ pair.second.w[...][row] + 0.25)
-
-
-def pair_answer(pair, x=X):
-    return zeros_added(lambda probe: energy(probed_pair(probe, pair, x)))

@@ -8,9 +8,11 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
-from models import MLP, XS, Affine, Mlp, Pair, W, X, assert_close, layer, mlp_loss
+from models import MLP, ONE_THREE_TWO, XS, Mlp, W, X, assert_close, layer, mlp_loss
+from nnx_models import Affine, Pair
 
 import jaxtap
 from jaxtap import tap
@@ -32,23 +34,23 @@ def test_every_kind_of_entry_must_match(entry):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "message", "error"),
     [
-        ({"capture": "activations"}, r"activations.*intermediates"),
-        ({"capture": ("adjoints", "grads")}, "grads"),
-        ({"capture": ()}, "capture"),
-        ({"where": 3}, "pattern.*int"),
-        ({"where": []}, "where"),
-        ({"where": ""}, "No site matches"),
-        ({"where": Mlp()}, "where|class"),
-        ({"reduce": "rms"}, "reduce"),
-        ({"max_steps": 0}, "max_steps"),
-        ({"max_steps": 2.5}, "max_steps"),
-        ({"max_bytes": "1GB"}, "max_bytes"),
+        ({"capture": "activations"}, r"activations.*intermediates", ValueError),
+        ({"capture": ("adjoints", "grads")}, "grads", ValueError),
+        ({"capture": ()}, "capture", ValueError),
+        ({"where": 3}, "pattern.*int", TypeError),
+        ({"where": []}, "where", ValueError),
+        ({"where": ""}, "No site matches", jaxtap.NoMatchError),
+        ({"where": Mlp()}, "where|class", TypeError),
+        ({"reduce": "rms"}, "reduce", TypeError),
+        ({"max_steps": 0}, "max_steps", ValueError),
+        ({"max_steps": 2.5}, "max_steps", ValueError),
+        ({"max_bytes": "1GB"}, "max_bytes", ValueError),
     ],
 )
-def test_a_bad_option_is_named(options, message):
-    with pytest.raises((TypeError, ValueError), match=message):
+def test_a_bad_option_is_named(options, message, error):
+    with pytest.raises(error, match=message):
         jaxtap.grad_with_taps(mlp_loss, **options)(MLP, X)
 
 
@@ -244,3 +246,37 @@ def test_the_path_in_an_error_has_the_entry_method_of_each_module():
 
     with pytest.raises(TypeError, match=r"in the module Encoder\.encode/project\."):
         jaxtap.transform(Encoder().encode)(X)
+
+
+def count_to_three(x):
+    return jax.lax.while_loop(lambda x: x < 3, lambda x: x + 1, x)
+
+
+def sum_of_rows(x):
+    return jax.lax.scan(lambda total, row: (total + row, None), 0.0, x)[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "error"),
+    [
+        ("max_steps", lambda: jaxtap.transform(count_to_three, max_steps=10**12)(0.0), ValueError),
+        ("max_steps", lambda: jaxtap.transform(count_to_three, max_steps=10**30, max_bytes=None)(0.0), ValueError),
+        ("every", lambda: jaxtap.stream(count_to_three, print, every=10**30)(0.0), ValueError),
+        ("buffer", lambda: jaxtap.stream(count_to_three, print, buffer=10**12)(0.0), ValueError),
+        ("argnums", lambda: jaxtap.grad_with_taps(sum_of_rows, argnums=10**12)(ONE_THREE_TWO), TypeError),
+        ("argnums", lambda: jaxtap.grad_with_taps(sum_of_rows, argnums=0.5)(ONE_THREE_TWO), TypeError),
+    ],
+)
+def test_an_absurd_count_is_an_error_that_names_it(name, call, error):
+    with pytest.raises(error, match=name):
+        call()
+
+
+def test_numpy_integers_count_as_integers():
+    one, events = np.int64(1), []
+    carries = jaxtap.transform(count_to_three, max_steps=2 * one)(0.0)[1].carries["while"]
+    np.testing.assert_array_equal(carries, [1, 2])
+    np.testing.assert_array_equal(jaxtap.grad_with_taps(sum_of_rows, argnums=0 * one)(ONE_THREE_TWO)[0], [1, 1, 1])
+    jaxtap.stream(sum_of_rows, events.append, every=2 * one, buffer=4 * one)(ONE_THREE_TWO)
+    jax.effects_barrier()
+    assert [event.value for event in events] == [1, 6]

@@ -15,7 +15,8 @@ from jax.experimental import pallas
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core, source_info_util
 from jax.interpreters import mlir
-from models import MLP, XS, Pair, W, X, assert_close, compilations, energy, equations, layer, mlp_loss
+from models import MLP, ONE_THREE_TWO, XS, W, X, assert_close, compilations, energy, equations, layer, mlp_loss
+from nnx_models import Pair
 
 import jaxtap
 from jaxtap import tap
@@ -213,33 +214,46 @@ def in_compute_on(f, x):
     return decorator(compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)(f)(x)
 
 
-HOLDERS = {
-    "unknown": lambda f, x: unknown_p.bind(x, body=jax.make_jaxpr(f)(x)),
+SOLVERS = {
     "linear_solve": lambda f, x: lax.custom_linear_solve(lambda v: v / 2, x, lambda _, b: f(b)),
     "custom_root": lambda f, x: lax.custom_root(lambda v: v - 2 * x, x, lambda _, guess: f(guess), lambda _, y: y),
-    "custom_vmap": in_custom_vmap,
+}
+# By the name of the primitive.
+OPAQUE = {
+    "unknown_call": lambda f, x: unknown_p.bind(x, body=jax.make_jaxpr(f)(x)),
+    "custom_vmap_call": in_custom_vmap,
     "composite": lambda f, x: lax.composite(f, "test.double")(x),
     "linear_call": lambda f, x: jax.custom_derivatives.linear_call(lambda _, v: f(v), lambda _, v: 2 * v, (), x),
     "reduce": lambda f, x: lax.reduce(x[None], np.float32(0), lambda a, b: f(a + b) / 2, (0,)) * 2,
     "pallas_call": in_pallas,
     "compute_on": in_compute_on,
 }
-
-
-@pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
-@pytest.mark.parametrize(
-    "name", [lambda x: tap(2 * x, "inner"), jax.named_scope("inner")(lambda x: 2 * x)], ids=["tag", "scope"]
+doublings = pytest.mark.parametrize(
+    "double", [lambda x: tap(2 * x, "inner"), jax.named_scope("inner")(lambda x: 2 * x)], ids=["tag", "scope"]
 )
-def test_a_site_in_any_other_body_is_captured_or_reported(holder, name, recwarn):
-    fn = lambda x: tap(holder(name, x), "outer")
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@doublings
+def test_a_site_in_the_body_of_a_solver_is_captured(solver, double):
+    fn = lambda x: tap(SOLVERS[solver](double, x), "outer")
     y, taps = jax.jit(jaxtap.transform(fn))(X)
-    assert_close((y, taps.intermediates["outer"]), (2 * X, 2 * X))
+    assert_close((y, dict(taps.intermediates)), (2 * X, {"inner": 2 * X, "outer": 2 * X}))
+    assert not taps.skipped
     assert jax.make_jaxpr(jaxtap.transform(fn))(X).effects == jax.make_jaxpr(fn)(X).effects
-    if "inner" in taps.intermediates:
-        assert_close(taps.intermediates["inner"], 2 * X)
-    else:
-        assert "intermediates" in taps.skipped["inner"]
-        assert "inner" in str(recwarn.pop(jaxtap.JaxtapWarning).message)
+
+
+@pytest.mark.parametrize("primitive", OPAQUE)
+@doublings
+def test_a_site_in_any_other_body_is_reported(primitive, double):
+    fn = lambda x: tap(OPAQUE[primitive](double, x), "outer")
+    with pytest.warns(jaxtap.JaxtapWarning, match=f"'inner': it is inside {primitive},"):
+        y, taps = jax.jit(jaxtap.transform(fn))(X)
+    assert_close((y, dict(taps.intermediates)), (2 * X, {"outer": 2 * X}))
+    assert list(taps.skipped) == ["inner"]
+    assert primitive in taps.skipped["inner"]["intermediates"]
+    with pytest.warns(jaxtap.JaxtapWarning):
+        assert jax.make_jaxpr(jaxtap.transform(fn))(X).effects == jax.make_jaxpr(fn)(X).effects
 
 
 @pytest.mark.filterwarnings("ignore::jaxtap.JaxtapWarning")
@@ -248,7 +262,7 @@ def test_a_gradient_passes_an_implicit_solver_that_holds_a_site(name):
     double = lambda x: tap(2 * x, "inner")
     solve = {
         "linear_solve": lambda x: lax.custom_linear_solve(lambda v: v / 2, x, lambda _, b: double(b), symmetric=True),
-        "custom_root": lambda x: HOLDERS["custom_root"](double, x),
+        "custom_root": lambda x: SOLVERS["custom_root"](double, x),
     }[name]
     grad, taps = jaxtap.grad_with_taps(lambda x: solve(tap(x, "before")).sum())(X)
     assert_close((grad, taps.adjoints["before"]), (np.full(X.shape, 2),) * 2)
@@ -306,3 +320,16 @@ def test_jax_has_no_hijax_primitive_with_a_body_that_nobody_has_looked_at():
     found = set(hijax_primitives_with_a_body())
     assert found >= {"RematTraced", "CustomVJPTraced"}
     assert found <= HIJAX_REWRITTEN | HIJAX_REPORTED, "Describe each new one in constructs.py, or check its report."
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, jax.hessian])
+def test_equations_that_repeat_keep_their_own_parameters_and_leave_no_call(derivative):
+    def chain(x):
+        for shift, power, scale in [(1, 2, 0.5), (1, 2, 0.25), (2, 3, 0.5), (1, 3, -0.25), (2, 2, 0.5)]:
+            rolled = jax.lax.concatenate([jax.lax.slice(x, (shift,), (3,)), jax.lax.slice(x, (0,), (shift,))], 0)
+            x = jaxtap.tap(jax.lax.sin(jax.lax.add(x, jax.lax.mul(jax.lax.integer_pow(rolled, power), scale))), "x")
+        return jax.lax.reduce_sum(x, (0,))
+
+    tapped = jaxtap.transform(derivative(chain), capture="intermediates")
+    np.testing.assert_allclose(tapped(ONE_THREE_TWO)[0], derivative(chain)(ONE_THREE_TWO), rtol=1e-5)
+    assert "name=<lambda>" not in str(jax.make_jaxpr(tapped)(ONE_THREE_TWO))

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from models import MLP, Mlp, Pair, W, X, assert_close, dense, layer, scoped
+from models import MLP, ONE_THREE_TWO, Mlp, W, X, assert_close, dense, layer, scoped
+from nnx_models import Pair
 
 import jaxtap
 from jaxtap import tap
@@ -130,7 +131,6 @@ def test_a_scope_around_a_jitted_call_or_a_loop_holds_only_what_is_used():
 @pytest.mark.parametrize("body", [lambda x: x, lambda x: (x * 2, x)[1]], ids=["empty", "unused"])
 def test_a_scope_that_yields_nothing_does_not_hold_a_neighbours_value(body):
     found = values(lambda x: tap(scoped("idle", body)(x + 1) + 1, "end"), jnp.float32(1))
-    assert found.pop("idle", ()) in ((), None)
     assert found == {"end": 3}
 
 
@@ -259,18 +259,14 @@ def test_listing_sites_runs_nothing():
     assert ran == []
 
 
-def test_a_tag_that_is_evaluated_at_compile_time_is_captured_or_reported(recwarn):
+def test_a_tag_that_is_evaluated_at_compile_time_is_captured():
     def fn(x):
         with jax.ensure_compile_time_eval():
             table = tap(jnp.arange(3.0), "table")
         return tap(x * table, "y")
 
     _, taps = jaxtap.transform(fn)(X)
-    if "table" in taps.intermediates:
-        assert taps.intermediates["table"].tolist() == [0, 1, 2]
-    else:
-        assert "intermediates" in taps.skipped["table"]
-        assert "table" in str(recwarn.pop(jaxtap.JaxtapWarning).message)
+    assert taps.intermediates["table"].tolist() == [0, 1, 2]
 
 
 @pytest.mark.parametrize("base", [nn.Module, nnx.Module], ids=["linen", "nnx"])
@@ -293,3 +289,18 @@ def test_arrays_in_an_object_that_is_no_pytree_are_reported():
         y, taps = jaxtap.transform(lambda x: tap(Head()(x).mean, "y"))(X)
     assert_close(y, 2 * X)
     assert "SimpleNamespace" in taps.skipped["Head"]["intermediates"]
+
+
+def test_a_key_with_a_dot_is_one_component():
+    class Net(nnx.Module):
+        def __init__(self):
+            self.by_rate = nnx.Dict({"0.1": nnx.Sequential(nnx.Linear(3, 1, rngs=nnx.Rngs(0)))})
+
+        def __call__(self, x):
+            return self.by_rate["0.1"](x)
+
+    assert [site.path for site in jaxtap.sites(Net())(ONE_THREE_TWO)] == [
+        "Net/by_rate/0.1/layers/0",
+        "Net/by_rate/0.1",
+        "Net",
+    ]
