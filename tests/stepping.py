@@ -3,6 +3,8 @@
 It reads JAX's parameters itself, so that it shares no mistake with jaxtap.
 """
 
+import functools
+
 import jax
 import numpy as np
 from jax.extend.core import Literal
@@ -56,5 +58,16 @@ def apply(eqn, args):
             )
             carry, rows[i] = results[:carried], results[carried:]
         return [*carry, *map(np.stack, zip(*rows, strict=True))]
-    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(params))
-    return results if eqn.primitive.multiple_results else [results]
+    if name == "shard_map":  # Its shards may exchange values, so it is compiled whole.
+        return jax.device_get(compiled(eqn)(*args))
+    return bind(eqn, *args)
+
+
+def bind(eqn, *args):
+    results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+@functools.lru_cache(maxsize=16)  # A loop meets an equation at each step.
+def compiled(eqn):
+    return jax.jit(functools.partial(bind, eqn))
