@@ -8,9 +8,10 @@ import jax.ad_checkpoint
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flags import upgraded_jax
 from flax import nnx
 from jax.experimental import hijax
-from models import W, X, assert_close, energy, layer, upgraded_jax
+from models import W, X, assert_close, energy, layer
 
 import jaxtap
 from jaxtap import tap

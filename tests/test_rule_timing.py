@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flags import upgraded_jax
 from flax import nnx
 from jax import lax
-from models import assert_close, upgraded_jax
+from models import assert_close
 
 import jaxtap
 

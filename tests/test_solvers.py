@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import lineax
 import numpy as np
 import pytest
+from flags import upgraded_jax
 from jax import lax
 from jax.scipy.sparse.linalg import bicgstab, cg, gmres
-from models import ONE_THREE_TWO, assert_close, equations, upgraded_jax
+from models import ONE_THREE_TWO, assert_close, equations
 
 import jaxtap
 from jaxtap import tap
