@@ -469,3 +469,18 @@ def test_the_ops_within_a_function_of_jax_stay_hidden_below_its_own_vmap():
     fn = lambda x: jnp.linalg.solve(jnp.stack([W, W]), x[..., None])
     assert [site.path for site in jaxtap.sites(fn, where="@*")(X)][-1:] == ["@solve"]
     assert not [site.path for site in jaxtap.sites(fn, where="@*")(X) if "lu" in site.path.split("@")[-1][:2]]
+
+
+def test_nested_wrappers_see_each_call_once():
+    def double(x):
+        return 2 * x
+
+    inner = jaxtap.transform(jax.vmap(lambda x: double(x)), where="double()")
+    (_, inner_taps), outer_taps = jaxtap.transform(inner, where="double()")(np.float32([1, 2]))
+    for taps in (inner_taps, outer_taps):
+        assert {path: value.tolist() for path, value in taps.intermediates.items()} == {"double()": [2, 4]}
+
+
+def test_a_numpy_batch_may_meet_a_custom_function_under_vmap():
+    rectify = jax.vmap(lambda x: jaxtap.tap(jax.nn.relu(x), "y"))
+    assert jaxtap.transform(rectify)(np.float32([-1, 2]))[1].intermediates["y"].tolist() == [0, 2]

@@ -1,8 +1,10 @@
 """The user's code goes on with its own objects: nothing that a site takes or returns is built again."""
 
 import collections
+import contextlib
 import dataclasses
 import sys
+import warnings
 
 import flax.linen as nn
 import jax
@@ -162,7 +164,11 @@ def test_inputs_in_a_dict_have_adjoints_and_the_dict_is_the_callers(gradient, ar
 
 @gradients
 def test_an_input_that_comes_back_in_its_dict_has_no_adjoint(gradient):
-    loss = lambda x: sum(module(lambda parts: {"a": parts["a"], "b": 2 * parts["b"]})({"a": 3 * x, "b": x}).values())[0]
+    def double_b(parts):
+        parts["b"] *= 2
+        return parts
+
+    loss = lambda x: sum(module(double_b)({"a": 3 * x, "b": x}).values())[0]
     _, taps = gradient(loss, capture=EVERYTHING)(X)
     assert_close(taps.input_adjoints["m"], {"a": None, "b": np.array([2.0, 0, 0])})
     assert "[0]" in taps.skipped["m"]["input_adjoints"]
@@ -265,3 +271,119 @@ def test_a_recursion_limit_that_the_function_sets_stays():
         sys.setrecursionlimit(before)
     jaxtap.transform(lambda x: x)(X)
     assert sys.getrecursionlimit() == before
+
+
+def input_adjoint(loss, *args, where="m"):
+    taps = jaxtap.grad_with_taps(loss, where=where, capture="input_adjoints")(*args)[1]
+    assert not taps.skipped
+    return taps.input_adjoints[where]
+
+
+def test_an_input_in_a_list_is_told_from_the_same_array_in_a_closure():
+    loss = lambda x: module(lambda batch: 2 * batch[0] + 10 * x)([x]).sum()
+    assert_close(input_adjoint(loss, X), [jnp.full(3, 2.0)])
+    assert jaxtap.patch(loss, inputs={"m": lambda batch: [0 * batch[0]]})(X) == 10 * X.sum()
+
+
+@pytest.mark.parametrize("site", ["m", "down()"])
+def test_an_input_in_a_dict_that_a_call_keeps_counts_its_later_uses(site):
+    def down(batch, skips):
+        skips.append(batch["x"])
+        return 2 * batch["x"]
+
+    def loss(x):
+        skips = []
+        return ((module(down) if site == "m" else down)({"x": x}, skips) + 10 * skips[0]).sum()
+
+    assert_close(input_adjoint(loss, X, where=site), {"x": jnp.full(3, 12.0)})
+
+
+@pytest.mark.parametrize("array", [jnp.asarray, np.asarray])
+def test_an_input_in_a_dict_may_be_closed_over_by_a_jit(array):
+    loss = lambda w, batch: module(lambda batch: jax.jit(lambda w: w * batch["x"])(w))(batch).sum()
+    assert_close(input_adjoint(loss, 3 * X, {"x": array(X)}), {"x": 3 * X})
+    assert jaxtap.patch(loss, inputs={"m": lambda batch: {"x": 0 * batch["x"]}})(X, {"x": array(X)}) == 0
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_list_of_inputs_gets_its_own_arrays_back(raises):
+    first, second = X + 1, X + 2
+    queue = [first, second]
+
+    def take(queue):
+        taken = queue.pop(0)
+        if raises:
+            raise KeyError("empty")
+        return taken * queue[0]
+
+    with pytest.raises(KeyError) if raises else contextlib.nullcontext():
+        input_adjoint(lambda w: w * module(take)(queue).sum(), 1.0)
+    assert len(queue) == 1
+    assert queue[0] is second
+
+
+@pytest.mark.parametrize("site", ["module", "scope"])
+def test_an_input_that_a_jit_keeps_as_a_constant_has_no_partial_adjoint(site):
+    batch = collections.OrderedDict(x=X)
+
+    def loss(w):
+        twice = lambda batch: jax.jit(lambda w: w * batch["x"])(w) + batch["x"]
+        return (module(twice) if site == "module" else jax.named_scope("m")(twice))(batch).sum()
+
+    with pytest.warns(jaxtap.JaxtapWarning, match="'m'"):
+        taps = jaxtap.grad_with_taps(loss, capture=["adjoints", "input_adjoints"])(X)[1]
+    assert "input_adjoints" in taps.skipped["m"]
+    assert not taps.input_adjoints
+
+
+@gradients
+@bodies
+def test_an_unbatched_value_may_leave_a_vmap_by_a_side_effect(gradient, around):
+    def loss(w):
+        cache = {}
+
+        def example(x):
+            with jax.named_scope("outer"), jax.named_scope("table"):
+                cache["table"] = jnp.sin(w)
+            return x * cache["table"]
+
+        return jax.vmap(example)(X).sum() + 10 * cache["table"].sum()
+
+    adjoints = gradient(around(loss))(X)[1].adjoints
+    assert_close(dict(adjoints), dict.fromkeys(["outer/table", "outer"], jnp.full(3, X.sum() + 10)))
+    assert jaxtap.patch(around(loss), intermediates={"table": jnp.zeros_like})(X) == 0
+
+
+@pytest.mark.parametrize("outer", [jax.grad, jax.vmap])
+@pytest.mark.parametrize("inner", [jax.grad, lambda f: lambda x: jax.vmap(f)(x[None])[0]])
+def test_a_scope_may_end_just_before_a_transformation_within_another(outer, inner):
+    def f(x):
+        with jax.named_scope("a"):
+            y = jnp.sin(x)
+        with jax.named_scope("b"):
+            return inner(module(jnp.cos))(y)
+
+    x = X if outer is jax.vmap else X[0]
+    taps = jaxtap.transform(outer(f), capture="intermediates")(x)[1]
+    assert list(taps.intermediates) == ["a", "b/m", "b"]
+    assert_close(taps.intermediates["a"], jnp.sin(x))
+
+
+@gradients
+def test_a_function_may_catch_an_error_from_a_vmap(gradient):
+    def fast(x):
+        with jax.named_scope("tried"):
+            y = jnp.sin(x)
+        with jax.named_scope("failed"):
+            raise NotImplementedError(2 * y)
+
+    def loss(x):
+        try:
+            return jax.vmap(fast)(x).sum()
+        except NotImplementedError:
+            return tap(jnp.cos(x), "slow").sum()
+
+    with warnings.catch_warnings(action="ignore", category=jaxtap.JaxtapWarning):  # Nothing uses what was tried.
+        (value, grad), taps = gradient(loss, capture=EVERYTHING)(X)
+    assert_close((value, grad), jax.value_and_grad(loss)(X))
+    assert_close(taps.adjoints["slow"], jnp.ones(3))

@@ -327,3 +327,16 @@ def test_a_shard_map_that_no_step_of_a_scan_changes_has_an_adjoint_for_each(grad
     grad, taps = gradient(loss, where="w")(w)
     assert_close((grad, taps.adjoints["w"]), (2 * xs.sum(0), xs[..., None]))
     assert_close(taps.intermediates["w"], np.broadcast_to(2 * w[:, None], (3, 4, 1)))
+
+
+def test_a_while_loop_whose_bound_differs_between_shards_under_a_gradient():
+    def on_shard(x):
+        steps = jnp.where(x[0] > 0.3, 2, 0)
+        _, y = jax.lax.while_loop(lambda c: c[0] < steps, lambda c: (c[0] + 1, jnp.sin(c[1])), (0, x))
+        return x * jax.lax.stop_gradient(y)
+
+    mesh, x = jax.sharding.Mesh(jax.devices()[:2], ["s"]), jnp.array([0.6, 0.2])
+    gradient = jax.grad(lambda x: jax.shard_map(on_shard, mesh=mesh, in_specs=P("s"), out_specs=P("s"))(x).sum())
+    found, taps = jax.jit(jaxtap.transform(gradient, max_steps=3))(x)
+    assert_close(found, jnp.array([jnp.sin(jnp.sin(0.6)), 0.2]))
+    assert taps.trip_counts["while"].tolist() == [2, 0]

@@ -357,3 +357,19 @@ def test_haiku_within_its_own_transformations(capture, around):
     params, loss = model.init(jax.random.key(0), X), lambda params: energy(model.apply(params, X))
     assert_close(capture(loss, params).weight_adjoints["linear"], jax.grad(loss)(params)["linear"])
     assert not jax.grad(jaxtap.patch(loss, backward={"linear": without_weight_adjoints}))(params)["linear"]["w"].any()
+
+
+class Prior(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        mean, scale = (self.param(name, nn.initializers.ones, (3,)) for name in ("mean", "scale"))
+        return {"mean": mean, "sample": scale * x}
+
+
+@ways
+def test_a_weight_that_is_returned_in_a_dict_never_gets_a_false_zero(capture):
+    variables = Prior().init(jax.random.key(0), X)
+    loss = lambda variables: sum(map(energy, Prior().apply(variables, X).values()))
+    taps = capture(loss, variables)
+    assert_close(taps.weight_adjoints["Prior"], {"mean": None, "scale": jax.grad(loss)(variables)["params"]["scale"]})
+    assert "returned in a list or dict" in taps.skipped["Prior"]["weight_adjoints"]

@@ -18,14 +18,15 @@ import os
 import sysconfig
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.core import Tracer
 
-from jaxtap._frontends.frames import ArgumentKey, arguments, pass_instead, profiling
+from jaxtap._frontends.frames import arguments, pass_instead, profiling
+from jaxtap._frontends.lending import lending
 from jaxtap._frontends.values import holds_arrays, is_stateful, request, request_inputs, with_aliases
 from jaxtap._jax import compat, origins
 from jaxtap._jax.sources import directories
@@ -73,8 +74,8 @@ def _own_code(fn: Any) -> CodeType | None:
     return getattr(fn, "__code__", None)
 
 
-def _aliased(call: Call, arguments: dict[ArgumentKey, Any], needs: Needs) -> dict[ArgumentKey, Any]:
-    """Gives arrays variables of their own, also within tuples, wherever the function could not tell."""
+def _aliaser(call: Call, needs: Needs) -> Callable[[Any], Any]:
+    """A function that gives arrays variables of their own, also within tuples, wherever the function could not tell."""
     aliases: dict[int, Any] = {}
 
     def can_alias(value: Any) -> bool:
@@ -93,7 +94,7 @@ def _aliased(call: Call, arguments: dict[ArgumentKey, Any], needs: Needs) -> dic
             aliases[id(value)] = marks.lone_gate(call, value, "alias")
         return aliases[id(value)]
 
-    return {key: with_aliases(value, alias_of) for key, value in arguments.items()}
+    return lambda value: with_aliases(value, alias_of)
 
 
 def _is_matched(code: CodeType, file: str, patterns: frozenset[str]) -> bool:
@@ -101,9 +102,16 @@ def _is_matched(code: CodeType, file: str, patterns: frozenset[str]) -> bool:
     return _can_be_site(code) and any(fnmatch.fnmatchcase(code.co_name, pattern) for pattern in patterns)
 
 
+class _Running(NamedTuple):
+    frame: FrameType
+    calls: list[Call]
+    scopes: contextlib.ExitStack
+    lent_inputs: contextlib.ExitStack
+
+
 class _CallListener:
     def __init__(self) -> None:
-        self._running: list[tuple[FrameType, list[Call], contextlib.ExitStack]] = []
+        self._running: list[_Running] = []
         self._begun: set[Call] = set()  # The modules' calls whose own method has been seen to start.
         self._is_library, self._is_matched = functools.cache(_is_library), functools.cache(_is_matched)
 
@@ -115,12 +123,12 @@ class _CallListener:
             self._finish(result)
 
     def is_following(self, frame: FrameType) -> bool:
-        return bool(self._running) and self._running[-1][0] is frame
+        return bool(self._running) and self._running[-1].frame is frame
 
     def abandon(self) -> None:
         """Closes the scopes of calls whose return was never seen."""
         while self._running:
-            self._running.pop()[2].close()
+            self._running.pop().scopes.close()
 
     def _calls(self, frame: FrameType) -> list[Call]:
         """The sites that a starting function is. `jax.nn.softmax` may be an op as well, with no equation of its own."""
@@ -152,12 +160,16 @@ class _CallListener:
 
     def _start(self, frame: FrameType, calls: list[Call]) -> None:
         needs, stack = session.begin_marking()[-1].needs, contextlib.ExitStack()
-        self._running.append((frame, calls, stack))
+        lent_inputs = stack.enter_context(contextlib.ExitStack())
+        self._running.append(_Running(frame, calls, stack, lent_inputs))
         passed = arguments(frame)
         for call in calls:
             stack.enter_context(call.scope())
             if session.wants_gates():
-                passed = _aliased(call, passed, needs)
+                aliased = _aliaser(call, needs)
+                if needs.inputs:
+                    lent_inputs.enter_context(lending(passed.values(), aliased))
+                passed = {key: aliased(value) for key, value in passed.items()}
                 pass_instead(frame, passed)
             if needs.inputs:
                 request_inputs(call, passed)
@@ -165,7 +177,8 @@ class _CallListener:
             stack.enter_context(session.running_user_code(calls[0].name.removesuffix("()").lstrip("_")))
 
     def _finish(self, result: Any) -> None:
-        _, calls, stack = self._running.pop()
+        _, calls, stack, lent_inputs = self._running.pop()
+        lent_inputs.close()
         # A function such as `get_config` computes nothing, and is no site. Nor is one that raised.
         is_named = calls[-1].name.removesuffix("()") in session.sessions()[-1].needs.calls
         is_site = holds_arrays(result) or (is_named and hides_tracers(result) and not is_stateful(result))

@@ -11,7 +11,7 @@ from typing import Any
 from jax.extend import source_info_util
 
 from jaxtap._errors import explain
-from jaxtap._frontends.values import arrays_in, holds_arrays, mark_inputs, mark_result, request
+from jaxtap._frontends.values import arrays_in, holds_arrays, mark_result, marking_inputs, request
 from jaxtap._marking.labels import Address, Call, Label, relative, with_method
 from jaxtap._marking.session import Methods, Needs, Session, begin_marking
 from jaxtap._marking.weights import Opening
@@ -86,6 +86,13 @@ def _in_signature_order(method: Callable[..., Any], args: Sequence[Any], kwargs:
         order = []
     names = sorted(kwargs, key=lambda name: order.index(name) if name in order else len(order))
     return dict(enumerate(args)) | {name: kwargs[name] for name in names}
+
+
+def _run_with_inputs(
+    call: Call, method: Callable[..., Any], run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    with marking_inputs(call, _in_signature_order(method, args, kwargs)) as passed:
+        return run(*(passed[index] for index in range(len(args))), **{name: passed[name] for name in kwargs})
 
 
 @contextlib.contextmanager
@@ -172,11 +179,8 @@ def observe(
             _open_weights(front_end, call, weights, (args, kwargs), needs)
         if needs.variables:
             request(call, "variables", front_end.variables(module))
-        if needs.inputs:
-            passed = mark_inputs(call, _in_signature_order(method, args, kwargs))
-            args, kwargs = [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
         try:
-            result = run(*args, **kwargs)
+            result = _run_with_inputs(call, method, run, args, kwargs) if needs.inputs else run(*args, **kwargs)
         except Exception as error:
             _name_in_error(error, sessions[-1])
             raise

@@ -6,14 +6,16 @@ or an edit it is first replaced by an *alias*: a second object for the same arra
 """
 
 import collections
+import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.core import ShapedArray, Tracer
 
+from jaxtap._frontends.lending import lending
 from jaxtap._jax import compat, traces
 from jaxtap._marking import marks, session, skip_reasons
 from jaxtap._marking.labels import Call
@@ -138,15 +140,17 @@ def mark_tag(value: Any, name: str) -> Any:
         return mark_result(call, value)
 
 
-def mark_inputs(call: Call, given: Mapping[Any, Any]) -> dict[Any, Any]:
-    """Marks the arguments that hold arrays, which come in signature order. Gives those to pass in their place."""
+@contextlib.contextmanager
+def marking_inputs(call: Call, given: Mapping[Any, Any]) -> Iterator[dict[Any, Any]]:
+    """Marks the arguments that hold arrays, which come in signature order. Yields those to pass in their place."""
 
     def alias_of(leaf: Any) -> Any:
         return marks.lone_gate(call, leaf, "alias") if can_alias(call, leaf) else leaf
 
-    passed = {key: with_aliases(value, alias_of) for key, value in given.items()}
-    request_inputs(call, passed)
-    return passed
+    with lending(given.values(), lambda item: with_aliases(item, alias_of)):
+        passed = {key: with_aliases(value, alias_of) for key, value in given.items()}
+        request_inputs(call, passed)
+        yield passed
 
 
 def request_inputs(call: Call, arguments: Mapping[Any, Any]) -> None:

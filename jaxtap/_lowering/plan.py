@@ -283,7 +283,7 @@ def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) ->
         elif set(inexact) & set(value.mark.gated) and not value.eqn_context.in_while:
             plan.items.append(Item(node, attribute, (LeafLayout.of_zero_adjoint(value),), deferred=True))
         return
-    if inexact and borrowed == inexact:
+    if inexact and borrowed == inexact and slot != "weights":
         plan.skipped[node][attribute] = skip_reasons.borrowed(borrowed, slot)
         return
     layouts = _find_adjoint(plan, node, slot, probing, has_adjoint=bool(inexact))

@@ -41,6 +41,7 @@ class ArrayRef(weakref.ref[Value]):
 class _Entry(NamedTuple):
     array: ArrayRef
     computed_at: int  # For an alias, that is earlier than the entry itself.
+    source: int  # The identity of the array that it is an alias of, or else its own.
 
 
 class Ledger:
@@ -51,6 +52,7 @@ class Ledger:
         self._times: dict[int, int] = {}
         self._substitutes: dict[int, Substitute] = {}
         self._by_primal: dict[int, ArrayRef] = {}
+        self._successors: dict[int, Substitute] = {}  # By the identity of the value.
 
     @property
     def now(self) -> int:
@@ -58,18 +60,18 @@ class Ledger:
 
     def note_made(self, array: Value) -> None:
         if self.made_at(array) == NOT_MADE and compat.is_computed(array):
-            self._add(array, computed_at=self.now)
+            self._add(array, self.now, source=array)
 
     def note_alias(self, alias: Value, array: Value) -> None:
         """An alias is a second object for an array. Reading it counts as reading the array."""
         if isinstance(alias, Tracer) and alias is not array:
-            self._add(alias, self.computed_at(array))
+            self._add(alias, self.computed_at(array), source=array)
             if known := self._substitutes.get(id(array)):
                 self._substitutes[id(alias)] = Substitute(alias, alias, known.leaves)
 
-    def _add(self, array: Value, computed_at: int) -> None:
+    def _add(self, array: Value, computed_at: int, source: Value) -> None:
         self._times[id(array)] = self.now
-        self._entries.append(_Entry(ArrayRef(array), computed_at))
+        self._entries.append(_Entry(ArrayRef(array), computed_at, id(source)))
         self.note_primal(array)
 
     def note_primal(self, array: Value) -> None:
@@ -91,6 +93,10 @@ class Ledger:
     def computed_at(self, array: Value) -> int:
         time = self.made_at(array)
         return NOT_MADE if time == NOT_MADE else self._entries[time].computed_at
+
+    def source_of(self, array: Value) -> int:
+        """The identity of the array that one which was made here is an alias of, or else its own."""
+        return self._entries[self.made_at(array)].source
 
     def computed_since(self, time: int) -> Iterator[Value]:
         """Those of the arrays that Python can still reach, in order."""
@@ -118,6 +124,12 @@ class Ledger:
         before = self._substitutes.get(id(array)) or Substitute(array, array)
         self._substitutes[id(array)] = Substitute(array, value, (*before.leaves, *leaves))
         return before
+
+    def succeed(self, array: Value, value: Value) -> None:
+        """Makes `value` stand in for `array`, or for the array that `array` has succeeded."""
+        original = self._successors.get(id(array), Substitute(array, array)).original
+        self._successors[id(value)] = Substitute(original, value)
+        self.substitute(original, value)
 
     def restore(self, before: Substitute) -> None:
         self._substitutes[id(before.original)] = before

@@ -16,7 +16,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from jax.core import Tracer
@@ -31,8 +31,8 @@ from jaxtap._marking import marks, session, skip_reasons
 from jaxtap._marking.eqn_contexts import EqnContext, Scope
 from jaxtap._marking.labels import Call, Label
 from jaxtap._marking.ledger import NOT_MADE, Ledger
-from jaxtap._marking.marks import Draft, MarkParams
-from jaxtap._marking.regions import PlainScope, Region, ScopeLeaves
+from jaxtap._marking.marks import MarkParams
+from jaxtap._marking.regions import LentInputs, PlainScope, Region, ScopeLeaves
 from jaxtap._marking.weights import ModuleWeights, Tape
 from jaxtap._marking.work import MarkingTask
 from jaxtap._marking.writing import MarkWriter
@@ -71,7 +71,7 @@ class Marker:
         self._regions: list[Region] = []
         self._scopes: list[PlainScope] = []  # Those among the regions.
         self._weights: dict[Region, ModuleWeights] = {}
-        self._lent_inputs: dict[Region, _LentInputs] = {}
+        self._lent_inputs: dict[Region, LentInputs] = {}
         self._ended: list[tuple[Scope, ScopeLeaves]] = []
         self._tape = Tape()
         self.keeps_tape = task.needs.weights or task.needs.variables
@@ -80,9 +80,10 @@ class Marker:
     def at(self, operation: Operation) -> Iterator[None]:
         """Goes around each primitive. Ends the regions that are over, and begins the new ones."""
         with session.interpreting():
-            self._follow(operation)
+            stack = self._whole_stack()
             _binding.markers.append(self)
             try:
+                self._follow(operation, stack)
                 with source_info_util.user_context(operation.source_info.traceback, name_stack=self._stack):
                     yield
             finally:
@@ -92,21 +93,21 @@ class Marker:
         """Ends all regions, and gives what stands in for the function's results."""
         with session.interpreting(), traces.under(self.trace):
             self._end_regions(0)
-        results = list(map(self.ledger.read, results))
-        for _, leaves in self._ended:
-            leaves.complete(is_result=True)
-        return results
+        return list(map(self.ledger.read, results))
 
     def release(self) -> None:
-        """A custom rule may keep the marker, which must then keep no tracer."""
+        """Completes the drafts, also after an error. A custom rule may keep the marker, so it lets go of tracers."""
+        for scope in self._scopes:
+            scope.drop()
+        for _, leaves in self._ended:
+            leaves.complete(is_result=True)
         self.ledger, self.writer, self._tape = Ledger(), MarkWriter(Ambient(), None), Tape()
         self._regions, self._scopes, self._weights, self._lent_inputs = [], [], {}, {}
         self.trace = None
 
     # Regions.
 
-    def _follow(self, operation: Operation) -> None:
-        stack = self._whole_stack()
+    def _follow(self, operation: Operation, stack: tuple[Any, ...]) -> None:
         is_unchanged = self._seen_stack is not None and compat.is_same_stack(stack, self._seen_stack)
         own = stack[len(self._prefix) :]
         if not is_unchanged:
@@ -217,9 +218,8 @@ class Marker:
         if construct.kind is Kind.SCAN and self.eqn_context.passes and not self.eqn_context.marked:
             self._disown_hoisted(construct)
         operands = list(map(self.read, args))
-        for weights in self._weights.values():
-            if construct.bodies and weights.has_concrete_weights:
-                weights.note_out_of_reach(constants_in(construct))
+        if construct.bodies and (self._weights or self.task.needs.inputs):
+            self._note_out_of_reach(set(map(id, constants_in(construct))))
         results = list(self._evaluated(evaluate, operands))
         # A primitive that does nothing returns its operand, and the user must get back their own object.
         originals = dict(zip(map(id, operands), args, strict=True))
@@ -236,6 +236,11 @@ class Marker:
             can_repeat = is_plain and (construct.kind is Kind.PLAIN or construct.is_jax_function)
             self._note_step(args, results, (lambda *operands: evaluate(list(operands))) if can_repeat else None)
         return results
+
+    def _note_out_of_reach(self, constants: Collection[int]) -> None:
+        """A `jit` keeps a concrete array that it closes over to itself, so no substitute reaches that use."""
+        for lender in (*self._weights.values(), *self._lent_inputs.values(), *self._scopes):
+            lender.note_out_of_reach(constants)
 
     def _evaluated(self, evaluate: Evaluate, operands: list[Value]) -> Sequence[Value]:
         try:
@@ -275,7 +280,11 @@ class Marker:
         if operation.primitive is marks.record_p:
             is_optional = mark.slot != "intermediates" or mark.call.kind in ("call", "op") or mark.draft is not None
             return bind(list(map(self._peek if is_optional else self.read, args)))
-        return self.compute(operation, _GATE, args, bind, is_plain=False)
+        results = self.compute(operation, _GATE, args, bind, is_plain=False)
+        if self.eqn_context.passes == self.outer.passes:  # A backward pass must read what the site computed.
+            for index in mark.unbatched_results():
+                self.ledger.succeed(args[index], results[index])
+        return results
 
     def _alias(self, mark: MarkParams, array: Value) -> Value:
         for weights in self._weights.values():
@@ -321,9 +330,7 @@ class Marker:
             for weights in self._weights.values():
                 weights.note_read(array, self.read)
         mark = _with_gates(mark, _single(mark, arrays))
-        lent = _LentInputs(
-            mark, {id(arrays[index]): index for index in mark.gated if not region.has_made(arrays[index])}
-        )
+        lent = LentInputs(region, mark, arrays)
         self._lent_inputs[region] = lent
         marked = self.writer.insert(mark.replace(draft=lent.draft), list(map(self._peek, arrays)))
         for index in mark.gated:
@@ -334,8 +341,9 @@ class Marker:
 
     def _grant_results(self, region: Region, mark: MarkParams, arrays: Sequence[Value]) -> None:
         """A gate changes an array for all later readers. That is right only if the call has made the array."""
-        if lent := self._lent_inputs.get(region):
-            lent.note_returned(arrays)
+        for lender in (self._lent_inputs.get(region), self._weights.get(region)):
+            if lender is not None:
+                lender.note_returned(set(map(id, arrays)))
         mark = _with_gates(mark, [index for index in _single(mark, arrays) if region.has_made(arrays[index])])
         read = self._peek if mark.call.kind in ("call", "op") else self.read
         marked = self.writer.insert(mark, list(map(read, arrays)))
@@ -360,18 +368,3 @@ def _with_gates(mark: MarkParams, gated: Sequence[int]) -> MarkParams:
     constants = dict(mark.constants)
     borrowed = tuple(index for index in mark.present if index not in gated and index not in constants)
     return mark.replace(phase="value", gated=tuple(gated), borrowed=borrowed)
-
-
-class _LentInputs:
-    """The inputs that have a substitute only during their call. If it returns one, later readers bypass the gate."""
-
-    def __init__(self, mark: MarkParams, indices: dict[int, int]) -> None:
-        self._mark, self._indices = mark, indices
-        self.draft = Draft() if indices else None
-        self.note_returned([])
-
-    def note_returned(self, arrays: Sequence[Value]) -> None:
-        if self.draft is not None:
-            returned = {self._indices[id(array)] for array in arrays if id(array) in self._indices}
-            borrowed = tuple(sorted(returned.union(self._mark.borrowed)))
-            self.draft.complete({index: index for index in self._mark.present}, ungated=returned, borrowed=borrowed)

@@ -107,6 +107,12 @@ class MarkParams:
         batch_dims = self.batch_dims[: len(self.present)]
         return tuple(union(len(self.sizes), [batched_by(each), self.guards_batched()]) for each in batch_dims)
 
+    def unbatched_results(self) -> list[int]:
+        """For a site's value within a `vmap`: the operands that it does not batch, which may leave by a side effect."""
+        is_result = self.slot == "intermediates" and self.phase == "value" and self.sizes
+        batch_dims = self.batch_dims[: len(self.present)] if is_result else ()
+        return [index for index, each in enumerate(batch_dims) if not any(batched_by(each))]
+
     def replace(self, **changes: Any) -> MarkParams:
         return dataclasses.replace(self, **changes)
 

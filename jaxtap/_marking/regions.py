@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -41,6 +41,31 @@ class Region:
     def close(self) -> None:
         while self._undo:
             self.ledger.restore(self._undo.pop())
+
+
+class LentInputs:
+    """The inputs of a running call. An input with a use that bypasses its gate ends up without one."""
+
+    def __init__(self, region: Region, mark: MarkParams, arrays: Sequence[Value]) -> None:
+        self._mark = mark
+        aliases = [index for index in mark.gated if region.has_made(arrays[index])]
+        self._lent = {index: id(arrays[index]) for index in mark.gated if index not in aliases}
+        self._sources = {index: region.ledger.source_of(arrays[index]) for index in aliases}
+        self._bypassed: set[int] = set()
+        self.draft = Draft()
+        self._bypass({}, ())
+
+    def note_out_of_reach(self, constants: Collection[int]) -> None:
+        self._bypass(self._lent, constants)
+
+    def note_returned(self, results: Collection[int]) -> None:
+        """Later code reads the caller's own array there, also if an alias had taken its place during the call."""
+        self._bypass(self._lent | self._sources, results)
+
+    def _bypass(self, identities: dict[int, int], found: Collection[int]) -> None:
+        self._bypassed.update(index for index, identity in identities.items() if identity in found)
+        borrowed = tuple(sorted(self._bypassed.union(self._mark.borrowed)))
+        self.draft.complete({index: index for index in self._mark.present}, ungated=self._bypassed, borrowed=borrowed)
 
 
 @dataclasses.dataclass
@@ -84,6 +109,7 @@ class PlainScope(Region):
         self._inputs: ScopeLeaves | None = None
         self._seen: set[int] = set()
         self._gated_inputs: dict[int, Value] = {}
+        self._out_of_reach: set[int] = set()
 
     @contextlib.contextmanager
     def _marking(self) -> Iterator[None]:
@@ -120,16 +146,25 @@ class PlainScope(Region):
         else:
             self.lend(array, value)
 
+    def note_out_of_reach(self, constants: Collection[int]) -> None:
+        self._out_of_reach.update(constants)
+
+    def drop(self) -> None:
+        """For a scope that is no site after all."""
+        if self._inputs is not None:
+            self._inputs.draft.drop()
+
     def close(self) -> None:
         super().close()
         if not self.has_computed:
-            if self._inputs is not None:
-                self._inputs.draft.drop()
+            self.drop()
             return
         with self._marking():
             if self._inputs is not None:
                 mark = self._mark("inputs", self._inputs, list(self._gated_inputs))
                 self.writer.record(mark, list(self._gated_inputs.values()))
+                if self._seen & self._out_of_reach:
+                    self._inputs.problem = skip_reasons.ALSO_A_CONSTANT
                 self._inputs.complete(is_result=False)
             self._gate_results()
 

@@ -38,6 +38,9 @@ def in_opaque_body(construct: str) -> str:
 UNUSED_SCOPE = "no code outside the scope uses what it computes; name the value with jaxtap.tap"
 TOO_LARGE = "it has a Python integer too large for JAX's integers; set jax_enable_x64, or tap it as a float"
 DEPENDS_ON_TANGENTS = "it depends on tangents, which reverse mode never computes; tap the primal value alone"
+ALSO_A_CONSTANT = (
+    "a jitted function in it closes over one of its inputs, and keeps that as a constant; pass the array to it"
+)
 DERIVED_BEFORE = (
     "it uses a value that was computed from its weights before the call, and that jaxtap cannot compute again within "
     "it; give the rule to a module around it"
@@ -52,8 +55,8 @@ def borrowed(leaves: Sequence[int], slot: str) -> str:
     if slot == "weights":
         return (
             f"the uses of its leaves {list(leaves)} cannot be followed, since each is made during the call, held "
-            "twice, a ref, a constant, or used through a value that was computed from it before the call; give the "
-            "weights to a jitted function as JAX arrays, and read them within the call"
+            "twice, a ref, a constant, returned in a list or dict, or used through a value that was computed from it "
+            "before the call; give the weights to a jitted function as JAX arrays, and read them within the call"
         )
     return (
         f"its leaves {list(leaves)} are arrays that come twice or that other code holds too, so their uses cannot be "

@@ -21,7 +21,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.core import Tracer
 
 from jaxtap._jax import compat
 from jaxtap._jaxpr.interpreter import Staged, Value, stage
@@ -112,6 +111,7 @@ class ModuleWeights:
         self.region, self.own = region, {id(weight) for weight in opening.weights}
         self._gate_draft, self._record_draft, self._variables_draft = Draft(), Draft(), Draft()
         self._variable_count = 0
+        self._named: list[int] = []  # The identities of its weights, once it has returned.
         self._arrays = {id(array): array for array in opening.possible_weights if self._can_be_gated(array)}
         self._read: set[int] = set()
         self._lost: set[int] = set()  # The weights with a use that no gate covers.
@@ -162,13 +162,15 @@ class ModuleWeights:
         with hidden():
             self.region.lend(array, program())
 
-    @property
-    def has_concrete_weights(self) -> bool:
-        return not all(isinstance(array, Tracer) for array in self._arrays.values())
+    def note_out_of_reach(self, constants: Collection[int]) -> None:
+        self._lost |= self._arrays.keys() & constants
 
-    def note_out_of_reach(self, constants: Iterable[Any]) -> None:
-        """A `jit` keeps a concrete array that it closes over to itself, so no substitute reaches that use."""
-        self._lost.update(id(constant) for constant in constants if id(constant) in self._arrays)
+    def note_returned(self, results: Collection[int]) -> None:
+        """The gate does not cover the uses of a weight that the call returns without an alias."""
+        returned = {place for place, identity in enumerate(self._named) if identity in results}
+        for draft in (self._gate_draft, self._record_draft) if returned else ():
+            draft.ungated = {leaf for leaf, place in draft.places.items() if place in returned}
+            draft.changes["borrowed"] = tuple(sorted(returned.union(draft.changes.get("borrowed", ()))))
 
     def record_variables(self, mark: MarkParams, leaves: Sequence[Value]) -> None:
         self._variable_count = len(leaves)
@@ -180,7 +182,7 @@ class ModuleWeights:
 
     def record_weights(self, mark: MarkParams, weights: Sequence[Value]) -> None:
         """Marks the weights that the call has named as it returns."""
-        lost = self._lost_weights()
+        lost, self._named = self._lost_weights(), list(map(id, weights))
         counts = collections.Counter(map(id, weights))
         indices = {identity: index for index, identity in enumerate(self._arrays)}
         followed = set(indices).difference(lost)
@@ -193,7 +195,9 @@ class ModuleWeights:
             self._record_draft.complete(places, **final)
         else:  # Such a weight may not have existed as the call began.
             values = list(map(self.region.ledger.peek, weights))
-            self.region.writer.record(mark.replace(gated=tuple(gated), borrowed=borrowed, constants=()), values)
+            self._record_draft = Draft()
+            self._record_draft.complete({place: place for place in mark.present}, **final)
+            self.region.writer.record(mark.replace(gated=tuple(gated), constants=(), draft=self._record_draft), values)
 
     def _lost_weights(self) -> set[int]:
         """A value from before this trace has no steps on the tape. It may stand for any weight that is never read."""

@@ -36,6 +36,17 @@ def site_of(operation: Operation, construct: Construct, eqn_context: EqnContext,
     return Call("op", f"@{name}") if any(fnmatch.fnmatchcase(name, op) for op in needs.ops) else None
 
 
+def _bypasses_a_gate(jaxpr: compat.OpenJaxpr) -> bool:
+    """Whether a site's value has left a `vmap` by a side effect, as it was before its gate."""
+    gated: set[int] = set()
+    for eqn in jaxpr.eqns:
+        if gated and not gated.isdisjoint(map(id, eqn.invars)):
+            return True
+        if eqn.primitive is marks.gate_p:
+            gated.update(id(eqn.invars[index]) for index in eqn.params["mark"].unbatched_results())
+    return not gated.isdisjoint(map(id, jaxpr.outvars))
+
+
 @dataclasses.dataclass
 class MarkingTask:
     """What is to be marked in one function, and in all the bodies within it.
@@ -86,7 +97,7 @@ class MarkingTask:
                 return True
             if self.has_work_at(eqn, construct_of(eqn), eqn_context):
                 return True
-        return False
+        return markable and _bypasses_a_gate(jaxpr)
 
     def may_hold_marks(self, construct: Construct) -> bool:
         """Whether there are marks within a construct, or may be once a custom derivative rule runs."""
