@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -111,6 +111,15 @@ class Template:
             return []
         holes = set(self.holes)
         return [leaf for index, leaf in enumerate(self.leaves) if index not in holes]
+
+    def without(self, omitted: Collection[int]) -> Template:
+        """For a dict: the same without the entries that are one of these holes. It takes all values, as before."""
+        entries = self.present(range(len(self.holes))).items()
+        kept = {key: value for key, value in entries if not (isinstance(value, int) and value in omitted)}
+        indices, template = cut(kept, lambda leaf: isinstance(leaf, int), named=True)
+        holes, spare = dict(zip(indices, template.holes, strict=True)), len(template.leaves)
+        holes = tuple(holes.get(index, spare) for index in range(len(self.holes)))
+        return Template(template.structure, (*template.leaves, None), holes)
 
     def emptied(self) -> Template:
         """The same with `None` for every leaf that was left in, so that it holds on to nothing."""

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from devices import make_mesh
 from flax import nnx
+from jax.sharding import PartitionSpec as P
 from models import MLP, XS, Mlp, X, assert_close, checking_leaks, energy, mlp_loss, normal
 from nnx_models import Affine, Pair
 
@@ -373,3 +374,142 @@ def test_a_weight_that_is_returned_in_a_dict_never_gets_a_false_zero(capture):
     taps = capture(loss, variables)
     assert_close(taps.weight_adjoints["Prior"], {"mean": None, "scale": jax.grad(loss)(variables)["params"]["scale"]})
     assert "returned in a list or dict" in taps.skipped["Prior"]["weight_adjoints"]
+
+
+class TiedHead(nnx.Module):
+    def __init__(self, around):
+        self.embed, self.around = nnx.Embed(5, 3, rngs=nnx.Rngs(0)), around
+
+    def __call__(self, tokens):
+        return jnp.tanh(self.around(self.embed)(tokens)) @ self.embed.embedding[...].T
+
+
+@ways
+@pytest.mark.parametrize("around", [lambda f: f, lambda f: jax.vmap(lambda x: f(x))], ids=["bare", "vmap"])
+def test_a_weight_that_is_read_from_a_submodule_is_an_entry_of_the_reader(capture, around):
+    model, tokens = TiedHead(around), jnp.array([1, 4])
+    table = model.embed.embedding[...]
+    first, last = jax.grad(lambda first, last: energy(jnp.tanh(first[tokens]) @ last.T), (0, 1))(table, table)
+    taps = capture(lambda model: energy(model(tokens)), model)
+    assert_close(
+        dict(taps.weight_adjoints), {"TiedHead/embed": {"embedding": first}, "TiedHead": {"embed/embedding": last}}
+    )
+    assert_close(taps.weights["TiedHead"], {"embed/embedding": table})
+    assert not taps.skipped
+
+
+class Decay(nn.Module):
+    def setup(self):
+        self.rate = jnp.exp(self.param("log_rate", nn.initializers.normal(), (3,)))
+
+    def __call__(self, x):
+        return x * self.rate
+
+
+class TiedInSetup(nn.Module):
+    def setup(self):
+        self.embed, self.decay = nn.Embed(5, 3), Decay()
+        self.head = self.embed.embedding.T
+
+    def __call__(self, tokens):
+        return self.decay(self.embed(tokens)) @ self.head
+
+
+@ways
+def test_setup_may_read_a_submodules_weight_and_a_submodules_setup_is_no_use_of_its_parents(capture):
+    tokens = jnp.array([1, 4])
+    variables = TiedInSetup().init(jax.random.key(0), tokens)
+    table, log_rate = variables["params"]["embed"]["embedding"], variables["params"]["decay"]["log_rate"]
+    by_hand = lambda first, log_rate, last: energy(first[tokens] * jnp.exp(log_rate) @ last.T)
+    first, log_rate, last = jax.grad(by_hand, (0, 1, 2))(table, log_rate, table)
+    taps = capture(lambda variables: energy(TiedInSetup().apply(variables, tokens)), variables)
+    expected = {"/embed": {"embedding": first}, "/decay": {"log_rate": log_rate}, "": {"embed/embedding": last}}
+    assert_close(dict(taps.weight_adjoints), {f"TiedInSetup{path}": value for path, value in expected.items()})
+
+
+@ways
+def test_a_wrapper_has_the_gradient_of_the_weight_that_it_normalizes(capture):
+    model = nn.WeightNorm(nn.Dense(2))
+    variables, loss = model.init(jax.random.key(0), X), lambda variables: energy(model.apply(variables, X))
+    gradient, taps = jax.grad(loss)(variables)["params"], capture(loss, variables)
+    layer = gradient.pop("layer_instance")
+    assert_close(taps.weight_adjoints["WeightNorm"], gradient | {"layer_instance/kernel": layer["kernel"]})
+    assert_close(taps.weight_adjoints["layer_instance"], {"kernel": None, "bias": layer["bias"]})
+    assert "of that module" in taps.skipped["layer_instance"]["weight_adjoints"]
+
+
+class Adapted(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.BatchNorm(use_running_average=False, use_scale=False, use_bias=False)(x)
+        return jnp.sin(x @ self.variable("lora", "a", normal, 0, 3, 3).value)
+
+
+def adapted_loss(around=lambda model: model):
+    model = around(Adapted)(name="adapted")
+    variables = model.init(jax.random.key(0), X)
+    return (lambda lora: energy(model.apply(variables | {"lora": lora}, X, mutable="batch_stats")[0])), variables[
+        "lora"
+    ]
+
+
+@ways
+@pytest.mark.parametrize("around", [lambda model: model, nn.remat, nn.jit], ids=["bare", "remat", "jit"])
+def test_a_variable_of_any_collection_is_a_weight_if_it_is_differentiated(capture, around):
+    loss, lora = adapted_loss(around)
+    taps = capture(loss, lora)
+    assert_close(dict(taps.weights), {"adapted": lora})
+    assert_close(dict(taps.weight_adjoints), {"adapted": jax.grad(loss)(lora)})
+    assert not jaxtap.transform(loss, capture=["weights", "intermediates"])(lora)[1].weights
+
+
+@pytest.mark.parametrize("is_gradient_outside", [False, True])
+def test_a_stream_sends_the_adjoint_of_an_adapter_and_none_of_a_statistic(is_gradient_outside):
+    (loss, lora), events = adapted_loss(), []
+    stream = lambda fn: jaxtap.stream(fn, events.append, capture="weight_adjoints")
+    (jax.grad(stream(loss)) if is_gradient_outside else stream(jax.grad(loss)))(lora)
+    jax.effects_barrier()
+    found = {event.path: event.value for event in events if event.kind == "weight_adjoints"}
+    assert_close(found, {"adapted": jax.grad(loss)(lora)})
+
+
+def test_an_nnx_variable_of_any_class_is_a_weight_if_it_is_differentiated():
+    step = nnx.grad(lambda model: energy(model(X)), argnums=nnx.DiffState(0, nnx.BatchStat))
+    with pytest.warns(jaxtap.JaxtapWarning, match="frozen"):
+        gradient, taps = jaxtap.transform(step, capture=BOTH)(Mixed())
+    assert_close(taps.weight_adjoints["Mixed"]["count"], gradient["count"][...])
+
+
+@ways
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("kernel_spec", [P(), P(None, "model")], ids=["replicated", "split"])
+def test_the_rows_of_a_weight_under_shard_map_sum_to_its_gradient(capture, check_vma, kernel_spec):
+    mesh = make_mesh((2, 2), ("data", "model"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
+    apply = lambda kernel, x: nn.Dense(kernel.shape[1], False).apply({"params": {"kernel": kernel}}, x)
+    out_specs = P("data", "model") if kernel_spec != P() else P("data")
+    mapped = jax.shard_map(
+        apply, mesh=mesh, in_specs=(kernel_spec, P("data")), out_specs=out_specs, check_vma=check_vma
+    )
+    loss, kernel = lambda kernel: energy(mapped(kernel, normal(0, 4, 3))), normal(1, 3, 2)
+    rows = np.asarray(capture(loss, kernel).weight_adjoints["Dense"]["kernel"])
+    found = rows.sum(0) if kernel_spec == P() else np.concatenate(rows.reshape(2, 2, 3, 1).sum(0), axis=1)
+    assert_close(found, jax.jit(jax.grad(loss))(kernel))
+
+
+@ways
+def test_a_method_that_returns_nothing_has_the_weights_that_it_uses(capture):
+    class Penalized(Affine):
+        def penalize(self, losses):
+            losses.append(energy(self.w[...]))
+
+        def describe(self):
+            return self.w.shape
+
+    def loss(model):
+        losses = []
+        model.penalize(losses)
+        model.describe()
+        return losses[0]
+
+    taps = capture(loss, Penalized(0))
+    assert_close(dict(taps.weight_adjoints), {"Penalized.penalize": {"w": jax.grad(loss)(Penalized(0)).w[...]}})

@@ -19,7 +19,7 @@ from typing import Any
 import jax
 
 from jaxtap._checked_containers import key_name
-from jaxtap._frontends.observe import FrontEnd, observe
+from jaxtap._frontends.observe import FrontEnd, joined_keys, observe
 from jaxtap._frontends.values import is_stateful
 from jaxtap._jax import compat
 from jaxtap._jax.replacing import Replacements, Shared
@@ -185,6 +185,20 @@ class AttributeFrontEnd(FrontEnd):
         for name, value in attributes:
             for keys, leaf in jax.tree.leaves_with_path(value, lambda node: self.owns_methods(node) or is_leaf(node)):
                 yield (name, *map(key_name, keys)), leaf
+
+    def leaves_below(
+        self, module: Any, leaves_of: Callable[[Any], Iterable[tuple[tuple[Any, ...], Any]]]
+    ) -> Iterator[tuple[str, Any]]:
+        """What `leaves_of` gives for a module and for each submodule among that, with its path. Short ones first."""
+        queue: list[tuple[tuple[Any, ...], Any]] = [((), module)]
+        seen = {id(module)}
+        for path, holder in queue:
+            for keys, leaf in leaves_of(holder):
+                if not self.owns_methods(leaf):
+                    yield joined_keys((*path, *keys)), leaf
+                elif id(leaf) not in seen:
+                    seen.add(id(leaf))
+                    queue.append(((*path, *keys), leaf))
 
     def outermost(self, value: Any) -> list[Any]:
         """The same without paths, which a dict with keys that cannot be sorted does not have."""

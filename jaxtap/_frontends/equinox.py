@@ -157,9 +157,14 @@ class _Equinox(AttributeFrontEnd):
     def bound_method(self, fn: Any) -> tuple[Any, Any] | None:
         return (fn.__func__, fn.__self__) if isinstance(fn, BoundMethod) else None
 
+    def _leaves(self, module: Any) -> Iterable[tuple[tuple[Any, ...], Any]]:
+        return self.leaves_in(self.attributes(module), lambda node: isinstance(node, eqx.nn.StateIndex))
+
     def weights(self, module: Any) -> dict[str, Any]:
-        found = self.leaves_in(self.attributes(module), lambda node: isinstance(node, eqx.nn.StateIndex))
-        return nested((keys, leaf) for keys, leaf in found if eqx.is_inexact_array(leaf))
+        return nested((keys, leaf) for keys, leaf in self._leaves(module) if eqx.is_inexact_array(leaf))
+
+    def possible_weights(self, module: Any) -> dict[str, Any]:
+        return dict(self.leaves_below(module, self._leaves))
 
     def variables(self, module: Any) -> Any:
         leaves = jax.tree.leaves_with_path(module)

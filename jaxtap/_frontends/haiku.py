@@ -9,7 +9,7 @@ from haiku._src.base import current_frame
 from haiku._src.module import NameScopeModule
 
 from jaxtap._frontends.attributes import nested
-from jaxtap._frontends.observe import FrontEnd, observe, replacing_scopes
+from jaxtap._frontends.observe import FrontEnd, by_path, observe, replacing_scopes
 from jaxtap._jaxpr.constructs import Kind
 from jaxtap._marking.carries import add_wrapper
 from jaxtap._marking.labels import Address, Label
@@ -38,10 +38,10 @@ def _name_scopes() -> _NameScopes:
     return sessions()[0].state(_NameScopes)
 
 
-def _below(module: hk.Module, *, with_submodules: bool) -> dict[str, Any]:
-    """The parameters under a module's name, nested by the rest of theirs."""
+def _below(module: hk.Module, by_owner: Mapping[str, Mapping[str, Any]], *, with_submodules: bool) -> dict[str, Any]:
+    """The arrays under a module's name, nested by the rest of theirs."""
     found, depth = [], module.module_name.count("/") + 1
-    for owner, params in _params().items():
+    for owner, params in by_owner.items():
         if f"{owner}/".startswith(f"{module.module_name}/"):
             parts = owner.split("/")
             ends = [end for end in range(depth, len(parts)) if not parts[end].startswith("~")]  # Not the methods.
@@ -65,7 +65,8 @@ class _Haiku(FrontEnd):
             return result
         scopes = [_name(module)] if name == "__call__" else [name, _name(module)]
         if name in ("__init__", "__post_init__") or isinstance(getattr(type(module), name, None), property):
-            with replacing_scopes(scopes, Label(_name(module))):
+            role = "setup" if name.startswith("__") else "name"
+            with replacing_scopes(scopes, Label(_name(module), role=role)):
                 return run(*args, **kwargs)
         return observe(self, module, name, context.orig_method, run, args, kwargs, scopes)
 
@@ -76,14 +77,18 @@ class _Haiku(FrontEnd):
         return hk.running_init()
 
     def weights(self, module: hk.Module) -> dict[str, Any]:
-        return _below(module, with_submodules=False)
+        return _below(module, _params(), with_submodules=False)
 
-    def possible_weights(self, module: hk.Module) -> Any:
-        """Until it has been opened, a name scope looks like a submodule."""
-        return self.variables(module)
+    def possible_weights(self, module: hk.Module) -> dict[str, Any]:
+        return by_path(self.variables(module))
+
+    def other_variables(self, module: hk.Module) -> dict[str, Any]:
+        states = current_frame().state or {}
+        current = {owner: {name: pair.current for name, pair in pairs.items()} for owner, pairs in states.items()}
+        return by_path(_below(module, current, with_submodules=True))
 
     def variables(self, module: hk.Module) -> Any:
-        return _below(module, with_submodules=True)
+        return _below(module, _params(), with_submodules=True)
 
 
 FRONT_END = _Haiku()

@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax
 from flax.core import axes_scan, lift
 
-from jaxtap._frontends.observe import FrontEnd, observe, replacing_scopes
+from jaxtap._frontends.observe import FrontEnd, by_path, observe, replacing_scopes
 from jaxtap._jax import compat
 from jaxtap._jaxpr.constructs import Kind
 from jaxtap._marking.carries import add_wrapper
@@ -33,6 +33,10 @@ def _unboxed(value: Any) -> Any:
     """The array in a box such as `nn.Partitioned`. Its `unbox` would compute another, with a sharding constraint."""
     arrays = jax.tree.leaves(value)
     return arrays[0] if len(arrays) == 1 else value
+
+
+def _arrays_by_path(variables: Any) -> dict[str, Any]:
+    return by_path(jax.tree.map(_unboxed, variables, is_leaf=_is_box))
 
 
 def _is_probing() -> bool:
@@ -60,7 +64,7 @@ class _Linen(FrontEnd):
                 return run(*args, **kwargs)
         # A lifted transform presents a plain function as a method of the module that it is given.
         if name == "setup" or not hasattr(type(module), name):
-            with replacing_scopes(scopes, Label(scopes[0])):
+            with replacing_scopes(scopes, Label(scopes[0], role="setup" if name == "setup" else "name")):
                 return run(*args, **kwargs)
         return observe(self, module, name, context.orig_method, run, args, kwargs, scopes)
 
@@ -80,9 +84,15 @@ class _Linen(FrontEnd):
             if not isinstance(value, Mapping) or "params" in reserved.get(name, ())
         }
 
-    def possible_weights(self, module: nn.Module) -> Any:
-        """Until it has asked for them, a parameter that is a dict looks like a submodule's."""
-        return self.variables(module).get("params")
+    def possible_weights(self, module: nn.Module) -> dict[str, Any]:
+        return _arrays_by_path(self.variables(module).get("params", {}))
+
+    def other_variables(self, module: nn.Module) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for collection, variables in self.variables(module).items():
+            for path, array in _arrays_by_path(variables if collection != "params" else {}).items():
+                found[f"{collection}/{path}" if path in found else path] = array
+        return found
 
     def is_initializing(self, module: nn.Module) -> bool:
         return module.scope is not None and module.is_initializing()

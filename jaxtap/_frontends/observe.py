@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend import source_info_util
 
+from jaxtap._checked_containers import key_name
 from jaxtap._errors import explain
 from jaxtap._frontends.values import arrays_in, holds_arrays, mark_result, marking_inputs, request
 from jaxtap._marking.labels import Address, Call, Label, relative, with_method
 from jaxtap._marking.session import Methods, Needs, Session, begin_marking
 from jaxtap._marking.weights import Opening
-from jaxtap._trees import hides_tracers
+from jaxtap._trees import hides_tracers, is_array, is_inexact
 
 _PATH_HINT = "jaxtap: this was raised in the module"
 
@@ -41,8 +43,13 @@ class FrontEnd:
         """The module's own trainable arrays, by name."""
         raise NotImplementedError
 
-    def possible_weights(self, module: Any) -> Any:
-        """Before a call: more arrays that `weights` may give after it."""
+    def possible_weights(self, module: Any) -> dict[str, Any]:
+        """The trainable arrays of the module and its submodules, by their paths from it."""
+        raise NotImplementedError
+
+    def other_variables(self, module: Any) -> dict[str, Any]:
+        """The same for their other variables, which are weights only if they are differentiated."""
+        return {}
 
     def is_helper(self, module: Any, method: str, caller: Call) -> bool:
         """Whether a call merely continues the innermost one."""
@@ -72,11 +79,34 @@ class FrontEnd:
         return False
 
 
-def _open_weights(front_end: FrontEnd, call: Call, weights: Any, arguments: Any, needs: Needs) -> None:
-    own = arrays_in(weights)
-    possible = [*own, *arrays_in(front_end.possible_weights(call.module))] if needs.weights else []
-    given = arrays_in((arguments, front_end.variables(call.module))) if front_end.has_setup else None
-    request(call, "weights", Opening(own, possible, given), phase="opening")
+def by_path(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[str, Any]:
+    """The leaves of a tree, each under a name such as `embed/embedding`."""
+    return {joined_keys(map(key_name, keys)): leaf for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
+
+
+def joined_keys(keys: Iterable[Any]) -> str:
+    return "/".join(map(str, keys))
+
+
+def _open_weights(front_end: FrontEnd, call: Call, arguments: Any, needs: Needs) -> Opening:
+    module = call.module
+    possible = _floats(front_end.possible_weights(module)) if needs.weights else {}
+    others = _floats(front_end.other_variables(module)) if needs.weights else {}
+    others = {f"variables/{path}" if path in possible else path: array for path, array in others.items()}
+    given = arrays_in((arguments, front_end.variables(module))) if front_end.has_setup else None
+    opening = Opening(front_end.weights(module), possible, others, given)
+    request(call, "weights", opening, phase="opening")
+    return opening
+
+
+def _floats(arrays: Mapping[str, Any]) -> dict[str, Any]:
+    return {path: array for path, array in arrays.items() if is_array(array) and is_inexact(jax.typeof(array))}
+
+
+def _returned(opening: Opening, result: Any, own: Any) -> dict[str, Any]:
+    """The weights of its submodules that a call returns as they are."""
+    returned = set(map(id, arrays_in(result))).difference(map(id, arrays_in(own)))
+    return {path: array for path, array in opening.possible_weights.items() if id(array) in returned}
 
 
 def _in_signature_order(method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[Any, Any]:
@@ -172,11 +202,10 @@ def observe(
             return run(*args, **kwargs)
 
     call = module_call(front_end, module, name, sessions)
-    needs, weights = sessions[-1].needs, {}
+    needs, opening = sessions[-1].needs, None
     with replacing_scopes(scopes, Label(call.name, call)), _running(call, module, function, sessions):
         if needs.weights or needs.variables:
-            weights = front_end.weights(module)
-            _open_weights(front_end, call, weights, (args, kwargs), needs)
+            opening = _open_weights(front_end, call, (args, kwargs), needs)
         if needs.variables:
             request(call, "variables", front_end.variables(module))
         try:
@@ -186,7 +215,10 @@ def observe(
             raise
         # A method such as `get_config` computes nothing, and is no site.
         if not (name == "__call__" or holds_arrays(result) or hides_tracers(result)):
+            if needs.weights:  # It may still have used some, for a value that it keeps.
+                request(call, "weights", {})
             return result
-        if needs.weights and holds_arrays(weights := front_end.weights(module) | weights):
-            request(call, "weights", weights)
+        if needs.weights and opening is not None:
+            weights = front_end.weights(module) | opening.weights
+            request(call, "weights", weights | _returned(opening, result, weights))
         return mark_result(call, result)

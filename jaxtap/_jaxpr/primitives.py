@@ -28,6 +28,9 @@ MOVING = frozenset(
     | {lax.pad_p, lax.reshape_p, lax.rev_p, SELECT, lax.slice_p, lax.split_p, lax.squeeze_p, lax.stack_p}
     | {lax.transpose_p, lax.unstack_p}
 )
+# Each element of their results is one of their operands', perhaps in another type or on another device.
+COPYING = MOVING | PREPARING | {lax.all_gather_p, lax.copy_p, lax.device_put_p, lax.optimization_barrier_p}
+COPYING |= {lax.reduce_precision_p, lax.sharding_constraint_p, NAME, STOP_GRADIENT}
 SORTING = {lax.sort_p: "dimension", lax.top_k_p: "axis"}  # With the parameter that names the sorted axis.
 
 

@@ -65,7 +65,7 @@ class Lowering(Interpreter):
     def scopes(self, entries: tuple[Any, ...]) -> tuple[Any, ...]:
         if self.keeps_marks:
             return entries
-        return tuple(entry for entry in entries if getattr(entry.name, "role", "name") == "name")
+        return tuple(entry for entry in entries if getattr(entry.name, "role", "name") in ("name", "setup"))
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         if frame.position in self.holding_marks and not self.keeps_marks and construct_of(eqn).kind is Kind.OPAQUE:

@@ -22,7 +22,6 @@ from jaxtap._paths import listed
 from jaxtap._sites.selection import Matcher, Selection, Where
 from jaxtap._sites.survey import Node, RecordRef, Survey
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
-from jaxtap._trees import is_inexact
 
 DEFAULT_MAX_BYTES = 8 * 2**30
 _MOST_REASONS = 8  # In one message.
@@ -223,7 +222,9 @@ def make_plan(survey: Survey, query: Query, probing: Probing | None = None) -> P
                     if caveat := node.values[slot].mark.caveat:
                         plan.skipped[node][slot] = caveat
                 else:
-                    _plan_adjoint(plan, node, slot, probing)
+                    _plan_adjoint(plan, node, node.values[slot], probing)
+        if query.streams and query.wants_adjoint("weights") and "weights" not in node.values:
+            _plan_possible_weights(plan, node)
     if not query.streams:
         _plan_masks(plan)
     _report(plan, by_entry)
@@ -268,20 +269,35 @@ def _slots(node: Node) -> list[str]:
     """The values that a site of its kind has. A module without weights lacks nothing."""
     inputs = [] if node.call.kind in ("loop", "tag") else ["inputs"]
     weights = ["weights"] if "weights" in node.values or node.call.is_unseen else []
-    return [node.call.main_slot, *inputs, *weights]
+    return [node.call.main_slot, *inputs, *weights] if node.finished or node.problem else weights
 
 
-def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) -> None:
-    attribute, value = ADJOINT_OF[slot], node.values[slot]
-    inexact = [index for index, aval in enumerate(value.mark.avals) if is_inexact(aval)]
+def _plan_possible_weights(plan: Plan, node: Node) -> None:
+    """For a module whose variables only a gradient outside the stream can make weights."""
+    record = node.possible_weights
+    if record is not None and not plan.problem_with(record) and _awaits_outer_pass(plan, record):
+        _plan_outer_adjoint(plan, node, record)
+
+
+def _plan_outer_adjoint(plan: Plan, node: Node, value: RecordRef) -> None:
+    slot = value.mark.slot
+    attribute, inexact = ADJOINT_OF[slot], set(filter(value.has_own_adjoint, range(len(value.mark.avals))))
+    if borrowed := sorted(inexact.intersection(value.mark.borrowed)):
+        plan.skipped[node][attribute] = skip_reasons.borrowed(borrowed, slot)
+    if value.eqn_context.in_custom_call:
+        plan.skipped[node][attribute] = skip_reasons.BYPASSED
+    elif inexact.intersection(value.mark.gated) and not value.eqn_context.in_while:
+        plan.items.append(Item(node, attribute, (LeafLayout.of_zero_adjoint(value),), deferred=True))
+
+
+def _plan_adjoint(plan: Plan, node: Node, value: RecordRef, probing: Probing | None) -> None:
+    slot = value.mark.slot
+    attribute, inexact = ADJOINT_OF[slot], list(filter(value.has_own_adjoint, range(len(value.mark.avals))))
     borrowed = [index for index in inexact if index in value.mark.borrowed]
+    if value.counted_above:
+        plan.skipped[node][attribute] = skip_reasons.COUNTED_ABOVE
     if plan.query.streams and _awaits_outer_pass(plan, value):
-        if borrowed:
-            plan.skipped[node][attribute] = skip_reasons.borrowed(borrowed, slot)
-        if value.eqn_context.in_custom_call:
-            plan.skipped[node][attribute] = skip_reasons.BYPASSED
-        elif set(inexact) & set(value.mark.gated) and not value.eqn_context.in_while:
-            plan.items.append(Item(node, attribute, (LeafLayout.of_zero_adjoint(value),), deferred=True))
+        _plan_outer_adjoint(plan, node, (slot == "weights" and node.possible_weights) or value)
         return
     if inexact and borrowed == inexact and slot != "weights":
         plan.skipped[node][attribute] = skip_reasons.borrowed(borrowed, slot)
@@ -392,6 +408,8 @@ def _deserves_warning(plan: Plan, node: Node, captured: set[str]) -> bool:
     skipped = plan.skipped[node]
     if node.problem == skip_reasons.IS_THE_FUNCTION:  # Its value is the wrapper's result.
         return plan.query.wants("weights")
+    if set(skipped.values()) == {skip_reasons.COUNTED_ABOVE}:  # Nothing is missing.
+        return False
     if not captured or (plan.query.by_name and not captured.issuperset(skipped)):
         return True
     # A stream has no `skipped` to look in, so it also warns of an adjoint that is computed and not sent.

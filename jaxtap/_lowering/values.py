@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -13,12 +14,13 @@ from jaxtap._jax import compat
 from jaxtap._jax.batching import select_leading
 from jaxtap._lowering.extras import Extras, call_with
 from jaxtap._lowering.options import Options
+from jaxtap._marking.eqn_contexts import EqnContext
 from jaxtap._marking.marks import BatchDims, IsBatched, batched_by, union
 from jaxtap._reducers import Fits, Histogram, absmax, rms, stats
 from jaxtap._reducers.binned import noting_histograms
 from jaxtap._reducers.operands import settled
 from jaxtap._sites.survey import RecordRef
-from jaxtap._trees import is_inexact, is_key
+from jaxtap._trees import is_key
 
 Reduce = Callable[..., Any] | Mapping[str, Callable[..., Any]] | None
 
@@ -109,12 +111,13 @@ class LeafLayout:
 
     @classmethod
     def of_value(cls, record: RecordRef) -> LeafLayout:
-        return cls(record, record.mark.batched_with_guards())
+        leaves = enumerate(record.mark.batched_with_guards())
+        return cls(record, tuple(None if index in record.omitted else each for index, each in leaves))
 
     @classmethod
     def of_zero_adjoint(cls, record: RecordRef) -> LeafLayout:
         is_batched, mark = cls.of_value(record).is_batched, record.mark
-        has_adjoint = [index in mark.gated and is_inexact(aval) for index, aval in enumerate(mark.avals)]
+        has_adjoint = [index in mark.gated and record.has_own_adjoint(index) for index in range(len(mark.avals))]
         return cls(
             record, tuple(each if has else None for each, has in zip(is_batched, has_adjoint, strict=True)), True
         )
@@ -133,8 +136,8 @@ class LeafLayout:
         for index, value_is_batched in enumerate(cls.of_value(value).is_batched):
             inherited = tuple(at is not None and value_is_batched is not None and value_is_batched[at] for at in shared)
             combined = union(count, [own.get(index, backward_only), inherited, mark.guards_batched()])
-            is_batched.append(combined if index in mark.gated else None)
-        return cls(record, tuple(is_batched))
+            is_batched.append(combined if index in mark.gated and value.has_own_adjoint(index) else None)
+        return cls(dataclasses.replace(record, mark=mark.replace(template=value.mark.template)), tuple(is_batched))
 
     @property
     def any_batched(self) -> IsBatched:
@@ -162,9 +165,19 @@ class LeafLayout:
                 continue
             array, batch_dims = present.get(index) or (compat.zeros(mark.avals[index]), (None,) * len(is_batched))
             array = widen(batch_dims_first(settled(array), batch_dims), batched_by(batch_dims), is_batched, mark.sizes)
+            if mark.slot == "weights" and mark.phase == "adjoint":
+                array = _share_of_a_shard(array, mark.avals[index], self.record.eqn_context)
             leaf = reduce_leaf(options, array, sum(is_batched), site, extras)
             leaves.append(masked(self.mask(operands, is_batched), leaf) if mark.has_guards else leaf)
         return leaves
+
+
+def _share_of_a_shard(adjoint: Any, weight: Any, eqn_context: EqnContext) -> Any:
+    """JAX has summed the adjoint of a replicated weight over the shards. Each has a row, and those must sum to it."""
+    sizes = dict(pair for axis in eqn_context.axes for pair in axis.mesh_axes)
+    summed = eqn_context.checked_axes - weight.manual_axis_type.varying
+    copies = math.prod(sizes[name] for name in summed)
+    return adjoint / copies if copies > 1 else adjoint
 
 
 def masked(mask: Any, tree: Any) -> Any:

@@ -52,6 +52,8 @@ class EqnContext:
     custom_call: str | None = None  # The name of the innermost function with a custom derivative.
     recomputed: bool = False
     in_branch: bool = False
+    in_setup: bool = False
+    checked_axes: frozenset[str] = frozenset()  # The mapped mesh axes for which types tell which values vary.
     problem: str | None = None  # Why no pass can reach it.
 
     @property
@@ -89,7 +91,7 @@ class EqnContext:
             return self
         scopes, axes, entries = list(self.scopes), list(self.axes), set(self.entries)
         marked, hidden, recomputed = self.marked, self.hidden, self.recomputed
-        passes, problem, vmaps = self.passes, self.problem, len(self.vmaps)
+        passes, problem, vmaps, in_setup = self.passes, self.problem, len(self.vmaps), self.in_setup
         for depth, entry in enumerate(stack):
             if id(entry) in entries:  # The backward pass of `remat` repeats the stack that it was called under.
                 continue
@@ -106,6 +108,7 @@ class EqnContext:
                 problem = problem or (skip_reasons.IN_CONDITION if name.role == "condition" else None)
                 hidden |= name.role == "hidden"
                 recomputed |= name.role == "recomputed"
+                in_setup = name.role == "setup" or (in_setup and (name.call is None or name.call.kind != "module"))
                 if name.call is not None:
                     scopes.append(Scope(entry, False, vmaps, depth))
             elif is_recomputation(entry):  # Not all of the backward pass of a `remat`, where backward rules run too.
@@ -122,6 +125,7 @@ class EqnContext:
             hidden=hidden,
             recomputed=recomputed,
             problem=problem,
+            in_setup=in_setup,
         )
 
     def inside(self, construct: Construct, body: int) -> EqnContext:
@@ -130,8 +134,10 @@ class EqnContext:
             return self._out_of_reach(skip_reasons.in_opaque_body(construct.name), in_jax_function=True)
         if construct.kind is Kind.WHILE and body == 1:
             return self._out_of_reach(skip_reasons.IN_CONDITION, self.in_jax_function)
+        checked = construct.mapped.axes if construct.mapped and construct.mapped.check_vma else ()
         return dataclasses.replace(
             self,
+            checked_axes=self.checked_axes.union(checked),
             axes=self.axes if construct.axis is None else (*self.axes, construct.axis),
             in_branch=self.in_branch or construct.kind is Kind.BRANCH,
             in_jax_function=self.in_jax_function or (construct.is_jax_function and not construct.is_inline),

@@ -17,7 +17,7 @@ from jaxtap._jax.compat import Jaxpr
 
 # An attribute path from an outermost module, or just a name.
 Address = tuple[str, ...]
-Role = Literal["name", "silent", "marked", "unmarked", "hidden", "recomputed", "condition"]
+Role = Literal["name", "silent", "marked", "unmarked", "hidden", "recomputed", "condition", "setup"]
 
 
 def with_method(address: Address, method: str) -> Address:
@@ -85,6 +85,7 @@ class Label(str):
         """`role` is one of:
 
         - "name": a scope that stays in the finished program, for profilers.
+        - "setup": the same, around the code that a module runs before it is first called.
         - "silent": one that does not.
         - "marked": the scopes, loops and ops below it have their marks already.
         - "unmarked": the ones below it do not, whatever is above.

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -33,7 +34,7 @@ from jaxtap._marking.labels import Call, Label
 from jaxtap._marking.ledger import NOT_MADE, Ledger
 from jaxtap._marking.marks import MarkParams
 from jaxtap._marking.regions import LentInputs, PlainScope, Region, ScopeLeaves
-from jaxtap._marking.weights import ModuleWeights, Tape
+from jaxtap._marking.weights import ModuleWeights, RunningWeights
 from jaxtap._marking.work import MarkingTask
 from jaxtap._marking.writing import MarkWriter
 
@@ -70,10 +71,10 @@ class Marker:
         self._stack = source_info_util.NameStack()  # The same with labels.
         self._regions: list[Region] = []
         self._scopes: list[PlainScope] = []  # Those among the regions.
-        self._weights: dict[Region, ModuleWeights] = {}
+        # A `backward` rule governs only what its module reads after that module's gate.
+        self._weights = RunningWeights(can_bypass=not task.needs.variables)
         self._lent_inputs: dict[Region, LentInputs] = {}
         self._ended: list[tuple[Scope, ScopeLeaves]] = []
-        self._tape = Tape()
         self.keeps_tape = task.needs.weights or task.needs.variables
 
     @contextlib.contextmanager
@@ -101,8 +102,9 @@ class Marker:
             scope.drop()
         for _, leaves in self._ended:
             leaves.complete(is_result=True)
-        self.ledger, self.writer, self._tape = Ledger(), MarkWriter(Ambient(), None), Tape()
-        self._regions, self._scopes, self._weights, self._lent_inputs = [], [], {}, {}
+        self.ledger, self.writer = Ledger(), MarkWriter(Ambient(), None)
+        self._regions, self._scopes, self._lent_inputs = [], [], {}
+        self._weights = RunningWeights(can_bypass=False)
         self.trace = None
 
     # Regions.
@@ -168,13 +170,13 @@ class Marker:
         while len(self._regions) > remaining:
             region = self._regions.pop()
             self._lent_inputs.pop(region, None)
-            if weights := self._weights.pop(region, None):
+            if weights := self._weights.by_region.pop(region, None):
                 weights.close()
             region.close()
             if isinstance(region, PlainScope):
                 self._ended.append((region.scope, self._scopes.pop().results))
                 for array in self.ledger.computed_since(region.start) if self.keeps_tape else ():
-                    self._tape.note_site(array)
+                    self._weights.tape.note_site(array)
 
     def _disown_hoisted(self, scan: Construct) -> None:
         """For a scan that was differentiated before jaxtap was called: what was hoisted out of it is no whole scope."""
@@ -194,10 +196,22 @@ class Marker:
 
     def read(self, array: Value) -> Value:
         """What a primitive gets in place of an array."""
-        for weights in self._weights.values():
-            weights.note_read(array, self.read)
+        self._note_read(array)
         self._gate_as_input(array)
         return self.ledger.read(array)
+
+    def _note_read(self, array: Value) -> None:
+        if self._weights.by_region:
+            self._weights.note_read(array, self.read)
+
+    def _claim(self, array: Value, read: Callable[[Value], Value]) -> Value:
+        """As `read`, for the gate of a module's weights."""
+        self._gate_as_input(array)
+        value = self._weights.claimed(array)
+        if value is not None:
+            return value
+        self._note_read(array)
+        return read(array)
 
     def _peek(self, array: Value) -> Value:
         """As `read`, for an optional mark. What a scope takes and gives must not depend on those."""
@@ -217,8 +231,9 @@ class Marker:
             args = list(map(self.ledger.holder_of, args))
         if construct.kind is Kind.SCAN and self.eqn_context.passes and not self.eqn_context.marked:
             self._disown_hoisted(construct)
-        operands = list(map(self.read, args))
-        if construct.bodies and (self._weights or self.task.needs.inputs):
+        read = functools.partial(self._claim, read=self.read) if marks.is_weights_gate(operation) else self.read
+        operands = list(map(read, args))
+        if construct.bodies and (self._weights.by_region or self.task.needs.inputs):
             self._note_out_of_reach(set(map(id, constants_in(construct))))
         results = list(self._evaluated(evaluate, operands))
         # A primitive that does nothing returns its operand, and the user must get back their own object.
@@ -239,7 +254,7 @@ class Marker:
 
     def _note_out_of_reach(self, constants: Collection[int]) -> None:
         """A `jit` keeps a concrete array that it closes over to itself, so no substitute reaches that use."""
-        for lender in (*self._weights.values(), *self._lent_inputs.values(), *self._scopes):
+        for lender in (*self._weights.by_region.values(), *self._lent_inputs.values(), *self._scopes):
             lender.note_out_of_reach(constants)
 
     def _evaluated(self, evaluate: Evaluate, operands: list[Value]) -> Sequence[Value]:
@@ -262,8 +277,7 @@ class Marker:
         return value
 
     def _note_step(self, args: Sequence[Value], results: Sequence[Value], repeat: Any) -> None:
-        gated = set().union(*(weights.own for weights in self._weights.values()))
-        self._tape.note(args, results, repeat, gated)
+        self._weights.note_step(args, results, repeat, in_setup=self.eqn_context.in_setup)
 
     # Marks.
 
@@ -287,8 +301,7 @@ class Marker:
         return results
 
     def _alias(self, mark: MarkParams, array: Value) -> Value:
-        for weights in self._weights.values():
-            weights.note_read(array, self.read)
+        self._note_read(array)
         [alias] = marks.bind(marks.gate_p, mark, [self._peek(array)])
         self.ledger.note_alias(alias, array)
         if self.keeps_tape:
@@ -299,36 +312,35 @@ class Marker:
         arrays, guards, _ = mark.split(operands)
         region = self.region_of(mark.call)
         is_opening, mark = mark.phase == "opening", mark.replace(phase="value")
-        lacks_opening = mark.slot in ("weights", "variables") and not is_opening and region not in self._weights
+        weights = self._weights.by_region.get(region) if region else None
+        lacks_opening = mark.slot in ("weights", "variables") and not is_opening and weights is None
         # Another interpreter has moved it, so no array is known to be the call's own.
         if region is None or mark.sizes or guards or lacks_opening:
-            if not is_opening:
+            if not is_opening and (mark.avals or mark.slot != "weights"):
                 self.writer.record(_with_gates(mark, ()), list(map(self._peek, operands)))
             return
         unknown = (None,) * len(self.eqn_context.vmaps)
         mark = mark.replace(sizes=unknown, batch_dims=(unknown,) * len(arrays))
         if is_opening:
             self._open_weights(region, mark, arrays)
-        elif mark.slot == "weights":
-            self._weights[region].record_weights(mark, arrays)
-        elif mark.slot == "variables":
-            self._weights[region].record_variables(_with_gates(mark, ()), list(map(self._peek, arrays)))
+        elif weights and mark.slot == "weights":
+            weights.record_weights(mark, arrays)
+        elif weights and mark.slot == "variables":
+            weights.record_variables(_with_gates(mark, ()), list(map(self._peek, arrays)))
         elif mark.slot == "inputs":
             self._grant_inputs(region, mark, arrays)
         else:
             self._grant_results(region, mark, arrays)
 
     def _open_weights(self, region: Region, mark: MarkParams, arrays: Sequence[Value]) -> None:
-        opening = mark.template.fill(arrays)
-        for array in opening.possible_weights:
-            self._gate_as_input(array)
-        self._weights[region] = ModuleWeights(region, mark, opening, self._tape)
+        weights = ModuleWeights(region, mark.template.fill(arrays), self._weights.tape)
+        weights.gate(mark, functools.partial(self._claim, read=self.ledger.peek))
+        self._weights.by_region[region] = weights
 
     def _grant_inputs(self, region: Region, mark: MarkParams, arrays: Sequence[Value]) -> None:
         """An input is gated until the call returns. An alias is the call's alone, so its gate stays."""
         for array in arrays:
-            for weights in self._weights.values():
-                weights.note_read(array, self.read)
+            self._note_read(array)
         mark = _with_gates(mark, _single(mark, arrays))
         lent = LentInputs(region, mark, arrays)
         self._lent_inputs[region] = lent
@@ -341,7 +353,7 @@ class Marker:
 
     def _grant_results(self, region: Region, mark: MarkParams, arrays: Sequence[Value]) -> None:
         """A gate changes an array for all later readers. That is right only if the call has made the array."""
-        for lender in (self._lent_inputs.get(region), self._weights.get(region)):
+        for lender in (self._lent_inputs.get(region), self._weights.by_region.get(region)):
             if lender is not None:
                 lender.note_returned(set(map(id, arrays)))
         mark = _with_gates(mark, [index for index in _single(mark, arrays) if region.has_made(arrays[index])])
@@ -349,7 +361,7 @@ class Marker:
         marked = self.writer.insert(mark, list(map(read, arrays)))
         for index in mark.gated:
             self.ledger.substitute(arrays[index], marked[index])
-            self._tape.note_site(arrays[index])
+            self._weights.tape.note_site(arrays[index])
 
     def is_from_outside(self, array: Any) -> bool:
         return self.ledger.made_at(array) == NOT_MADE

@@ -89,6 +89,8 @@ class MarkParams:
     # The arrays that no gate can have, since other code holds them too and its uses cannot be told from the site's.
     borrowed: tuple[int, ...] = ()
     constants: tuple[tuple[int, Any], ...] = ()  # The leaves that are Python numbers or NumPy arrays.
+    provisional: tuple[int, ...] = ()  # The leaves that are a module's weights only if it computes with them.
+    optional: tuple[int, ...] = ()  # Those that are only if they are differentiated.
     spmd: bool = False  # Whether a `vmap` with `spmd_axis_name` encloses it.
     instance: int | None = None  # Tells apart the calls of a jaxpr that is evaluated several times.
     times_linearized: int = 0  # How often linearization has put it on the primal side.
@@ -141,6 +143,13 @@ gate_p.multiple_results = record_p.multiple_results = True
 
 def is_mark(operation: Operation) -> bool:
     return operation.primitive is gate_p or operation.primitive is record_p
+
+
+def is_weights_gate(operation: Operation) -> bool:
+    if operation.primitive is not gate_p:
+        return False
+    mark: MarkParams = operation.params["mark"]
+    return mark.slot == "weights" and mark.phase == "value"
 
 
 def is_request(operation: Operation) -> bool:
@@ -199,7 +208,8 @@ def _gate_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, mark: MarkPara
     probe = [dot for value, dot in zip(rest, rest_dots, strict=True) if _is_probe(value) and type(dot) is not ad.Zero]
     steps = [value for value in rest if not _is_probe(value)]
     outputs = gate_p.bind(*leaves, *guards, *(steps if probe else rest), mark=mark)
-    has_tangent = [bool(probe) or type(dot) is not ad.Zero for dot in dots]
+    is_probed = [bool(probe) and leaf not in mark.optional for leaf in mark.present]
+    has_tangent = [is_probed[i] or type(dot) is not ad.Zero for i, dot in enumerate(dots)]
     active = [i for i, leaf in enumerate(leaves) if has_tangent[i] and is_inexact(jax.typeof(leaf))]
     if not active:
         return outputs, dots

@@ -35,6 +35,7 @@ def in_opaque_body(construct: str) -> str:
 
 
 # What its value is.
+NO_RESULT = "it returns no array; name what it computes with jaxtap.tap"
 UNUSED_SCOPE = "no code outside the scope uses what it computes; name the value with jaxtap.tap"
 TOO_LARGE = "it has a Python integer too large for JAX's integers; set jax_enable_x64, or tap it as a float"
 DEPENDS_ON_TANGENTS = "it depends on tangents, which reverse mode never computes; tap the primal value alone"
@@ -88,6 +89,12 @@ def rerun_by_rule(paths: Sequence[str]) -> str:
 
 def blocked(operation: str) -> str:
     return f"JAX cannot differentiate {operation} in reverse mode, and this adjoint would pass through it"
+
+
+COUNTED_ABOVE = (
+    "a module around it computes some of these weights, or also uses them itself, so they hold None here; their "
+    "gradient is in the weight_adjoints of that module"
+)
 
 
 def constant_leaves(leaves: Sequence[int]) -> str:

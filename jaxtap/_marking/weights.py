@@ -1,8 +1,9 @@
 """Gates a module's weights for the length of its call.
 
-A gate must come before the first use of a weight, but Linen and Haiku know a module's weights only once it has run.
-So a call *opens* with all the arrays that may be its weights, and they pass a gate with a draft. As it returns, it
-names those that are.
+A gate must come before the first use of a weight, but which arrays a call uses is known only once it has run. So a
+call *opens* with all that it and its submodules hold, and those pass a gate with a draft. A submodule's call takes its
+weights from before that gate, so that no use counts twice. As the call returns, it names its own weights. Any other
+array that it has read stays in the gate as *provisional*, and `_sites/weight_flow.py` decides on it.
 
 Linen's `setup` may keep `-exp(w)`, or `w` with a sharding constraint. The call then never reads `w`, and would seem
 to give it no gradient. So a `Tape` notes how each array was computed, and such a value is computed again in the call:
@@ -24,19 +25,20 @@ import jax
 
 from jaxtap._jax import compat
 from jaxtap._jaxpr.interpreter import Staged, Value, stage
-from jaxtap._marking import skip_reasons
+from jaxtap._marking import marks, skip_reasons
 from jaxtap._marking.labels import hidden
 from jaxtap._marking.ledger import NOT_MADE
 from jaxtap._marking.marks import Draft, MarkParams
 from jaxtap._marking.regions import Region
-from jaxtap._trees import is_inexact
+from jaxtap._trees import cut, flatten, is_array, is_inexact, is_number
 
 
 class Opening(NamedTuple):
-    """What a module's call says as it begins. Each is a list of arrays."""
+    """What a module's call says as it begins."""
 
-    weights: list[Any]  # Its own, as far as they are known.
-    possible_weights: list[Any]  # Those to gate.
+    weights: dict[Any, Any]  # Its own, as far as they are known.
+    possible_weights: dict[str, Any]  # Those to gate, by their paths from the module.
+    other_variables: dict[str, Any]  # The same for those that are weights only if they are differentiated.
     given: list[Any] | None  # Its arguments and variables, if it may also have kept values from its `setup`.
 
 
@@ -61,12 +63,12 @@ class Tape:
         operands: Sequence[Any],
         results: Sequence[Any],
         repeat: Callable[..., Sequence[Any]] | None,
-        gated: Collection[int],
+        is_gated: Callable[[Any], bool],
     ) -> None:
-        """`gated` has the identities of the running modules' weights. What is computed from those belongs to them."""
+        """`is_gated` tells the running modules' weights. What is computed from those belongs to them."""
         step = Step(len(self._makers), operands, results, repeat)
         for operand in operands:
-            if id(operand) not in gated:
+            if not is_gated(operand):
                 self._readers[id(operand)].append(step)
         self._makers.update(dict.fromkeys(map(id, results), step))
 
@@ -107,63 +109,93 @@ def _repeated(steps: Sequence[Step], array: Value, read: Callable[[Value], Value
 class ModuleWeights:
     """The weights of one running call."""
 
-    def __init__(self, region: Region, mark: MarkParams, opening: Opening, tape: Tape) -> None:
-        self.region, self.own = region, {id(weight) for weight in opening.weights}
+    def __init__(self, region: Region, opening: Opening, tape: Tape) -> None:
+        own = list(filter(is_array, flatten(opening.weights)[0]))
+        self.region, self.own = region, set(map(id, own))
         self._gate_draft, self._record_draft, self._variables_draft = Draft(), Draft(), Draft()
         self._variable_count = 0
         self._named: list[int] = []  # The identities of its weights, once it has returned.
-        self._arrays = {id(array): array for array in opening.possible_weights if self._can_be_gated(array)}
-        self._read: set[int] = set()
+        self.arrays: dict[int, Value] = {}  # Those that it gates.
+        self._paths: dict[int, str] = {}
+        for path, array in (opening.possible_weights | opening.other_variables).items():
+            if self._can_be_gated(array):
+                self.arrays[id(array)] = array
+                self._paths.setdefault(id(array), path)
+        self._optional = set(map(id, opening.other_variables.values()))
+        self._optional.difference_update(map(id, opening.possible_weights.values()))
+        self._gated: dict[int, tuple[Value, Value]] = {}  # Each array before its gate and after it.
+        self._read: set[int] = set()  # Also by its submodules.
+        self._read_after_gate: set[int] = set()
+        self._computed_again: set[int] = set()
         self._lost: set[int] = set()  # The weights with a use that no gate covers.
         self._has_read_other_arrays = False
         self._given = None if opening.given is None else {id(array): array for array in opening.given}
-        self._steps = [] if self._given is None else tape.steps_from(opening.weights, self._given)
+        held = [*own, *self.arrays.values()]
+        self._steps = [] if self._given is None else tape.steps_from(held, self._given)
         self._derived = {id(result) for step in self._steps for result in step.results}.difference(self._given or ())
-        if self._arrays:
-            self._gate(mark)
 
     def _can_be_gated(self, array: Any) -> bool:
         """NumPy computes with its own arrays out of JAX's sight. The value of a ref is read within the call."""
         return isinstance(array, jax.Array) and not compat.is_literal(array) and not self.region.has_made(array)
 
-    def _gate(self, opening: MarkParams) -> None:
-        arrays = list(self._arrays.values())
-        every = tuple(range(len(arrays)))
-        batch_dims = (opening.sizes,) * len(arrays)
-        mark = opening.replace(present=every, gated=every, batch_dims=batch_dims, constants=(), draft=self._gate_draft)
-        gated = self.region.writer.gate(mark, list(map(self.region.ledger.peek, arrays)))
+    def gate(self, opening: MarkParams, claim: Callable[[Value], Value]) -> None:
+        """`claim` gives what stands in for an array, without the gate of the call around this one."""
+        if not self.arrays:
+            return
+        every, values = tuple(range(len(self.arrays))), list(map(claim, self.arrays.values()))
+        optional = tuple(index for index, identity in enumerate(self.arrays) if identity in self._optional)
+        batch_dims = (opening.sizes,) * len(values)
+        mark = opening.replace(present=every, gated=every, batch_dims=batch_dims, constants=(), optional=optional)
+        gated = self.region.writer.gate(mark.replace(draft=self._gate_draft), values)
         self.region.writer.record(mark.replace(draft=self._record_draft), gated)
         for draft in (self._gate_draft, self._record_draft):
             draft.drop()  # Until the call names its weights. One that raises never does.
-        for array, value in zip(arrays, gated, strict=True):
-            self.region.lend(array, value)
+        for array, before, after in zip(self.arrays.values(), values, gated, strict=True):
+            self._gated[id(array)] = before, after
+            self.region.lend(array, after)
 
-    def note_read(self, array: Value, read: Callable[[Value], Value]) -> None:
-        """Is called before any primitive in the call gets `array`."""
+    def before_gate(self, array: Value) -> Value | None:
+        """What stood in for an array before this call gated it, unless another gate has followed."""
+        before, after = self._gated[id(array)]
+        return before if self.region.ledger.peek(array) is after else None
+
+    def holds(self, array: Value) -> bool:
+        """Whether this is one of its arrays, or was computed from them before the call."""
+        return id(array) in self.arrays or id(array) in self._derived
+
+    def note_read(self, array: Value) -> None:
+        """Is called before any primitive in the call gets `array`, also in a submodule."""
         if id(array) in self.own:
             self._read.add(id(array))
-        elif id(array) in self._derived:
-            self._compute_again(array, read)
         elif self._given is not None and id(array) not in self._given and isinstance(array, jax.Array):
-            is_from_outside = self.region.ledger.made_at(array) == NOT_MADE
+            is_from_outside = self.region.ledger.made_at(array) == NOT_MADE and not self.holds(array)
             self._has_read_other_arrays |= is_from_outside and is_inexact(jax.typeof(array))
+
+    def note_own_read(self, array: Value, read: Callable[[Value], Value]) -> None:
+        """The same, if this is the innermost call that holds it."""
+        if id(array) in self.arrays:
+            self._read_after_gate.add(id(array))
+        elif id(array) not in self._computed_again:
+            self._compute_again(array, read)
 
     def _compute_again(self, array: Value, read: Callable[[Value], Value]) -> None:
         needed, chain = {id(array)}, []
+        held = self._derived.union(self.own, self.arrays).difference(self._computed_again)
         for step in reversed(self._steps):
             if not needed.isdisjoint(map(id, step.results)):
-                needed.update(self._derived.union(self.own).intersection(map(id, step.operands)))
+                needed.update(held.intersection(map(id, step.operands)))
                 chain.append(step)
-        self._derived.remove(id(array))
+        self._computed_again.add(id(array))
         program = _repeated(chain[::-1], array, read)
         if program is None:
-            self._lost |= needed & self.own
+            self._lost |= needed - self._derived
+            self._read_after_gate |= needed - self._derived
             return
         with hidden():
             self.region.lend(array, program())
 
     def note_out_of_reach(self, constants: Collection[int]) -> None:
-        self._lost |= self._arrays.keys() & constants
+        self._lost |= self.arrays.keys() & constants
 
     def note_returned(self, results: Collection[int]) -> None:
         """The gate does not cover the uses of a weight that the call returns without an alias."""
@@ -180,16 +212,22 @@ class ModuleWeights:
     def _complete_variables(self, **changes: Any) -> None:
         self._variables_draft.complete({index: index for index in range(self._variable_count)}, **changes)
 
-    def record_weights(self, mark: MarkParams, weights: Sequence[Value]) -> None:
-        """Marks the weights that the call has named as it returns."""
+    def record_weights(self, mark: MarkParams, own: Sequence[Value]) -> None:
+        """Marks the weights that the call has named as it returns, and the other arrays that it has read."""
+        mark, weights = self._with_other_reads(mark, own)
+        if not weights:
+            return
         lost, self._named = self._lost_weights(), list(map(id, weights))
-        counts = collections.Counter(map(id, weights))
-        indices = {identity: index for index, identity in enumerate(self._arrays)}
+        counts = collections.Counter(self._named)
+        indices = {identity: index for index, identity in enumerate(self.arrays)}
         followed = set(indices).difference(lost)
         gated = [place for place, weight in enumerate(weights) if id(weight) in followed and counts[id(weight)] == 1]
         borrowed = tuple(place for place in mark.present if place not in gated)
         places = {indices[id(weights[place])]: place for place in gated}
+        provisional = tuple(place for place in gated if place >= len(own))
+        optional = tuple(place for place in mark.present if self._named[place] in self._optional)
         final = {"avals": mark.avals, "template": mark.template, "borrowed": borrowed}
+        final |= {"provisional": provisional, "optional": optional}
         self._gate_draft.complete(places, **final)
         if not borrowed:
             self._record_draft.complete(places, **final)
@@ -199,6 +237,16 @@ class ModuleWeights:
             self._record_draft.complete({place: place for place in mark.present}, **final)
             self.region.writer.record(mark.replace(gated=tuple(gated), constants=(), draft=self._record_draft), values)
 
+    def _with_other_reads(self, mark: MarkParams, own: Sequence[Value]) -> tuple[MarkParams, Sequence[Value]]:
+        others = self._read_after_gate.difference(map(id, own))
+        read = {self._paths[identity]: array for identity, array in self.arrays.items() if identity in others}
+        if not read:
+            return mark, own
+        named = mark.template.fill(own)
+        read = {f"variables/{path}" if path in named else path: array for path, array in read.items()}
+        weights, template = cut(named | read, lambda leaf: is_array(leaf) or is_number(leaf), named=True)
+        return marks.new_mark(mark.call, mark.slot, weights, template, vmaps=len(mark.sizes)), weights
+
     def _lost_weights(self) -> set[int]:
         """A value from before this trace has no steps on the tape. It may stand for any weight that is never read."""
         return self._lost | (self.own - self._read if self._has_read_other_arrays else set())
@@ -206,3 +254,37 @@ class ModuleWeights:
     def close(self) -> None:
         if self._lost_weights():
             self._complete_variables(problem=skip_reasons.DERIVED_BEFORE)
+
+
+class RunningWeights:
+    """The weights of the calls that are running in one function. `can_bypass` allows a claim to skip a gate."""
+
+    def __init__(self, *, can_bypass: bool) -> None:
+        self.by_region: dict[Region, ModuleWeights] = {}  # Outermost first.
+        self.tape = Tape()
+        self._can_bypass = can_bypass
+
+    def _holder(self, array: Value) -> ModuleWeights | None:
+        return next((weights for weights in reversed(self.by_region.values()) if weights.holds(array)), None)
+
+    def note_read(self, array: Value, read: Callable[[Value], Value]) -> None:
+        for weights in self.by_region.values():
+            weights.note_read(array)
+        if holder := self._holder(array):
+            holder.note_own_read(array, read)
+
+    def claimed(self, array: Value) -> Value | None:
+        """What a call within these takes for one of their arrays, if that can be the array before its gate."""
+        holder = self._holder(array)
+        if holder is None or id(array) not in holder.arrays or not self._can_bypass:
+            return None
+        for weights in self.by_region.values():
+            weights.note_read(array)
+        return holder.before_gate(array)
+
+    def note_step(self, operands: Sequence[Value], results: Sequence[Value], repeat: Any, *, in_setup: bool) -> None:
+        def is_gated(array: Value) -> bool:
+            running = self.by_region.values()
+            return any(id(array) in each.own or (id(array) in each.arrays and not in_setup) for each in running)
+
+        self.tape.note(operands, results, repeat, is_gated)

@@ -16,6 +16,7 @@ import dataclasses
 import heapq
 import itertools
 from collections import defaultdict
+from collections.abc import Collection
 
 from jax.extend.core import JaxprEqn
 
@@ -29,6 +30,8 @@ from jaxtap._marking.labels import Call, Label, relative, with_method
 from jaxtap._marking.session import Session
 from jaxtap._marking.work import site_of
 from jaxtap._sites.unseen_methods import UnseenMethods
+from jaxtap._sites.weight_flow import settle_weights
+from jaxtap._trees import is_inexact
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,6 +43,18 @@ class RecordRef:
     eqn_context: EqnContext
     gate: Position | None
     problem: str | None
+    # Of a module's weights: the leaves that have turned out to be none, and those whose adjoints a caller's hold.
+    omitted: frozenset[int] = frozenset()
+    counted_above: frozenset[int] = frozenset()
+
+    def without(self, leaves: Collection[int]) -> RecordRef:
+        if not leaves:
+            return self
+        mark = self.mark.replace(template=self.mark.template.without(leaves))
+        return dataclasses.replace(self, mark=mark, omitted=self.omitted.union(leaves))
+
+    def has_own_adjoint(self, leaf: int) -> bool:
+        return is_inexact(self.mark.avals[leaf]) and leaf not in self.omitted and leaf not in self.counted_above
 
     @property
     def is_conditional(self) -> bool:
@@ -63,6 +78,7 @@ class Node:
     problem: str | None = None  # Why it has no marks.
     values: dict[str, RecordRef] = dataclasses.field(default_factory=dict)
     adjoints: dict[str, list[RecordRef]] = dataclasses.field(default_factory=lambda: defaultdict(list))
+    possible_weights: RecordRef | None = None  # With the variables that a gradient outside may yet make weights.
     # If it is part of an `init` that runs beside the same model's `apply`: the outermost module of that.
     spare_init: Node | None = None
     ambiguous: bool = False  # Some adjoint belongs to this call or to a twin.
@@ -70,6 +86,10 @@ class Node:
     @property
     def finished(self) -> bool:
         return self.call.main_slot in self.values
+
+    @property
+    def is_site(self) -> bool:
+        return self.finished or self.problem is not None or "weights" in self.values
 
     def lineage(self) -> list[Node]:
         """The components of its path, outermost first."""
@@ -98,7 +118,8 @@ class Node:
         if slot in self.values:
             return self.values[slot].problem
         main = self.values.get(self.call.main_slot)
-        return self.problem or (main and main.problem) or skip_reasons.TRACED_BEFORE
+        cause = skip_reasons.NO_RESULT if main is None and "weights" in self.values else skip_reasons.TRACED_BEFORE
+        return self.problem or (main and main.problem) or cause
 
 
 def _repeats(record: RecordRef, first: RecordRef | None) -> bool:
@@ -138,11 +159,12 @@ class Survey:
         self.holding_marks: set[Position] = set()  # The equations that hold marks.
         self.matches: dict[str, list[Node]] = {}  # By pattern. A kept survey is searched at every call.
         self._read(jaxpr)
+        settle_weights(jaxpr, self._nodes)
         # A function that returned no array is no site, and takes no number.
         self._nodes = [node for node in self._nodes if node.finished or node.call.kind != "call"]
         self._assign_paths()
         self._find_spare_inits()
-        self.sites = sorted((node for node in self._nodes if node.finished or node.problem), key=lambda n: n.order)
+        self.sites = sorted((node for node in self._nodes if node.is_site), key=lambda n: n.order)
 
     def of(self, jaxpr: Jaxpr) -> Survey:
         """The survey of a jaxpr that a pass has made of this one."""

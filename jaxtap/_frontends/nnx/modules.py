@@ -86,10 +86,22 @@ class _Nnx(AttributeFrontEnd):
         values = ((name, vars(module)[name]) for name in names if not name.startswith("_pytree__"))
         return [(name, value) for name, value in values if not isinstance(value, nnx.Variable)]
 
-    def weights(self, module: Any) -> dict[str, Any]:
+    def _leaves(self, module: Any) -> Iterable[tuple[tuple[Any, ...], Any]]:
         attributes = {name: value for name, value in vars(module).items() if not name.startswith("_pytree__")}
-        found = self.leaves_in(attributes.items(), lambda node: isinstance(node, nnx.Variable))
-        return nested((keys, _array_of(leaf)) for keys, leaf in found if isinstance(leaf, nnx.Param))
+        return self.leaves_in(attributes.items(), lambda node: isinstance(node, nnx.Variable))
+
+    def weights(self, module: Any) -> dict[str, Any]:
+        return nested((keys, _array_of(leaf)) for keys, leaf in self._leaves(module) if isinstance(leaf, nnx.Param))
+
+    def possible_weights(self, module: Any) -> dict[str, Any]:
+        below = self.leaves_below(module, self._leaves)
+        return {path: leaf.get_raw_value() for path, leaf in below if isinstance(leaf, nnx.Param)}
+
+    def other_variables(self, module: Any) -> dict[str, Any]:
+        others = (
+            (path, leaf) for path, leaf in self.leaves_below(module, self._leaves) if not isinstance(leaf, nnx.Param)
+        )
+        return {path: leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf for path, leaf in others}
 
     def variables(self, module: Any) -> Any:
         return nnx.to_pure_dict(nnx.state(module, graph=True))

@@ -119,14 +119,20 @@ class Streamer(Lowering):
         def on_adjoint(adjoints: dict[int, Any], saved: Any) -> dict[int, Any]:
             ambient, seals = saved
             reached = sorted(adjoints)
-            layout = LeafLayout(dataclasses.replace(value, mark=mark.keep(reached)), item.layouts[0].is_batched)
+            adjoint_mark = mark.keep(reached, phase="adjoint")
+            constant = set(mark.optional).difference(adjoint_mark.present)
+            record = dataclasses.replace(value, mark=adjoint_mark).without(constant)
+            is_batched = replaced(item.layouts[0].is_batched, list(constant), [None] * len(constant))
+            if mark.provisional and not any(is_batched[leaf] is not None for leaf in adjoint_mark.present):
+                return adjoints
+            layout = LeafLayout(record, tuple(is_batched))
             with hidden():
                 guards = [each == seal for each in seals]
                 if guards:
                     ran = functools.reduce(jnp.logical_and, map(jnp.any, guards))
                     ambient = ambient._replace(steps=tuple(lane_max(jnp.where(ran, i, 0)) for i in ambient.steps))
                 row, is_due = self._row(item, layout, [*map(adjoints.get, reached), *guards], ambient, channel)
-                send_if(is_due, [(channel, Shards(row))])
+                send_if(is_due, [(dataclasses.replace(channel, template=record.mark.template), Shards(row))])
             return adjoints
 
         message = (
@@ -159,7 +165,7 @@ class Streamer(Lowering):
         ran = layout.mask(operands, is_batched)
         conditions = []
         if mark.has_guards or self.delivery.when is not None:
-            passes = ran if self.delivery.when is None else ran & self._passes(item, by_lane, sum(is_batched), ambient)
+            passes = ran if self.delivery.when is None else ran & self._passes(item, layout, by_lane, ambient)
             conditions.append(lane_max(jnp.any(passes)))
         if steps and self.delivery.every not in (None, 1):
             conditions.append(steps[-1] % self.delivery.every == 0)
@@ -174,8 +180,8 @@ class Streamer(Lowering):
         row = Block(jnp.asarray(is_due, np.int32), *jax.tree.map(as_row, (indices, ran, value)))
         return jax.tree.map(lambda leaf: compat.vary(leaf, frozenset(channel.mesh_axes)), row), is_due
 
-    def _passes(self, item: Item, value: Any, batch_rank: int, ambient: Ambient) -> Any:
-        template = item.layouts[0].record.mark.template
+    def _passes(self, item: Item, layout: LeafLayout, value: Any, ambient: Ambient) -> Any:
+        template, batch_rank = layout.record.mark.template, sum(layout.any_batched)
 
         def checked(when: Callable[..., Any], extras: Extras, example: Any) -> Any:
             verdict = jnp.asarray(call_with(extras, when, template.present(example)))

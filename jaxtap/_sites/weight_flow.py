@@ -1,0 +1,176 @@
+"""Decides which of the arrays that a call has gated are its weights, so that each use of a weight counts once.
+
+A call gates its submodules' weights too. Only the finished program shows what became of each:
+
+    v = gate w      LM         `LM` computes with `v`, as a tied head does. So `w` is a weight of that call.
+    y = dot x v     LM
+
+    v = gate w      LM         `LM` only cuts `v` up and hands it on. So `w` is no weight of `LM`,
+    u = slice v     LM         and the piece is a weight of `layer`.
+    t = gate u      LM/layer
+
+If `LM` does both, or computes `u` from `v` as `WeightNorm` does, the adjoint of `v` holds that of `t` already.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Collection, Hashable, Sequence
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxtap._jax import compat
+from jaxtap._jax.compat import Atom, Jaxpr
+from jaxtap._jaxpr.constructs import LOOPS, Construct, Kind, construct_of
+from jaxtap._jaxpr.primitives import COPYING
+from jaxtap._marking import marks
+from jaxtap._marking.eqn_contexts import EqnContext, locate
+from jaxtap._marking.labels import Call
+from jaxtap._marking.marks import MarkParams
+
+if TYPE_CHECKING:
+    from jaxtap._sites.survey import Node, RecordRef
+
+Source = TypeVar("Source", bound=Hashable)
+Weight = tuple[Call, int]  # A leaf of a call's weights.
+
+
+class _Flow(Generic[Source]):
+    """Follows sets of sources from the weights' gates forward, through all constructs."""
+
+    def through_primitive(
+        self, eqn: JaxprEqn, operands: list[frozenset[Source]], eqn_context: EqnContext
+    ) -> frozenset[Source]:
+        """The sources of all its results."""
+        raise NotImplementedError
+
+    def at_mark(self, eqn: JaxprEqn, operands: list[frozenset[Source]], eqn_context: EqnContext) -> None:
+        """May change the sources of the operands, which a gate then passes on."""
+        raise NotImplementedError
+
+    def run(self, jaxpr: Jaxpr, arguments: Sequence[frozenset[Source]], outer: EqnContext) -> list[frozenset[Source]]:
+        body = compat.opened(jaxpr)
+        # A construct's own operands, such as the index of a `cond`, come before those of its body.
+        sources: dict[Var, frozenset[Source]] = dict(zip(body.invars[::-1], arguments[::-1], strict=False))
+
+        def read(atoms: Sequence[Atom]) -> list[frozenset[Source]]:
+            return [sources.get(atom, frozenset()) if isinstance(atom, Var) else frozenset() for atom in atoms]
+
+        for eqn, eqn_context in zip(body.eqns, locate(body, outer), strict=True):
+            sources.update(zip(eqn.outvars, self._through(eqn, read(eqn.invars), eqn_context), strict=False))
+        return read(body.outvars)
+
+    def _through(
+        self, eqn: JaxprEqn, operands: list[frozenset[Source]], eqn_context: EqnContext
+    ) -> list[frozenset[Source]]:
+        if marks.is_mark(eqn):
+            self.at_mark(eqn, operands, eqn_context)
+            return operands
+        construct = construct_of(eqn)
+        if construct.bodies and construct.kind is not Kind.OPAQUE and (eqn.effects or any(operands)):
+            return self._through_bodies(construct, operands, eqn_context)
+        return [self.through_primitive(eqn, operands, eqn_context)] * len(eqn.outvars) if any(operands) else []
+
+    def _through_bodies(
+        self, construct: Construct, operands: list[frozenset[Source]], eqn_context: EqnContext
+    ) -> list[frozenset[Source]]:
+        if construct.kind not in LOOPS:
+            ways = (self.run(body, operands, eqn_context.inside(construct, 0)) for body in construct.bodies)
+            return [frozenset().union(*results) for results in zip(*ways, strict=True)]
+        first = construct.condition_consts + construct.consts
+        carried = slice(first, first + construct.carried)
+        while True:
+            results = self.run(construct.bodies[0], operands, eqn_context.inside(construct, 0))
+            carry = [old | new for old, new in zip(operands[carried], results, strict=False)]
+            if carry == operands[carried]:
+                return carry + results[construct.carried :]
+            operands[carried] = carry
+
+
+def _calls_around(eqn_context: EqnContext) -> set[Call | None]:
+    return {scope.call for scope in eqn_context.scopes}
+
+
+class _Uses(_Flow[Weight]):
+    """Finds the provisional weights that their calls compute with or return. A value's sources are those it copies."""
+
+    def __init__(self) -> None:
+        self.used: set[Weight] = set()
+
+    def through_primitive(
+        self, eqn: JaxprEqn, operands: list[frozenset[Weight]], eqn_context: EqnContext
+    ) -> frozenset[Weight]:
+        weights = frozenset().union(*operands)
+        # A submodule's `setup` runs within its parent's call, but for the submodule's own use.
+        if eqn.primitive in COPYING or eqn_context.in_setup:
+            return weights
+        running = _calls_around(eqn_context)
+        self.used.update(weight for weight in weights if weight[0] in running)
+        return frozenset()
+
+    def at_mark(self, eqn: JaxprEqn, operands: list[frozenset[Weight]], eqn_context: EqnContext) -> None:
+        mark: MarkParams = eqn.params["mark"]
+        if marks.is_weights_gate(eqn):
+            for index, leaf in enumerate(mark.present):
+                operands[index] = frozenset({(mark.call, leaf)} if leaf in mark.provisional else ())
+        elif mark.slot == "intermediates" and mark.phase == "value":
+            self.used.update(weight for weights in operands for weight in weights if weight[0] is mark.call)
+
+
+class _Overlaps(_Flow[Call]):
+    """Finds the weights that are computed from those of a call around them. A value's sources are such calls."""
+
+    def __init__(self, weights: Collection[Weight]) -> None:
+        self._weights = weights  # Of the calls that have others within them.
+        self.counted_above: set[Weight] = set()
+
+    def through_primitive(
+        self, eqn: JaxprEqn, operands: list[frozenset[Call]], eqn_context: EqnContext
+    ) -> frozenset[Call]:
+        return frozenset() if eqn_context.transposes else frozenset().union(*operands)
+
+    def at_mark(self, eqn: JaxprEqn, operands: list[frozenset[Call]], eqn_context: EqnContext) -> None:
+        mark: MarkParams = eqn.params["mark"]
+        if marks.is_weights_gate(eqn):
+            around = _calls_around(eqn_context) - {mark.call}
+            for index, leaf in enumerate(mark.present):
+                if not around.isdisjoint(operands[index]):
+                    self.counted_above.add((mark.call, leaf))
+                if (mark.call, leaf) in self._weights:
+                    operands[index] |= {mark.call}
+        elif mark.slot == "intermediates" and mark.phase == "value":
+            operands[:] = [calls - {mark.call} for calls in operands]  # That call is over.
+
+
+def settle_weights(jaxpr: Jaxpr, nodes: Sequence[Node]) -> None:
+    """Leaves out of each site's weights what is none, and notes the adjoints that another site holds."""
+    holders = [node for node in nodes if "weights" in node.values]
+    uses = _Uses()
+    if any(node.values["weights"].mark.provisional for node in holders):
+        uses.run(jaxpr, [], EqnContext())
+    kept: dict[Call, set[int]] = collections.defaultdict(set)
+    for node in holders:
+        record = node.values["weights"]
+        unused = [leaf for leaf in record.mark.provisional if (node.call, leaf) not in uses.used]
+        node.possible_weights = record.without(unused)
+        differentiated = {leaf for adjoint in node.adjoints["weights"] for leaf in adjoint.mark.gated}
+        node.values["weights"] = node.possible_weights.without(set(record.mark.optional) - differentiated)
+        kept[node.call].update(set(record.mark.gated).difference(node.values["weights"].omitted))
+
+    parents = {call for node in holders for call in _calls_around(node.values["weights"].eqn_context) - {node.call}}
+    overlaps = _Overlaps({(call, leaf) for call in kept if call in parents for leaf in kept[call]})
+    if any(kept[call] for call in list(kept) if call in parents):
+        overlaps.run(jaxpr, [], EqnContext())
+    for node in holders:
+        assert node.possible_weights is not None
+        node.possible_weights = _noting(overlaps.counted_above, node.possible_weights)
+        record = node.values["weights"] = _noting(overlaps.counted_above, node.values["weights"])
+        if len(record.omitted) == len(record.mark.avals):
+            del node.values["weights"], node.adjoints["weights"]
+
+
+def _noting(counted_above: Collection[Weight], record: RecordRef) -> RecordRef:
+    leaves = frozenset(leaf for leaf in record.mark.present if (record.mark.call, leaf) in counted_above)
+    return dataclasses.replace(record, counted_above=leaves - record.omitted)

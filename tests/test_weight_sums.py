@@ -1,0 +1,175 @@
+"""The `weight_adjoints` of random models sum to what `jax.grad` gives, in each model library.
+
+A model is a row of parts. Each has one weight, of a width that no other has, so an entry's shape tells its weight.
+"""
+
+import collections
+import random
+
+import equinox as eqx
+import flax.linen as nn
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+from models import X, assert_close, energy, normal
+
+import jaxtap
+
+STACKED = ("sliced", "scanned", "scanned and read")
+
+
+def mix(x, w):
+    return jnp.tanh(x @ w) @ w.T / w.shape[-1]
+
+
+# Each takes a `Part` and the input. `part.with_weight(w)` is a module like the part's, with another weight.
+USES = {
+    "called": lambda part, x: part.call(x),
+    "shared": lambda part, x: part.call(part.call(x)),
+    "tied": lambda part, x: mix(part.call(x), part.weight()),
+    "read": lambda part, x: mix(x, part.weight()),
+    "never called": lambda part, x: x,
+    "handed to another": lambda part, x: part.other(part.call(x), part.weight()),
+    "tied under vmap": lambda part, x: jax.vmap(lambda x: mix(part.with_weight(part.weight())(x), part.weight()))(x),
+    "tied beside remat": lambda part, x: mix(jax.checkpoint(part.with_weight(part.weight()))(x), part.weight()),
+    "tied within jit": lambda part, x: jax.jit(lambda w: mix(part.with_weight(w)(x), w))(part.weight()),
+    "read in a scope": lambda part, x: jax.named_scope("scope")(lambda: mix(part.call(x), part.weight()))(),
+    "read in a cond": lambda part, x: jax.lax.cond(x.sum() < 99, mix, lambda x, _: x, x, part.weight()),
+    "cast": lambda part, x: part.with_weight(part.weight().T.T.astype(x.dtype))(x),
+    "wrapped": lambda part, x: part.with_weight(part.weight() / jnp.linalg.norm(part.weight()))(x),
+    "sliced": lambda part, x: part.with_weight(part.weight()[1])(part.with_weight(part.weight()[0])(x)),
+    "scanned": lambda part, x: jax.lax.scan(lambda x, w: (part.with_weight(w)(x), None), x, part.weight())[0],
+    "scanned and read": lambda part, x: mix(USES["scanned"](part, x), part.weight()[0]),
+}
+COUNTED_ABOVE = ("tied beside remat", "tied within jit", "wrapped", "scanned and read")
+Part = collections.namedtuple("Part", "call weight with_weight other")
+
+
+def shape_of(index, use):
+    return (*[2] * (use in STACKED), 3, index + 4)
+
+
+def run(uses, parts, x):
+    for use, part in zip(uses, parts, strict=True):
+        x = x + USES[use](part, x)
+    return x
+
+
+def pytree_model(uses, base, param, listed):
+    class Cell(base):
+        w: jax.Array
+
+        def __init__(self, w):
+            self.w = param(w)
+
+        def __call__(self, x):
+            return mix(x, self.w[...] if base is nnx.Module else self.w)
+
+    class Other(base):
+        def __call__(self, x, w):
+            return mix(x, w)
+
+    def part_of(cell):
+        weight = lambda: cell.w[...] if base is nnx.Module else cell.w
+        return Part(cell, weight, lambda w: lambda x: Cell(w)(x), Other())
+
+    class Row(base):
+        cells: list
+
+        def __init__(self):
+            self.cells = listed([Cell(normal(index, *shape_of(index, use))) for index, use in enumerate(uses)])
+
+        def __call__(self, x):
+            return run(uses, map(part_of, self.cells), x)
+
+    return lambda model: energy(model(X)), Row()
+
+
+def linen_model(uses):
+    class Cell(nn.Module):
+        shape: tuple
+
+        def setup(self):
+            self.w = self.param("w", nn.initializers.normal(1.0), self.shape)
+
+        def __call__(self, x):
+            return mix(x, self.w)
+
+    class Other(nn.Module):
+        def __call__(self, x, w):
+            return mix(x, w)
+
+    def part_of(cell):
+        with_weight = lambda w: lambda x: Cell(w.shape, parent=None).apply({"params": {"w": w}}, x)
+        return Part(cell, lambda: cell.w, with_weight, Other())
+
+    class Row(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return run(uses, [part_of(Cell(shape_of(*each))) for each in enumerate(uses)], x)
+
+    params = {f"Cell_{index}": {"w": normal(index, *shape_of(index, use))} for index, use in enumerate(uses)}
+    return lambda params: energy(Row().apply({"params": params}, X)), params
+
+
+def haiku_model(uses):
+    class Cell(hk.Module):
+        def __init__(self, shape, name):
+            super().__init__(name)
+            self.w = hk.get_parameter("w", shape, init=jnp.zeros)
+
+        def __call__(self, x):
+            return mix(x, self.w)
+
+    def part_of(cell):
+        alone = lambda w: hk.transform(lambda x: Cell(w.shape, "cell")(x))
+        with_weight = lambda w: lambda x: alone(w).apply({"cell": {"w": w}}, None, x)
+        return Part(cell, lambda: cell.w, with_weight, hk.to_module(mix)())
+
+    class Row(hk.Module):
+        def __call__(self, x):
+            return run(uses, [part_of(Cell(shape_of(i, use), f"cell_{i}")) for i, use in enumerate(uses)], x)
+
+    params = {f"row/cell_{index}": {"w": normal(index, *shape_of(index, use))} for index, use in enumerate(uses)}
+    return lambda params: energy(hk.transform(lambda: Row()(X)).apply(params, None)), params
+
+
+LIBRARIES = {
+    "linen": linen_model,
+    "haiku": haiku_model,
+    "nnx": lambda uses: pytree_model(uses, nnx.Module, nnx.Param, nnx.List),
+    "equinox": lambda uses: pytree_model(uses, eqx.Module, lambda w: w, list),
+}
+WAYS = [
+    lambda loss, **options: jaxtap.grad_with_taps(loss, **options),
+    lambda loss, **options: jaxtap.transform(jax.grad(jax.jit(loss)), **options),
+]
+
+
+def sums_by_width(tree, count):
+    leaves = [leaf.reshape(-1, *leaf.shape[-2:]).sum(0) for leaf in jax.tree.leaves(tree)]
+    widths = range(4, count + 4)
+    return [sum((leaf for leaf in leaves if leaf.shape[-1] == width), jnp.zeros((3, width))) for width in widths]
+
+
+def drawn(library):
+    """Four models that have each use once, and two more."""
+    rng = random.Random(library)
+    uses = rng.sample(sorted(USES), len(USES)) + rng.choices(sorted(USES), k=8)
+    return [(library, uses[start : start + 4], rng.choice(WAYS)) for start in range(0, len(uses), 4)]
+
+
+@pytest.mark.parametrize(
+    ("library", "uses", "way"),
+    [case for library in LIBRARIES for case in drawn(library)],
+    ids=lambda value: "+".join(value) if isinstance(value, list) else None,
+)
+def test_the_entries_sum_to_the_gradient(library, uses, way):
+    loss, weights = LIBRARIES[library](uses)
+    gradient, taps = jax.jit(way(loss, capture=["weights", "weight_adjoints"]))(weights)
+    expected = sums_by_width(jax.jit(jax.grad(loss))(weights), len(uses))
+    assert_close(sums_by_width(gradient, len(uses)), expected, tol=1e-3)
+    assert_close(sums_by_width(taps.weight_adjoints, len(uses)), expected, tol=1e-3)
+    assert bool(taps.skipped) == any(use in COUNTED_ABOVE for use in uses)
