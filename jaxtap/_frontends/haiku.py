@@ -83,7 +83,7 @@ class _Haiku(FrontEnd):
         return by_path(self.variables(module))
 
     def other_variables(self, module: hk.Module) -> dict[str, Any]:
-        states = current_frame().state or {}
+        states: Any = current_frame().state or {}
         current = {owner: {name: pair.current for name, pair in pairs.items()} for owner, pairs in states.items()}
         return by_path(_below(module, current, with_submodules=True))
 
