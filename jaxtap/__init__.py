@@ -10,6 +10,7 @@ from jaxtap._compare.compare import compare
 from jaxtap._compare.comparison import Comparison, Difference
 from jaxtap._display.plot import plot
 from jaxtap._display.tensorboard import to_tensorboard
+from jaxtap._display.wandb import to_wandb
 from jaxtap._errors import JaxtapWarning, NoMatchError
 from jaxtap._lowering.patch.backward_rules import BackwardCall
 from jaxtap._lowering.stream.events import Event
@@ -49,6 +50,7 @@ __all__ = [
     "stream",
     "tap",
     "to_tensorboard",
+    "to_wandb",
     "transform",
     "value_and_grad_with_taps",
     "watch",

@@ -330,3 +330,19 @@ def test_steps_keep_their_numbers_in_an_unrolled_scan_and_beside_direct_calls():
 def test_a_compiled_step_gets_a_warning():
     with pytest.warns(jaxtap.JaxtapWarning, match="already compiled. Pass the jitted function"):
         jaxtap.watch(jax.jit(jnp.sin).lower(1.0).compile())
+
+
+@pytest.mark.parametrize("capture", [None, ["intermediates", "adjoints"], "adjoints"])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_call_that_takes_no_gradient_is_logged_without_adjoints(capture, is_inside):
+    def step(x, is_training):
+        loss = lambda x: jaxtap.tap(2 * x, "h") ** 2
+        return jax.grad(loss)(x) if is_training else loss(x)
+
+    log, jit = Log(), functools.partial(jax.jit, static_argnums=1)
+    watch = functools.partial(jaxtap.watch, on_taps=log, where="h", capture=capture, reduce=None)
+    watched = jit(watch(step)) if is_inside else watch(jit(step))
+    assert [watched(3.0, is_training) for is_training in (False, True, False)] == [36, 24, 36]
+    jax.effects_barrier()
+    values = {} if capture == "adjoints" else {"intermediates/h": 6}
+    assert [taps.scalars() for taps in log.values()] == [values, {**values, "adjoints/h": 12}, values]

@@ -13,16 +13,19 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxtap._api.capturing import Capture
 from jaxtap._api.invocation import Invocation
-from jaxtap._api.running import prepare, run
+from jaxtap._api.running import Marked, prepare, run
 from jaxtap._api.wrapping import wraps
 from jaxtap._errors import SafeCallback
 from jaxtap._jax import compat
+from jaxtap._lowering.base import Lowering
+from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Query, positive_count
 from jaxtap._lowering.stream.events import Event, Listener
 from jaxtap._lowering.stream.packed_trees import PackedTree, send_whole
 from jaxtap._lowering.values import Reduce
 from jaxtap._reducers import stats
 from jaxtap._sites.selection import Selection, Where
+from jaxtap._taps.contents import ADJOINTS
 from jaxtap._taps.taps import Taps
 
 P = ParamSpec("P")
@@ -34,6 +37,16 @@ _counting = threading.Lock()  # One for all runs, so that a run can be pickled.
 
 def _print(taps: Taps, step: int) -> None:
     print(f"Step {step}: {taps}")
+
+
+class _StepCapture(Capture):
+    """One step may both train and evaluate, so a call that takes no gradient just has no adjoints."""
+
+    def lower(self, marked: Marked, options: Options) -> Lowering:
+        if marked.survey.differentiates:
+            return super().lower(marked, options)
+        attributes = tuple(name for name in self.query.attributes if name not in ADJOINTS)
+        return Capture(dataclasses.replace(self.query, attributes=attributes)).lower(marked, options)
 
 
 @dataclasses.dataclass(eq=False)
@@ -110,8 +123,8 @@ def watch(
         every: Log the steps whose number is a multiple of this.
         start: The number of the first call.
         where: As for `transform`. By default, every module, scope and tag.
-        capture: As for `transform`. By default, `intermediates` and `weights`, and their adjoints if `fn`
-            differentiates anything.
+        capture: As for `transform`. By default, `intermediates` and `weights`, and their adjoints. A call that
+            takes no gradient is logged without adjoints, even if they are named here.
         reduce: As for `transform`. `None` keeps whole arrays.
         max_steps: As for `transform`.
 
@@ -144,7 +157,7 @@ def watch(
         query = dataclasses.replace(query, attributes=_ATTRIBUTES)
     if where is None and capture is None:
         query = dataclasses.replace(query, selection=Selection(None, with_loops=False))
-    job = Capture(query)
+    job = _StepCapture(query)
     calls = _Run(
         SafeCallback(_print if on_taps is None else on_taps), positive_count("every", every), _checked_start(start)
     )

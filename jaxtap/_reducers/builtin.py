@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxtap._reducers import compiled
+from jaxtap._reducers import compiled, octaves
 from jaxtap._reducers.binned import note_histogram
-from jaxtap._reducers.operands import apply
+from jaxtap._reducers.calling import apply, as_array
 
 STATISTICS = ("mean", "std", "rms", "absmax", "zeros", "nonfinite")
 
@@ -85,14 +85,16 @@ def stats(x: ArrayLike, *, mask: ArrayLike | None = None) -> dict[str, jax.Array
     return apply("stats", compiled.stats, x, mask)
 
 
-def histogram(edges: Sequence[float] | ArrayLike) -> Histogram:
+def histogram(edges: Sequence[float] | ArrayLike | None = None) -> Histogram:
     """Makes a reducer that counts the elements between each two neighbouring edges.
 
     As in `numpy.histogram`, a bin includes its left edge, the last bin includes both, and NaNs and values outside the
     edges are not counted. Complex values are counted by magnitude.
 
     Args:
-        edges: Two or more increasing numbers. The outer ones may be infinite.
+        edges: Two or more increasing numbers. The outer ones may be infinite. By default they are the powers of two
+            on both sides of zero, so that every finite element is counted: 509 bins, or 4093 for 64-bit floats. The
+            middle one holds zero and the subnormal numbers.
 
     Returns:
         A function of an array, and of a `mask` as for `rms`, that gives `len(edges) - 1` counts, or `None` for an
@@ -104,7 +106,11 @@ def histogram(edges: Sequence[float] | ArrayLike) -> Histogram:
     Example:
         >>> jaxtap.histogram([0, 1, 2])(jnp.array([0.5, 1.0, 2.0, 9.0])).tolist()
         [1, 2]
+        >>> int(jaxtap.histogram()(jnp.array([-1e30, 0.0, 1e-30, jnp.inf])).sum())
+        3
     """
+    if edges is None:
+        return Histogram(None)
     example = "such as np.linspace(-3, 3, 13)"
     try:
         bounds = np.asarray(edges, np.float64)
@@ -151,10 +157,13 @@ def fits(dtype: DTypeLike) -> Fits:
 class Histogram:
     """The reducer that `histogram` makes."""
 
-    edges: tuple[float, ...]
+    edges: tuple[float, ...] | None  # Without any, they depend on the array's dtype.
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array | None:
-        return note_histogram(apply("histogram", compiled.histogram, x, mask, self.edges), self.edges)
+        if self.edges is not None:
+            return note_histogram(apply("histogram", compiled.histogram, x, mask, self.edges), self.edges)
+        counts = apply("histogram", compiled.octave_histogram, x, mask)
+        return None if counts is None else note_histogram(counts, octaves.edges(as_array(x).dtype))
 
 
 @dataclasses.dataclass(frozen=True)

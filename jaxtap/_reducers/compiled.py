@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxtap._reducers import counts, one_pass, sums
+from jaxtap._reducers import counts, octaves, one_pass, sums
 from jaxtap._reducers.one_pass import Statistics
-from jaxtap._reducers.operands import Mask, aligned
+from jaxtap._reducers.operands import Mask, aligned, is_wide_integer
 
 _Reducer = Callable[[jax.Array, Mask], Any]
 
@@ -37,6 +37,11 @@ def stats(x: jax.Array, mask: Mask) -> Statistics:
 @jax.jit(static_argnums=2)
 def histogram(x: jax.Array, mask: Mask, edges: tuple[float, ...]) -> jax.Array:
     return _in_one_go(functools.partial(counts.bins, edges=edges), x, mask)
+
+
+@jax.jit
+def octave_histogram(x: jax.Array, mask: Mask) -> jax.Array:
+    return _in_one_go(octaves.by_comparing, x, mask, on_cpu=octaves.by_exponent)
 
 
 @jax.jit(static_argnums=2)
@@ -65,6 +70,8 @@ def _in_one_go(reducer: _Reducer, x: jax.Array, mask: Mask, *, on_cpu: _Reducer 
 def _three_passes(x: jax.Array, mask: Mask) -> Statistics:
     peak, zeros, nonfinite = counts.extremes(x, mask)
     mean, std, root = sums.moments(x, mask, peak)
+    if is_wide_integer(x):
+        mean, std = sums.integer_moments(x, mask)
     root = jnp.where(nonfinite > 0, peak, root)  # One infinity makes the variance NaN, but the RMS infinite.
     return {"mean": mean, "std": std, "rms": root, "absmax": peak, "zeros": zeros, "nonfinite": nonfinite}
 

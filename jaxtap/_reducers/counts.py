@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxtap._reducers.operands import Mask, blank, divisor, parts, spread, widen
+from jaxtap._reducers.operands import Mask, blank, divisor, is_wide_integer, parts, spread, widen
 
 _Operand = tuple[jax.Array, Callable[..., jax.Array]]
 
@@ -77,7 +77,7 @@ def bins(x: jax.Array, mask: Mask, edges: Sequence[float]) -> jax.Array:
         tests = [test & seen for test in tests]
     reached = jnp.concatenate(reduce_blocks(x, *map(count, tests)))[np.array(used, int)]
     reached = jnp.pad(reached, [(0, len(edges) - len(used))] + [(0, 0)] * x.ndim)
-    return (reached[:-1] - reached[1:]).astype(_count_dtype(x)).sum(range(1, reached.ndim))
+    return (reached[:-1] - reached[1:]).astype(count_dtype(x)).sum(range(1, reached.ndim))
 
 
 def _comparisons(x: jax.Array, edges: np.ndarray) -> list[tuple[jax.Array, Callable[..., jax.Array], list[int]]]:
@@ -85,8 +85,9 @@ def _comparisons(x: jax.Array, edges: np.ndarray) -> list[tuple[jax.Array, Calla
 
     To reach the last edge is to pass it. Edges that nothing can reach are left out.
     """
-    if x.dtype in (jnp.int32, jnp.uint32):  # These would be rounded in float32.
-        limits, least = np.iinfo(x.dtype), [*np.ceil(edges[:-1]).tolist(), float(np.floor(edges[-1])) + 1]
+    if is_wide_integer(x):
+        limits, last = np.iinfo(x.dtype), float(edges[-1])
+        least = [*np.ceil(edges[:-1]).tolist(), math.floor(last) + 1 if math.isfinite(last) else last]
         reachable = [int(max(each, limits.min)) for each in least if each <= limits.max]
         return [(x, operator.ge, reachable[: len(edges) // 2]), (x, operator.ge, reachable[len(edges) // 2 :])]
     x = _real(widen(x))
@@ -111,7 +112,7 @@ def _round_down(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return np.where(nearest > values, np.nextafter(nearest, dtype.type(-np.inf)), nearest)
 
 
-def _count_dtype(x: jax.Array) -> np.dtype:
+def count_dtype(x: jax.Array) -> np.dtype:
     """The default integer if it is sure to hold the number of elements, and else float32."""
     integer = jax.dtypes.canonicalize_dtype(np.int64)
     is_small = isinstance(x.size, int) and x.size <= np.iinfo(integer).max

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,23 +14,12 @@ from jax.sharding import PartitionSpec
 
 Mask = jax.Array | None
 
-_ARRAYS = (jax.Array, np.ndarray, np.generic, int, float, complex)
+ARRAYS = (jax.Array, np.ndarray, np.generic, int, float, complex)
 
 
-def apply(name: str, reducer: Callable[..., Any], x: Any, mask: Any, *options: Any) -> Any:
-    """Calls `reducer(x, mask, *options)` on checked arguments. `name` is what the user called."""
-    if not isinstance(x, _ARRAYS):
-        raise TypeError(f"jaxtap.{name} takes one array, not a {type(x).__name__}. For a pytree, use jax.tree.map.")
-    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return None
-    if mask is not None:
-        mask = settled(_checked_mask(name, mask, np.shape(x)))
-    return reducer(settled(x), mask, *options)
-
-
-def _checked_mask(name: str, mask: Any, shape: tuple[int, ...]) -> jax.Array:
+def checked_mask(name: str, mask: Any, shape: tuple[int, ...]) -> jax.Array:
     """The mask with one axis for each of the array's."""
-    if not isinstance(mask, (*_ARRAYS, list, tuple)):
+    if not isinstance(mask, (*ARRAYS, list, tuple)):
         raise TypeError(f"The mask of jaxtap.{name} must be one array of booleans, not a {type(mask).__name__}.")
     mask = jnp.asarray(mask)
     if mask.dtype != bool:
@@ -71,6 +59,11 @@ def widen(x: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(x):
         return x.astype(x.dtype)  # Drops a weak type.
     return x.astype(jnp.float64 if x.dtype.itemsize == 8 else jnp.float32)
+
+
+def is_wide_integer(x: jax.Array) -> bool:
+    """Whether `x` holds integers that `widen` may round."""
+    return jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize >= 4
 
 
 def parts(x: jax.Array) -> list[jax.Array]:

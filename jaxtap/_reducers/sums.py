@@ -62,6 +62,19 @@ def moments(x: jax.Array, mask: Mask, peak: jax.Array) -> tuple[jax.Array, jax.A
     return mean, _unscale(_root(variance), scale), _unscale(rms, scale)
 
 
+def integer_moments(x: jax.Array, mask: Mask) -> tuple[jax.Array, jax.Array]:
+    """The mean and standard deviation of integers whose last digits a float would lose."""
+    count, seen = divisor(x, mask), blank(x, mask)
+    # Large values of both signs may cancel, and leave only those digits.
+    low = lax.rem(seen, lax.full_like(seen, 2 ** (4 * x.dtype.itemsize)))
+    mean = (widen(seen - low).sum() + widen(low).sum()) / count
+    # The distances from the least value are exact as unsigned integers, even if the subtraction wraps.
+    top = np.array(np.iinfo(x.dtype).max, x.dtype)
+    least = (x if mask is None else jnp.where(spread(mask, x), x, top)).min(initial=top)
+    distances = lax.bitcast_convert_type(x - least, f"uint{8 * x.dtype.itemsize}")
+    return mean, moments(distances, mask, jnp.ones_like(count))[1]
+
+
 def _has_wide_range(x: jax.Array) -> bool:
     """Whether the dtype holds numbers whose squares are out of range. Integers and float16 do not."""
     return jnp.issubdtype(x.dtype, jnp.inexact) and jnp.finfo(x.dtype).nexp >= 8

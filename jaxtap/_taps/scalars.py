@@ -36,11 +36,14 @@ def named_numbers(taps: Contents, *, joins_bins: bool = False) -> dict[str, Numb
     ]
     keys = ["/".join((site, *parts)) for site, parts, _ in entries]
     uses = collections.Counter(keys)
-    # Row 0 of `blocks` and the site `blocks/0` would share a key.
-    return {
-        key if uses[key] == 1 else site + "".join(f"[{part}]" for part in parts): number
-        for key, (site, parts, number) in zip(keys, entries, strict=True)
-    }
+    named: dict[str, Number] = {}
+    for key, (site, parts, number) in zip(keys, entries, strict=True):
+        # Row 0 of `blocks` and the site `blocks/0` would share a key.
+        name = key if uses[key] == 1 else site + "".join(f"[{part}]" for part in parts)
+        while name in named or (name != key and name in uses):  # A site may even be called `blocks[0]`.
+            name += "'"
+        named[name] = number
+    return named
 
 
 def records(taps: Contents) -> list[dict[str, Any]]:

@@ -1,0 +1,67 @@
+"""Calls a compiled reducer so that JAX's settings neither narrow its argument nor take its result for a fault."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+from jaxtap._jax import compat
+from jaxtap._reducers.operands import ARRAYS, Mask, checked_mask, settled
+
+_Reducer = Callable[..., Any]
+
+
+def apply(name: str, reducer: _Reducer, x: Any, mask: Any, *options: Any) -> Any:
+    """Calls `reducer(x, mask, *options)` on checked arguments. `name` is what the user called."""
+    if not isinstance(x, ARRAYS):
+        raise TypeError(f"jaxtap.{name} takes one array, not a {type(x).__name__}. For a pytree, use jax.tree.map.")
+    if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        return None
+    if mask is not None:
+        mask = settled(checked_mask(name, mask, np.shape(x)))
+    x = as_array(x)
+    if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype:
+        return _unchecked(reducer, x, mask, options)
+    with jax.enable_x64():  # JAX would cut the array to 32 bits.
+        result = _unchecked(reducer, x, mask, options)
+    return jax.tree.map(_outside_x64, result)
+
+
+def as_array(x: Any) -> jax.Array | np.ndarray:
+    """Unlike `jnp.asarray`, this keeps all the bits of a NumPy array or a Python number."""
+    if isinstance(x, jax.Array):
+        return settled(x)
+    is_beyond_64_bits = isinstance(x, int) and not -(2**63) <= x < 2**64
+    array = np.asarray(float(x) if is_beyond_64_bits else x)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _outside_x64(leaf: jax.Array) -> Any:
+    """NumPy can keep all 64 bits of a result. A traced program goes on in 32."""
+    if isinstance(leaf, Tracer):
+        return leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+    return np.asarray(leaf)[()]
+
+
+def _unchecked(reducer: _Reducer, x: Any, mask: Mask, options: tuple[Any, ...]) -> Any:
+    """The spread of masked logits is NaN, which is an answer, and no fault for `jax_debug_nans` to report."""
+    if not jax.debug_nans.value:
+        return reducer(x, mask, *options)
+    with jax.debug_nans(False):
+        # A traced result is checked when its program returns, which is out of reach from here.
+        if compat.is_tracing():
+            return _with_infinity_for_nan(reducer, x, mask, options)
+        return reducer(x, mask, *options)
+
+
+@jax.jit(static_argnums=(0, 3))
+def _with_infinity_for_nan(reducer: _Reducer, x: jax.Array, mask: Mask, options: tuple[Any, ...]) -> Any:
+    def replaced(leaf: jax.Array) -> jax.Array:
+        return jnp.where(jnp.isnan(leaf), np.inf, leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
+
+    return jax.tree.map(replaced, reducer(x, mask, *options))
