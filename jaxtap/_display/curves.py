@@ -14,25 +14,16 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from jaxtap._display.series import GROUPS, NOTHING_TO_PLOT, Group, Key, Series, labels, layers, series_of, size_of
+from jaxtap._display.loops import Loops, Steps
+from jaxtap._display.names import AS_TEXT, Key, labels, merged_note, wrapped
+from jaxtap._display.panels import Curve, Curves, Points, arranged
+from jaxtap._display.series import GROUPS, NOTHING_TO_PLOT, series_of, size_of, vectors_left_out
 from jaxtap._taps.contents import Contents
-from jaxtap._taps.rows import along_steps, merged
 
-_MOST_CURVES, _MOST_TICKS, _MOST_MARKERS = 10, 30, 100
+_MOST_TICKS, _MOST_STEP_TICKS, _MOST_MARKERS = 30, 8, 100
 _MARKERS = "osD^v<>ph*"  # So that one curve can be seen behind another.
-
-
-@dataclasses.dataclass
-class _Curve:
-    key: Key
-    points: dict[str, dict[int, float]] = dataclasses.field(default_factory=dict)  # By kind, the size at each place.
-    equals: Sequence[Key] = ()  # The other curves that it stands for.
-
-    @property
-    def rank(self) -> tuple[bool, bool, int]:
-        """If not all fit, the lowest are drawn: those that are not finite, then all but biases, outermost first."""
-        is_finite = all(np.isfinite(list(points.values())).all() for points in self.points.values())
-        return is_finite, self.key[1] in (("bias",), ("b",)), self.key[0].count("/")
+_CURVES_WIDTH = 5
+_ZERO, _NOT_FINITE = "A filled triangle on the bottom edge is zero.", "A red cross on the top edge is NaN or infinity."
 
 
 class _Panel(NamedTuple):
@@ -44,11 +35,11 @@ class _Panel(NamedTuple):
 
 def draw(taps: Contents) -> Figure:
     """See `plot`."""
-    parts = [
-        ([kind for kind in group.kinds if any(kind in each.kinds for each in series.values())], _panels(series, group))
-        for group in GROUPS
-        if (series := series_of(taps, group))
-    ]
+    loops, parts = Loops(taps), []
+    for group in GROUPS:
+        if series := series_of(taps, group):
+            kinds = [kind for kind in group.kinds if any(kind in each.kinds for each in series.values())]
+            parts.append((kinds, _panels(*arranged(series, loops), group.noun)))
     if not parts:
         raise ValueError(NOTHING_TO_PLOT)
     width = max(sum(panel.width + panel.legend_width for panel in panels) for _, panels in parts) + 0.7
@@ -66,99 +57,92 @@ def draw(taps: Contents) -> Figure:
             panel.draw(dict(zip(kinds, column, strict=True)))
         for kind, axes in zip(kinds, grid[:, 0], strict=True):
             axes.set_ylabel(size_of(kind, taps._summary.reduced))
+    marks = {mark.get_label() for axes in figure.axes for mark in (*axes.lines, *axes.collections)}
+    key = " ".join(each for each in (_ZERO, _NOT_FINITE) if each in marks)
+    if note := wrapped([key, vectors_left_out(taps)], width):
+        figure.supxlabel(note, fontsize="small", **AS_TEXT)
     return figure
 
 
-def _panels(series: Mapping[Key, Series], group: Group) -> list[_Panel]:
-    # Within a scanned block, `ln_1` and `ln_2` are two roles, not two layers.
-    unlooped = {key: each for key, each in series.items() if not each.leaf.loop_axes}
-    roles = layers(path for path, _ in unlooped)
-    by_layer, by_step = _by_layer(unlooped, roles), _by_step(series)
-    others = {key: each for key, each in unlooped.items() if key[0] not in roles}
-    if len(by_step) <= _MOST_CURVES:
-        others = {key: each for key, each in others.items() if each.leaf.step_axis is None}
-    panels = []
-    if others:
-        title = f"other {group.noun}s" if by_layer or by_step else group.noun
-        width = min(1.2 + 0.3 * len(others), 6) if by_layer or by_step else 6
-        panels.append(_Panel(functools.partial(_points, series=others, title=title), width))
-    for curves, title in ((by_layer, "layer"), (by_step, "layer or step (row of the loop)")):
-        if curves:
-            panels.append(_panel_of_curves(curves, title))
-    return panels
+def _panels(points: Points, all_curves: Sequence[Curves], noun: str) -> list[_Panel]:
+    panels = [_panel_of_curves(curves) for curves in all_curves]
+    if not points.series:
+        return panels
+    title = f"other {noun}s" if panels else noun
+    width = min(1.2 + 0.3 * len(points.series) + (1.5 if points.merged else 0), 6) if panels else 6
+    return [_Panel(functools.partial(_points, points=points, title=title, width=width), width), *panels]
 
 
-def _by_layer(series: Mapping[Key, Series], roles: Mapping[str, tuple[str, int]]) -> list[_Curve]:
-    curves: dict[Key, _Curve] = {}
-    for (path, keys), each in series.items():
-        if path in roles:
-            role, layer = roles[path]
-            curve = curves.setdefault((role, keys), _Curve((role, keys)))
-            for kind, (_, rows) in each.kinds.items():
-                curve.points.setdefault(kind, {})[layer] = float(merged(rows))
-    return list(curves.values())
-
-
-def _by_step(series: Mapping[Key, Series]) -> list[_Curve]:
-    curves = []
-    for key, each in series.items():
-        curve = _Curve(key)
-        for kind, (leaf, rows) in each.kinds.items():
-            if (axis := leaf.step_axis) is not None and (values := along_steps(leaf, rows)) is not None:
-                curve.points[kind] = dict(zip(sorted(leaf.steps(axis).tolist()), values.tolist(), strict=True))
-        if curve.points:
-            curves.append(curve)
-    return curves
-
-
-def _points(column: Mapping[str, Axes], series: Mapping[Key, Series], title: str) -> None:
-    places = np.arange(len(series))
+def _points(column: Mapping[str, Axes], points: Points, title: str, width: float) -> None:
+    places = np.arange(len(points.series))
     for kind, axes in column.items():
-        found = [each.kinds[kind][1] if kind in each.kinds else np.ma.masked_all(1) for each in series.values()]
-        _line(axes, places, np.array([merged(rows) for rows in found]), color="0.2", linestyle="", marker="o")
-        for place, rows in enumerate(found):
-            sizes = np.abs(rows.compressed())
+        _line(axes, dict(enumerate(points.sizes(kind))), color="0.2", linestyle="", marker="o")
+        for place, each in enumerate(points.series.values()):
+            sizes = np.abs(each.kinds[kind][1].compressed()) if kind in each.kinds else np.empty(0)
             if (drawn := sizes[np.isfinite(sizes) & (sizes > 0)]).size > 1:
                 axes.plot([place, place], [drawn.min(), drawn.max()], color="0.2", alpha=0.3, linewidth=3)
-    stride, bottom = -(-len(series) // _MOST_TICKS), list(column.values())[-1]
-    names = labels(list(series))[::stride]
-    bottom.set_xticks(places[::stride], names, rotation=35, ha="right", rotation_mode="anchor", fontsize="small")
-    bottom.set_xlim(-0.5, len(series) - 0.5)
-    next(iter(column.values())).set_title(f"{title}, in forward order", fontsize="medium")
+    stride, bottom = -(-len(places) // _MOST_TICKS), list(column.values())[-1]
+    names = labels(list(points.series))[::stride]
+    bottom.set_xticks(places[::stride], names, rotation=35, ha="right", rotation_mode="anchor", **AS_TEXT)
+    bottom.tick_params("x", labelsize="small")
+    bottom.set_xlim(-0.5, len(places) - 0.5)
+    note = f"{merged_note(points.merged)} A bar is their range." if points.merged else ""
+    _set_title(column, f"{title}, in forward order", note, width)
 
 
-def _panel_of_curves(curves: Sequence[_Curve], title: str) -> _Panel:
-    distinct = _distinct(curves)
-    chosen = sorted(distinct, key=lambda curve: curve.rank)[:_MOST_CURVES]
+def _set_title(column: Mapping[str, Axes], title: str, note: str, width: float) -> None:
+    text = wrapped([title, note], width)
+    next(iter(column.values())).set_title(text, fontsize="small" if "\n" in text else "medium", **AS_TEXT)
+
+
+def _panel_of_curves(curves: Curves) -> _Panel:
+    distinct = _distinct(list(curves.curves.values()))
+    chosen = sorted(distinct, key=lambda curve: curve.rank)[: Curves.MOST]
     chosen = [curve for curve in distinct if any(curve is each for each in chosen)]
-    names = dict(zip((each.key for each in curves), labels([each.key for each in curves]), strict=True))
+    names = dict(zip(curves.curves, labels(list(curves.curves)), strict=True))
     texts = [_legend_entry(each, names) for each in chosen]
     note = f"{len(chosen)} of {len(distinct)}; narrow `where`" if len(chosen) < len(distinct) else None
-    draw = functools.partial(_curves, chosen=chosen, texts=texts, note=note, title=title)
+    draw = functools.partial(_curves, curves=curves, chosen=chosen, texts=texts, note=note)
     lines = "\n".join(texts).splitlines()
-    return _Panel(draw, 5, 0.7 + 0.06 * max(map(len, lines)), 0.8 + 0.18 * len(lines))
+    return _Panel(draw, _CURVES_WIDTH, 0.7 + 0.06 * max(map(len, lines)), 0.8 + 0.18 * len(lines))
 
 
 def _curves(
-    column: Mapping[str, Axes], chosen: Sequence[_Curve], texts: Sequence[str], note: str | None, title: str
+    column: Mapping[str, Axes], curves: Curves, chosen: Sequence[Curve], texts: Sequence[str], note: str | None
 ) -> None:
+    places = curves.places()
+    top, bottom = next(iter(column.values())), list(column.values())[-1]
     for kind, axes in column.items():
         lines = []
         for index, curve in enumerate(chosen):
-            points = dict(sorted(curve.points.get(kind, {}).items()))
-            marker = _MARKERS[index] if len(points) <= _MOST_MARKERS else ""
-            places, values = np.array(list(points)), np.array(list(points.values()))
-            lines.append(_line(axes, places, values, color=f"C{index}", linestyle="-", marker=marker))
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-        if axes is next(iter(column.values())):
-            axes.legend(lines, texts, title=note, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
-            axes.set_title(f"by {title}", fontsize="medium")
-    list(column.values())[-1].set_xlabel(title.partition(" (")[0])
+            points = {places[steps]: size for steps, size in curve.points.get(kind, {}).items() if steps in places}
+            ran = sum(size is not None for size in points.values())
+            marker = _MARKERS[index] if ran <= _MOST_MARKERS else ""
+            lines.append(_line(axes, dict(sorted(points.items())), color=f"C{index}", linestyle="-", marker=marker))
+        if axes is top:
+            legend = axes.legend(lines, texts, title=note, fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
+            pyplot.setp(legend.get_texts(), **AS_TEXT)
+    if len(curves.directions) > 1:
+        ticks = _nested_ticks(places)
+        bottom.set_xticks([places[steps] for steps in ticks], [str(list(steps)) for steps in ticks], fontsize="small")
+    else:
+        bottom.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    bottom.set_xlabel(wrapped([curves.axis], 0.85 * _CURVES_WIDTH), **AS_TEXT)
+    _set_title(column, curves.title, merged_note(curves.merged), _CURVES_WIDTH)
 
 
-def _distinct(curves: Sequence[_Curve]) -> list[_Curve]:
+def _nested_ticks(places: Mapping[Steps, int]) -> list[Steps]:
+    """All of a few steps, and else some at which a step of the outermost loop begins."""
+    ticks = sorted(places, key=places.__getitem__)
+    starts = sorted({steps[0]: steps for steps in reversed(ticks)}.values())
+    if len(ticks) > _MOST_STEP_TICKS and len(starts) > 1:
+        ticks = starts
+    return ticks[:: max(-(-len(ticks) // _MOST_STEP_TICKS), 1)]
+
+
+def _distinct(curves: Sequence[Curve]) -> list[Curve]:
     """A module often returns what its last submodule does. The outer of the two stands for both."""
-    groups: dict[str, list[_Curve]] = {}
+    groups: dict[str, list[Curve]] = {}
     for curve in curves:
         groups.setdefault(repr(curve.points), []).append(curve)  # As text, NaN equals NaN.
     found = []
@@ -168,19 +152,26 @@ def _distinct(curves: Sequence[_Curve]) -> list[_Curve]:
     return found
 
 
-def _legend_entry(curve: _Curve, names: Mapping[Key, str]) -> str:
+def _legend_entry(curve: Curve, names: Mapping[Key, str]) -> str:
     others = [names[key] for key in curve.equals]
     if len(others) > 2:
         others[1:] = [f"{len(others) - 1} more"]
     return "\n  = ".join([names[curve.key], *others])
 
 
-def _line(axes: Axes, places: np.ndarray, values: np.ndarray, color: str, linestyle: str, marker: str) -> Line2D:
+def _line(axes: Axes, points: Mapping[int, float | None], color: str, linestyle: str, marker: str) -> Line2D:
+    """Draws the size at each place. None is where nothing ran."""
+    places = np.array(list(points))
+    ran = np.array([size is not None for size in points.values()], bool)
+    values = np.array([size or 0.0 for size in points.values()])
     finite = np.isfinite(values)
-    axes.update_datalim([(place, 1) for place in places], updatey=False)  # Keeps gaps at either end in view.
+    axes.update_datalim([(place, 1) for place in places[ran]], updatey=False)  # Keeps marks at either end in view.
     drawn = np.where(finite & (values > 0), values, np.nan)
     (line,) = axes.plot(places, drawn, color=color, linestyle=linestyle, marker=marker, linewidth=1.2)
     line.set(markersize=5, fillstyle="none" if linestyle else "full")
+    on_edge = {"transform": axes.get_xaxis_transform(), "clip_on": False}
     if (bad := places[~finite]).size:
-        axes.plot(bad, np.ones(bad.size), "x", color="red", transform=axes.get_xaxis_transform(), clip_on=False)
+        axes.plot(bad, np.ones(bad.size), "x", color="red", label=_NOT_FINITE, **on_edge)
+    if (zeros := places[ran & (values == 0)]).size:
+        axes.scatter(zeros, np.zeros(zeros.size), 25, color, marker="v", label=_ZERO, zorder=3, **on_edge)
     return line

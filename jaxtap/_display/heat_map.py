@@ -5,28 +5,24 @@ from __future__ import annotations
 import collections
 import math
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib import pyplot
-from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from jaxtap._display.series import GROUPS, NOTHING_TO_PLOT, Group, Key, labels, series_of, size_of
+from jaxtap._display import maps
+from jaxtap._display.loops import Loops
+from jaxtap._display.names import AS_TEXT, Key, labels, merged_note
+from jaxtap._display.series import GROUPS, NOTHING_TO_PLOT, Group, series_of, size_of, vectors_left_out
 from jaxtap._taps.contents import Contents
 from jaxtap._taps.order import times
-from jaxtap._taps.rows import merged
 
-_MOST_LAYERS = 128  # A longer loop is one over time, and gets one line.
-_MOST_LABELS, _MOST_TICKS, _LINE_HEIGHT = 120, 8, 0.125
-
-
-class _Line(NamedTuple):
-    key: Key
-    step: int | None  # In the site's loop.
+_MOST_TICKS = 8
+_ZERO, _NOT_YET = maps.Mark("zero", "gold"), maps.Mark("still zero, as it began", "white")
 
 
 class _Part(NamedTuple):
@@ -34,8 +30,9 @@ class _Part(NamedTuple):
 
     group: Group
     grids: dict[str, np.ma.MaskedArray]  # By kind.
-    lines: list[_Line]
+    lines: list[maps.Line]
     names: dict[Key, str]
+    merged: list[str]
 
 
 def draw(run: Mapping[int, Contents]) -> Figure:
@@ -47,111 +44,109 @@ def draw(run: Mapping[int, Contents]) -> Figure:
             f"The keys of a run must be integer training steps. Its first is {next(iter(run))!r}."
         ) from None
     steps = list(by_step)
-    parts = [part for group in GROUPS if (part := _part(list(by_step.values()), group)).grids]
+    loops = [Loops(taps) for taps in by_step.values()]
+    parts = [part for group in GROUPS if (part := _part(list(by_step.values()), loops, group)).grids]
+    note = next(filter(None, map(vectors_left_out, by_step.values())), "")
     if not parts:
-        raise ValueError(NOTHING_TO_PLOT)
-    figure = _figure(parts, steps, next(iter(by_step.values()))._summary.reduced)
+        raise ValueError(f"There is nothing to plot in this run. {note}" if note else NOTHING_TO_PLOT)
+    figure = _figure(parts, steps, next(iter(by_step.values()))._summary.reduced, note)
     is_finite = np.all([np.isfinite(grid.filled(0)).all(0) for part in parts for grid in part.grids.values()], 0)
     if not is_finite.all():  # In words too, since one black cell among thousands is easy to miss.
         step = steps[is_finite.argmin()]
         fault = _first_fault(by_step[step], parts)
-        figure.suptitle(f"Black is NaN or infinity. The first is at step {step}{fault}", fontsize="medium")
+        figure.suptitle(f"Black is NaN or infinity. The first is at step {step}{fault}", fontsize="medium", **AS_TEXT)
     return figure
 
 
-def _part(run: Sequence[Contents], group: Group) -> _Part:
-    found: dict[str, dict[_Line, dict[int, float]]] = {kind: collections.defaultdict(dict) for kind in group.kinds}
-    lines: dict[_Line, None] = {}
+def _part(run: Sequence[Contents], loops: Sequence[Loops], group: Group) -> _Part:
+    found: dict[str, dict[maps.Line, dict[int, float]]] = {kind: collections.defaultdict(dict) for kind in group.kinds}
+    places: dict[maps.Line, tuple[int, ...]] = {}
+    merged = []
     for column, taps in enumerate(run):
-        for line, kind, size in _sizes(taps, group):
-            lines[line] = None
+        cells, words = maps.cells_of(series_of(taps, group), loops[column])
+        merged += words
+        for place, line, kind, size in cells:
+            places.setdefault(line, place)
             if size is not None:
-                found[kind][line][column] = size
+                found[kind][line][column] = float(size)
+    lines = sorted(places, key=places.__getitem__)  # A `while` may take more steps late in the run.
     grids = {kind: _grid([sizes.get(line, {}) for line in lines], len(run)) for kind, sizes in found.items() if sizes}
     keys = list(dict.fromkeys(line.key for line in lines))
-    return _Part(group, grids, list(lines), dict(zip(keys, labels(keys), strict=True)))
-
-
-def _sizes(taps: Contents, group: Group) -> Iterator[tuple[_Line, str, float | None]]:
-    """The sizes of one capture, None where nothing ran. A scanned stack goes layer by layer, as if unrolled."""
-    found, starts = [], {}
-    for place, (key, series) in enumerate(series_of(taps, group).items()):
-        timing = series.leaf.timing
-        start = starts.setdefault(timing.loops[-1], place) if timing and timing.loops else place
-        for kind, (leaf, rows) in series.kinds.items():
-            ran = ~np.ma.getmaskarray(rows)
-            if not leaf.loop_axes or leaf.rows[axis := leaf.loop_axes[-1]] > _MOST_LAYERS:
-                found.append(((start, 0, place), _Line(key, None), kind, float(merged(rows)) if ran.any() else None))
-                continue
-            for row, (step, size) in enumerate(zip(leaf.steps(axis).tolist(), merged(rows, axis), strict=True)):
-                size = float(size) if ran.take(row, axis).any() else None
-                found.append(((start, step, place), _Line(key, step), kind, size))
-    return (item[1:] for item in sorted(found, key=lambda item: item[0]))
+    return _Part(group, grids, lines, dict(zip(keys, labels(keys), strict=True)), merged)
 
 
 def _grid(lines: list[dict[int, float]], columns: int) -> np.ma.MaskedArray:
     grid = np.ma.masked_array(np.zeros((len(lines), columns)), True)
     for row, sizes in enumerate(lines):
-        grid[row, list(sizes)] = list(sizes.values())
+        grid[row, list(sizes)] = np.abs(list(sizes.values()))
     return grid
 
 
-def _ratios(sizes: np.ndarray) -> np.ndarray:
-    """Each size over the first of its line that is neither zero nor non-finite. Zeros before that one count as 1."""
-    usable = np.isfinite(sizes) & (sizes > 0)
-    first = np.take_along_axis(np.where(usable, sizes, 1), usable.argmax(1)[:, None], 1)
-    with np.errstate(over="ignore"):
-        return np.where((sizes == 0) & ~np.logical_or.accumulate(usable, 1), 1, sizes / first)
+def _first_zeros(grid: np.ma.MaskedArray) -> np.ndarray:
+    """The zeros with which a line begins, if it leaves zero later."""
+    has_begun = np.logical_or.accumulate(grid.filled(0) != 0, 1)
+    return ~has_begun & has_begun[:, -1:] & ~np.ma.getmaskarray(grid)
 
 
-def _figure(parts: Sequence[_Part], steps: list[int], reduced: bool) -> Figure:
+def _ratios(grid: np.ma.MaskedArray) -> np.ndarray:
+    """Each size over the first of its line that is finite.
+
+    A line that begins at zero has to grow, and its first sizes are tiny. It is measured by its median, if that is
+    larger, and counts as 1 until it gets there.
+    """
+    ratios = grid.filled(0).copy()
+    for line, first_zeros in zip(ratios, _first_zeros(grid), strict=True):
+        usable = line[np.isfinite(line) & (line > 0)]
+        if usable.size:
+            median = np.quantile(usable, 0.5, method="lower")
+            usual = max(usable[0], median) if first_zeros.any() else usable[0]
+            is_growing = ~np.logical_or.accumulate(line >= usual) & (line > 0)
+            with np.errstate(over="ignore"):
+                line[:] = np.where(is_growing, 1, line / usual)
+        line[first_zeros] = 1
+    return ratios
+
+
+def _figure(parts: Sequence[_Part], steps: list[int], reduced: bool, note: str) -> Figure:
     grids = {kind: grid for part in parts for kind, grid in part.grids.items()}
-    height = max(_LINE_HEIGHT * min(max(len(part.lines) for part in parts), _MOST_LABELS) + 1.3, 3.5)
+    height = max(maps.height(max(len(part.lines) for part in parts)) + 1.8, 4)
     size = (min(4 * len(grids), 10) + 1.5 * len(parts) + 1.5, height)
     figure, (row,) = pyplot.subplots(1, len(grids), figsize=size, squeeze=False, layout="constrained")
-    ratios = {kind: _ratios(grid.filled(0)) for kind, grid in grids.items()}
+    ratios = {kind: _ratios(grid) for kind, grid in grids.items()}
     # At least tenfold, so that a healthy run stays pale, and at most a thousandfold, so that a fault shows early.
     decades = [np.abs(np.log10(each[np.isfinite(each) & (each > 0)])).max(initial=1) for each in ratios.values()]
     limit = 10 ** min(math.ceil(max(decades)), 3)
-    colours = matplotlib.colormaps["coolwarm"].with_extremes(bad="black")
+    marks = []
     for axes, (kind, grid) in zip(row, grids.items(), strict=True):
         shown = np.where(np.isfinite(grid.filled(0)), np.clip(ratios[kind], 1 / limit, limit), np.nan)
-        # Black is for what is not finite. What is absent is see-through, to the hatching behind.
-        alpha = 1.0 - np.ma.getmaskarray(grid)
-        shown[alpha == 0] = 1
-        axes.patch.set(hatch="////", edgecolor="0.7")
-        norm = LogNorm(1 / limit, limit)
-        axes.imshow(shown, colours, norm, aspect="auto", alpha=alpha, interpolation="nearest")
+        not_yet = _first_zeros(grid)
+        zeros = {_ZERO: (grid.filled(1) == 0) & ~not_yet, _NOT_YET: not_yet}
+        colours, norm = matplotlib.colormaps["coolwarm"], LogNorm(1 / limit, limit)
+        marks += maps.paint(axes, np.ma.masked_array(shown, grid.mask), colours, norm, zeros)
         stride = -(-len(steps) // _MOST_TICKS)
         axes.set_xticks(range(0, len(steps), stride), map(str, steps[::stride]), fontsize="small")
         axes.set_xlabel("training step")
         axes.set_title(size_of(kind, reduced), fontsize="medium")
     by_kind = dict(zip(grids, row, strict=True))
     for part in parts:
-        _label_lines([by_kind[kind] for kind in part.grids], part)
+        maps.label_lines([by_kind[kind] for kind in part.grids], part.lines, part.names)
     bar = figure.colorbar(row[0].images[0], ax=list(row), extend="both", shrink=min(1, 4 / size[1]), aspect=25)
     bar.set_label("size relative to the start of the run")
+    began = "For a line that began at zero, growth up to its median does not count."
+    merged = merged_note(words for part in parts for words in part.merged)
+    maps.explain(figure, marks, [merged, began if _NOT_YET in marks else "", note])
     return figure
-
-
-def _label_lines(maps: Sequence[Axes], part: _Part) -> None:
-    names = [part.names[line.key] + ("" if line.step is None else f" [{line.step}]") for line in part.lines]
-    stride = -(-len(names) // _MOST_LABELS)
-    maps[0].set_yticks(range(0, len(names), stride), names[::stride], fontsize=7 if len(names) > 20 else "small")
-    for axes in maps[1:]:
-        axes.sharey(maps[0])
-        axes.tick_params(labelleft=False)
 
 
 def _first_fault(taps: Contents, parts: Sequence[_Part]) -> str:
     """The end of a sentence that names the first non-finite size in the order of execution."""
-    faults = []
+    faults, loops = [], Loops(taps)
     places = {path: place for place, path in enumerate(taps._summary.paths)}
     for part in parts:
         for key, series in series_of(taps, part.group).items():
             for kind, (leaf, rows) in series.kinds.items():
                 if len(bad := np.argwhere(~np.isfinite(rows.filled(0)))):
                     time, row = min(zip(times(leaf, places.get(leaf.path, 0), bad).tolist(), bad.tolist(), strict=True))
-                    steps = "".join(f" [{leaf.steps(axis)[row[axis]]}]" for axis in leaf.loop_axes)
+                    steps = maps.bracketed([leaf.steps(axis)[row[axis]] for axis in maps.line_axes(leaf, loops)])
                     faults.append((time, f", in the {kind} of {part.names[key]}{steps}"))
     return min(faults)[1] if faults else ""

@@ -1,9 +1,9 @@
-"""`plot`, which picks the figure for one capture or for a run."""
+"""`plot`, which picks the figure for one capture of sizes, for one of vectors, or for a run."""
 
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from jaxtap._taps.taps import Taps
@@ -12,28 +12,31 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def plot(taps: Taps | Mapping[int, Taps]) -> Figure:
+def plot(taps: Taps | Mapping[int, Taps], *, labels: Iterable[object] | None = None) -> Figure:
     """Draws the size of values and adjoints: the RMS, or the magnitude of the reducer's result.
 
-    One capture gives a curve for each role, such as `h/*/attn`, against the layer, on a log scale. In a loop the layer
-    is the row. Sites that belong to no layer are points in a panel of their own. Zeros and rows that did not run leave
-    gaps, and a red cross on the top edge marks a non-finite size.
+    One capture gives a curve for each role, such as `h/*/attn`, against the layer, on a log scale. Each loop has a
+    panel of its own, and nested loops of time steps are drawn in order. The other sites are points. Rows that did not
+    run leave gaps. A triangle on the bottom edge marks zero, and a red cross on the top edge a non-finite size.
 
-    A run gives a heat map of sites by training step. The colour is a site's size over its first size in the run, and
-    black marks a non-finite size.
+    One capture of vectors gives a map of sites by token, head or channel. The colour is the number itself.
 
-    In both figures, weights and their adjoints have panels of their own.
+    A run gives a heat map of sites by training step. The colour is a site's size over its first size in the run. Yellow
+    marks zero, and black a non-finite size.
+
+    Weights and their adjoints have panels of their own. Rows that no axis shows are merged by RMS, as the figure says.
 
     Args:
-        taps: A capture, either whole or reduced to scalars, or a mapping from training step to such.
+        taps: A capture, either whole or reduced to scalars or vectors, or a mapping from training step to captures.
+        labels: For one capture of vectors, a name for each of their elements.
 
     Returns:
         A figure that `matplotlib.pyplot` manages. Call its `savefig`, or `pyplot.show()`.
 
     Raises:
         ImportError: If matplotlib is not installed.
-        TypeError: If `taps` is neither a `Taps` nor a mapping from numbers to `Taps`.
-        ValueError: If it holds nothing whose size can be drawn.
+        TypeError: If `taps` is neither a `Taps` nor a mapping from numbers to `Taps`, or `labels` is no list.
+        ValueError: If it holds nothing whose size can be drawn, or `labels` does not fit its vectors.
 
     Example:
         >>> _, taps = jaxtap.grad_with_taps(lambda x: jaxtap.tap(jnp.sin(x), "sin").sum())(jnp.ones(3))
@@ -44,14 +47,15 @@ def plot(taps: Taps | Mapping[int, Taps]) -> Figure:
         importlib.import_module("matplotlib")
     except ImportError as error:
         raise ImportError("jaxtap.plot needs matplotlib. Install it, or install jaxtap's `plot` extra.") from error
-    from jaxtap._display import (
-        curves,  # They import matplotlib.
-        heat_map,  # They import matplotlib.
-    )
+    from jaxtap._display import curves, heat_map, vectors  # They import matplotlib.
 
     if isinstance(taps, Taps):
+        if labels is not None or vectors.is_all_there_is(taps):
+            return vectors.draw(taps, labels)
         return curves.draw(taps)
     if isinstance(taps, Mapping) and all(isinstance(each, Taps) for each in taps.values()):
+        if labels is not None:
+            raise ValueError("`labels` is for one capture of vectors, not for a run. Plot one step: `run[step]`.")
         return heat_map.draw(taps)
     raise TypeError(
         "jaxtap.plot takes a Taps, the second result of a tapped call, or a mapping from training step to Taps. "
