@@ -67,8 +67,9 @@ class Loops:
             return short(self._own_paths[loop])
         paths = self.paths(loop)
         shared = posixpath.commonprefix([f"{path}/" for path in paths]).rpartition("/")[0]
-        holds_all = shared in paths
-        return f"the loop around {short(shared if holds_all else paths[0])}"
+        if shared in paths:
+            return f"the loop around {short(shared)}"
+        return f"the loop around {short(paths[0])} and {len(paths) - 1} more"
 
     def curve_axes(self, leaf: Leaf) -> list[int]:
         """The innermost loop and those of its role around it. Failing that, the last axis from outside the wrapper."""

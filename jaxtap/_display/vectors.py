@@ -22,7 +22,7 @@ from jaxtap._display.series import GROUPS, Group, Series, listing, series_of, ve
 from jaxtap._taps.contents import Contents
 from jaxtap._taps.rows import Leaf
 
-_MOST_LABELS, _COLUMN_WIDTH = 64, 0.14
+_MOST_LABELS, _COLUMN_WIDTH, _LETTERS_UNDER_A_MAP = 64, 0.14, 40
 _WIDEST_LINEAR_RANGE = 30
 _ZERO = maps.Mark("zero", "lightblue")
 _HOW_TO_GET_VECTORS = "Narrow `where`, or capture with a reducer such as `lambda x: jnp.linalg.norm(x[0], axis=-1)`."
@@ -156,4 +156,5 @@ def _label_columns(axes: Axes, texts: Sequence[str] | None) -> None:
         axes.set_xlabel("element of the vector")
         return
     stride = -(-len(texts) // _MOST_LABELS)
-    axes.set_xticks(range(0, len(texts), stride), texts[::stride], rotation=90, fontsize="small", **AS_TEXT)
+    rotation = 0 if len(texts) * (max(map(len, texts)) + 1) <= _LETTERS_UNDER_A_MAP else 90
+    axes.set_xticks(range(0, len(texts), stride), texts[::stride], rotation=rotation, fontsize="small", **AS_TEXT)
