@@ -213,10 +213,9 @@ def pulled_back_twice(x):
     return pullback(1.0)[0] + pullback(5.0)[0]
 
 
-@pytest.mark.parametrize("fn", [jax.grad(penalised), pulled_back_twice], ids=["penalty", "two_pullbacks"])
-def test_an_adjoint_that_several_backward_passes_reach_is_skipped(fn):
-    result, taps = jaxtap.transform(fn)(0.5)
-    assert (result, taps.intermediates["y"], dict(taps.adjoints)) == (fn(0.5), 1, {})
+def test_an_adjoint_that_several_backward_passes_reach_is_skipped():
+    result, taps = jaxtap.transform(pulled_back_twice)(0.5)
+    assert (result, taps.intermediates["y"], dict(taps.adjoints)) == (pulled_back_twice(0.5), 1, {})
     assert "several" in taps.skipped["y"]["adjoints"]
 
 

@@ -803,6 +803,9 @@ def test_a_gradient_outside_a_stream_sends_adjoints_from_under_a_jvp_inside():
 
 
 def test_a_stream_warns_of_an_adjoint_that_several_backward_passes_reach():
-    penalty = lambda x: jax.grad(lambda x: tap(x * x, "square") ** 2)(x) ** 2
+    def pulled_back_twice(x):
+        pullback = jax.vjp(lambda x: tap(x * x, "square"), x)[1]
+        return pullback(1.0), pullback(5.0)
+
     with pytest.warns(jaxtap.JaxtapWarning, match="'square': several backward passes"):
-        jaxtap.stream(jax.grad(penalty), lambda event: None)(2.0)
+        jaxtap.stream(pulled_back_twice, lambda event: None)(2.0)

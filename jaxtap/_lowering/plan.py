@@ -17,8 +17,10 @@ from jaxtap._lowering.extras import asked_by, check_names
 from jaxtap._lowering.values import LeafLayout, Reduce, fixed_part, reducers_in
 from jaxtap._marking import skip_reasons
 from jaxtap._marking.labels import Call
+from jaxtap._marking.marks import IsBatched
 from jaxtap._marking.session import Needs
 from jaxtap._paths import listed
+from jaxtap._sites.nesting import is_differentiated_twice
 from jaxtap._sites.selection import Matcher, Selection, Where
 from jaxtap._sites.survey import Node, RecordRef, Survey
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
@@ -295,7 +297,18 @@ def _plan_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) ->
     if borrowed:
         plan.skipped[node][attribute] = skip_reasons.borrowed(borrowed, slot)
     elif lacking := [index for index in inexact if all(layout.is_batched[index] is None for layout in layouts)]:
-        plan.skipped[node][attribute] = skip_reasons.constant_leaves(lacking)
+        reason = skip_reasons.unreached_leaves if _has_mixed_tangents(node, slot) else skip_reasons.constant_leaves
+        plan.skipped[node][attribute] = reason(lacking)
+
+
+def _has_mixed_tangents(node: Node, slot: str) -> bool:
+    """Whether `gated` may list leaves that only another differentiation follows: a scope's inputs share one list."""
+    return slot == "inputs" and node.call.kind == "scope" and is_differentiated_twice(node.values[slot].eqn_context)
+
+
+def _without_unreached(record: RecordRef) -> RecordRef:
+    """A leaf that no cotangent reaches may be frozen, and then zeros would be a wrong adjoint."""
+    return dataclasses.replace(record, mark=record.mark.replace(gated=record.mark.present))
 
 
 def _awaits_outer_pass(plan: Plan, value: RecordRef) -> bool:
@@ -311,42 +324,53 @@ def _find_adjoint(
     plan: Plan, node: Node, slot: str, probing: Probing | None, *, has_adjoint: bool
 ) -> tuple[LeafLayout, ...] | str:
     """The parts whose sum is an adjoint, or the reason why it is skipped."""
-    value, records, key = node.values[slot], node.adjoints[slot], (node.call, slot)
+    value, key = node.values[slot], (node.call, slot)
     if node.ambiguous:
         return skip_reasons.REPEATED
     if probing is not None and key in probing.blocked and has_adjoint:
         return skip_reasons.blocked(probing.blocked[key])
     is_probed = probing is not None and key in probing.probed
+    passes = plan.survey.backward_passes(node, slot)
     if probing is not None:  # Only jaxtap's own backward pass counts, which is the outermost.
-        records = [record for record in records if record.eqn_context.passes[0].name == "transpose"]
+        passes = [parts for parts in passes if parts[0].eqn_context.passes[0].name == "transpose"]
+    records = [record for parts in passes for record in parts]
     if not records and (is_probed or not has_adjoint):
         return (LeafLayout.of_zero_adjoint(value),)
     if not records:
         return _why_no_adjoint(plan, node, slot, probing)
     if problem := next(filter(None, map(plan.problem_with, records)), None):
         return problem
+    if len(passes) > 1 and not is_probed:
+        return skip_reasons.SEVERAL_PASSES if probing is None else skip_reasons.UNALIGNED_PASSES
+    if len(records) > 1 and plan.query.streams:
+        return skip_reasons.IN_PARTS
+    if _has_mixed_tangents(node, slot) and not is_probed:
+        records = list(map(_without_unreached, records))
     layouts = tuple(LeafLayout.of_adjoint(record, value) for record in records)
-    if len(layouts) == 1 or _can_be_summed(plan, layouts, is_probed):
-        return layouts
-    return skip_reasons.SEVERAL_PASSES if probing is None else skip_reasons.UNALIGNED_PASSES
+    return layouts if len(layouts) == 1 or _are_aligned(layouts) else skip_reasons.UNALIGNED_PASSES
 
 
 def _why_no_adjoint(plan: Plan, node: Node, slot: str, probing: Probing | None) -> str:
     if reruns := plan.reruns(node, slot):
         return skip_reasons.rerun_by_rule(reruns)
     if probing is None:
-        return skip_reasons.NOT_COMPUTED
+        return skip_reasons.ONLY_INNER if node.adjoints[slot] else skip_reasons.NOT_COMPUTED
     if node.values[slot].eqn_context.in_while and not node.backward:
         return skip_reasons.blocked("while_loop")
     return skip_reasons.UNPROBED if probing.has_given_up else skip_reasons.BYPASSED
 
 
-def _can_be_summed(plan: Plan, layouts: Sequence[LeafLayout], is_probed: bool) -> bool:
-    """Whether several records are parts of one adjoint. Recomputing a value or splitting a gate makes such."""
-    eqn_contexts = [layout.record.eqn_context for layout in layouts]
-    is_one_pass = is_probed or len({eqn_context.transposes for eqn_context in eqn_contexts}) == 1
-    is_aligned = len({tuple((axis.kind, axis.size) for axis in eqn_context.axes) for eqn_context in eqn_contexts}) == 1
-    return is_one_pass and is_aligned and not plan.query.streams
+def _are_aligned(layouts: Sequence[LeafLayout]) -> bool:
+    """Whether the parts of an adjoint have the same rows. An inner `jacobian` adds a `vmap` that batches none."""
+
+    def rows(layout: LeafLayout, is_batched: IsBatched) -> tuple[tuple[Kind, int | None], ...]:
+        return tuple((axis.kind, axis.size) for axis in layout.record.eqn_context.leading_axes(is_batched))
+
+    for leaf in range(len(layouts[0].is_batched)):
+        found = {rows(layout, is_batched) for layout in layouts if (is_batched := layout.is_batched[leaf]) is not None}
+        if len(found) > 1:
+            return False
+    return True
 
 
 def _reasons(plan: Plan, nodes: Sequence[Node]) -> str:
@@ -395,7 +419,8 @@ def _deserves_warning(plan: Plan, node: Node, captured: set[str]) -> bool:
     if not captured or (plan.query.by_name and not captured.issuperset(skipped)):
         return True
     # A stream has no `skipped` to look in, so it also warns of an adjoint that is computed and not sent.
-    return plan.query.streams and not {skip_reasons.SEVERAL_PASSES, skip_reasons.REPEATED}.isdisjoint(skipped.values())
+    unsent = {skip_reasons.SEVERAL_PASSES, skip_reasons.REPEATED, skip_reasons.ONLY_INNER, skip_reasons.IN_PARTS}
+    return plan.query.streams and not unsent.isdisjoint(skipped.values())
 
 
 def _is_while_loop(node: Node) -> bool:

@@ -46,6 +46,8 @@ def _differentiation(original: Callable[..., Any], *, result_trees: int) -> Call
         # It returns flat lists. To put substitutes into the user's containers would build those once more than JAX.
         @functools.wraps(fn, updated=())
         def flat(*primals: Any) -> Any:
+            if kwargs.get("is_vjp"):
+                session.note_gradient()
             with marking(_task(), jax.tree.leaves(primals)) as trace:
                 result = fn(*primals)
                 if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):

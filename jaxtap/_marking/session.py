@@ -14,6 +14,7 @@ from types import CodeType
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax.extend import source_info_util
 
 from jaxtap._jax import compat
 from jaxtap._marking.labels import Call
@@ -71,6 +72,7 @@ class Session:
     # Set while a library traces only to analyse dependencies, which a record would upset.
     muted: bool = False
     differentiations: int = 0  # How many are running within it.
+    gradients: list[Any] = dataclasses.field(default_factory=list)  # The name stack's entry for each `vjp` within it.
     has_drafts: bool = False  # In the outermost session: whether any mark has had one.
     trace: Callable[[], object] = lambda: None  # A weak reference to the one that stages its function.
     running: list[Call] = dataclasses.field(default_factory=list)  # The modules' calls that have not returned yet.
@@ -207,6 +209,13 @@ def differentiating() -> Iterator[None]:
     finally:
         for session in sessions:
             session.differentiations -= 1
+
+
+def note_gradient() -> None:
+    """Is called as the function of a `vjp` begins, when the name stack ends with that differentiation."""
+    entry = source_info_util.current_name_stack().stack[-1]
+    for session in _thread.sessions:
+        session.gradients.append(entry)
 
 
 def is_differentiating() -> bool:

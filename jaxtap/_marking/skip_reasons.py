@@ -72,6 +72,14 @@ UNPROBED = (
 )
 BYPASSED = "a custom derivative rule bypasses it; tap the result of the custom function, or a value in its rule"
 SEVERAL_PASSES = "several backward passes reach it; jaxtap.grad_with_taps gives the total for one loss"
+ONLY_INNER = (
+    "only an inner gradient reaches it, and adjoints are those of the outermost, to which the value is frozen, unused, "
+    "or bypassed by a custom derivative rule; jaxtap.grad_with_taps gives frozen and unused values an adjoint"
+)
+IN_PARTS = (
+    "its adjoint comes in parts, as when remat computes the value again for an inner gradient, and only a capture can "
+    "add those up; select a site outside the remat, or drop the remat"
+)
 UNALIGNED_PASSES = "several backward passes reach it, and their rows do not line up; tap a value outside their loops"
 REPEATED = "its jaxpr is evaluated several times, and the adjoints of those calls cannot be told apart"
 
@@ -91,12 +99,20 @@ def constant_leaves(leaves: Sequence[int]) -> str:
     return f"its leaves {list(leaves)} are constants to the differentiation, and hold None"
 
 
+def unreached_leaves(leaves: Sequence[int]) -> str:
+    return (
+        f"its leaves {list(leaves)} are frozen or unused in the outermost gradient, and hold None; "
+        "jaxtap.grad_with_taps gives them an adjoint"
+    )
+
+
 # Edits.
 EDIT_TOO_LATE = "the function has differentiated it already; patch the loss, not the step that takes its gradient"
 EDIT_BYPASSED = (
     "it is inside a function with a custom derivative, which would ignore the edit; patch that function's result"
 )
 NOT_REACHED = "the function's own backward pass does not reach it"
+EDIT_ONLY_INNER = "only an inner gradient reaches it; to edit that one, patch the function that takes it"
 NO_ARRAY = "its value holds no array, or only constants that jaxtap cannot replace; name it with jaxtap.tap"
 NO_ADJOINT = "its value is not floating point, so it has no adjoint"
 RULE_UNDER_VMAP = "a vmap batched it before jaxtap could see it; patch inside that vmap"

@@ -28,6 +28,7 @@ from jaxtap._marking.eqn_contexts import EqnContext, walk
 from jaxtap._marking.labels import Call, Label, relative, with_method
 from jaxtap._marking.session import Session
 from jaxtap._marking.work import site_of
+from jaxtap._sites.nesting import Nesting
 from jaxtap._sites.unseen_methods import UnseenMethods
 
 
@@ -62,6 +63,7 @@ class Node:
     order: int = 0
     problem: str | None = None  # Why it has no marks.
     values: dict[str, RecordRef] = dataclasses.field(default_factory=dict)
+    # Those of inner gradients too. `Survey.backward_passes` picks the ones that count.
     adjoints: dict[str, list[RecordRef]] = dataclasses.field(default_factory=lambda: defaultdict(list))
     # If it is part of an `init` that runs beside the same model's `apply`: the outermost module of that.
     spare_init: Node | None = None
@@ -134,6 +136,7 @@ class Survey:
         self._unseen_methods: set[int] = set()
         self._barren: dict[int, bool] = {}
         self._clock = itertools.count()
+        self._nesting = Nesting(session.gradients)
         self.differentiates = False
         self.holding_marks: set[Position] = set()  # The equations that hold marks.
         self.matches: dict[str, list[Node]] = {}  # By pattern. A kept survey is searched at every call.
@@ -159,6 +162,13 @@ class Survey:
                 node = self._instances[name.call][-1]
         return node.path if node else ""
 
+    def backward_passes(self, node: Node, slot: str) -> list[list[RecordRef]]:
+        """For each backward pass of the outermost gradient around a value: the records whose sum is its adjoint."""
+        passes: dict[tuple[int, ...] | None, list[RecordRef]] = defaultdict(list)
+        for record in node.adjoints[slot]:
+            passes[self._nesting.backward_pass(node.values[slot].eqn_context, record.eqn_context)].append(record)
+        return [records for key, records in passes.items() if key is not None]
+
     def _read(self, jaxpr: Jaxpr) -> None:
         previous = None
         enclosing_eqns: list[JaxprEqn] = []
@@ -167,6 +177,8 @@ class Survey:
             if not (eqn_context.hidden or eqn_context.transposes) and self._unseen.may_be_at(eqn):
                 self._visit_unseen(eqn, enclosing_eqns, eqn_context)
             enclosing_eqns.append(eqn)
+            if eqn_context is not previous:
+                self._nesting.note(eqn_context)
             if marks.is_mark(eqn):
                 self.holding_marks.update(enclosing(position))
                 self._visit_mark(eqn, position, eqn_context)

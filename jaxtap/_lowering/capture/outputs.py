@@ -100,20 +100,21 @@ class Capturer(Lowering):
 
     def _plan_sum(self, item: Item) -> _Output:
         """An adjoint that comes in parts, which can be reduced only once they are added up."""
-        first, eqn_context = item.layouts[0], item.layouts[0].record.eqn_context
+        first = item.layouts[0]
 
         def read_part(layout: LeafLayout, operands: list[Any], _: Ambient) -> list[Any]:
             return layout.leaves(operands, None, str(item), {})
 
-        def read_rows(is_batched: IsBatched, operands: list[Any], ambient: Ambient) -> tuple[Any, Any]:
+        def read_rows(layout: LeafLayout, is_batched: IsBatched, operands: list[Any], ambient: Ambient) -> Any:
             """Whether each row ran, and its step."""
-            mask = first.mask(operands, is_batched)
+            mask = layout.mask(operands, is_batched)
             return mask, tuple(jnp.broadcast_to(step, mask.shape) for step in ambient.steps)
 
         keys = {self._carry_out(item, each.record, functools.partial(read_part, each)): each for each in item.layouts}
         row_keys = {
-            is_batched: self._carry_out(item, first.record, functools.partial(read_rows, is_batched))
-            for is_batched in dict.fromkeys(is_batched for each in item.layouts for is_batched in each.is_batched)
+            (key, is_batched): self._carry_out(item, each.record, functools.partial(read_rows, each, is_batched))
+            for key, each in keys.items()
+            for is_batched in dict.fromkeys(each.is_batched)
             if is_batched is not None and self.reducing is not None
         }
 
@@ -124,15 +125,18 @@ class Capturer(Lowering):
             if not reached:
                 return None, ()
             parts = [
-                _arranged(extra_outputs[key][index], eqn_context, is_batched)[0] for key, is_batched in reached.items()
+                _arranged(extra_outputs[key][index], keys[key].record.eqn_context, is_batched)[0]
+                for key, is_batched in reached.items()
             ]
-            value, is_batched = functools.reduce(jnp.add, parts), next(iter(reached.values()))
+            value = functools.reduce(jnp.add, parts)
+            key, is_batched = next(iter(reached.items()))  # All parts have the same rows.
+            eqn_context = keys[key].record.eqn_context
             leading = eqn_context.leading_axes(is_batched)
             if self.reducing is None:
                 return value, leading
             whole = sum(_bytes(part, eqn_context.axes) for part in parts)
             self.temporary[f"{item}, whose parts are stored whole until they are summed"] += whole
-            (mask, step), _ = _arranged(extra_outputs[row_keys[is_batched]], eqn_context, is_batched)
+            (mask, step), _ = _arranged(extra_outputs[row_keys[key, is_batched]], eqn_context, is_batched)
             extras = self.extras(self.query.asked, item.node, item.attribute, ambient)
             by_row = {"step": step} if "step" in extras else {}
             value = reduce_leaf(self.reducing, value, len(leading), str(item), extras, by_row)

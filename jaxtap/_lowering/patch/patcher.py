@@ -85,12 +85,24 @@ def _refuse(keyword: str, node: Node, problem: str | None) -> None:
         raise ValueError(f"Cannot apply `{keyword}` at {node.path!r}: {problem}.")
 
 
+def _own_adjoints(survey: Survey, node: Node, slot: str) -> list[RecordRef]:
+    """Where to edit the adjoint of a value that the function itself differentiates."""
+    passes = survey.backward_passes(node, slot)
+    _refuse("adjoints", node, None if node.adjoints[slot] else skip_reasons.NOT_REACHED)
+    _refuse("adjoints", node, skip_reasons.REPEATED if node.ambiguous else None)
+    _refuse("adjoints", node, None if passes else skip_reasons.EDIT_ONLY_INNER)
+    for parts in passes:  # An edit of each part is no edit of their sum.
+        leaves = [leaf for part in parts for leaf in part.mark.present]
+        _refuse("adjoints", node, skip_reasons.IN_PARTS if len(set(leaves)) < len(leaves) else None)
+    return [part for parts in passes for part in parts]
+
+
 class Patcher(Lowering):
     """`options` has one edit for each target."""
 
     def __init__(self, survey: Survey, targets: Targets, asked: Asked, options: Options) -> None:
         super().__init__(survey.holding_marks)
-        self.options, self.asked = options, asked
+        self.survey, self.options, self.asked = survey, options, asked
         self.regions: dict[Position, _Region] = {}
         self.edited: dict[Position, Node] = {}
         self.adjoint_edits: dict[Position, list[Edit]] = {}
@@ -120,10 +132,7 @@ class Patcher(Lowering):
         attribute = ADJOINT_OF[slot] if keyword in ("adjoints", "backward") else slot
         extras = functools.partial(self.extras, self.asked[change], node, attribute)
         if keyword == "adjoints" and record.eqn_context.passes:
-            adjoints = node.adjoints[slot]
-            _refuse(keyword, node, None if adjoints else skip_reasons.NOT_REACHED)
-            _refuse(keyword, node, skip_reasons.REPEATED if node.ambiguous else None)
-            for adjoint in adjoints:
+            for adjoint in _own_adjoints(self.survey, node, slot):
                 _refuse(keyword, node, adjoint.problem)
                 self._edit_at(adjoint, node, adjoint.mark, Edit(change, what, adjoint.eqn_context, extras))
             return
