@@ -1,8 +1,9 @@
-"""The exception and the warning that jaxtap adds to Python's own."""
+"""The exception and the warning that jaxtap adds to Python's own, and how their text is made safe to print."""
 
 import contextlib
 import contextvars
 import inspect
+import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,13 +20,22 @@ class JaxtapWarning(UserWarning):
     """Something that was selected is missing or needs care in reading. The result itself is right."""
 
 
+def printable(name: str) -> str:
+    """Spells out control characters, so that a name cannot move the cursor or break a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
+
+
+def _printable_lines(message: str) -> str:
+    return "\n".join(map(printable, message.split("\n")))
+
+
 def warn(message: str) -> None:
     """Issues a `JaxtapWarning` that points at the user's line."""
     _noted.get([]).append(message)
     frame, level = inspect.currentframe(), 1
     while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, JaxtapWarning, stacklevel=level)
+    warnings.warn(_printable_lines(message), JaxtapWarning, stacklevel=level)
 
 
 @contextlib.contextmanager
@@ -55,14 +65,16 @@ class SafeCallback:
 
     @staticmethod
     def _report(failure: str) -> None:
+        trace = traceback.format_exc()
         try:
-            warn(f"{failure}. The run goes on, and later errors are not shown.\n{traceback.format_exc()}")
+            warn(f"{failure}. The run goes on, and later errors are not shown.\n{trace}")
         except Warning:  # Warnings are set to be errors, and this one would end the run.
-            traceback.print_exc()
+            print(_printable_lines(f"{failure}.\n{trace}"), file=sys.stderr)
 
 
 def explain(error: BaseException, hint: str) -> None:
     """Adds a line to an error from the user's code, and leaves its type and traceback alone."""
+    hint = printable(hint)
     if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
         error.args = (f"{error.args[0]}\n{hint}",)
     else:

@@ -110,6 +110,61 @@ def test_a_tolerance_on_the_norm(scale):
     assert jaxtap.compare(found, reference, relative=0.09, atol=0.6 * scale)
 
 
+@pytest.mark.parametrize("scale", [1e-30, 4e-6, 1, 1e20])
+def test_the_default_tolerance_scales_with_the_reference(scale):
+    reference = np.array([1, -2, 0]) * scale
+    assert jaxtap.compare({"a": reference + 1e-6 * scale}, {"a": reference})
+    assert not jaxtap.compare({"a": -reference}, {"a": reference})
+
+
+LOGITS, NOISE = np.random.default_rng(0).normal(size=(2, 16, 16))
+CAUSAL, PLACES = np.tri(16, dtype=bool), np.arange(256).reshape(16, 16)
+LARGE_PARTS = {
+    **{f"mask of {fill:.0e}": lambda x, fill=fill: np.where(CAUSAL, x, fill) for fill in (-50, -1e9, 1e9, -np.inf)},
+    "mask of the least float": lambda x: np.where(CAUSAL, x, np.finfo(np.float64).min),
+    "nearly all masked": lambda x: np.where(PLACES < 3, x, -1e9),
+    "added mask": lambda x: x - 100.0 * ~CAUSAL,
+    "several added masks": lambda x: x - 1e4 * (PLACES // 32),
+    **{f"outlier of {size:.0e}": lambda x, size=size: np.where(PLACES == 7, size, x) for size in (50, -900, 1e30)},
+    "large channel": lambda x: np.where(PLACES % 16 == 3, 1e6 * LOGITS, x),
+    "mask and outlier": lambda x: np.where(CAUSAL, np.where(PLACES == 0, 1e4, x), -1e9),
+    "outlier among tiny values": lambda x: 1e-12 * np.where(PLACES == 7, 1e6, x),
+    "complex outlier": lambda x: np.where(PLACES == 7, 1e6j, x),
+}
+
+
+@pytest.mark.parametrize(("options", "limit"), [({}, 1e-4), ({"relative": 1e-2}, 1e-2)], ids=["default", "relative"])
+@pytest.mark.parametrize("with_large", LARGE_PARTS.values(), ids=LARGE_PARTS)
+def test_large_elements_hide_no_error_in_the_rest(with_large, options, limit):
+    agrees = lambda found: bool(jaxtap.compare({"a": with_large(found)}, {"a": with_large(LOGITS)}, **options))
+    assert [agrees(LOGITS + factor * limit * NOISE) for factor in (0.1, 3)] == [True, False]
+
+
+@pytest.mark.parametrize("options", [{}, {"relative": 1e-2}], ids=["default", "relative"])
+@pytest.mark.parametrize(
+    ("found", "reference"),
+    [
+        ([-1e9, 1.1e4, 1, 2, 3], [-1e9, 1e4, 1, 2, 3]),
+        ([-1e9, -1e9, 1], [-1e9, -1e9, 0]),
+        ([1e9, 1, -2], [1e9, 0, 0]),
+        ([1e9, -1], [1e9, 1]),
+        ([-1e9, 1], [1, 1]),
+    ],
+)
+def test_no_group_of_sizes_hides_another(found, reference, options):
+    assert not jaxtap.compare({"a": np.array(found)}, {"a": np.array(reference)}, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"relative": 1e-4}], ids=["default", "relative"])
+@pytest.mark.parametrize(
+    "exact",
+    [np.maximum(LOGITS, 0), np.where(PLACES % 3, LOGITS, 1e-8 * LOGITS), 0.9**PLACES],
+    ids=["relu", "a third is noise", "a long decay"],
+)
+def test_small_elements_are_not_held_to_their_own_size(exact, options):
+    assert jaxtap.compare({"a": exact + 1e-7 * NOISE}, {"a": exact}, **options)
+
+
 def test_the_norm_excuses_neither_integers_nor_nan():
     assert not jaxtap.compare({"a": np.array([1001])}, {"a": np.array([1000])}, relative=1)
     assert not jaxtap.compare({"a": X * np.nan}, {"a": X}, relative=np.inf)

@@ -1,6 +1,5 @@
 """`jaxtap.compare` of two `Taps`. Each test puts a fault in a known place, which must be the first difference."""
 
-import dataclasses
 import pathlib
 import pickle
 
@@ -118,14 +117,6 @@ def test_masks_and_trip_counts_take_their_turn():
     ]
 
 
-def test_rows_that_hold_chosen_steps_go_in_the_order_of_the_steps():
-    _, taps = jaxtap.transform(stack, where="first")(X)
-    ((attribute, path, timing),) = taps._summary.timings
-    timing = dataclasses.replace(timing, loops=(dataclasses.replace(timing.loops[0], steps=(7, 1, 9, 4)),))
-    taps = dataclasses.replace(taps, _summary=dataclasses.replace(taps._summary, timings=((attribute, path, timing),)))
-    assert [row for _, _, (row,) in places(jaxtap.compare(taps, jax.tree.map(jnp.negative, taps)))] == [1, 3, 0, 2]
-
-
 def test_taps_of_the_first_release_go_forward_and_then_back():
     taps = pickle.loads((pathlib.Path(__file__).parent / "data" / "taps_0.1.pickle").read_bytes())
     comparison = jaxtap.compare(taps, jax.tree.map(np.negative, taps))
@@ -191,12 +182,47 @@ def test_what_only_one_side_has_never_passes():
 def test_the_default_tolerance_scales_with_each_row(found, reference, rows):
     runs = [taps_of(adjoints={"a": np.float32(each)}, own=1, reduced=False) for each in (found, reference)]
     assert [row for _, _, (row,) in places(jaxtap.compare(*runs))] == rows
+    assert [row for _, _, (row,) in places(jaxtap.compare(*(run.adjoints for run in runs)))] == rows
+
+
+HANDLINGS = {
+    "as_they_are": lambda values: values,
+    "fetched": jax.device_get,
+    "through_jit": jax.jit(lambda values: values),
+    "pickled": lambda values: pickle.loads(pickle.dumps(values)),
+}
+
+
+@pytest.mark.parametrize("handled", HANDLINGS.values(), ids=HANDLINGS)
+def test_two_attributes_are_compared_row_by_row_as_two_captures_are(handled):
+    def vanishing(x, sign):
+        step = lambda h, factor: (tap(scale_gradient(h, factor), "h") / 2, None)
+        return jax.lax.scan(step, x, jnp.ones(30).at[3].set(sign))[0].sum()
+
+    found, reference = (jaxtap.grad_with_taps(vanishing, where="h")(X, sign)[1].adjoints for sign in (-1, 1))
+    assert jaxtap.compare(handled(reference), reference)
+    assert places(jaxtap.compare(handled(found), handled(reference))) == [("adjoints", "h", (i,)) for i in (2, 1, 0)]
+    by_hand = {"h": np.outer(0.5 ** np.arange(30, 0, -1), [1, 1])}
+    assert jaxtap.compare(handled(reference), by_hand)
+    assert jaxtap.compare(by_hand, handled(reference))
+    assert not jaxtap.compare(handled(found), by_hand)
+    assert not jaxtap.compare(by_hand, handled(found))
+
+
+def test_an_attribute_is_compared_with_another_or_with_one_reduced_by_hand():
+    run = lambda **options: jaxtap.transform(Original().apply, where="/Original", **options)({}, X)[1]
+    taps = run(capture=["inputs", "intermediates"])
+    assert places(jaxtap.compare(taps.intermediates, taps.inputs)) == [("intermediates", "Original", ())]
+    assert jaxtap.compare(jax.tree.map(jaxtap.rms, taps.intermediates), run(reduce=jaxtap.rms).intermediates)
+    assert jax.tree.structure(taps.intermediates) == jax.tree.structure(taps.inputs)
 
 
 def test_a_mean_near_zero_is_judged_against_the_rms():
     run = lambda mean: taps_of(intermediates={"norm": jaxtap.stats(jnp.array([1.0, -1.0])) | {"mean": np.array(mean)}})
     assert jaxtap.compare(run(1e-8), run(-1e-8))
     assert not jaxtap.compare(run(1e-3), run(-1e-3))
+    assert jaxtap.compare(dict(run(1e-8).intermediates), dict(run(-1e-8).intermediates))
+    assert not jaxtap.compare(dict(run(1e-3).intermediates), dict(run(-1e-3).intermediates))
 
 
 def test_a_reduced_capture_is_not_compared_with_a_whole_one():

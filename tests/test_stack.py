@@ -61,10 +61,12 @@ def test_a_skipped_site_does_not_shift_the_others():
     [
         ("a/*", ValueError, r"'a/up' has the shape \(2,\), and 'a/down' has \(1,\)"),
         ("up", ValueError, r"'a/up' has the structure .*, and 'b/up' has"),
+        ("c/*", ValueError, "'c/0' has the dtype float32, and 'c/1' has int32"),
         ("a/dwn", jaxtap.NoMatchError, "nearest are 'a/down'"),
         (0, TypeError, "takes a pattern"),
     ],
 )
 def test_bad_input(pattern, error, message):
+    values = {"a/up": X, "a/down": X[:1], "b/up": (X,), "c/0": X, "c/1": np.int32(X)}
     with pytest.raises(error, match=message):
-        taps_of(intermediates={"a/up": X, "a/down": X[:1], "b/up": (X,)}).intermediates.stack(pattern)
+        taps_of(intermediates=values).intermediates.stack(pattern)

@@ -105,6 +105,41 @@ def test_a_plot_and_a_file_know_which_steps_were_kept(tmp_path):
     assert_close(figure.axes[-1].lines[0].get_xydata(), np.array([[2, sizes[2]], [4, sizes[4]]]))
 
 
+def counts(start=0.0, bad=-1, **options):
+    """The site `y` holds `start` plus the step, and NaN at the step `bad`."""
+    step = lambda _, i: (None, tap(jnp.where(i == bad, jnp.nan, start + i), "y"))
+    return jaxtap.transform(lambda: jax.lax.scan(step, None, jnp.arange(10)), where="y", **options)()[1]
+
+
+def test_scalars_and_records_go_by_step():
+    taps = counts(steps=[-1, 5, 9])
+    assert taps.scalars() == {"intermediates/y/9": 9, "intermediates/y/5": 5}
+    assert [(record["row"], record["value"]) for record in taps.records()] == [((9,), 9), ((5,), 5)]
+    pair = lambda value: jnp.stack([value, -value])
+    lanes = jax.vmap(lambda start: counts(start, steps=[5], reduce=pair))(jnp.array([0.0, 100.0]))
+    expected = {(0, 5, 0): 5, (0, 5, 1): -5, (1, 5, 0): 105, (1, 5, 1): -105}
+    assert {record["row"]: record["value"] for record in lanes.records()} == expected
+    taps = jaxtap.transform(counting, steps=[50, 4])(0)[1]
+    assert taps.scalars() == {"carries/while/4": 5, "trip_counts/while": 6}
+
+
+def test_a_table_goes_by_step():
+    assert str(counts(bad=5, steps=[7, 5])).endswith("! NaN value in 1 of 2 rows, first 5; steps: 7, 5")
+    assert str(counts(steps=slice(1, None))).endswith("1 to 9     steps: 1, 2, 3, …, 9")
+
+
+def test_a_comparison_goes_by_step():
+    found, reference = counts(bad=5, steps=[7, 5, 2]), counts(steps=[2, 7, 5, 2])
+    for comparison in (jaxtap.compare(found, reference), jaxtap.compare(found.intermediates, reference.intermediates)):
+        assert [each.row for each in comparison.differences] == [(5,)]
+        assert str(comparison).endswith("in intermediates, at row 5")
+    assert jaxtap.compare(counts(steps=slice(None, None, -1)), counts())
+    assert [each.row for each in jaxtap.compare(counts(1.0, steps=[7, 1]), counts(steps=[7, 1])).differences] == [
+        (1,),
+        (7,),
+    ]
+
+
 @pytest.mark.parametrize(
     ("steps", "error", "message"),
     [

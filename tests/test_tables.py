@@ -47,7 +47,33 @@ def test_the_tree_is_aligned_with_parents_first():
 def test_reduced_values():
     assert cells(taps_of(intermediates={"a": (jaxtap.stats(FIVE), None)}), "a") == ["f32[]", "5"]
     several = taps_of(intermediates={"a": {"low": jnp.array(-7.0), "bins": jnp.array([9, 9])}}, own=1)
-    assert (cells(several, "[low]"), cells(several, "[bins]")) == (["f32[]", "-7"], ["i32[2]"])
+    assert (cells(several, "[low]"), cells(several, "[bins]")) == (["f32[]", "-7"], ["i32[2]", "[9, 9]"])
+
+
+@pytest.mark.parametrize(
+    ("values", "shown"),
+    [
+        (np.float32([0.25, -0.75]), ["[0.25, -0.75]"]),
+        (np.float32([[1, 2], [3, 4]]), ["[1, 2] [3, 4]"]),
+        (np.arange(-4, 5).astype(jnp.bfloat16), ["-4 to 4"]),
+        (np.arange(12.0).reshape(6, 2), ["0 to 11"]),
+        (np.array([12345, 0]), ["[12345, 0]"]),
+        (np.array([3, -1], jnp.int4), ["[3, -1]"]),
+        (np.array([True, False]), ["[1, 0]"]),
+        (np.array([3 + 4j]), ["[5]"]),
+        (np.array([1, np.nan]), ["[1, NaN]", "! NaN value"]),
+        (np.array([*range(9), np.inf]), ["0 to 8", "! inf value"]),
+        (np.full(9, np.nan), ["NaN", "! NaN value"]),
+        (np.zeros(0), []),
+    ],
+)
+def test_a_vector_statistic_shows_its_numbers_or_their_range(values, shown):
+    assert cells(taps_of(intermediates={"a": values}, own=1), "a")[1:] == shown
+
+
+def test_a_vector_statistic_leaves_out_the_rows_that_did_not_run():
+    taps = taps_of(carries={"while": np.float32([[1, 2], [0, 0]])}, ran={"while": np.array([True, False])}, own=1)
+    assert cells(taps, "while") == ["f32[2,2]", "[1, 2]"]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e5m2", "complex64", "int16"])

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxtap._compare.arrays import Keys, in_step_order, measure, operands
 from jaxtap._compare.comparison import Comparison, Measured, Outcome
-from jaxtap._compare.pairing import Rename, UnpairedError, pair_leaves, pair_paths, renamed, rerooted
-from jaxtap._compare.tolerance import Errors, Tolerance, to_numpy
+from jaxtap._compare.pairing import Rename, UnpairedError, pair_paths, renamed, rerooted
+from jaxtap._compare.tolerance import Errors, Tolerance
 from jaxtap._paths import listed
-from jaxtap._taps.contents import ATTRIBUTES
-from jaxtap._taps.leaves import name_of
+from jaxtap._taps.contents import ATTRIBUTES, PathMap
 from jaxtap._taps.order import is_timed, times
-from jaxtap._taps.rows import Leaf, along_steps, leaves, statistics
+from jaxtap._taps.rows import Leaf, along_steps, leaves
 from jaxtap._taps.taps import Taps
 
 _LAST = (2,)  # Later than any of `order.times`.
@@ -32,19 +32,21 @@ def compare(
 ) -> Comparison:
     """Compares captured values with those of another run or another framework, site by site.
 
-    Two `Taps` are compared in every attribute and row, whatever their outermost modules are called. For two mappings,
-    a reference name, with dots read as slashes, is paired with the path that it spells below the outermost module, or
-    else with the one path that ends in it. Leaves pair by name where both sides have names, and else by position.
+    Two `Taps`, or two attributes of them, are compared row by row, whatever their outermost modules are called. For
+    other mappings, a reference name, with dots read as slashes, is paired with the path that it spells below the
+    outermost module, or else with the one path that ends in it. Leaves pair by name where both sides have names, and
+    else by position.
 
     Floats agree if `|found - reference| <= atol + rtol * |reference|` everywhere, and integers if they are equal. A
-    NaN, a different shape and a missing partner are mismatches.
+    NaN, a different shape and a missing partner are mismatches. Masked logits and outliers are judged apart from the
+    rest of their row, so they hide no error in it.
 
     Args:
         found: A `Taps`, or paths to values in forward order, such as `taps.intermediates`.
         reference: Another `Taps`, or names to JAX, NumPy or PyTorch arrays, or to containers of them.
         rtol: The relative tolerance, 1e-4 by default.
-        atol: The absolute tolerance. By default 1e-5 for mappings, and for `Taps` `rtol` times the RMS of each row of
-            each reference array, so that small adjoints are held to the same standard as large values.
+        atol: The absolute tolerance. By default `rtol` times the RMS of each row of each reference array, so that
+            small adjoints are held to the same standard as large values.
         rename: Gives the path, or the end of one, for a reference name. A mapping need not list every name.
         relative: Passes a row of an array if its error has at most this many times the reference's norm. It is then
             the only test, unless `rtol` or `atol` is given too; passing either test is enough.
@@ -61,16 +63,39 @@ def compare(
         >>> jaxtap.compare(found, {"blocks.0": np.ones(2), "blocks.1": np.zeros(2)}).first_mismatch
         'Net/blocks/1'
     """
+    tolerance = Tolerance(rtol, atol, relative)
+    found, reference = _as_captures(found, reference) or (found, reference)
     if isinstance(found, Taps) and isinstance(reference, Taps):
-        outcomes = _compare_taps(found, reference, rename, Tolerance(rtol, atol, relative, scales=True))
+        outcomes = _compare_taps(found, reference, rename, tolerance)
         paths, notes = found._summary.paths, _skipped_in_both(found, outcomes)
     else:
-        tolerance = Tolerance(rtol, atol, relative, scales=False)
         outcomes = _compare_mappings(_mapping("found", found), _mapping("reference", reference), rename, tolerance)
         paths, notes = [outcome.path for outcome in outcomes if outcome.path is not None], []
     if not outcomes:
         raise ValueError("There is nothing to compare: both are empty. Check `where`, `capture` and `taps.skipped`.")
     return Comparison(outcomes, paths, notes)
+
+
+def _as_captures(found: Any, reference: Any) -> tuple[Taps, Taps] | None:
+    """Two attributes of captures as two `Taps` that hold nothing else. The reference may be another attribute."""
+    if not (isinstance(found, PathMap) and isinstance(reference, PathMap) and found._origin and reference._origin):
+        return None
+    if found._origin.summary.reduced != reference._origin.summary.reduced:  # The user may have reduced one by hand.
+        return None
+    return _alone(found, found._origin.attribute), _alone(reference, found._origin.attribute)
+
+
+def _alone(values: PathMap[Any], attribute: str) -> Taps:
+    assert values._origin is not None
+    return Taps(**{attribute: values}, _summary=values._origin.summary_as(attribute))
+
+
+def _row_counts(values: Mapping[str, Any]) -> dict[tuple[str, Keys], int]:
+    """How many leading axes of each array are rows, if the mapping is an attribute of a capture."""
+    if not (isinstance(values, PathMap) and values._origin):
+        return {}
+    attribute = values._origin.attribute
+    return {(leaf.path, leaf.keys): len(leaf.rows) for leaf in leaves(_alone(values, attribute), [attribute])}
 
 
 def _mapping(argument: str, given: Any) -> Mapping[str, Any]:
@@ -86,15 +111,18 @@ def _compare_mappings(
     found: Mapping[str, Any], reference: Mapping[str, Any], rename: Rename, tolerance: Tolerance
 ) -> list[Outcome]:
     partners, strays = pair_paths(found, renamed(reference, rename))
+    our_rows, their_rows = _row_counts(found), _row_counts(reference)
     outcomes = []
     for place, (path, value) in enumerate(found.items()):
         time = (0, place)
         if path not in partners:
             outcomes.append(Outcome(None, path, None, time, "not in the reference"))
         for name in partners.get(path, ()):
+            errors = Errors(np.array(0), np.array(0.0), np.array(0.0))
             try:
-                pairs = _arrays(value, reference[name], path, name)
-                errors = _worst(tolerance.measure(a, b, rows=0) for _, a, _, b in pairs)
+                for a, b in operands(value, reference[name], path, name):
+                    row_count = our_rows.get((path, a.keys), their_rows.get((name, b.keys), 0))
+                    errors = errors.worst(measure(a, b, row_count, tolerance).merged())
             except UnpairedError as error:
                 outcomes.append(Outcome(None, path, name, time, str(error)))
                 continue
@@ -102,24 +130,6 @@ def _compare_mappings(
             measured = Measured(errors, rows, np.tile(time, (len(rows), 1)))
             outcomes.append(Outcome(None, path, name, time, measured=[measured]))
     return outcomes + [Outcome(None, None, name, _LAST, problem) for name, problem in strays.items()]
-
-
-def _arrays(
-    found: Any, reference: Any, path: str, name: str
-) -> Iterator[tuple[tuple[str, ...], np.ndarray, tuple[str, ...], np.ndarray]]:
-    """Each pair of arrays, with the keys of each. They are widened one pair at a time, to spare memory."""
-    for (our_keys, ours), (their_keys, theirs) in pair_leaves(found, reference):
-        a, b = to_numpy(ours, path), to_numpy(theirs, name)
-        if a.shape != b.shape:
-            raise UnpairedError(f"shape {a.shape} against {b.shape}")
-        yield tuple(map(name_of, our_keys)), a, tuple(map(name_of, their_keys)), b
-
-
-def _worst(errors: Iterable[Errors]) -> Errors:
-    worst = Errors(np.array(0), np.array(0.0), np.array(0.0))
-    for each in errors:
-        worst = worst.worst(each)
-    return worst
 
 
 class _Side:
@@ -179,14 +189,11 @@ def _measure(pair: _Pair, ours: _Side, theirs: _Side, tolerance: Tolerance) -> _
     here, there = (pair.attribute, pair.path), (pair.attribute, pair.name)
     parts: dict[tuple[tuple[int, ...], str], tuple[Leaf, Leaf, Errors]] = {}
     try:
-        for our_keys, a, their_keys, b in _arrays(ours.values[here], theirs.values[there], pair.path, pair.name):
-            leaf, partner = ours.leaves[here][our_keys], theirs.leaves[there][their_keys]
+        for a, b in operands(ours.values[here], theirs.values[there], pair.path, pair.name):
+            leaf, a = in_step_order(ours.leaves[here][a.keys], a)
+            partner, b = in_step_order(theirs.leaves[there][b.keys], b)
+            errors = measure(a, b, len(leaf.rows), tolerance)
             _check_alike(leaf, partner)
-            unit = _rms_beside(partner, theirs.leaves[there]) if leaf.scalar else None
-            if unit is not None:  # An infinite mask leaves no mean or spread to compare, and the RMS shows it.
-                a, b = (np.where(np.isinf(unit), 0, each) for each in (a, b))
-                unit = np.where(np.isfinite(unit), unit, 0)
-            errors = tolerance.measure(a, b, len(leaf.rows), unit)
             layout = leaf.rows, leaf.axes
             parts[layout] = leaf, partner, errors.worst(parts[layout][2]) if layout in parts else errors
     except UnpairedError as error:
@@ -204,17 +211,6 @@ def _check_alike(leaf: Leaf, partner: Leaf) -> None:
                 raise UnpairedError(f"step {ours} against step {theirs}")
 
 
-def _rms_beside(partner: Leaf, beside: Mapping[tuple[str, ...], Leaf]) -> np.ndarray | None:
-    """The mean of a normalized value is rounding noise, so that of `stats` is judged against the RMS."""
-    if partner.keys[-1:] not in (("mean",), ("std",)):
-        return None
-    named = statistics(each for keys, each in beside.items() if keys[:-1] == partner.keys[:-1])
-    if named is None:
-        return None
-    rms = np.abs(to_numpy(named["rms"].array, partner.path))
-    return rms if rms.shape == partner.rows else None
-
-
 def _placed(pair: _Pair, side: _Side, by_reference: bool) -> Outcome:
     """Sorts the rows that differ by the clock of one side."""
     path = pair.name if by_reference else pair.path
@@ -224,7 +220,7 @@ def _placed(pair: _Pair, side: _Side, by_reference: bool) -> Outcome:
         rows = np.argwhere(errors.faults)
         when = times(leaf, place, rows)
         order = np.lexsort(when.T[::-1])
-        measured.append(Measured(errors, rows[order], when[order]))
+        measured.append(Measured(errors, rows[order], when[order], ours.by_step))
         starts += when[order[:1]].tolist()
         if curve is None:
             curve = along_steps(leaf, np.ma.masked_array(errors.relative))

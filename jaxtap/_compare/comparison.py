@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -44,6 +44,7 @@ class Measured:
     errors: Errors
     rows: np.ndarray  # The indices of the rows that differ, in the order of execution.
     times: np.ndarray  # When each of those ran; see `order.times`.
+    by_step: Callable[[tuple[int, ...]], tuple[int, ...]] = tuple  # What a row is called, given its index.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +67,10 @@ class Outcome:
         for part in self.measured:
             for row, time in zip(map(tuple, part.rows[:most].tolist()), part.times[:most].tolist(), strict=True):
                 errors = float(part.errors.largest[row]), float(part.errors.relative[row])
-                yield tuple(time), Difference(self.attribute, path, row, *errors, part.errors.problem(row))
+                yield (
+                    tuple(time),
+                    Difference(self.attribute, path, part.by_step(row), *errors, part.errors.problem(row)),
+                )
 
     @functools.cached_property
     def first(self) -> Difference | None:
@@ -99,9 +103,10 @@ class Comparison:
     Attributes:
         first_mismatch: The path of the first of `differences`, or `None` if there is none.
         differences: One for each row that differs, in the order of execution, and then one for each path or
-            reference name without a partner. Each has `attribute` (`None` for two mappings), `path`, `row` (a tuple
-            of indices into the axes that loops and `vmap` add), `max_error`, `relative` (the norm of the error over
-            that of the reference) and `problem`, a short text. The errors are NaN where there is nothing to measure.
+            reference name without a partner. Each has `attribute` (`None` unless both sides are of captures), `path`,
+            `row` (a tuple of indices into the axes that loops and `vmap` add, with the step for a row that `steps`
+            kept), `max_error`, `relative` (the norm of the error over that of the reference) and `problem`, a short
+            text. The errors are NaN where there is nothing to measure.
     """
 
     def __init__(self, outcomes: Iterable[Outcome], paths: Iterable[str], notes: Sequence[str] = ()) -> None:

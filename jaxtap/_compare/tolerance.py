@@ -11,10 +11,10 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtap._compare.groups import groups
 from jaxtap._taps.rows import is_complex
 
-_RTOL, _ATOL = 1e-4, 1e-5
-_HUGE = 1000.0  # Attention masks use -1e4 and below.
+_RTOL = 1e-4
 _DIFFERS, _NAN_IN_FOUND, _NAN_IN_REFERENCE = 1, 2, 4
 
 
@@ -29,6 +29,12 @@ class Errors:
     def worst(self, other: Errors) -> Errors:
         largest, relative = np.maximum(self.largest, other.largest), np.maximum(self.relative, other.relative)
         return Errors(np.asarray(self.faults | other.faults), np.asarray(largest), np.asarray(relative))
+
+    def merged(self, keep: int = 0) -> Errors:
+        """The worst over all axes but the first `keep`."""
+        axes = tuple(range(keep, self.faults.ndim))
+        largest, relative = self.largest.max(axes, initial=0), self.relative.max(axes, initial=0)
+        return Errors(np.asarray(np.bitwise_or.reduce(self.faults, axes)), np.asarray(largest), np.asarray(relative))
 
     def problem(self, row: tuple[int, ...]) -> str:
         faults = int(self.faults[row])
@@ -45,7 +51,6 @@ class Tolerance:
     rtol: float | None
     atol: float | None
     relative: float | None
-    scales: bool  # Whether the default `atol` scales with the reference.
 
     def __post_init__(self) -> None:
         for name in ("rtol", "atol", "relative"):
@@ -63,37 +68,34 @@ class Tolerance:
         a, b = (x if x.dtype.kind in "fc" else x.astype(np.float64) for x in (a, b))
         with np.errstate(all="ignore"):
             error, size = np.where(same, 0, np.abs(a - b)), np.where(np.isfinite(b), np.abs(b), 0)
-            error_norm, norm = _norm(error), _norm(size) if unit is None else unit
-            relative = np.where(error_norm == 0, 0, error_norm / norm)
-            passes = same.all(-1)
-            if not is_exact and self.relative is not None:
-                passes = passes | (relative <= self.relative)
-            if not is_exact and (self.relative is None or self.rtol is not None or self.atol is not None):
-                rtol = _RTOL if self.rtol is None else self.rtol
-                atol = _ATOL if self.atol is None else self.atol
-                if self.scales and self.atol is None:
-                    atol = rtol * np.expand_dims(_typical(b) if unit is None else unit, -1)
-                passes = passes | (same | (error <= atol + rtol * size)).all(-1)
+            passes, relative = np.ones(shape[:-1], bool), np.zeros(shape[:-1])
+            for group in groups(b):
+                errors, sizes = np.where(group, error, 0), np.where(group, size, 0)
+                error_norm, norm = _norm(errors), _norm(sizes) if unit is None else unit
+                ratio = np.where(error_norm == 0, 0, error_norm / norm)
+                rms = norm / np.sqrt(np.maximum((group & np.isfinite(b)).sum(-1), 1))
+                passes = passes & self._allows(errors, sizes, rms, ratio)
+                relative = np.asarray(np.maximum(relative, ratio))
+        passes = same.all(-1) if is_exact else passes
         faults = _DIFFERS * ~passes + _NAN_IN_FOUND * np.isnan(a).any(-1) + _NAN_IN_REFERENCE * np.isnan(b).any(-1)
         return Errors(np.asarray(faults), np.asarray(error.max(-1, initial=0)), relative)
+
+    def _allows(self, errors: np.ndarray, sizes: np.ndarray, rms: np.ndarray, ratio: np.ndarray) -> np.ndarray:
+        """Whether one group of each row passes. `ratio` is that of the norms of its errors and its sizes."""
+        by_norm = np.zeros(ratio.shape, bool) if self.relative is None else ratio <= self.relative
+        if self.relative is not None and self.rtol is None and self.atol is None:
+            return by_norm
+        rtol = _RTOL if self.rtol is None else self.rtol
+        atol = rtol * np.expand_dims(rms, -1) if self.atol is None else self.atol
+        return by_norm | ((errors == 0) | (errors <= atol + rtol * sizes)).all(-1)
 
 
 def _norm(sizes: np.ndarray) -> np.ndarray:
     """Along the last axis. Scaled first, since the squares of float64 values may leave its range."""
     peak = sizes.max(-1, initial=0, keepdims=True)
     unit = np.where(np.isfinite(peak) & (peak > 0), peak, 1)
-    return unit[..., 0] * np.sqrt(np.sum((sizes / unit) ** 2, -1))
-
-
-def _typical(values: np.ndarray) -> np.ndarray:
-    """The RMS along the last axis. One logit masked with -1e9 would make it so large that any error passed."""
-
-    def rms(counted: np.ndarray) -> np.ndarray:
-        return _norm(np.where(counted, np.abs(values), 0)) / np.sqrt(np.maximum(counted.sum(-1), 1))
-
-    unmasked, ordinary = rms(np.isfinite(values) & (np.real(values) > -_HUGE)), rms(np.abs(values) < _HUGE)
-    # Large positive elements may be real, as a language model's are. So they count, but only up to a point.
-    return np.where(ordinary > 0, np.minimum(unmasked, 100 * ordinary), unmasked)
+    norm = unit[..., 0] * np.sqrt(np.sum((sizes / unit) ** 2, -1))
+    return np.where(np.isfinite(peak[..., 0]), np.minimum(norm, np.finfo(np.float64).max), norm)
 
 
 def to_numpy(leaf: Any, name: str) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,7 +19,12 @@ ADJOINT_OF: dict[str, str] = dict(zip(VALUES, ADJOINTS, strict=True))
 ATTRIBUTES = (*VALUES, *ADJOINTS, "ran", "trip_counts")
 
 T = TypeVar("T")
-_Names = tuple[tuple[str, ...], tuple[tuple[str, str], ...]]  # Paths, and aliases.
+
+
+class _Names(tuple[tuple[str, ...], tuple[tuple[str, str], ...]]):
+    """Paths, and aliases. `origin` is left out of equality, so that `jax.tree.map` takes values with their adjoints."""
+
+    origin: Origin | None = None
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -31,6 +35,7 @@ class PathMap(Mapping[str, T]):
     _aliases: Mapping[str, str] = types.MappingProxyType({})
     # Each path that it lacks, with its alias or else itself. The `Taps` that holds it fills them in.
     _skipped: Mapping[str, str] = types.MappingProxyType({})
+    _origin: Origin | None = None  # The `Taps` that holds it fills this in too.
 
     def __init__(
         self, items: Mapping[str, T] | Iterable[tuple[str, T]] = (), aliases: Mapping[str, str] | None = None
@@ -49,7 +54,7 @@ class PathMap(Mapping[str, T]):
 
         Raises:
             NoMatchError: If no path matches.
-            ValueError: If two values differ in structure or shape, or a matching site was skipped.
+            ValueError: If two values differ in structure, shape or dtype, or a matching site was skipped.
 
         Example:
             >>> _, taps = jaxtap.transform(lambda x: [jaxtap.tap(x * i, "layer") for i in range(3)])(jnp.ones(2))
@@ -118,12 +123,16 @@ class PathMap(Mapping[str, T]):
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, T]], _Names]:
         children = [(jax.tree_util.DictKey(path), value) for path, value in self._items.items()]
-        return children, (tuple(self._items), tuple(self._aliases.items()))
+        names = _Names((tuple(self._items), tuple(self._aliases.items())))
+        names.origin = self._origin
+        return children, names
 
     @classmethod
     def tree_unflatten(cls, names: _Names, values: Iterable[T]) -> PathMap[T]:
         paths, aliases = names
-        return cls(zip(paths, values, strict=True), dict(aliases))
+        rebuilt = cls(zip(paths, values, strict=True), dict(aliases))
+        rebuilt._origin = getattr(names, "origin", None)  # `jax.export` gives a plain list.
+        return rebuilt
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,6 +180,29 @@ class Summary:
         object.__setattr__(self, "histograms", tuple(sorted(self.histograms)))
 
 
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Which attribute of which capture a `PathMap` is, so that it can be read row by row on its own."""
+
+    attribute: str
+    summary: Summary
+
+    def summary_as(self, attribute: str) -> Summary:
+        """That of a capture which holds only this attribute, under the given name."""
+
+        def own(facts: Iterable[tuple[Any, ...]]) -> Any:
+            return tuple((attribute, *rest) for name, *rest in facts if name == self.attribute)
+
+        whole = self.summary
+        ranks, histograms, timings = own(whole.ranks), own(whole.histograms), own(whole.timings)
+        skipped = tuple((path, attribute, reason) for path, name, reason in whole.skipped if name == self.attribute)
+        known = {path for _, path, _ in ranks} | {path for path, _, _ in skipped}
+        paths = tuple(path for path in whole.paths if path in known)
+        return dataclasses.replace(
+            whole, paths=paths, skipped=skipped, ranks=ranks, histograms=histograms, timings=timings
+        )
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Contents:
     """The attributes of `Taps`, which documents them."""
@@ -188,19 +220,23 @@ class Contents:
     _summary: Summary = dataclasses.field(default=Summary(), metadata={"static": True})
 
     def __post_init__(self) -> None:
-        lacking: dict[str, list[str]] = {}
+        lacking: dict[str, dict[str, str]] = {}
+        aliases = dict(self._summary.aliases) if self._summary.skipped else {}
         for path, attribute, _ in self._summary.skipped:
             values = getattr(self, attribute, None)
             if isinstance(values, PathMap) and path not in values._items:
-                lacking.setdefault(attribute, []).append(path)
-        for attribute, paths in lacking.items():
-            values, aliases = copy.copy(getattr(self, attribute)), dict(self._summary.aliases)
-            values._skipped = {path: aliases.get(path, path) for path in paths}
-            object.__setattr__(self, attribute, values)
+                lacking.setdefault(attribute, {})[path] = aliases.get(path, path)
+        for attribute in ATTRIBUTES:
+            if isinstance(values := getattr(self, attribute), PathMap):
+                own = object.__new__(PathMap)  # Faster than `copy.copy`, and this runs at each return from `jit`.
+                vars(own).update(vars(values), _origin=Origin(attribute, self._summary))
+                own._skipped = lacking.get(attribute, {})
+                object.__setattr__(self, attribute, own)
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         """Pickles of the first release have no weights."""
         vars(self).update({name: PathMap() for name in ATTRIBUTES}, **state)
+        self.__post_init__()
 
     @property
     def skipped(self) -> Mapping[str, Mapping[str, str]]:

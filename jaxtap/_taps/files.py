@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import pathlib
+import re
 import shutil
 import tempfile
 from typing import Any, BinaryIO
@@ -13,9 +14,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxtap._errors import printable
 from jaxtap._taps.manifest import describe, rebuild
 from jaxtap._taps.taps import Taps
 from jaxtap._taps.tensors import NATIVE, UnknownError, dtype_named
+from jaxtap._taps.validation import FieldError, checked_arrays, without_repeats
 
 _VERSION = 1
 _VERSION_KEY, _MANIFEST_KEY = "jaxtap.version", "jaxtap.manifest"
@@ -79,7 +82,8 @@ def load(file: str | os.PathLike[str]) -> Taps:
 
     Raises:
         OSError: If the file cannot be opened.
-        ValueError: If it is cut short, damaged, foreign or of a later format. The message says which.
+        ValueError: If it is cut short, damaged, foreign or of a later format. The message says which, and names
+            a field that is wrong.
     """
     with pathlib.Path(file).open("rb") as stream:
         try:
@@ -89,14 +93,17 @@ def load(file: str | os.PathLike[str]) -> Taps:
                 raise _RefusedError(_CUT_SHORT)
             with safetensors.safe_open(file, "numpy"):  # Checks that the shapes and offsets fit together.
                 pass
-            return rebuild(manifest, lambda name: _tensor(stream, start, header[name]))
+            names = header.keys() - {"__metadata__"}
+            return rebuild(manifest, checked_arrays(manifest, names, lambda name: _tensor(stream, start, header[name])))
+        except FieldError as error:
+            problem = f"it is damaged: {error}. Copy it or save it again"
         except _RefusedError as error:
             problem = str(error)
         except UnknownError as error:
             problem = f"it holds {error}, which came with a later release. Upgrade jaxtap and JAX"
         except _DAMAGE as error:
             problem = f"it is damaged ({type(error).__name__}: {error}). Copy it or save it again"
-    raise ValueError(f"Cannot load {os.fspath(file)!r}: {problem}.")
+    raise ValueError(f"Cannot load {os.fspath(file)!r}: {printable(problem)}.")
 
 
 class _RefusedError(Exception):
@@ -112,18 +119,24 @@ def _header(stream: BinaryIO) -> tuple[dict[str, Any], int]:
     text = prefix[8:] + stream.read(max(size - 1, 0))
     if not text or len(text) < size:
         raise _RefusedError(_CUT_SHORT)
-    return json.loads(text), 8 + size
+    return json.loads(text, object_pairs_hook=without_repeats), 8 + size
 
 
 def _manifest(header: dict[str, Any]) -> Any:
     metadata = header.get("__metadata__") or {}
     if _VERSION_KEY not in metadata:
         raise _RefusedError(f"{_FOREIGN}. Read other safetensors files with safetensors.numpy.load_file")
-    if (version := int(metadata[_VERSION_KEY])) > _VERSION:
+    version = metadata[_VERSION_KEY]
+    if not (isinstance(version, str) and re.fullmatch("[1-9][0-9]{0,8}", version)):
+        raise FieldError(f"the field `{_VERSION_KEY}` must spell a positive integer, and is {version!r}")
+    if int(version) > _VERSION:
         raise _RefusedError(
             f"it is of a later format, {version}, and this jaxtap reads up to {_VERSION}. Upgrade jaxtap"
         )
-    return json.loads(metadata[_MANIFEST_KEY])
+    try:
+        return json.loads(metadata.get(_MANIFEST_KEY, ""), object_pairs_hook=without_repeats)
+    except (RecursionError, TypeError, ValueError) as error:
+        raise FieldError(f"the field `{_MANIFEST_KEY}` is missing or is not JSON ({error})") from None
 
 
 def _ends(header: dict[str, Any]) -> list[int]:

@@ -5,20 +5,20 @@ This is version 1 of the format in docs/files.md. Every later release must read 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax.tree_util import DictKey, FlattenedIndexKey, SequenceKey
 
+from jaxtap._errors import printable
 from jaxtap._taps.assembly import Captured, Described, assembled
 from jaxtap._taps.contents import ATTRIBUTES, Loop, Summary, Timing
 from jaxtap._taps.leaves import as_array, children, name_of
-from jaxtap._taps.printing.text import printable
 from jaxtap._taps.rows import Leaf, leaves, readable
 from jaxtap._taps.taps import Taps
-from jaxtap._taps.tensors import UnknownError, from_tensor, to_tensor
+from jaxtap._taps.tensors import to_tensor
 
 
 def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -27,7 +27,7 @@ def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     tensors: dict[str, np.ndarray] = {}
     nodes = (_store(leaf, name, tensors) for leaf, name in zip(found, _tensor_names(found), strict=True))
     timings = {(leaf.attribute, leaf.path): leaf.timing for leaf in found}
-    untimed = {(leaf.attribute, leaf.path) for leaf in found if leaf.timing is None}
+    untimed = {(leaf.attribute, leaf.path) for leaf in found if not _fits_its_timing(leaf)}
     entries = []
     for attribute in ATTRIBUTES:
         for path, value in getattr(taps, attribute).items():
@@ -37,8 +37,11 @@ def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
                 entry["loops"] = [{"start": o.start, "reverse": o.reverse, "steps": o.steps} for o in timing.loops]
             entries.append(entry)
     summary = taps._summary
+    # A `Taps` that was put together by hand may have sites that its summary lacks.
+    places = [*((entry["path"], entry["attribute"]) for entry in entries), *(each[:2] for each in summary.skipped)]
+    paths = [*summary.paths, *(path for path, attribute in places if attribute != "trip_counts")]
     manifest = {
-        "paths": summary.paths,
+        "paths": list(dict.fromkeys(paths)),
         "roots": summary.roots,
         "aliases": dict(summary.aliases),
         "reduced": summary.reduced,
@@ -46,6 +49,11 @@ def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "entries": entries,
     }
     return manifest, tensors
+
+
+def _fits_its_timing(leaf: Leaf) -> bool:
+    """Not so if the user has cut rows out of it, since their steps are then unknown."""
+    return leaf.timing is not None and len(leaf.kept_steps) == sum(o.steps is not None for o in leaf.timing.loops)
 
 
 def _tensor_names(found: list[Leaf]) -> list[str]:
@@ -108,13 +116,11 @@ def _plain_key(key: Any) -> str | int:
     return name_of(key)
 
 
-def rebuild(manifest: Mapping[str, Any], read: Callable[[str], np.ndarray]) -> Taps:
-    """Undoes `describe`, given a function that reads a tensor."""
+def rebuild(manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> Taps:
+    """Undoes `describe`, given a manifest that has been checked and the array in each tensor."""
     entries = []
     for entry in manifest["entries"]:
-        if entry["attribute"] not in ATTRIBUTES:
-            raise UnknownError(f"the attribute {entry['attribute']!r}")
-        stored = _value(entry["value"], read)
+        stored = _value(entry["value"], arrays)
         timing = Timing(entry["moment"], tuple(map(loop_from_json, entry["loops"]))) if "loops" in entry else None
         # A container that became a dict may have its leaves in another order for JAX, so they are gathered anew.
         entries.append(Captured(entry["attribute"], entry["path"], _arrays_of(stored), jax.tree.leaves(stored), timing))
@@ -132,19 +138,16 @@ def loop_from_json(loop: Mapping[str, Any]) -> Loop:
     return Loop(loop["start"], loop["reverse"], None if loop["steps"] is None else tuple(loop["steps"]))
 
 
-def _value(node: Any, read: Callable[[str], np.ndarray]) -> Any:
+def _value(node: Any, arrays: Mapping[str, Any]) -> Any:
     if node is None:
         return None
     if "tensor" in node:
-        array = from_tensor(read(node["tensor"]), node["dtype"])
-        if not len(node["axes"]) <= node["rows"] <= array.ndim:
-            raise ValueError(f"the tensor {node['tensor']!r} has too few axes")
-        return Described(array, node["rows"], node["axes"], tuple(map(float, node.get("edges", ()))))
+        return Described(arrays[node["tensor"]], node["rows"], node["axes"], tuple(map(float, node.get("edges", ()))))
     if "dict" in node:
-        return {key: _value(child, read) for key, child in node["dict"]}
+        return {key: _value(child, arrays) for key, child in node["dict"]}
     if "tuple" in node:
-        return tuple(_value(child, read) for child in node["tuple"])
-    return [_value(child, read) for child in node["list"]]
+        return tuple(_value(child, arrays) for child in node["tuple"])
+    return [_value(child, arrays) for child in node["list"]]
 
 
 def _arrays_of(value: Any) -> Any:

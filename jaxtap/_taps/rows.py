@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -41,13 +42,20 @@ class Leaf:
         outer = len(self.rows) - len(self.axes)
         return max(self.loop_axes, default=outer - 1 if outer else None)
 
+    @functools.cached_property
+    def kept_steps(self) -> dict[int, tuple[int, ...]]:
+        """For each axis that the option `steps` has cut, the step that each row holds."""
+        loops = zip(self.loop_axes, self.timing.loops, strict=True) if self.timing else ()
+        chosen = {axis: loop.steps for axis, loop in loops if loop.steps is not None}
+        return {axis: steps for axis, steps in chosen.items() if len(steps) == self.rows[axis]}
+
     def steps(self, axis: int) -> np.ndarray:
         """The step that each row along an axis holds."""
-        if self.timing is not None and axis in self.loop_axes:
-            chosen = self.timing.loops[self.loop_axes.index(axis)].steps
-            if chosen is not None and len(chosen) == self.rows[axis]:
-                return np.array(chosen, int)
-        return np.arange(self.rows[axis])
+        return np.array(self.kept_steps[axis], int) if axis in self.kept_steps else np.arange(self.rows[axis])
+
+    def by_step(self, index: tuple[int, ...]) -> tuple[int, ...]:
+        """An index into the array as users are told it: with the step in place of the number of a kept row."""
+        return tuple(self.kept_steps[axis][at] if axis in self.kept_steps else at for axis, at in enumerate(index))
 
     @property
     def scalar(self) -> bool:
@@ -60,7 +68,7 @@ class Leaf:
 
     def ran(self) -> np.ndarray:
         """The mask, with the shape of the rows. A Jacobian's adjoint has more axes, and an unbatched value fewer."""
-        mask = np.asarray(True if self.mask is None else self.mask)
+        mask = np.asarray(True if self.mask is None else self.mask, bool)
         if (axes := _embedding(mask.shape, self.rows)) is not None:
             return np.broadcast_to(np.expand_dims(mask, axes), self.rows)
         if (axes := _embedding(self.rows, mask.shape)) is not None:

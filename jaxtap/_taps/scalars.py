@@ -70,19 +70,22 @@ def _numbers(taps: Contents, method: str, *, joins_bins: bool) -> Iterator[Numbe
         yield from _histograms_in(leaf) if joins_bins and leaf.edges else _numbers_in(leaf)
 
 
-def _histograms_in(leaf: Leaf) -> Iterator[Number]:
+def _indices(leaf: Leaf, shape: tuple[int, ...]) -> dict[tuple[int, ...], tuple[int, ...]]:
+    """From the name of each index in a row that ran to that index. A step that `steps` lists twice comes once."""
     ran = leaf.ran()
-    for index in np.ndindex(leaf.array.shape[:-1]):
-        if ran[index[: ran.ndim]]:
-            yield Number(leaf.attribute, leaf.path, leaf.keys, index, leaf.array[index].astype(np.float64), leaf.edges)
+    return {leaf.by_step(index): index for index in np.ndindex(shape) if ran[index[: ran.ndim]].any()}
+
+
+def _histograms_in(leaf: Leaf) -> Iterator[Number]:
+    for row, index in _indices(leaf, leaf.array.shape[:-1]).items():
+        yield Number(leaf.attribute, leaf.path, leaf.keys, row, leaf.array[index].astype(np.float64), leaf.edges)
 
 
 def _numbers_in(leaf: Leaf) -> Iterator[Number]:
-    halves, ran = {(): leaf.array}, leaf.ran()
+    halves = {(): leaf.array}
     if is_complex(leaf.array):
         array = leaf.array.astype(np.complex128)
         halves = {("real",): array.real, ("imag",): array.imag}
     for half, values in halves.items():
-        for index in np.ndindex(values.shape):
-            if ran[index[: ran.ndim]]:
-                yield Number(leaf.attribute, leaf.path, (*leaf.keys, *half), index, float(values[index]))
+        for row, index in _indices(leaf, values.shape).items():
+            yield Number(leaf.attribute, leaf.path, (*leaf.keys, *half), row, float(values[index]))

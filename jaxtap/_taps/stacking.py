@@ -21,6 +21,11 @@ def stacked(values: Mapping[str, Any], pattern: str) -> Any:
             problem = f"the structure {jax.tree.structure(first)}, and {path!r} has {jax.tree.structure(value)}"
         elif _shapes(value) != _shapes(first):
             problem = f"the shape {_shapes(first)}, and {path!r} has {_shapes(value)}"
+        elif _dtypes(value) != _dtypes(first):
+            raise ValueError(
+                f"Cannot stack {pattern!r}: {first_path!r} has the dtype {_dtypes(first)}, and {path!r} has "
+                f"{_dtypes(value)}. Narrow the pattern, or convert the values with `jax.tree.map` first."
+            )
         else:
             continue
         raise ValueError(
@@ -31,6 +36,11 @@ def stacked(values: Mapping[str, Any], pattern: str) -> Any:
 
 def _shapes(value: Any) -> str:
     return ", ".join(str(np.shape(leaf)) for leaf in jax.tree.leaves(value))
+
+
+def _dtypes(value: Any) -> str:
+    dtypes = (leaf.dtype if hasattr(leaf, "dtype") else np.asarray(leaf).dtype for leaf in jax.tree.leaves(value))
+    return ", ".join(map(str, dtypes))
 
 
 def _stack(*arrays: Any) -> Any:

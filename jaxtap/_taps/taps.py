@@ -35,7 +35,8 @@ class Taps(Contents):
     def scalars(self) -> dict[str, float]:
         """Every captured number under its own name, for TensorBoard or Weights & Biases.
 
-        All arrays leave the device together. Rows that did not run are left out, and trip counts are included.
+        All arrays leave the device together. Rows that did not run are left out, and trip counts are included. A
+        row that `steps` kept goes by its step.
 
         Returns:
             Python floats keyed `attribute/path[/leaf][/statistic][/row]`. A complex number gives `real` and `imag`.
@@ -56,7 +57,8 @@ class Taps(Contents):
 
         Returns:
             A dict for each number, with `attribute`, `path`, `leaf`, `row` and `value`. `leaf` is its place in the
-            value, such as `"0/rms"`, or `""` for a bare array. `row` is a tuple: its index in that array.
+            value, such as `"0/rms"`, or `""` for a bare array. `row` is a tuple: its index in that array, with
+            the step for a row that `steps` kept.
 
         Raises:
             ValueError: If a value is neither a scalar nor reduced, or if it is traced.

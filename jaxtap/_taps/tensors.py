@@ -65,14 +65,19 @@ def to_tensor(array: Any) -> tuple[np.ndarray, str] | None:
 def from_tensor(tensor: np.ndarray, name: str) -> Any:
     """Undoes `to_tensor`."""
     if name.startswith(_KEY):
+        if tensor.dtype != np.uint32:
+            raise ValueError(f"a {tensor.dtype} tensor cannot hold keys")
         try:
             return jax.random.wrap_key_data(jnp.asarray(tensor), impl=name.removeprefix(_KEY))
         except ValueError:
             raise UnknownError(f"random keys of the kind {name.removeprefix(_KEY)!r}") from None
-    if tensor.dtype.name != _storage(name):
+    if not name.isidentifier() or tensor.dtype.name != _storage(name):
         raise ValueError(f"a {tensor.dtype} tensor cannot hold {name!r}")
     if name in _HALVES:
         return tensor.reshape(-1).view(dtype_named(name)).reshape(tensor.shape[:-1])
     if name.startswith("float"):
         return tensor.view(dtype_named(name))
-    return tensor.astype(dtype_named(name), copy=False)
+    array = tensor.astype(dtype_named(name), copy=False)
+    if array.dtype.name != name or (array is not tensor and (array.astype(tensor.dtype) != tensor).any()):
+        raise ValueError(f"the tensor has values that {name!r} cannot hold")
+    return array

@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
-from jaxtap._errors import SafeCallback
+from jaxtap._errors import SafeCallback, printable
 from jaxtap._jax import compat
 from jaxtap._jax.batching import lane_max
 from jaxtap._jax.meshes import other_mesh, replicated
@@ -57,7 +57,7 @@ class Event:
         value = ", ".join(f"{jax.tree_util.keystr(keys, simple=True, separator='/')}={brief(x)}" for keys, x in leaves)
         where = [f"step {','.join(map(str, self.step))}"] if self.step else []
         where += [f"{axis}={index}" for axis, index in self.shard.items()]
-        return " ".join([self.kind, self.path, *where]) + f": {value.removeprefix('=')}"
+        return printable(" ".join([self.kind, self.path, *where]) + f": {value.removeprefix('=')}")
 
 
 def _is_same_function(one: Any, other: Any) -> bool:

@@ -16,7 +16,7 @@ import treescope
 import treescope.layout_algorithms
 from rich.cells import cell_len
 
-from jaxtap._taps.printing.text import printable
+from jaxtap._errors import printable
 from jaxtap._taps.printing.tree import Cell, Line, Visit, visits, worth_showing
 
 _MOST_LINES, _OPEN_LINES, _MOST_POINTS, _MOST_ELEMENTS = 2000, 30, 64, 1000

@@ -19,6 +19,7 @@ from jaxtap._taps.rows import Leaf, along_steps, headline_leaves, is_complex, le
 _LABELS = {"intermediates": (), "inputs": ("input",), "carries": ("carry",), "weights": ("weights",)}
 _VALUE_OF = {adjoint: value for value, adjoint in ADJOINT_OF.items()}
 _MOST_LINES, _MOST_LEAVES, _MOST_REASONS, _MOST_ARRAYS = 200, 8, 8, 64
+_MOST_NUMBERS = 8  # That a cell or a note lists one by one.
 _WIDTH = 100  # Of the notes below the table.
 
 
@@ -77,6 +78,7 @@ def _tree(taps: Contents) -> tuple[str, Line, list[str]]:
     sites = {path: root.at(path) for path in paths}
     places = {path: place for place, path in enumerate(sites)}
     results: set[Line] = set()
+    kept_steps: dict[str, tuple[int, ...]] = {}
     faults: list[tuple[list[int], Line]] = []  # Each with the time of its first row that is not finite.
     for leaf in headline_leaves(taps, (*VALUES, *ADJOINTS)):
         slot = _VALUE_OF.get(leaf.attribute, leaf.attribute)
@@ -87,13 +89,17 @@ def _tree(taps: Contents) -> tuple[str, Line, list[str]]:
             faults.append((min(times(leaf, places[leaf.path], bad).tolist()), line))
         if slot in ("intermediates", "carries"):
             results.add(line)
+        for steps in leaf.kept_steps.values():
+            kept_steps.setdefault(leaf.path, steps)
     if len(faults) > 1:
         min(faults, key=lambda fault: fault[0])[1].is_origin = True
     for line in sites.values():
         _arrange_leaves(line, results)
+    for path, steps in kept_steps.items():
+        sites[path].notes.append(_steps_note(steps))
     for path, count in taps.trip_counts.items():
         if readable(count) and np.size(count):
-            sites.setdefault(path, root.at(path)).notes.append(f"trips: {_span(np.asarray(count), 'd')}")
+            sites.setdefault(path, root.at(path)).notes.append(f"trips: {_span(np.asarray(count, np.float64), '.10g')}")
     for path, reasons in taps.skipped.items():
         sites.setdefault(path, root.at(path)).notes.append(f"skipped: {', '.join(reasons)}")
     used = {column for visit in visits(root) for column, cell in visit.line.cells.items() if cell.text}
@@ -115,16 +121,42 @@ def _fill(line: Line, kind: str, column: str, leaf: Leaf, reduced: bool) -> np.n
     bad = ~np.isfinite(found.filled(0))
     if not ran.size and found.size:
         line.cells[column] = Cell("not run")
-    elif ran.size and (leaf.scalar or not reduced):  # The size of a histogram would say nothing.
+    elif ran.size and (leaf.scalar or not reduced):
         size = float(np.abs(finite).max(initial=0))
         line.cells[column] = Cell(_span(finite, ".3g") or fault, size, along_steps(leaf, found))
+    elif ran.size and leaf.array.size:
+        line.cells[column] = _vector_cell(leaf, found)
     if bad.any():
-        first = tuple(np.argwhere(bad)[0].tolist())
+        first = min(map(leaf.by_step, map(tuple, np.argwhere(bad).tolist())))
         where = f" in {bad.sum()} of {ran.size} rows, first {','.join(map(str, first))}" if first else ""
         line.cells[column] = dataclasses.replace(line.cells.get(column, Cell(fault)), flagged=True)
         line.notes.append(f"! {fault} {kind}{where}")
         line.flagged = True
     return np.argwhere(bad)
+
+
+def _vector_cell(leaf: Leaf, found: np.ma.MaskedArray) -> Cell:
+    """The numbers of a statistic that has several for each row: all of them if they are few, and else their range."""
+    rows = np.asarray(leaf.array).reshape(found.size, -1)[leaf.ran().ravel()]
+    spec = "d" if rows.dtype.kind in "biu" else ".3g"
+    if is_complex(rows):
+        rows = np.abs(rows.astype(np.complex128))
+    elif rows.dtype.kind not in "iu":
+        rows = rows.astype(int if rows.dtype == bool else np.float64)
+    finite = rows[np.isfinite(rows)]
+    if rows.size <= _MOST_NUMBERS:
+        text = " ".join(f"[{', '.join(format(number, spec) for number in row)}]" for row in rows.tolist())
+    else:
+        text = _span(finite if finite.size else rows, spec)
+    if leaf.edges:  # The size of a histogram would say nothing.
+        return Cell(text.replace("nan", "NaN"))
+    size = float(np.abs(finite.astype(np.float64)).max(initial=0))
+    return Cell(text.replace("nan", "NaN"), size, along_steps(leaf, found))
+
+
+def _steps_note(steps: tuple[int, ...]) -> str:
+    shown = steps if len(steps) <= _MOST_NUMBERS else (*steps[:3], "…", steps[-1])
+    return f"step{'' if len(steps) == 1 else 's'}: {', '.join(map(str, shown)) or 'none'}"
 
 
 def _span(values: np.ndarray, spec: str) -> str:

@@ -4,10 +4,7 @@ from collections.abc import Collection, Sequence
 
 from rich.cells import cell_len
 
-
-def printable(name: str) -> str:
-    """Spells out control characters, so that a name cannot move the cursor or break a line."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
+from jaxtap._errors import printable
 
 
 def shortened(name: str, width: int) -> str:

@@ -1,0 +1,54 @@
+"""Sets masks and outliers apart from the rest of a row, since their size would excuse any error in it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+_GAP = 3  # The least ratio of a large element to the largest of the rest,
+_CONTRAST = 10  # and to the RMS of the rest.
+_SPREAD = 4  # The most that the elements of one mask differ by. Masks that were added give multiples.
+_SURE_NEGATIVE_MASK, _SURE_POSITIVE_MASK = 1e3, 1e5  # These are masks even beside nothing but zeros.
+
+
+def groups(values: np.ndarray) -> Iterator[np.ndarray]:
+    """Splits the elements along the last axis by size. Each group is a boolean array, and the largest come first.
+
+    The elements above a gap are a group if they are a minority or look like a mask. Otherwise what lies below the gap
+    is the thin tail of a distribution, or rounding noise where the exact answer is zero.
+    """
+    rest = np.ones(values.shape, bool)
+    if values.shape[-1] < 2:
+        yield rest
+        return
+    values = np.where(np.isfinite(values), values, 0)
+    sizes = np.abs(values)
+    ordered = np.sort(sizes, -1)[..., ::-1]
+    # A cut lies between two neighbours in that order.
+    above, below, count_above = ordered[..., :-1], ordered[..., 1:], np.arange(1, values.shape[-1])
+    count_below = np.count_nonzero(sizes, -1, keepdims=True) - count_above
+    norm_below = np.hypot.accumulate(below[..., ::-1], -1)[..., ::-1]
+    rms_below = norm_below / np.sqrt(np.maximum(count_below, 1))
+    is_gap = (above > _GAP * below) & (above >= _CONTRAST * rms_below)
+    while is_gap.any():
+        taken = np.count_nonzero(~rest, -1, keepdims=True)
+        is_minority = count_above - taken < count_below
+        is_mask = _is_mask(np.where(rest, np.copysign(sizes, values.real), 0), above, below)
+        is_cut = is_gap & (count_above > taken) & (is_minority | is_mask)
+        if not is_cut.any():
+            break
+        first = np.take_along_axis(above, is_cut.argmax(-1, keepdims=True), -1)
+        group = rest & (sizes >= first) & is_cut.any(-1, keepdims=True)
+        yield group
+        rest = rest & ~group
+    yield rest
+
+
+def _is_mask(values: np.ndarray, above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """For each cut, whether the values above it have one sign, and are alike or huge."""
+    positive, negative = values.max(-1, keepdims=True), -values.min(-1, keepdims=True)
+    has_one_sign = np.minimum(positive, negative) < above
+    is_alike = (np.maximum(positive, negative) <= _SPREAD * above) & (below > 0)
+    is_huge = above >= np.where(negative > positive, _SURE_NEGATIVE_MASK, _SURE_POSITIVE_MASK)
+    return has_one_sign & (is_alike | is_huge)

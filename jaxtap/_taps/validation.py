@@ -1,0 +1,214 @@
+"""Checks each field of a manifest against docs/files.md, so that a file is refused at once or works throughout."""
+
+from __future__ import annotations
+
+import itertools
+import reprlib
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+
+from jaxtap._taps.contents import ATTRIBUTES
+from jaxtap._taps.rows import is_complex
+from jaxtap._taps.tensors import UnknownError, from_tensor
+
+_KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "true or false"}
+_NODES = ("tensor", "tuple", "list", "dict")
+_LARGEST_INDEX = 2**31 - 1
+_DEEPEST_VALUE = 100  # Printing and comparing walk a value by recursion.
+
+
+class FieldError(Exception):
+    """Names a field of a file, and says what is wrong with it."""
+
+
+class _Field:
+    """A part of a manifest that knows its own name, such as `entries[2].loops[0].steps`."""
+
+    def __init__(self, value: Any, name: str = "") -> None:
+        self.value, self.name = value, name
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise FieldError(f"the field `{self.name or 'jaxtap.manifest'}` {problem}")
+
+    def require(self, holds: bool, wanted: str) -> None:
+        if not holds:
+            self.refuse(f"must be {wanted}, and is {reprlib.repr(self.value)}")
+
+    def of_type(self, kind: type) -> Any:
+        self.require(type(self.value) is kind, _KINDS[kind])
+        return self.value
+
+    def index(self, most: int = _LARGEST_INDEX) -> int:
+        self.require(0 <= self.of_type(int) <= most, f"from 0 to {most}")
+        return self.value
+
+    def has(self, key: str) -> bool:
+        return key in self.of_type(dict)
+
+    def __getitem__(self, key: str) -> _Field:
+        field = _Field(self.of_type(dict).get(key), f"{self.name}.{key}".removeprefix("."))
+        return field if self.has(key) else field.refuse("is missing")
+
+    def items(self) -> list[_Field]:
+        return [_Field(item, f"{self.name}[{place}]") for place, item in enumerate(self.of_type(list))]
+
+
+def checked_arrays(manifest: Any, names: Iterable[str], read: Callable[[str], np.ndarray]) -> dict[str, Any]:
+    """Checks a manifest, and gives the array in each tensor. `names` are those of the tensors that the file has."""
+    root = _Field(manifest)
+    paths = root["paths"].items()
+    _check_distinct((field, field.of_type(str)) for field in paths)
+    checker = _Entries({field.value for field in paths}, root["reduced"], names, read)
+    for field in root["roots"].items():
+        field.of_type(str)
+    for path, alias in root["aliases"].of_type(dict).items():
+        checker.check_path(_Field(path, f"aliases[{path!r}]"))
+        _Field(alias, f"aliases[{path!r}]").of_type(str)
+    skipped, entries = root["skipped"].items(), root["entries"].items()
+    for fields in (skipped, entries):
+        _check_distinct((field, checker.place(field)) for field in fields)
+    for field in skipped:
+        field["reason"].of_type(str)
+    for field in entries:
+        checker.check(field)
+    if unused := sorted(checker.names - checker.arrays.keys()):
+        root["entries"].refuse(f"has no place for the tensor {unused[0]!r}")
+    return checker.arrays
+
+
+def _check_distinct(keyed: Iterable[tuple[_Field, Hashable]]) -> None:
+    seen: dict[Hashable, _Field] = {}
+    for field, key in keyed:
+        if seen.setdefault(key, field) is not field:
+            field.refuse(f"repeats {key!r}, which `{seen[key].name}` has")
+
+
+class _Entries:
+    """Checks entries against each other and against the tensors."""
+
+    def __init__(
+        self, paths: set[str], reduced: _Field, names: Iterable[str], read: Callable[[str], np.ndarray]
+    ) -> None:
+        reduced.of_type(bool)
+        self.paths, self.reduced, self.names, self.read = paths, reduced, set(names), read
+        self.arrays: dict[str, Any] = {}
+        self.directions: dict[int, _Field] = {}  # The `reverse` of each loop, by its start.
+
+    def check_path(self, path: _Field) -> None:
+        path.require(path.of_type(str) in self.paths, "one of `paths`")
+
+    def place(self, field: _Field) -> tuple[str, str]:
+        attribute, path = field["attribute"], field["path"]
+        if attribute.of_type(str) not in ATTRIBUTES:
+            raise UnknownError(f"the attribute {attribute.value!r} in `{attribute.name}`")
+        if attribute.value != "trip_counts":  # A loop around a selected site is counted too.
+            self.check_path(path)
+        return attribute.value, path.of_type(str)
+
+    def check(self, entry: _Field) -> None:
+        value = entry["value"]
+        nodes = self._array_nodes(value, value, 0)
+        arrays = [self._array(node) for node in nodes]
+        if entry["attribute"].value in ("ran", "trip_counts") and value.value is not None:
+            value.require(value.has("tensor") and _is_real(arrays[0]), "one array of flags or counts")
+        if entry.has("moment") or entry.has("loops"):
+            if entry["moment"].value is not None:
+                entry["moment"].index()
+            loops = entry["loops"].items()
+            for loop in loops:
+                self._check_loop(loop)
+            _check_distinct((loop["start"], loop["start"].value) for loop in loops)
+            for node, array in zip(nodes, arrays, strict=True):
+                _check_loop_axes(node, array.shape, entry["loops"])
+
+    def _array_nodes(self, node: _Field, value: _Field, depth: int) -> list[_Field]:
+        if node.value is None:
+            return []
+        if depth > _DEEPEST_VALUE:
+            value.refuse(f"is nested more than {_DEEPEST_VALUE} deep")
+        kinds = [kind for kind in _NODES if node.has(kind)]
+        node.require(len(kinds) == 1, "an object with just one of `tensor`, `tuple`, `list` and `dict`")
+        if kinds == ["tensor"]:
+            return [node]
+        children = _dict_values(node["dict"]) if kinds == ["dict"] else node[kinds[0]].items()
+        return [found for child in children for found in self._array_nodes(child, value, depth + 1)]
+
+    def _array(self, node: _Field) -> Any:
+        name, dtype, axes = node["tensor"], node["dtype"], node["axes"]
+        name.require(name.of_type(str) in self.names, "the name of a tensor in the file")
+        if name.value in self.arrays:
+            name.refuse(f"names the tensor {name.value!r} a second time")
+        dtype.of_type(str)
+        tensor = self.read(name.value)
+        try:
+            array = self.arrays[name.value] = from_tensor(tensor, dtype.value)
+        except UnknownError as error:
+            raise UnknownError(f"{error} in `{dtype.name}`") from None
+        except (TypeError, ValueError):
+            dtype.refuse(f"is {dtype.value!r}, which its tensor, a {tensor.dtype}{list(tensor.shape)}, cannot hold")
+        rows = node["rows"].index(most=array.ndim)
+        axes.require(set(axes.of_type(str)) <= set("lb"), "made of the letters l and b")
+        axes.require(len(axes.value) <= rows, f"no longer than `rows`, which is {rows}")
+        if node.has("edges"):
+            self.reduced.require(self.reduced.value, f"true, since there is `{node['edges'].name}`")
+            _check_edges(node["edges"], array)
+        return array
+
+    def _check_loop(self, loop: _Field) -> None:
+        reverse = loop["reverse"]
+        first = self.directions.setdefault(loop["start"].index(), reverse)
+        reverse.require(reverse.of_type(bool) == first.value, f"as `{first.name}`, whose loop has the same `start`")
+        if loop["steps"].value is not None:
+            for step in loop["steps"].items():
+                step.index()
+
+
+def _dict_values(field: _Field) -> list[_Field]:
+    pairs = []
+    for pair in field.items():
+        pair.require(len(pair.of_type(list)) == 2, "a key and a node")
+        pairs.append(pair.items())
+    for key, _ in pairs:
+        key.require(type(key.value) in (str, int, bool), "a string, an integer or a boolean")
+        key.require(type(key.value) is type(pairs[0][0].value), f"of the type of `{pairs[0][0].name}`")
+    _check_distinct((key, key.value) for key, _ in pairs)
+    return [value for _, value in pairs]
+
+
+def _check_loop_axes(node: _Field, shape: tuple[int, ...], loops: _Field) -> None:
+    axes, rows = node["axes"], node["rows"].value
+    sizes = [shape[axis] for axis, letter in enumerate(axes.value, rows - len(axes.value)) if letter == "l"]
+    axes.require(len(sizes) == len(loops.value), f"a string with one l for each of `{loops.name}`")
+    for loop, size in zip(loops.items(), sizes, strict=True):
+        steps = loop["steps"]
+        wanted = f"null or {size} steps, as `{node['rows'].name}` and `{axes.name}` say"
+        steps.require(steps.value is None or len(steps.value) == size, wanted)
+
+
+def _check_edges(field: _Field, counts: Any) -> None:
+    edges = []
+    for edge in field.items():
+        try:
+            edges.append(float(edge.of_type(str)))
+        except ValueError:
+            edge.require(False, "a string that spells a float")
+    field.require(len(edges) > 1 and all(a < b for a, b in itertools.pairwise(edges)), "two or more rising numbers")
+    fits = _is_real(counts) and counts.shape[-1:] == (len(edges) - 1,)
+    field.require(fits, f"the edges of the counts along the last axis of a {counts.dtype}{list(counts.shape)}")
+
+
+def _is_real(array: Any) -> bool:
+    return not (isinstance(array, jax.Array) or is_complex(array))  # Only random keys are loaded as JAX's arrays.
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> Mapping[str, Any]:
+    """Builds an object of JSON, whose reader would keep the last of two equal keys in silence."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise FieldError(f"the field `{key}` comes twice in one object")
+        found[key] = value
+    return found
