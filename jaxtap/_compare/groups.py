@@ -8,7 +8,7 @@ import numpy as np
 
 _GAP = 3  # The least ratio of a large element to the largest of the rest,
 _CONTRAST = 10  # and to the RMS of the rest.
-_SPREAD = 4  # The most that the elements of one mask differ by. Masks that were added give multiples.
+_SPREAD = 1.5  # The most that the elements of a mask differ by, as they do if it was added to the logits.
 _SURE_NEGATIVE_MASK, _SURE_POSITIVE_MASK = 1e3, 1e5  # These are masks even beside nothing but zeros.
 
 
