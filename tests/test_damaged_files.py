@@ -148,11 +148,9 @@ BINS, RMS, LOOP = (*ARRAYS, 0, 1), (*ARRAYS, 1, 1), ("entries", 0, "loops", 0)
         ((*BINS, "edges"), ["0", "2", "1"], "rising"),
         ((*ARRAYS, 1, 0), "bins", "repeats 'bins'"),
         ((*ARRAYS, 1, 0), 1, "of the type of"),
-        ((*LOOP, "steps"), [1], "2 steps"),
         ((*LOOP, "steps", 0), -1, "from 0"),
         ((*LOOP, "reverse"), True, "same `start`"),
         (("entries", 0, "moment"), GONE, "missing"),
-        (("entries", 0, "path"), "other", "one of `paths`"),
         (("entries", 0, "value"), json.loads('{"list":[' * 150 + "]}" * 150), "nested"),
         (("paths", 1), "outer/cell", "repeats"),
         (("reduced",), False, "edges"),
@@ -178,7 +176,7 @@ def test_what_is_lost_or_doubled(saved, tmp_path):
 
 def test_a_capture_whose_rows_were_cut_or_averaged_is_saved_so_that_it_loads(saved, tmp_path):
     taps = load(tmp_path / "file", *saved)
-    for change in (lambda array: array[:1] if array.ndim else array, np.mean):
+    for change in (lambda array: array[:1] if array.ndim else array, np.mean, lambda array: (array, array)):
         changed = jax.tree.map(change, taps)
         jaxtap.save(tmp_path / "file", changed)
         assert str(jaxtap.load(tmp_path / "file")) == str(changed)

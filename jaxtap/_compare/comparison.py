@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from jaxtap._compare.tolerance import Errors
+from jaxtap._errors import printable
 from jaxtap._taps.printing import notebook
-from jaxtap._taps.printing.text import aligned, printable
+from jaxtap._taps.printing.text import aligned
 from jaxtap._taps.printing.tree import Cell, Line
 
 _MOST_TEXT_LINES = 200

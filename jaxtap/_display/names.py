@@ -10,7 +10,8 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from jaxtap._taps.printing.text import printable, shortened
+from jaxtap._errors import printable
+from jaxtap._taps.printing.text import shortened
 
 AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # For each text that may hold a name of the user's.
 _LONGEST_LABEL, _KEPT_START = 48, 10

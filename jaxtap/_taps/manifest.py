@@ -27,7 +27,7 @@ def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     tensors: dict[str, np.ndarray] = {}
     nodes = (_store(leaf, name, tensors) for leaf, name in zip(found, _tensor_names(found), strict=True))
     timings = {(leaf.attribute, leaf.path): leaf.timing for leaf in found}
-    untimed = {(leaf.attribute, leaf.path) for leaf in found if not _fits_its_timing(leaf)}
+    untimed = {(leaf.attribute, leaf.path) for leaf in found if leaf.timing is None}
     entries = []
     for attribute in ATTRIBUTES:
         for path, value in getattr(taps, attribute).items():
@@ -37,11 +37,8 @@ def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
                 entry["loops"] = [{"start": o.start, "reverse": o.reverse, "steps": o.steps} for o in timing.loops]
             entries.append(entry)
     summary = taps._summary
-    # A `Taps` that was put together by hand may have sites that its summary lacks.
-    places = [*((entry["path"], entry["attribute"]) for entry in entries), *(each[:2] for each in summary.skipped)]
-    paths = [*summary.paths, *(path for path, attribute in places if attribute != "trip_counts")]
     manifest = {
-        "paths": list(dict.fromkeys(paths)),
+        "paths": summary.paths,
         "roots": summary.roots,
         "aliases": dict(summary.aliases),
         "reduced": summary.reduced,
@@ -49,11 +46,6 @@ def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "entries": entries,
     }
     return manifest, tensors
-
-
-def _fits_its_timing(leaf: Leaf) -> bool:
-    """Not so if the user has cut rows out of it, since their steps are then unknown."""
-    return leaf.timing is not None and len(leaf.kept_steps) == sum(o.steps is not None for o in leaf.timing.loops)
 
 
 def _tensor_names(found: list[Leaf]) -> list[str]:

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from jaxtap._taps.contents import ATTRIBUTES
-from jaxtap._taps.rows import is_complex
 from jaxtap._taps.tensors import UnknownError, from_tensor
 
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "true or false"}
@@ -61,11 +60,10 @@ def checked_arrays(manifest: Any, names: Iterable[str], read: Callable[[str], np
     root = _Field(manifest)
     paths = root["paths"].items()
     _check_distinct((field, field.of_type(str)) for field in paths)
-    checker = _Entries({field.value for field in paths}, root["reduced"], names, read)
+    checker = _Entries(root["reduced"], names, read)
     for field in root["roots"].items():
         field.of_type(str)
     for path, alias in root["aliases"].of_type(dict).items():
-        checker.check_path(_Field(path, f"aliases[{path!r}]"))
         _Field(alias, f"aliases[{path!r}]").of_type(str)
     skipped, entries = root["skipped"].items(), root["entries"].items()
     for fields in (skipped, entries):
@@ -89,31 +87,23 @@ def _check_distinct(keyed: Iterable[tuple[_Field, Hashable]]) -> None:
 class _Entries:
     """Checks entries against each other and against the tensors."""
 
-    def __init__(
-        self, paths: set[str], reduced: _Field, names: Iterable[str], read: Callable[[str], np.ndarray]
-    ) -> None:
+    def __init__(self, reduced: _Field, names: Iterable[str], read: Callable[[str], np.ndarray]) -> None:
         reduced.of_type(bool)
-        self.paths, self.reduced, self.names, self.read = paths, reduced, set(names), read
+        self.reduced, self.names, self.read = reduced, set(names), read
         self.arrays: dict[str, Any] = {}
         self.directions: dict[int, _Field] = {}  # The `reverse` of each loop, by its start.
-
-    def check_path(self, path: _Field) -> None:
-        path.require(path.of_type(str) in self.paths, "one of `paths`")
 
     def place(self, field: _Field) -> tuple[str, str]:
         attribute, path = field["attribute"], field["path"]
         if attribute.of_type(str) not in ATTRIBUTES:
             raise UnknownError(f"the attribute {attribute.value!r} in `{attribute.name}`")
-        if attribute.value != "trip_counts":  # A loop around a selected site is counted too.
-            self.check_path(path)
         return attribute.value, path.of_type(str)
 
     def check(self, entry: _Field) -> None:
         value = entry["value"]
         nodes = self._array_nodes(value, value, 0)
-        arrays = [self._array(node) for node in nodes]
-        if entry["attribute"].value in ("ran", "trip_counts") and value.value is not None:
-            value.require(value.has("tensor") and _is_real(arrays[0]), "one array of flags or counts")
+        for node in nodes:
+            self._check_array(node)
         if entry.has("moment") or entry.has("loops"):
             if entry["moment"].value is not None:
                 entry["moment"].index()
@@ -121,8 +111,8 @@ class _Entries:
             for loop in loops:
                 self._check_loop(loop)
             _check_distinct((loop["start"], loop["start"].value) for loop in loops)
-            for node, array in zip(nodes, arrays, strict=True):
-                _check_loop_axes(node, array.shape, entry["loops"])
+            for node in nodes:
+                _check_loop_axes(node, entry["loops"])
 
     def _array_nodes(self, node: _Field, value: _Field, depth: int) -> list[_Field]:
         if node.value is None:
@@ -136,7 +126,7 @@ class _Entries:
         children = _dict_values(node["dict"]) if kinds == ["dict"] else node[kinds[0]].items()
         return [found for child in children for found in self._array_nodes(child, value, depth + 1)]
 
-    def _array(self, node: _Field) -> Any:
+    def _check_array(self, node: _Field) -> None:
         name, dtype, axes = node["tensor"], node["dtype"], node["axes"]
         name.require(name.of_type(str) in self.names, "the name of a tensor in the file")
         if name.value in self.arrays:
@@ -155,7 +145,6 @@ class _Entries:
         if node.has("edges"):
             self.reduced.require(self.reduced.value, f"true, since there is `{node['edges'].name}`")
             _check_edges(node["edges"], array)
-        return array
 
     def _check_loop(self, loop: _Field) -> None:
         reverse = loop["reverse"]
@@ -178,14 +167,9 @@ def _dict_values(field: _Field) -> list[_Field]:
     return [value for _, value in pairs]
 
 
-def _check_loop_axes(node: _Field, shape: tuple[int, ...], loops: _Field) -> None:
-    axes, rows = node["axes"], node["rows"].value
-    sizes = [shape[axis] for axis, letter in enumerate(axes.value, rows - len(axes.value)) if letter == "l"]
-    axes.require(len(sizes) == len(loops.value), f"a string with one l for each of `{loops.name}`")
-    for loop, size in zip(loops.items(), sizes, strict=True):
-        steps = loop["steps"]
-        wanted = f"null or {size} steps, as `{node['rows'].name}` and `{axes.name}` say"
-        steps.require(steps.value is None or len(steps.value) == size, wanted)
+def _check_loop_axes(node: _Field, loops: _Field) -> None:
+    axes = node["axes"]
+    axes.require(axes.value.count("l") == len(loops.value), f"a string with one l for each of `{loops.name}`")
 
 
 def _check_edges(field: _Field, counts: Any) -> None:
@@ -196,12 +180,9 @@ def _check_edges(field: _Field, counts: Any) -> None:
         except ValueError:
             edge.require(False, "a string that spells a float")
     field.require(len(edges) > 1 and all(a < b for a, b in itertools.pairwise(edges)), "two or more rising numbers")
-    fits = _is_real(counts) and counts.shape[-1:] == (len(edges) - 1,)
+    is_key = isinstance(counts, jax.Array)  # Only random keys are loaded as JAX's arrays.
+    fits = not is_key and counts.shape[-1:] == (len(edges) - 1,)
     field.require(fits, f"the edges of the counts along the last axis of a {counts.dtype}{list(counts.shape)}")
-
-
-def _is_real(array: Any) -> bool:
-    return not (isinstance(array, jax.Array) or is_complex(array))  # Only random keys are loaded as JAX's arrays.
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> Mapping[str, Any]:

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 from rich.cells import cell_len
 
+from jaxtap._errors import printable
 from jaxtap._taps.printing import notebook
-from jaxtap._taps.printing.text import aligned, printable, shortened
+from jaxtap._taps.printing.text import aligned, shortened
 from jaxtap._taps.printing.tree import Cell, Line
 from jaxtap._taps.site import Site
 

@@ -8,11 +8,12 @@ import textwrap
 
 import numpy as np
 
+from jaxtap._errors import printable
 from jaxtap._paths import listed
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, VALUES, Contents
 from jaxtap._taps.order import times
 from jaxtap._taps.printing import notebook
-from jaxtap._taps.printing.text import aligned, printable
+from jaxtap._taps.printing.text import aligned
 from jaxtap._taps.printing.tree import Cell, Line, visits, worth_showing
 from jaxtap._taps.rows import Leaf, along_steps, headline_leaves, is_complex, leaves, readable, sizes
 
