@@ -160,7 +160,6 @@ class Invocation:
         if self.objects.originals:
             self.leaves = [*itertools.filterfalse(is_stateful, self.found), *self.objects.leaves]
         self.python_state: PythonState | None = None
-        self._kept_tracers: list[Any] = []
         if self.jitted is None:
             self.traced = [index for index, leaf in enumerate(self.leaves) if isinstance(leaf, jax.ShapeDtypeStruct)]
         elif traces_numbers:
@@ -230,7 +229,6 @@ class Invocation:
             yield
             return
         self.python_state = PythonState(list(self.parts))
-        self.python_state.remember()
         try:
             yield
         except BaseException:
@@ -248,11 +246,9 @@ class Invocation:
 
         def call() -> tuple[Any, keras_state.Assignments, list[Any]]:
             with self._lending(copies), keras_state.deferring() as assignments:
-                result = self._apply(parts)
-            if self.python_state is not None:
-                trace = compat.staging_trace()
-                self._kept_tracers = self.python_state.find(lambda leaf: compat.belongs_to(leaf, trace))
-            return check(result) if check else result, assignments, self._kept_tracers
+                results = [self._apply(parts)]  # No variable holds it, which would count as keeping it.
+            kept = [] if self.python_state is None else self.python_state.kept([results, assignments], copies)
+            return check(results[0]) if check else results[0], assignments, kept
 
         outputs, packed = self.objects.run(copies, call, _is_result)
         if hiding := [leaf for leaf in packed.template.leaves if hides_tracers(leaf)]:
@@ -268,10 +264,8 @@ class Invocation:
         if self.python_state is None:
             yield
             return
-        pairs = list(zip(self.objects.originals, copies, strict=True))
-        self.python_state.replace({id(original): copy for original, copy in pairs})
-        yield
-        self.python_state.replace({id(copy): original for original, copy in pairs})
+        with self.python_state.lending(self.objects.originals, copies), self.python_state.noting_tracers():
+            yield
 
     def _apply(self, parts: Sequence[Any]) -> Any:
         for front_end in _frontends.loaded():
@@ -294,5 +288,5 @@ class Invocation:
         for assign, value in assignments:
             assign(value)
         if self.python_state is not None:
-            self.python_state.replace(dict(zip(map(id, self._kept_tracers), kept, strict=True)))
+            self.python_state.fill(kept)
         return result

@@ -3,146 +3,131 @@
     def step(self, batch):
         self.state = update(self.state, batch)
 
-At a logged call that assigns tracers. So the objects that the step can reach are searched for tracers, which become
-results of the program. Once it has run, each is replaced in place by its value.
+At a logged call that assigns tracers. Those that outlive the step become results of the program. Once it has run, each
+is replaced in place by its value. If one cannot be, the step is refused.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
 import functools
-import os
-import sysconfig
-import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
-import numpy as np
 
+from jaxtap._api import escapes, places
+from jaxtap._api.nearby import is_infrastructure, nearby
+from jaxtap._api.places import EMPTY, is_a
 from jaxtap._frontends.values import is_stateful
+from jaxtap._jax import compat, traces
+from jaxtap._jax.trace_parts import TRACE_PARTS
+from jaxtap._marking import session
+from jaxtap._marking.noting import GivenTracers, noting_tracers
 
-_MOST_PLACES = 200_000  # The search is breadth first, so what it leaves out is the depths of a data set.
-_ATOMS = (str, bytes, int, float, complex, type(None), np.ndarray, np.generic, types.ModuleType)
-# Their objects hold no state of the user's step, or have a way of their own out of a trace.
-_LIBRARIES = ("jax", "jaxlib", "jaxtap", "keras", "logging", "numpy")
-_INSTALLED = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib"))
-
-
-class _Place(NamedTuple):
-    """Where an object keeps a value."""
-
-    value: Any
-    assign: Callable[[Any], object]
+_CACHE = type(functools.cache(len))
+_UNKNOWN = "an object that jaxtap cannot find"
 
 
-def _items(container: Any, keys: Iterable[Any]) -> Iterator[_Place]:
-    return (_Place(container[key], functools.partial(container.__setitem__, key)) for key in list(keys))
+def _described(holder: Any) -> str:
+    kind = "functools.lru_cache" if is_a(holder, _CACHE) else type(holder).__name__
+    name = getattr(holder, "__qualname__", None)
+    return f"the {kind} {name!r}" if name else f"an object of type {kind}"
 
 
-def _places_in(holder: Any) -> Iterator[_Place]:
-    if isinstance(holder, dict):
-        yield from _items(holder, holder)
-    elif isinstance(holder, list | collections.deque):
-        yield from _items(holder, range(min(len(holder), _MOST_PLACES)))
-    elif isinstance(holder, types.FunctionType):
-        yield from _variables_of(holder)
-    elif isinstance(holder, type):
-        names = [name for name in vars(holder) if not name.startswith("__")]
-        yield from (_Place(vars(holder)[name], functools.partial(setattr, holder, name)) for name in names)
-    else:
-        attributes = getattr(holder, "__dict__", None)
-        yield from _items(attributes, attributes) if type(attributes) is dict else ()
-        yield from _slots_of(holder)
+def _refusal(holder: str) -> TypeError:
+    return TypeError(
+        f"`watch` traces a step that is not jitted, and this one leaves a traced array in {holder}, where it cannot "
+        "be replaced by its value. Run the step as it is within `with jaxtap.watching(...)`, which watches the jitted "
+        "function that it calls, or keep the array in an attribute, a list or a dict."
+    )
 
 
-def _variables_of(function: types.FunctionType) -> Iterator[_Place]:
-    for cell in function.__closure__ or ():
-        if cell != types.CellType():  # An empty one is yet to be assigned.
-            yield _Place(cell.cell_contents, functools.partial(setattr, cell, "cell_contents"))
-    if not function.__code__.co_filename.startswith(_INSTALLED):
-        yield from _items(function.__globals__, function.__globals__.keys() & set(function.__code__.co_names))
-
-
-def _slots_of(instance: object) -> Iterator[_Place]:
-    for cls in type(instance).__mro__:
-        for slot in vars(cls).values() if "__slots__" in vars(cls) else ():
-            if isinstance(slot, types.MemberDescriptorType):
-                with contextlib.suppress(AttributeError):  # It has no value yet.
-                    yield _Place(slot.__get__(instance), functools.partial(slot.__set__, instance))
-
-
-def _parts_of(value: Any) -> Sequence[Any]:
-    """What an immutable object holds."""
-    if isinstance(value, tuple):
-        return value
-    if isinstance(value, types.MethodType):
-        return value.__self__, value.__func__
-    return (value.func, value.args, value.keywords) if isinstance(value, functools.partial) else ()
-
-
-def _is_searched(value: Any) -> bool:
-    if isinstance(value, (*_ATOMS, jax.Array)) or is_stateful(value):
-        return False
-    cls = value if isinstance(value, type) else type(value)
-    return str(cls.__module__).partition(".")[0] not in _LIBRARIES
-
-
-def _places(root: object) -> list[_Place]:
-    """All those that can be reached from an object."""
-    places: list[_Place] = []
-    seen, waiting = {}, collections.deque([root])
-    while waiting and len(places) < _MOST_PLACES:
-        holder = waiting.popleft()
-        if id(holder) not in seen and _is_searched(holder):
-            seen[id(holder)] = holder
-            own = list(_places_in(holder))
-            places += own
-            waiting.extend([*_parts_of(holder), *(place.value for place in own)])
-    return places
-
-
-def _mapped(value: Any, fn: Callable[[Any], Any]) -> Any:
-    """A value with `fn` applied through its tuples, which cannot be changed in place."""
-    if not isinstance(value, tuple):
-        return fn(value)
-    items = [_mapped(item, fn) for item in value]
-    is_unchanged = all(item is old for item, old in zip(items, value, strict=True))
-    return value if is_unchanged else tuple.__new__(type(value), items)
-
-
-@dataclasses.dataclass
 class PythonState:
-    """The objects that a function and its arguments, the `parts`, lead to."""
+    """What one call of a function with its arguments, the `parts`, does to Python objects."""
 
-    parts: list[Any]
-    _before: list[_Place] = dataclasses.field(default_factory=list)
-    _sizes: list[tuple[Any, Any]] = dataclasses.field(default_factory=list)
+    def __init__(self, parts: list[Any]) -> None:
+        self.parts = parts
+        self._before = {id(holder): (holder, places.contents(holder)) for holder in nearby(parts)}
+        self._given = GivenTracers()
+        self._escapes = escapes.Escapes()
 
-    def remember(self) -> None:
-        self._before = _places(self.parts)
-        holders = (place.value for place in self._before)
-        self._sizes = [(each, each.copy()) for each in holders if type(each) in (dict, list, collections.deque)]
+    def noting_tracers(self) -> contextlib.AbstractContextManager[None]:
+        """Goes around the function."""
+        return noting_tracers(self._given)
 
-    def replace(self, replacements: dict[int, Any]) -> None:
-        """Puts other objects in the places of those with some identities."""
-        for place in _places(self.parts) if replacements else ():
-            new = _mapped(place.value, lambda leaf: replacements.get(id(leaf), leaf))
-            if new is not place.value:
-                place.assign(new)
+    @contextlib.contextmanager
+    def lending(self, originals: Sequence[Any], copies: Sequence[Any]) -> Iterator[None]:
+        """Within it, the user's containers hold the copies of NNX objects."""
+        self._swap(originals, copies)
+        try:
+            yield
+        finally:
+            self._swap(copies, originals)
 
-    def find(self, is_wanted: Callable[[Any], bool]) -> list[Any]:
-        found: dict[int, Any] = {}
-        for place in _places(self.parts):
-            _mapped(place.value, lambda leaf: found.setdefault(id(leaf), leaf) if is_wanted(leaf) else leaf)
-        return list(found.values())
+    def _swap(self, old: Sequence[Any], new: Sequence[Any]) -> None:
+        if old:
+            holders = nearby([self.parts], lambda each: is_infrastructure(each) or is_stateful(each))
+            places.replace(holders, dict(zip(map(id, old), new, strict=True)))
+
+    def kept(self, carriers: Sequence[Any], copies: Sequence[Any]) -> list[Any]:
+        """The tracers that the function has left in anything but the `carriers`. It has just returned."""
+        own = [*carriers, traces.current_trace(), *session.sessions()]
+        found = self._escapes = escapes.find(self._given, own, [*self.parts, *copies])
+        if found.obstacles or not found.is_complete:
+            raise _refusal(_described(found.obstacles[0]) if found.obstacles else _UNKNOWN)
+        if any(isinstance(jax.typeof(tracer), compat.AbstractRef) for tracer in found.tracers):
+            raise _refusal("a new jax.Ref")
+        return found.tracers
+
+    def fill(self, values: Sequence[Any]) -> None:
+        """Puts their values in the places of the kept tracers."""
+        places.replace(self._escapes.holders, dict(zip(map(id, self._escapes.tracers), values, strict=True)))
 
     def restore(self) -> None:
-        """After a call that has failed: puts back what the objects held, so that no tracer stays in them."""
-        for container, contents in self._sizes:
-            container.clear()
-            container.update(contents) if isinstance(container, dict) else container.extend(contents)
-        for place in self._before:
-            place.assign(place.value)
+        """After a call that has failed: each place that it has left a tracer in gets back what it held."""
+        if not self._given:
+            return
+        for holder, before in self._before.values():
+            if isinstance(before, dict):
+                _restore_keyed(holder, before, self._has_tracer)
+            else:
+                _restore_sequence(holder, before, self._has_tracer)
+        for holder in (*(holder for holder, _ in self._before.values()), *self._escapes.obstacles):
+            if is_a(holder, _CACHE) and any(map(self._has_tracer, gc.get_referents(holder))):
+                holder.cache_clear()  # Its entries cannot be removed one by one.
+
+    def _has_tracer(self, value: Any) -> bool:
+        """Whether a value is one or leads to one. An object that was there before is restored by itself."""
+        new = nearby([value], self._is_beside_the_point)
+        return any(id(each) in self._given for each in new)
+
+    def _is_beside_the_point(self, value: Any) -> bool:
+        return id(value) in self._before or (is_a(value, TRACE_PARTS) and id(value) not in self._given)
+
+
+def _restore_keyed(holder: Any, before: dict[Any, Any], has_tracer: Callable[[Any], bool]) -> None:
+    for key, value in places.places(holder):
+        old = before.get(key, EMPTY)
+        if value is not old and has_tracer(value):
+            places.assign(holder, key, old)
+
+
+def _restore_sequence(holder: Any, before: list[Any], has_tracer: Callable[[Any], bool]) -> None:
+    """A traced item has taken the place of another only if the rest have not moved. Else it was added."""
+    now, known = list(places.contents(holder)), set(map(id, before))
+    traced = {index for index, item in enumerate(now) if id(item) not in known and has_tracer(item)}
+    if not traced:
+        return
+    is_deque = is_a(holder, collections.deque)
+    is_queue = is_deque and holder.maxlen is None  # What is missing from one has been taken out.
+    has_moved = any(item is not old and id(item) in known for item, old in zip(now, before, strict=False))
+    for index in sorted(traced, reverse=True):
+        was_assigned = index < len(before) <= len(now) and not (has_moved or is_queue)
+        places.assign(holder, index, before[index] if was_assigned else EMPTY)
+    if is_deque and has_moved and len(now) == holder.maxlen:  # The traced items have pushed others out.
+        remaining = set(map(id, now))
+        pushed_out = [item for item in before if id(item) not in remaining]
+        holder.extendleft(reversed(pushed_out[-len(traced) :]))

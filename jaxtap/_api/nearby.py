@@ -1,0 +1,86 @@
+"""The Python objects that a function and its arguments lead to, within a bounded effort."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import heapq
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtap._api.places import attributes_of, is_a, library_of
+
+_MOST_VALUES, _MOST_PER_OBJECT = 20_000, 1_000
+_ATOMS = (str, bytes, int, float, complex, type(None), np.generic, types.CodeType, types.FrameType)
+_LIBRARIES = ("jax", "jaxlib", "jaxtap", "logging", "numpy")
+_INSTALLED = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib"))
+
+
+def is_infrastructure(value: Any) -> bool:
+    """Whether an object is of a library whose objects seldom lead to a step's state."""
+    return library_of(value) in _LIBRARIES and not is_a(value, functools.partial)
+
+
+def _is_users(namespace: dict[str, Any] | None) -> bool:
+    """Whether the globals of a module are not those of a library."""
+    module, file = (str((namespace or {}).get(name)) for name in ("__name__", "__file__"))
+    is_known = module in sys.builtin_module_names or module.partition(".")[0] in _LIBRARIES
+    return not is_known and not file.startswith(_INSTALLED)
+
+
+def _is_searched(value: Any) -> bool:
+    if is_a(value, type):
+        return _is_users(attributes_of(sys.modules.get(str(getattr(value, "__module__", "")))))
+    return _is_users(attributes_of(value)) if is_a(value, types.ModuleType) else not is_a(value, _ATOMS)
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _is_users_function(value: Any) -> bool:
+    return is_a(value, types.FunctionType) and _is_users(value.__globals__)
+
+
+def _leads_to(holder: Any) -> Sequence[Any]:
+    if is_a(holder, types.FunctionType):
+        own = [*(holder.__closure__ or ()), holder.__defaults__, holder.__kwdefaults__]
+        if not _is_users_function(holder):
+            return own
+        return [*own, attributes_of(holder), *map(holder.__globals__.get, _names_in(holder.__code__))]
+    if is_a(holder, type):
+        return [*vars(holder).values(), *holder.__bases__]
+    if is_a(holder, np.ndarray):
+        return list(holder.flat[:_MOST_PER_OBJECT]) if holder.dtype == object else ()
+    if type(holder) in (list, tuple):
+        return holder[:_MOST_PER_OBJECT]
+    return [attributes_of(holder), *gc.get_referents(holder)[:_MOST_PER_OBJECT]]
+
+
+def nearby(roots: Sequence[Any], is_left_out: Callable[[Any], bool] = is_infrastructure) -> list[Any]:
+    """An object is the farther, the more siblings it and its ancestors have. So the items of a data set come last."""
+    found: dict[int, Any] = {}
+    namespaces: dict[int, Any] = {}  # Of a function's globals, only those that it names are followed.
+    waiting: list[tuple[int, int, Any]] = [(1, 0, tuple(roots))]
+    effort = 0
+    while waiting and effort < _MOST_VALUES:
+        distance, _, holder = heapq.heappop(waiting)
+        values = _leads_to(holder)
+        effort += len(values)
+        for value in values:
+            if id(value) in found or not _is_searched(value) or is_left_out(value):
+                continue
+            found[id(value)] = value
+            heapq.heappush(waiting, (distance * len(values), len(found), value))
+            if _is_users_function(value) and not is_left_out(value.__globals__):
+                namespaces[id(value.__globals__)] = value.__globals__
+    return list((found | namespaces).values())
