@@ -28,6 +28,7 @@ LAYERS = [
     "_marking",
     "_sites",
     "_frontends",
+    "_python_state",
     "_lowering",
     "_api",
     "_nan",

@@ -16,13 +16,13 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxtap import _frontends
-from jaxtap._api.python_state import PythonState
 from jaxtap._errors import explain
 from jaxtap._frontends import keras_state
 from jaxtap._frontends.objects import Packed
 from jaxtap._frontends.values import NumpyArguments, is_stateful
 from jaxtap._jax import compat
 from jaxtap._marking import session
+from jaxtap._python_state.state import PythonState
 from jaxtap._trees import Template, cut, cut_sorted, hides_tracers, is_array, is_data, joined
 
 Check = Callable[[Any], Any]  # Raises for a result that the wrapper cannot use, and else returns it.

@@ -134,6 +134,7 @@ def watch(
     Raises:
         NoMatchError: At the first call, logged or not, if an entry of `where` matches no site.
         ValueError: At the first call, if a reducer fails. The step has then not been taken.
+        TypeError: If a step that is not jitted keeps an array where it cannot be replaced by its value.
 
     Example:
         >>> import jax, jaxtap

@@ -17,8 +17,8 @@ from jaxtap._lowering.extras import Extras
 from jaxtap._marking import marks
 from jaxtap._marking.labels import hidden
 from jaxtap._marking.session import begin_marking
+from jaxtap._sites.nodes import Node
 from jaxtap._sites.selection import describe
-from jaxtap._sites.survey import Node
 from jaxtap._trees import cut, is_array
 
 # Takes the operands of a mark. At a gate it returns them, perhaps changed.

@@ -21,8 +21,9 @@ from jaxtap._marking.marks import IsBatched
 from jaxtap._marking.session import Needs
 from jaxtap._paths import listed
 from jaxtap._sites.nesting import is_differentiated_twice
+from jaxtap._sites.nodes import Node, RecordRef
 from jaxtap._sites.selection import Matcher, Selection, Where
-from jaxtap._sites.survey import Node, RecordRef, Survey
+from jaxtap._sites.survey import Survey
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
 
 DEFAULT_MAX_BYTES = 8 * 2**30

@@ -19,7 +19,7 @@ from jaxtap._marking.marks import BatchDims, IsBatched, batched_by, union
 from jaxtap._reducers import Fits, Histogram, absmax, rms, stats
 from jaxtap._reducers.binned import noting_histograms
 from jaxtap._reducers.operands import settled
-from jaxtap._sites.survey import RecordRef
+from jaxtap._sites.nodes import RecordRef
 from jaxtap._trees import is_key
 
 Reduce = Callable[..., Any] | Mapping[str, Callable[..., Any]] | None

@@ -21,7 +21,8 @@ from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.capture.kept_rows import Totals
 from jaxtap._lowering.values import LeafLayout
 from jaxtap._paths import listed
-from jaxtap._sites.survey import Node, RecordRef, Survey
+from jaxtap._sites.nodes import Node, RecordRef
+from jaxtap._sites.survey import Survey
 from jaxtap._trees import is_inexact
 
 

@@ -12,8 +12,9 @@ from jaxtap._jax.sources import definition, user_line
 from jaxtap._marking.labels import Call
 from jaxtap._marking.session import Needs
 from jaxtap._paths import compile_pattern, listed, nearest, unnumbered
+from jaxtap._sites.nodes import Node, RecordRef
 from jaxtap._sites.suggestions import suggest
-from jaxtap._sites.survey import Node, RecordRef, Survey
+from jaxtap._sites.survey import Survey
 from jaxtap._taps.site import Site
 
 Entry = str | re.Pattern[str] | type | Site | Callable[[Site], bool]

@@ -17,7 +17,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Collection, Hashable, Sequence
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -29,9 +29,7 @@ from jaxtap._marking import marks
 from jaxtap._marking.eqn_contexts import EqnContext, locate
 from jaxtap._marking.labels import Call
 from jaxtap._marking.marks import MarkParams
-
-if TYPE_CHECKING:
-    from jaxtap._sites.survey import Node, RecordRef
+from jaxtap._sites.nodes import Node, RecordRef
 
 Source = TypeVar("Source", bound=Hashable)
 Weight = tuple[Call, int]  # A leaf of a call's weights.

@@ -27,7 +27,7 @@ from jaxtap._marking.eqn_contexts import EqnContext
 from jaxtap._marking.labels import hidden
 from jaxtap._marking.marks import IsBatched
 from jaxtap._reducers.binned import is_binned
-from jaxtap._sites.survey import RecordRef
+from jaxtap._sites.nodes import RecordRef
 from jaxtap._taps.assembly import Captured, Described, assembled
 from jaxtap._taps.contents import Summary
 from jaxtap._taps.taps import Taps

@@ -36,8 +36,9 @@ from jaxtap._marking import skip_reasons
 from jaxtap._marking.labels import hidden
 from jaxtap._marking.marks import MarkParams
 from jaxtap._paths import listed
+from jaxtap._sites.nodes import Node, RecordRef
 from jaxtap._sites.selection import Matcher
-from jaxtap._sites.survey import Node, RecordRef, Survey
+from jaxtap._sites.survey import Survey
 from jaxtap._taps.contents import ADJOINT_OF
 from jaxtap._trees import cut, is_inexact
 

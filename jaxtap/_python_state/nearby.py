@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtap._api.places import attributes_of, is_a, library_of
+from jaxtap._python_state.places import attributes_of, is_a, library_of
 
 _MOST_VALUES, _MOST_PER_OBJECT = 20_000, 1_000
 _ATOMS = (str, bytes, int, float, complex, type(None), np.generic, types.CodeType, types.FrameType)

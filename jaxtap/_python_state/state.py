@@ -18,14 +18,14 @@ from typing import Any
 
 import jax
 
-from jaxtap._api import escapes, places
-from jaxtap._api.nearby import is_infrastructure, nearby
-from jaxtap._api.places import EMPTY, is_a
 from jaxtap._frontends.values import is_stateful
 from jaxtap._jax import compat, traces
 from jaxtap._jax.trace_parts import TRACE_PARTS
 from jaxtap._marking import session
-from jaxtap._marking.noting import GivenTracers, noting_tracers
+from jaxtap._python_state import escapes, places
+from jaxtap._python_state.nearby import is_infrastructure, nearby
+from jaxtap._python_state.noting import GivenTracers, noting_tracers
+from jaxtap._python_state.places import EMPTY, is_a
 
 _CACHE = type(functools.cache(len))
 _UNKNOWN = "an object that jaxtap cannot find"
@@ -40,8 +40,8 @@ def _described(holder: Any) -> str:
 def _refusal(holder: str) -> TypeError:
     return TypeError(
         f"`watch` traces a step that is not jitted, and this one leaves a traced array in {holder}, where it cannot "
-        "be replaced by its value. Run the step as it is within `with jaxtap.watching(...)`, which watches the jitted "
-        "function that it calls, or keep the array in an attribute, a list or a dict."
+        "be replaced by its value. Keep the array in an attribute, a list or a dict. Or give `watch` the jitted "
+        "function that the step calls, since watching that leaves the Python around it alone."
     )
 
 
