@@ -245,8 +245,106 @@ def test_a_derivative_that_repeats_its_primitive(wrap):
     assert (report.direction, report.infinity.direction, report.infinity.operation) == ("backward", "backward", "pow")
 
 
-def test_forward_mode_is_forward():
-    assert find_nan(lambda x: jax.jvp(jnp.linalg.norm, (x,), (x,)))(0 * X).direction == "forward"
+def tangent_of(fn):
+    return lambda x: jax.jvp(fn, (x,), (jnp.ones_like(x),))[1]
+
+
+def in_scan(fn):
+    return lambda x: lax.scan(lambda _, row: (None, fn(row)), None, x[None])[1][0]
+
+
+FORWARD_MODES = {
+    "jvp": tangent_of,
+    "jacfwd": jax.jacfwd,
+    "linearize": lambda fn: lambda x: jax.linearize(fn, x)[1](x + 1),
+    "twice": lambda fn: tangent_of(tangent_of(fn)),
+    "scan": lambda fn: tangent_of(in_scan(jax.checkpoint(fn))),
+    "beside a gradient": lambda fn: lambda x: (jax.grad(jnp.sin)(x), jax.jit(tangent_of(fn))(x)),
+}
+
+
+@pytest.mark.parametrize("mode", FORWARD_MODES)
+def test_forward_mode_tells_tangents_from_values(mode):
+    derive, zero = FORWARD_MODES[mode], jnp.float32(0)
+    report = find_nan(derive(lambda x: scoped("length", jnp.linalg.norm, x[None])))(zero)
+    assert (report.direction, report.path, report.operation) == ("tangent", "length", "norm")
+    assert "began in a tangent, in 'length'" in str(report)
+    assert "the derivative of norm" in str(report)
+    for fn, operation in [(lambda x: jnp.sqrt(x - 1), "sqrt"), (lambda x: jnp.std((x + jnp.inf)[None]), "std")]:
+        report = find_nan(derive(fn))(zero)
+        assert (report.direction, report.operation) == ("forward", operation)
+
+
+HIGHER_ORDERS = {
+    "grad of grad": (lambda fn: jax.grad(jax.grad(fn)), "backward"),
+    "hessian": (jax.hessian, "backward"),
+    "jacfwd of jacfwd": (lambda fn: jax.jacfwd(jax.jacfwd(fn)), "tangent"),
+    "grad of jvp": (lambda fn: jax.grad(tangent_of(fn)), "backward"),
+    "grad of a scanned grad": (lambda fn: jax.grad(in_scan(jax.checkpoint(jax.grad(fn)))), "backward"),
+}
+
+
+@pytest.mark.parametrize("order", HIGHER_ORDERS)
+def test_a_second_derivative_is_blamed_on_the_users_operation(order):
+    derive, direction = HIGHER_ORDERS[order]
+
+    def chain(x):
+        for operation in (jnp.sin, jnp.sqrt, jnp.tanh):  # One line, so that only the operations tell them apart.
+            x = operation(x)
+        return x
+
+    # Of the derivatives of a root, only the second overflows here.
+    report = find_nan(derive(chain), inf=True)(jnp.float32(1e-30))
+    assert ((report.infinity or report).direction, (report.infinity or report).operation) == (direction, "sqrt")
+
+
+@pytest.mark.parametrize("derive", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize(
+    ("fn", "x", "operation"),
+    [
+        (jnp.sqrt, [0.0], "sqrt"),
+        (lax.cumprod, [1e30, 1e30, 1e30], "cumprod"),
+        (lambda x: lax.reduce_prod(x, (0,)), [1e30, 1e30, 1e30], "reduce_prod"),
+        (jax.scipy.special.logit, [0.0], "logit"),
+        (lambda x: 1e20 * jnp.einsum("i,i", 1e20 * x, jnp.array([1e20])), [0.0], "dot_general"),
+    ],
+)
+def test_an_operation_within_a_rule_of_jax_is_never_named(derive, fn, x, operation):
+    report = find_nan(derive(fn), inf=True)(jnp.array(x))
+    assert (report.path, (report.infinity or report).operation) == ("", operation)
+
+
+def test_a_users_rule_in_forward_mode():
+    @jax.custom_jvp
+    def root(x):
+        return jnp.sqrt(x)
+
+    root.defjvp(lambda primals, tangents: (root(*primals), tangents[0] * jnp.log(primals[0] - 1)))
+    assert find_nan(tangent_of(root))(0.5).direction == "tangent"
+    assert find_nan(lambda x: jax.jvp(root, (x,), (x,)))(-1.0).direction == "forward"
+
+
+@pytest.mark.parametrize("kept", [0, 1, 777, 4_999])
+def test_the_index_is_that_of_an_element_that_reaches_the_result(kept):
+    assert find_nan(lambda x: jnp.log(x)[kept:].sum())(-jnp.ones(5_000)).index == (kept,)
+    assert find_nan(lambda x: x[kept])(jnp.full(5_000, jnp.nan)).index == (kept,)
+    report = find_nan(lambda x: (0 * jnp.log(x).T).ravel()[kept])(jnp.zeros((50, 100)))
+    assert (report.index, report.infinity.index) == (divmod(kept, 50), divmod(kept, 50)[::-1])
+
+
+def test_the_index_names_no_example_that_took_the_other_branch():
+    fn = jax.vmap(lambda x: lax.cond(x > -5, jnp.log, lambda x: x, x))
+    assert find_nan(fn)(jnp.array([-9.0, 1.0, -7.0, -1.0])).index == (3,)
+
+
+def test_names_stay_text_in_the_report():
+    def fn(x):
+        return scoped("\x1b[2J", jnp.log, x)
+
+    fn.__code__ = fn.__code__.replace(co_filename="\x1b[31m.py")
+    report = find_nan(fn)(X)
+    assert (report.path, str(report).isprintable()) == ("\x1b[2J", True)
+    assert str(find_nan(lambda **named: named)(**{"\x1b[2J": X * jnp.nan})).isprintable()
 
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["plain", "jit"])
@@ -422,6 +520,29 @@ def test_a_ref_is_left_as_it_was():
     assert (report.operation, report.step, ref[...]) == ("log", (2,), 0)
 
 
+def test_a_ref_that_is_an_argument_counts_as_a_result():
+    def fn(ref, x):
+        ref[...] = scoped("overwritten", jnp.log, x)
+        ref[:2] = scoped("kept", jnp.sqrt, 1 - x[:2])
+
+    ref = jax.new_ref(jnp.zeros(3))
+    report = find_nan(fn)(ref, X)
+    assert (report.path, report.index, ref[...].any()) == ("kept", (1,), False)
+    assert find_nan(lambda ref: None)(jax.new_ref(X.at[2].set(jnp.nan))).argument == "ref"
+    assert find_nan(fn)(jax.new_ref(jnp.full(3, jnp.nan)), jnp.ones(3)) is None
+    assert find_nan(lambda ref: ref[0])(jax.new_ref(X.at[2].set(jnp.nan))).argument == "ref"
+
+
+def test_a_ref_of_the_functions_own():
+    def fn(x):
+        ref = jax.new_ref(scoped("first", jnp.log, x))
+        jax.ref.addupdate(ref, ..., scoped("second", jnp.sqrt, -x))
+        return jax.freeze(ref)[2]
+
+    report = find_nan(fn)(X)
+    assert (report.path, report.index) == ("second", (2,))
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_sharded_arrays(axis_type):
     def loss(w, x):
@@ -438,13 +559,13 @@ def test_shard_map():
     mesh = make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))
     root = jax.shard_map(lambda x: lax.psum(jnp.sqrt(x), "d"), mesh=mesh, in_specs=P("d"), out_specs=P())
     fn = jax.jit(lambda x: scoped("after", root, scoped("before", jnp.log, x)))
-    assert blame(find_nan(fn)(jnp.array([2, 2, 0.5, 2]))) == ("forward", "after", (), "shard_map")
+    assert blame(find_nan(fn)(jnp.array([2, 2, 0.5, 2]))) == ("forward", "after", (), "sqrt")
     assert blame(find_nan(fn)(jnp.array([2.0, 2, -1, 2]))) == ("forward", "before", (), "log")
 
 
 def test_pmap():
     report = find_nan(jax.pmap(jnp.log, devices=first_devices(4)))(X)
-    assert (report.operation, report.source) == ("shard_map", "")
+    assert (report.operation, list(report.shard.values()), report.index) == ("log", [0], ())
 
 
 def test_other_wrappers_inside():

@@ -99,7 +99,7 @@ FILES_THAT_KNOW_A_PRIMITIVE = {
     # `custom_jvp`, and the classic forms of hijax primitives.
     *("_jaxpr/derivative_rules.py", "_jaxpr/hijax.py"),
     # `shard_map`, which has no jaxpr yet when Python binds it.
-    *("_marking/batch_dims_first.py", "_marking/live.py"),
+    *("_marking/batch_dims_first.py", "_marking/live.py", "_marking/own_operations.py"),
     # `stop_gradient`.
     *("_marking/blockers.py", "_marking/marker.py"),
     # How a NaN passes through each operation.

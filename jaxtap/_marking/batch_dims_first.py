@@ -5,6 +5,7 @@ a gate whose batching rule moves it.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -47,8 +48,12 @@ def _run_function(function: Callable[..., Any], *args: Any) -> Any:
 class _Trace(PassThroughTrace):
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         operation = LiveOperation(primitive, params, source_info_util.current())
-        if marks.is_mark(operation) or primitive is compat.shard_map_p:  # `find_nan` takes a `shard_map` as a whole.
+        if marks.is_mark(operation):
             return primitive.bind(*args, **params)
+        if primitive is compat.shard_map_p:
+            body = functools.partial(_run_function, *params["subfuns"])
+            results = primitive.bind(*args, **params | {"subfuns": (body,)})
+            return results.update(list(map(_in_front, results)))
         construct = construct_of(operation)
         if construct.kind is Kind.CUSTOM:
             function, *rules = params["subfuns"]
@@ -63,7 +68,7 @@ class _Staged(Interpreter):
         return super().run(jaxpr, list(map(_in_front, args)), frame)
 
     def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
-        return construct.kind is not Kind.SHARD_MAP
+        return True
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         results = super().equation(eqn, args, frame)

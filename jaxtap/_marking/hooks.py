@@ -21,6 +21,7 @@ from jaxtap._marking.batch_dims_first import keeping_batch_dims_first
 from jaxtap._marking.invariant_calls import hoisting_results
 from jaxtap._marking.labels import hidden
 from jaxtap._marking.live import MarkingTrace, marking
+from jaxtap._marking.own_operations import noted_result, noting_operations
 from jaxtap._marking.trace_caches import SessionCache
 from jaxtap._marking.work import MarkingTask
 
@@ -46,12 +47,17 @@ def _differentiation(original: Callable[..., Any], *, result_trees: int) -> Call
         # It returns flat lists. To put substitutes into the user's containers would build those once more than JAX.
         @functools.wraps(fn, updated=())
         def flat(*primals: Any) -> Any:
-            with marking(_task(), jax.tree.leaves(primals)) as trace:
+            notes = _task().needs.own_operations
+            with (
+                noting_operations() if notes else contextlib.nullcontext(),
+                marking(_task(), jax.tree.leaves(primals)) as trace,
+            ):
                 result = fn(*primals)
                 if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                     return result  # JAX has the error for that.
                 parts = list(map(compat.flat_tree, result if has_aux else [result]))
                 leaves = trace.finish([leaf for part in parts for leaf in part])
+            leaves = list(map(noted_result, leaves)) if notes else leaves
             trees.extend(map(compat.emptied, parts))
             count = len(parts[0])
             return (leaves[:count], leaves[count:]) if has_aux else leaves

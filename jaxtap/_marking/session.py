@@ -32,6 +32,7 @@ class Needs(NamedTuple):
     derivatives: bool = False  # Whether jaxtap itself will differentiate the program.
     jax_loops: bool = False  # The loops within JAX's own functions.
     batch_dims_first: bool = False  # Whether each `vmap` keeps its axis in front of every value.
+    own_operations: bool = False  # Whether each differentiation notes which operations are the user's.
     ops: frozenset[str] = frozenset()  # Patterns for their names.
     calls: frozenset[str] = frozenset()  # The same, for Python functions.
 

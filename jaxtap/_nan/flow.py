@@ -7,17 +7,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn
+from jax.sharding import PartitionSpec
 
 from jaxtap._jax import compat, origins
+from jaxtap._jax.effects import NamedAxisEffect
 from jaxtap._jaxpr import primitives
-from jaxtap._jaxpr.interpreter import bind
+from jaxtap._nan.refs import has_refs
+from jaxtap._nan.shards import Run
 from jaxtap._reducers.operands import settled
 
 NO_LABEL = np.iinfo(np.int32).max
@@ -25,6 +28,16 @@ NO_LABEL = np.iinfo(np.int32).max
 # it is finite.
 OriginLabels = np.ndarray | None
 Test = Callable[[Any], Any]  # Picks the NaNs in an array, its infinities, or both.
+
+
+class Evaluation(NamedTuple):
+    """An equation that has run, and the way to run it on other operands."""
+
+    eqn: JaxprEqn
+    run: Run
+    operands: Sequence[Any]
+    shapes: Sequence[tuple[int, ...]]  # Of its results.
+    mesh_axes: int  # How many leading axes each array has for the shards.
 
 
 @functools.cache
@@ -70,48 +83,50 @@ def restricted(value: Any, labels: OriginLabels, test: Test) -> OriginLabels:
     return np.where(passes, labels, NO_LABEL)
 
 
-def flow(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[OriginLabels]) -> list[np.ndarray]:
+def flow(evaluation: Evaluation, labels: Sequence[OriginLabels]) -> list[np.ndarray]:
     """For each element of each result, the lowest label among the elements of the operands that it depends on."""
+    eqn, run, operands, shapes, mesh_axes = evaluation
     present = [each for each in labels if each is not None]
-    shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
     if not present:
         return [np.full(shape, NO_LABEL, np.int32) for shape in shapes]
     # The first two cases and that of moving only save time: probing gives the same answers.
     if eqn.primitive in primitives.ELEMENTWISE:
-        return [functools.reduce(np.minimum, present, np.full(shapes[0], NO_LABEL, np.int32))]
+        aligned = (with_trailing_axes(each, len(shapes[0])) for each in present)
+        return [functools.reduce(np.minimum, aligned, np.full(shapes[0], NO_LABEL, np.int32))]
     if eqn.primitive is primitives.SUM:
-        return [present[0].min(tuple(eqn.params["axes"]), initial=NO_LABEL)]
+        return [present[0].min(tuple(mesh_axes + axis for axis in eqn.params["axes"]), initial=NO_LABEL)]
     # No stand-in can be made for an unreduced operand, and an impure equation cannot run twice.
-    if is_impure(eqn) or has_unreduced(eqn):
+    if (is_impure(eqn) and not has_refs(eqn)) or has_unreduced(eqn):
         return [np.full(shape, min(each.min() for each in present), np.int32) for shape in shapes]
     if eqn.primitive in primitives.MOVING:
-        return _moved(eqn, operands, labels)
+        return _moved(run, operands, labels)
     if eqn.primitive in primitives.SORTING:  # Probing would reorder the results.
-        return _sorted(eqn, labels, shapes)
-    return _probed(eqn, operands, labels, shapes)
+        return _sorted(mesh_axes + eqn.params[primitives.SORTING[eqn.primitive]], labels, shapes)
+    return probed(run, operands, labels, shapes)
 
 
-def first_index(mask: np.ndarray, eqn: JaxprEqn, result: int, following: Sequence[JaxprEqn]) -> tuple[int, ...]:
-    """That of the first true element in a mask over an equation's result, once JAX has laid that out for the user.
+def with_trailing_axes(array: np.ndarray, ndim: int) -> np.ndarray:
+    return array.reshape(array.shape + (1,) * (ndim - array.ndim))
+
+
+def user_layout(evaluation: Evaluation, result: int, following: Sequence[JaxprEqn]) -> np.ndarray:
+    """The flat index of each element of an equation's result, laid out as JAX hands that to the user.
 
     One operation under `vmap` or in a backward pass may be several equations, such as a product and a transpose.
     """
-    var = eqn.outvars[result]
+    eqn, shape, mesh_axes = evaluation.eqn, evaluation.shapes[result], evaluation.mesh_axes
+    layout, variables = np.arange(np.prod(shape, dtype=int)).reshape(shape), eqn.outvars[result : result + 1]
     for each in following:
-        if list(each.invars) != [var] or origins.frames(each) != origins.frames(eqn):
+        if list(each.invars) != list(variables) or origins.frames(each) != origins.frames(eqn):
             break
         if each.primitive is primitives.TRANSPOSE:
-            mask = mask.transpose(each.params["permutation"])
+            layout = layout.transpose(*range(mesh_axes), *(mesh_axes + axis for axis in each.params["permutation"]))
         elif each.primitive is primitives.RESHAPE and each.params["dimensions"] is None:
-            mask = mask.reshape(each.params["new_sizes"])
+            layout = layout.reshape((*shape[:mesh_axes], *each.params["new_sizes"]))
         else:
             break
-        [var] = each.outvars
-    return first_true(mask)
-
-
-def first_true(mask: np.ndarray) -> tuple[int, ...]:
-    return tuple(map(int, np.unravel_index(mask.argmax(), mask.shape)))
+        variables = each.outvars
+    return layout
 
 
 def has_unreduced(eqn: JaxprEqn) -> bool:
@@ -121,11 +136,17 @@ def has_unreduced(eqn: JaxprEqn) -> bool:
 
 def is_impure(eqn: JaxprEqn) -> bool:
     """Whether evaluating an equation once more could change anything, as writing to a ref does."""
-    return any(not isinstance(effect, compat.DebugEffect) for effect in eqn.effects)
+    return any(not isinstance(effect, compat.DebugEffect | NamedAxisEffect) for effect in eqn.effects)
 
 
 def _placed_like(array: np.ndarray, operand: Any) -> Any:
-    return jax.device_put(array, operand.sharding) if is_spread(operand) else array
+    if not is_spread(operand):
+        return array
+    spec = getattr(operand.sharding, "spec", None)
+    if spec is None or not spec.unreduced:
+        return jax.device_put(array, operand.sharding)
+    whole = jax.device_put(array, operand.sharding.update(spec=PartitionSpec(*spec.partitions)))
+    return jax.reshard(whole, operand.sharding)
 
 
 def is_spread(value: Any) -> bool:
@@ -133,7 +154,7 @@ def is_spread(value: Any) -> bool:
     return isinstance(value, jax.Array) and len(value.sharding.device_set) > 1
 
 
-def _moved(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[OriginLabels]) -> list[np.ndarray]:
+def _moved(run: Run, operands: Sequence[Any], labels: Sequence[OriginLabels]) -> list[np.ndarray]:
     """Moves the labels as the values were moved. They travel as floats, which a `gather` may fill with NaN."""
 
     def stand_in(operand: Any, each: OriginLabels) -> Any:
@@ -143,13 +164,12 @@ def _moved(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[OriginLabels
         return _placed_like(np.asarray(ranks, np.float32), operand)
 
     known = np.unique(np.concatenate([[NO_LABEL], *(each.ravel() for each in labels if each is not None)]))
-    moved = map(np.asarray, bind(eqn, list(map(stand_in, operands, labels))))
+    moved = map(np.asarray, run(*map(stand_in, operands, labels)))
     return [known[np.where(np.abs(ranks) < len(known), ranks, -1).astype(int)].astype(np.int32) for ranks in moved]
 
 
-def _sorted(eqn: JaxprEqn, labels: Sequence[OriginLabels], shapes: Sequence[Any]) -> list[np.ndarray]:
+def _sorted(axis: int, labels: Sequence[OriginLabels], shapes: Sequence[Any]) -> list[np.ndarray]:
     """Each sorted row takes the lowest label that it had."""
-    axis = eqn.params[primitives.SORTING[eqn.primitive]]
     lowest = [NO_LABEL if each is None else each.min(axis, keepdims=True) for each in labels]
     return [np.broadcast_to(lowest[min(index, len(lowest) - 1)], shape) for index, shape in enumerate(shapes)]
 
@@ -162,10 +182,10 @@ def _harmless(like: np.ndarray) -> np.ndarray:
     return ones.astype(like.dtype)
 
 
-def _probed(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[OriginLabels], shapes: Sequence[Any]) -> list[Any]:
-    """Evaluates the equation with the labelled elements up to some label kept, and all the others made harmless."""
+def probed(run: Run, operands: Sequence[Any], labels: Sequence[OriginLabels], shapes: Sequence[Any]) -> list[Any]:
+    """Calls `run` with the labelled elements up to some label kept, and all the others made harmless."""
     known = np.unique(np.concatenate([each[each != NO_LABEL] for each in labels if each is not None]))
-    tainted = {i: np.asarray(operand) for i, operand in enumerate(operands) if not is_finite(operand)}
+    tainted = {i: on_host(operand) for i, operand in enumerate(operands) if not is_finite(operand)}
     harmless = {i: _harmless(operand) for i, operand in tainted.items()}
     bounds = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in shapes)])
 
@@ -177,8 +197,8 @@ def _probed(eqn: JaxprEqn, operands: Sequence[Any], labels: Sequence[OriginLabel
             kept = each is not None and count > 0 and each <= known[count - 1]
             probes[index] = _placed_like(np.where(kept, operand, harmless[index]), operands[index])
         masks = [
-            ~np.isfinite(np.asarray(result)) if is_floating(result) else np.zeros(shape, bool)
-            for result, shape in zip(bind(eqn, probes), shapes, strict=True)
+            ~np.isfinite(on_host(result)) if is_floating(result) else np.zeros(shape, bool)
+            for result, shape in zip(run(*probes), shapes, strict=True)
         ]
         return np.concatenate([mask.ravel() for mask in masks])
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec
 
 import jax
@@ -24,11 +24,14 @@ from jaxtap._jaxpr.dispatch import Executable
 from jaxtap._jaxpr.interpreter import Frame, Staged, stage
 from jaxtap._marking import session
 from jaxtap._nan.descriptions import Descriptions
-from jaxtap._nan.flow import holds, is_finite, is_not_finite, is_ref
+from jaxtap._nan.flow import Test, holds, is_finite, is_not_finite, is_ref, on_host
+from jaxtap._nan.labelled import first_label
 from jaxtap._nan.nan_outputs import with_nan_outputs
-from jaxtap._nan.search import Onset, Search, Silent, Step, first_label
+from jaxtap._nan.onsets import Onset
+from jaxtap._nan.search import Search, Silent
 from jaxtap._sites.selection import Selection, Where
 from jaxtap._sites.survey import Survey
+from jaxtap._taps.printing.text import printable
 from jaxtap._trees import is_array
 
 P = ParamSpec("P")
@@ -52,7 +55,8 @@ class NanReport:
     """Where a NaN or an infinity began. It prints as a few sentences.
 
     Attributes:
-        direction: `"backward"` if it was computed for a gradient, otherwise `"forward"`.
+        direction: `"backward"` if it was computed for a gradient, `"tangent"` if for a derivative in forward mode,
+            otherwise `"forward"`.
         path: The innermost module or scope around it. Empty if there is none.
         step: The index in each enclosing loop, outermost first. In a scan it is the row of `xs`.
         operation: The function or primitive that made it, or whose derivative did. `"argument"` or `"constant"` if
@@ -60,8 +64,10 @@ class NanReport:
         source: The file, line and function of that operation. Empty if there is none.
         argument: The argument and leaf that held it, such as `"params['w']"`, or `None`.
         infinity: If it was computed from an infinity, the same report on where that began.
-        index: That of its first element in the result of the operation, after one axis for each `vmap` that batches
-            it. For an argument or a constant, the index in that array.
+        index: That of the first such element that reaches the function's result. It is an index into the result of
+            the operation on one shard, after one axis for each `vmap` that batches it. For an argument or a constant,
+            the index in that array.
+        shard: The index along each mesh axis that a `shard_map` or `pmap` around the operation maps over.
     """
 
     direction: str
@@ -72,6 +78,7 @@ class NanReport:
     argument: str | None = None
     infinity: NanReport | None = None
     index: tuple[int, ...] = ()
+    shard: Mapping[str, int] = dataclasses.field(default_factory=dict, hash=False)
     _text: str = dataclasses.field(default="", repr=False, compare=False)
 
     def __str__(self) -> str:
@@ -79,10 +86,10 @@ class NanReport:
 
 
 def find_nan(fn: Callable[P, Any], *, inf: bool = False, where: Where = None) -> Callable[P, NanReport | None]:
-    """Finds where the NaN in a function's result began, in the forward or the backward pass.
+    """Finds where the NaN in a function's result began, in the function itself or in a derivative.
 
     A NaN that is masked and never reaches the result is not blamed. Of several that do, the earliest is. New values
-    of NNX variables count as results, but are not applied: all arguments stay as they were, donated ones too.
+    of NNX variables and refs count as results, but are not applied: all arguments stay as they were, donated ones too.
 
     Args:
         fn: Any JAX function, or an NNX or Equinox module. It may be `jax.grad(loss)` or a whole training step.
@@ -137,39 +144,55 @@ def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> 
     ]
     invocation.also_trace(suspects)
     needs = session.Needs(weights=True) | selection.needs if selection else session.Needs()
-    staged, survey = survey_call(invocation, needs | session.Needs(batch_dims_first=True))
+    staged, survey = survey_call(invocation, needs | session.Needs(batch_dims_first=True, own_operations=True))
     if selection is not None:
         staged = with_nan_outputs(staged, survey, selection.select(survey)[0], inf=inf)
     if any(map(_is_tracer, staged.consts)):
         raise TypeError(_TRANSFORMED)
     inputs = [*staged.consts, *invocation.arrays]
-    if not any(holds(test, result) for result in _results(staged, inputs)):
-        packed = staged.avals[1]
-        untraced = [leaf for leaf in packed.static_leaves if holds(test, leaf)]
-        return _given_report(_subject(holds(np.isnan, untraced[0])), Onset("constant")) if untraced else None
-
     names = dict(_leaf_names(invocation))
-    given = [Onset("constant")] * len(staged.consts)
-    given += [Onset("argument", argument=names.get(id(array))) for array in invocation.arrays]
-    search, required = Search(), set[Step]()
+    if not any(holds(test, result) for result in _results(staged, inputs)):
+        return _report_on_untraced(invocation, staged, test, names)
+
+    given = [Onset("constant")] * len(staged.consts) + [Onset("argument")] * len(invocation.arrays)
+    given = [_named(onset, value, names) for onset, value in zip(given, inputs, strict=True)]
+    search = Search()
     while True:
-        results = search.run(staged.jaxpr, _with_own_refs(inputs), given, required)
+        results = search.run(staged.jaxpr, inputs, given)
         label = first_label(results, test)
         if label is None:
             return NanReport("forward", "", (), "unknown", "", _text=_COMPILED_ONLY)
-        nan = search.onsets[label]
-        infinity = None if nan.infinity is None else search.onsets[nan.infinity]
-        if (step := nan.unexamined or (infinity and infinity.unexamined)) is None:
+        nan = search.onsets.found[label]
+        blamed = [nan] if nan.infinity is None else [nan, search.onsets.found[nan.infinity]]
+        were_vague = [search.onsets.refine(onset) for onset in blamed]
+        if not any(were_vague):
             return _report(_subject(label == first_label(results)), nan, search, survey.of(staged.jaxpr))
-        required.add(step)
+
+
+def _named(onset: Onset, value: Any, names: Mapping[int, str]) -> Onset:
+    """A ref among the arguments is a constant to the traced program."""
+    if id(value) in names and (onset.kind == "argument" or is_ref(value)):
+        return Onset("argument", argument=names[id(value)])
+    return onset
+
+
+def _report_on_untraced(
+    invocation: Invocation, staged: Staged, test: Test, names: Mapping[int, str]
+) -> NanReport | None:
+    """Looks at the results that the program does not give: Python and NumPy values, and the refs that it never uses."""
+    used = set(map(id, [*staged.consts, *invocation.arrays]))
+    for ref in filter(is_ref, invocation.leaves):
+        if id(ref) not in used and holds(test, ref[...]):
+            values = on_host(ref[...])
+            first = int(test(values).argmax())
+            onset = Onset("argument", argument=names.get(id(ref)), shape=values.shape, elements=range(first, first + 1))
+            return _given_report(_subject(np.isnan(values.flat[first])), onset)
+    untraced = [leaf for leaf in staged.avals[1].static_leaves if holds(test, leaf)]
+    return _given_report(_subject(holds(np.isnan, untraced[0])), Onset("constant")) if untraced else None
 
 
 def _subject(is_nan: bool) -> str:
     return "The NaN" if is_nan else "The infinity"
-
-
-def _with_own_refs(inputs: Sequence[Any]) -> list[Any]:
-    return [jax.new_ref(value[...]) if is_ref(value) else value for value in inputs]
 
 
 def _results(staged: Staged, inputs: Sequence[Any]) -> list[Any]:
@@ -182,7 +205,7 @@ def _results(staged: Staged, inputs: Sequence[Any]) -> list[Any]:
         for atom, is_donated in zip(eqn.invars, construct_of(eqn).donated, strict=False)
         if is_donated and not isinstance(atom, Literal)
     }
-    own = _with_own_refs(inputs)
+    own = [jax.new_ref(value[...]) if is_ref(value) else value for value in inputs]
     pairs = zip(plain.jaxpr.invars[len(plain.consts) :], own, strict=True)
     values = [jnp.copy(value) if var in donated and isinstance(value, jax.Array) else value for var, value in pairs]
     results = Executable(plain)(plain.consts, values)
@@ -209,31 +232,41 @@ def _given_report(subject: str, onset: Onset) -> NanReport:
     where = f"the argument {onset.argument}" if onset.argument else "an argument"
     where = where if onset.kind == "argument" else "a constant that the function closes over or spells out"
     text = f"{subject} was already in {where}{_at_index(onset)}."
-    return NanReport("forward", "", (), onset.kind, "", onset.argument, index=onset.index, _text=text)
+    return NanReport("forward", "", (), onset.kind, "", onset.argument, index=onset.index, _text=printable(text))
 
 
 def _at_index(onset: Onset) -> str:
     return f", at index {list(onset.index)}" if onset.index else ""
 
 
+def _along(entry: tuple[str, int]) -> str:
+    """`pmap` makes up a private name for an axis that was given none."""
+    axis, index = entry
+    return str(index) if str(axis).startswith("_") else f"{axis}={index}"
+
+
 def _onset_report(subject: str, onset: Onset, descriptions: Descriptions, survey: Survey) -> NanReport:
     if not onset.position:
         return _given_report(subject, onset)
     position, step = onset.position, onset.step
-    direction = "backward" if descriptions.is_backward(position) else "forward"
+    direction = descriptions.direction(position)
     path, source = survey.path_at(descriptions.eqn_context(position)), descriptions.source(position)
     operation, is_derivative = descriptions.operation(position)
-    where = [f"{subject} began in the {direction} pass"]
+    where = [f"{subject} began in {'a tangent' if direction == 'tangent' else f'the {direction} pass'}"]
     if path:
         where.append(f"in {path!r}")
     if step:
         where.append(f"at loop step {', '.join(map(str, step))}")
+    if onset.shard:
+        where.append(f"on shard {', '.join(map(_along, onset.shard.items()))}")
     maker = f"the derivative of {operation}" if is_derivative else operation
     how = [f"It is a constant in {maker}" if onset.kind == "constant" else f"It was made by {maker}"]
     if source:
         how.append(f"at {source}")
     text = f"{', '.join(where)}{_at_index(onset)}. {', '.join(how)}."
-    return NanReport(direction, path, step, operation, source, index=onset.index, _text=text)
+    return NanReport(
+        direction, path, step, operation, source, index=onset.index, shard=onset.shard, _text=printable(text)
+    )
 
 
 def _is_hidden(nan: Onset, search: Search, descriptions: Descriptions) -> bool:
@@ -241,8 +274,9 @@ def _is_hidden(nan: Onset, search: Search, descriptions: Descriptions) -> bool:
     # A recomputation stops short of the `select`, so follow the NaN that the first computation made.
     label = next(
         label
-        for label, onset in enumerate(search.onsets)
-        if (onset.kind, onset.step, onset.index) == (nan.kind, nan.step, nan.index)
+        for label, onset in enumerate(search.onsets.found)
+        if (onset.kind, onset.step, onset.shape) == (nan.kind, nan.step, nan.shape)
+        and nan.elements[0] in onset.elements
         and descriptions.is_same_computation(onset.position, nan.position)
     )
     trail = search.trails.get(label, {})
@@ -252,7 +286,7 @@ def _is_hidden(nan: Onset, search: Search, descriptions: Descriptions) -> bool:
 
 def _report(subject: str, nan: Onset, search: Search, survey: Survey) -> NanReport:
     descriptions = Descriptions(survey.jaxpr)
-    infinity = None if nan.infinity is None else search.onsets[nan.infinity]
+    infinity = None if nan.infinity is None else search.onsets.found[nan.infinity]
     report = _onset_report(subject, nan, descriptions, survey)
     cause = infinity and _onset_report("It came from an infinity that", infinity, descriptions, survey)
     lines = [str(report), str(cause)] if cause else [str(report)]

@@ -6,63 +6,53 @@ label of its origin through the later equations, so if the `select_n` discards t
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import ad
 
 from jaxtap._jax import compat, origins
 from jaxtap._jaxpr import primitives
-from jaxtap._jaxpr.constructs import CALLS, LOOPS, Construct, Kind, construct_of
+from jaxtap._jaxpr.constructs import CALLS, LOOPS, Construct, Kind, construct_of, equations_within
 from jaxtap._jaxpr.interpreter import Frame, Interpreter, Position, bind, last_uses
 from jaxtap._marking import marks
 from jaxtap._nan.flow import (
     NO_LABEL,
-    OriginLabels,
-    Test,
-    first_index,
-    first_true,
+    Evaluation,
     flow,
     has_unreduced,
     is_finite,
     is_impure,
     is_ref,
-    is_spread,
     on_host,
     restricted,
+    user_layout,
+    with_trailing_axes,
 )
-from jaxtap._trees import is_key
+from jaxtap._nan.labelled import (
+    Cell,
+    Labelled,
+    arrays_of,
+    contents,
+    fetched,
+    first_label,
+    has_same_labels,
+    is_as_spoiled,
+    rearranged,
+    row_of,
+    selected,
+    stacked,
+)
+from jaxtap._nan.onsets import Onset, Onsets
+from jaxtap._nan.refs import bind_on_contents, has_refs, is_ref_type
+from jaxtap._nan.shards import Run, Shards, eqn_settings, holds_only_arrays
 
 # Taking a step apart is slow. After this many of a loop's, a step whose carry has its NaNs and infinities just where
 # the last one had them is run as a whole.
 _PATIENCE = 200
-
-# One step of a loop: the loop's position, and the index in it and in each loop around it.
-Step = tuple[Position, tuple[int, ...]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Onset:
-    """Where some NaNs or infinities began."""
-
-    kind: str  # "computed", "constant", "argument", or "unexamined" for a loop step that was run as a whole.
-    position: Position = ()  # Empty for what the program was given.
-    step: tuple[int, ...] = ()
-    index: tuple[int, ...] = ()  # Of the first of them.
-    argument: str | None = None
-    infinity: int | None = None  # The label of the one that a NaN was computed from.
-    unexamined: Step | None = None
-
-
-class Labelled(NamedTuple):
-    array: Any
-    labels: OriginLabels = None
 
 
 class _At(NamedTuple):
@@ -71,9 +61,18 @@ class _At(NamedTuple):
     path: tuple[int, ...] = ()  # In all loops.
     given_nan: int | None = None  # Within one of JAX's functions, the label of a NaN that it was given.
     following: Sequence[JaxprEqn] = ()  # The next few equations.
+    shards: Shards = Shards()
+    # The shards that take this branch or step. The others run it too, and discard what it gives.
+    active: np.ndarray = np.array(True)
 
     def inside(self, index: int) -> _At:
         return _At((*self.position, index), *self[1:])
+
+    def only(self, shards: np.ndarray) -> _At:
+        return self._replace(active=self.active & shards)
+
+    def onset(self, kind: str, infinity: int | None = None) -> Onset:
+        return Onset(kind, self.position, self.step, self.path, self.shards.axes, infinity=infinity)
 
 
 def _is_inert(eqn: JaxprEqn) -> bool:
@@ -98,102 +97,66 @@ def _silently(eqn: JaxprEqn, *args: Any) -> list[Any]:
         return Silent().equation(eqn, list(args), Frame())
 
 
-def _arrays(values: Sequence[Labelled]) -> list[Any]:
-    return [value.array for value in values]
+def _has_while_loop(jaxpr: Any) -> bool:
+    return any(construct.kind is Kind.WHILE for _, construct in equations_within(compat.opened(jaxpr)))
 
 
-def _labelled(array: Any, labels: Any) -> Labelled:
-    return Labelled(array, labels if labels is not None and (labels != NO_LABEL).any() else None)
-
-
-def _filled(value: Labelled) -> np.ndarray:
-    return np.full(np.shape(value.array), NO_LABEL, np.int32) if value.labels is None else value.labels
-
-
-def first_label(values: Sequence[Labelled], test: Test = np.isnan) -> int | None:
-    """The lowest label of any NaN, or of any element that passes another test."""
-    found = (restricted(*value, test) for value in values)
-    return min((int(labels.min()) for labels in found if labels is not None), default=None)
-
-
-def _fits_on_host(array: Any) -> bool:
-    return not (is_spread(array) or is_key(jax.typeof(array))) and isinstance(array, np.ndarray | jax.Array)
-
-
-def _stacked(rows: Sequence[Labelled]) -> Labelled:
-    arrays = _arrays(rows)
-    array = np.stack(list(map(np.asarray, arrays))) if _fits_on_host(arrays[0]) else jnp.stack(arrays)
-    return Labelled(array, np.stack(list(map(_filled, rows))) if any(row.labels is not None for row in rows) else None)
-
-
-def _is_as_spoiled(array: Any, before: Labelled) -> bool:
-    if before.labels is None:
-        return is_finite(array)
-    new, old = on_host(array), on_host(before.array)
-    return bool((np.isnan(new) == np.isnan(old)).all() and (np.isinf(new) == np.isinf(old)).all())
-
-
-def _has_same_labels(new: Labelled, old: Labelled) -> bool:
-    return np.array_equal(_filled(new), _filled(old))
+def _avals(atoms: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(atom.aval for atom in atoms)
 
 
 class Search:
     """Runs a program, perhaps several times.
 
     Attributes:
-        origins: Those of the last run. A label is an index into them.
+        onsets: A label is an index into those that the last run found.
         trails: For each label of a NaN, the equations that took it, and whether each discarded it. The latest is last.
     """
 
     def __init__(self) -> None:
-        self.onsets: list[Onset] = []
+        self.onsets = Onsets()
         self.trails: dict[int, dict[Position, bool]] = {}
-        self._compiled: dict[int, Callable[..., list[Any]]] = {}
+        self._functions: dict[Hashable, Run] = {}
         self._last_uses: dict[int, dict[Any, int]] = {}
         self._examined: dict[Position, int] = {}
-        self._written: dict[int, tuple[Any, Labelled]] = {}
-        self._required: Collection[Step] = ()
 
-    def run(
-        self, jaxpr: Any, args: Sequence[Any], origins: Sequence[Onset], required: Collection[Step]
-    ) -> list[Labelled]:
-        """The results of `jaxpr`. `origins` stand for its arguments, and the `required` steps are taken apart."""
-        self.onsets, self.trails, self._examined, self._written, self._required = [], {}, {}, {}, required
+    def run(self, jaxpr: Any, args: Sequence[Any], origins: Sequence[Onset]) -> list[Labelled]:
+        """The results of `jaxpr`, and what the refs among `args` hold after it. `origins` stand for `args`."""
+        self.onsets.found, self.trails, self._examined = [], {}, {}
         with np.errstate(all="ignore"):
-            return self._body(jaxpr, list(map(self._given, args, origins)), _At())
-
-    def _new(self, onset: Onset) -> int:
-        self.onsets.append(onset)
-        return len(self.onsets) - 1
+            values = list(map(self._given, args, origins))
+            results = self._body(jaxpr, values, _At())
+        return results + [contents(value) for value in values if isinstance(value.array, Cell)]
 
     def _given(self, array: Any, onset: Onset) -> Labelled:
+        if is_ref(array):
+            return Labelled(Cell(self._given(array[...], onset)))
         if is_finite(array):
             return Labelled(array)
         values = on_host(array)
         labels = np.full(values.shape, NO_LABEL, np.int32)
         for is_bad in (np.isinf(values), np.isnan(values)):
-            if is_bad.any():
-                labels[is_bad] = self._new(dataclasses.replace(onset, index=first_true(is_bad)))
+            self.onsets.begin(onset, labels, is_bad)
         return Labelled(array, labels)
 
-    def _constant(self, array: Any, at: _At) -> Labelled:
-        if is_finite(array):
-            return Labelled(array)
+    def _constant(self, constant: Any, aval: Any, at: _At) -> Labelled:
+        array = at.shards.on_each(constant, aval)
         # `jnp.median` and others pass a NaN on by testing for it and returning one of their own.
-        if at.given_nan is not None and np.isnan(on_host(array)).all():
+        if at.given_nan is not None and not is_finite(array) and np.isnan(on_host(array)).all():
             return Labelled(array, np.full(np.shape(array), at.given_nan, np.int32))
-        return self._given(array, Onset("constant", at.position, at.step))
+        return self._given(array, at.onset("constant"))
 
     def _body(self, jaxpr: Any, args: Sequence[Labelled], at: _At) -> list[Labelled]:
         body, caller = compat.opened(jaxpr), at._replace(position=at.position[:-1])
         if id(body) not in self._last_uses:
             self._last_uses[id(body)] = last_uses(body)
         last_use = self._last_uses[id(body)]
-        consts = [self._constant(const, caller) for const in compat.consts_of(jaxpr)]
+        pairs = zip(compat.consts_of(jaxpr), body.constvars, strict=True)
+        consts = [self._constant(const, var.aval, caller) for const, var in pairs]
         env = dict(zip([*body.constvars, *body.invars], [*consts, *args], strict=True))
 
         def read(atoms: Sequence[Any], at: _At) -> list[Labelled]:
-            return [self._constant(atom.val, at) if isinstance(atom, Literal) else env[atom] for atom in atoms]
+            return [self._constant(x.val, x.aval, at) if isinstance(x, Literal) else env[x] for x in atoms]
 
         for index, eqn in enumerate(body.eqns):
             here = at.inside(index)._replace(following=body.eqns[index + 1 : index + 4])
@@ -205,46 +168,57 @@ class Search:
 
     def _equation(self, eqn: JaxprEqn, args: list[Labelled], at: _At) -> list[Labelled]:
         construct = construct_of(eqn)
-        if marks.is_mark(eqn) or _is_inert(eqn):
+        if marks.is_mark(eqn) or _is_inert(eqn) or eqn.primitive is compat.pvary_p:
             return args[: len(eqn.outvars)]
         if construct.kind in (*CALLS, Kind.CUSTOM) or construct.classic_kind in (Kind.REMAT, Kind.CUSTOM):
             inner = at._replace(given_nan=first_label(args) if construct.is_jax_function else None)
             return self._body(construct.bodies[0], args, inner.inside(0))
         if construct.kind is Kind.BRANCH:
-            branch = int(args[0].array)
-            return self._body(eqn.params["branches"][branch], args[1:], at.inside(branch))
-        if construct.kind in LOOPS:
-            results = self._whole(eqn, functools.partial(_silently, eqn), eqn, args)
-            if results is not None and all(map(is_finite, results)):
-                return list(map(Labelled, results))
-            return (self._scan if construct.kind is Kind.SCAN else self._while)(eqn, args, at)
-        with eqn.ctx.manager:
-            return self._primitive(eqn, args, at)
+            return self._branch(eqn, args, at)
+        if construct.kind in LOOPS or (construct.kind is Kind.SHARD_MAP and holds_only_arrays(eqn)):
+            # A loop may never end on a shard that was not meant to run it.
+            if at.active.all() and not (is_impure(eqn) or has_refs(eqn)):
+                whole = self._compiled(id(eqn), functools.partial(_silently, eqn), eqn.invars, at)
+                if all(map(is_finite, results := whole(*arrays_of(args)))):
+                    return list(map(Labelled, results))
+            take_apart = {Kind.SCAN: self._scan, Kind.WHILE: self._while, Kind.SHARD_MAP: self._shard_map}
+            return take_apart[construct.kind](eqn, args, at)
+        return self._with_refs(eqn, args, at) if has_refs(eqn) else self._primitive(eqn, args, at)
 
-    def _whole(self, key: Any, fn: Callable[..., Any], eqn: JaxprEqn, args: Sequence[Labelled]) -> list[Any] | None:
-        """Runs `fn`, which is part of `eqn`, compiled. `None` if it cannot be run twice."""
-        if is_impure(eqn):
+    def _function(self, key: Hashable, at: _At, make: Callable[[], Run]) -> Run:
+        if (key, at.shards) not in self._functions:
+            self._functions[key, at.shards] = make()
+        return self._functions[key, at.shards]
+
+    def _compiled(self, key: Hashable, fn: Run, inputs: Sequence[Any], at: _At) -> Run:
+        return self._function(key, at, lambda: at.shards.compiled(fn, _avals(inputs)))
+
+    def _whole(self, body: Any, loop: JaxprEqn, args: Sequence[Labelled], at: _At) -> Sequence[Any] | None:
+        """Runs a loop's body or condition compiled. `None` if it cannot be run twice, or might not end."""
+        if is_impure(loop) or has_refs(loop) or (not at.active.all() and _has_while_loop(body)):
             return None
-        if id(key) not in self._compiled:
-            self._compiled[id(key)] = jax.jit(fn)
-        return self._compiled[id(key)](*_arrays(args))
+        silently = eqn_settings(loop, lambda *values: Silent().run(body, values, Frame()))
+        return self._compiled(id(body), silently, compat.opened(body).invars, at)(*arrays_of(args))
+
+    def _runner(self, eqn: JaxprEqn, at: _At) -> Run:
+        # Outside a `jit`, JAX cannot run every primitive on unreduced values.
+        if not (at.shards.maps or has_refs(eqn) or has_unreduced(eqn)):
+            return eqn_settings(eqn, lambda *operands: bind(eqn, operands))
+        key = eqn.primitive, tuple(eqn.params.items()), _avals(eqn.invars), eqn.ctx
+        return self._compiled(key, eqn_settings(eqn, functools.partial(bind_on_contents, eqn)), eqn.invars, at)
 
     def _primitive(self, eqn: JaxprEqn, args: list[Labelled], at: _At) -> list[Labelled]:
-        operands = _arrays(args)
-        # Outside a `jit`, JAX cannot run every primitive on unreduced values.
-        compiled = self._whole(eqn, functools.partial(_silently, eqn), eqn, args) if has_unreduced(eqn) else None
-        results = compiled or bind(eqn, operands)
-        if any(map(is_ref, [*operands, *results])):
-            args = self._through_refs(args, results)
-            operands = _arrays(args)
-        finite = list(map(is_finite, results))
+        run, operands = self._runner(eqn, at), arrays_of(args)
+        results = run(*operands)
+        shapes = [getattr(result, "shape", ()) for result in results]
+        evaluation = Evaluation(eqn, run, operands, shapes, len(at.shards.axes))
 
         @functools.cache
         def reaching(test: Callable[[Any], Any]) -> list[np.ndarray]:
-            return flow(eqn, operands, [restricted(*arg, test) for arg in args])
+            return flow(evaluation, [restricted(*arg, test) for arg in args])
 
         values = [
-            Labelled(result, None if finite[index] else self._labels(eqn, on_host(result), index, reaching, at))
+            Labelled(result, None if is_finite(result) else self._labels(evaluation, result, index, reaching, at))
             for index, result in enumerate(results)
         ]
         passed_on = self._nan_labels(values) if eqn.primitive is primitives.SELECT else None
@@ -254,29 +228,30 @@ class Search:
             trail[at.position] = passed_on is not None and label not in passed_on
         return values
 
+    def _with_refs(self, eqn: JaxprEqn, args: list[Labelled], at: _At) -> list[Labelled]:
+        values = self._primitive(eqn, list(map(contents, args)), at)
+        _write(args, values[len(eqn.outvars) :], at)
+        pairs = zip(values, eqn.outvars, strict=False)
+        return [Labelled(Cell(value)) if is_ref_type(var.aval) else value for value, var in pairs]
+
     def _nan_labels(self, values: Sequence[Labelled]) -> set[int]:
-        is_present = np.zeros(len(self.onsets) + 1, bool)  # Quicker than sorting a large array.
+        count = len(self.onsets.found)
+        is_present = np.zeros(count + 1, bool)  # Quicker than sorting a large array.
         for labels in (restricted(*value, np.isnan) for value in values):
             if labels is not None:
-                is_present[np.minimum(labels, len(self.onsets))] = True
+                is_present[np.minimum(labels, count)] = True
         return set(np.flatnonzero(is_present[:-1]).tolist())
 
-    def _through_refs(self, args: list[Labelled], results: list[Any]) -> list[Labelled]:
-        """A ref is followed as a whole. Returns the operands, with the first NaN ever written to a ref in its place."""
-        if (label := first_label(args)) is not None:
-            for ref in filter(is_ref, [*_arrays(args), *results]):
-                self._written.setdefault(id(ref), (ref, Labelled(np.array(np.nan), np.array(label))))
-        return [self._written[id(arg.array)][1] if id(arg.array) in self._written else arg for arg in args]
-
     def _labels(
-        self, eqn: JaxprEqn, result: np.ndarray, index: int, reaching: Callable[..., Any], at: _At
+        self, evaluation: Evaluation, result: Any, index: int, reaching: Callable[..., Any], at: _At
     ) -> np.ndarray:
         """A NaN inherits the origin of a NaN, and an infinity that of an infinity. The others begin here."""
 
         def begin(where: np.ndarray, infinity: int | None = None) -> None:
-            first = first_index(where, eqn, index, at.following)
-            labels[where] = self._new(Onset("computed", at.position, at.step, first, infinity=infinity))
+            layout = user_layout(evaluation, index, at.following)
+            self.onsets.begin(at.onset("computed", infinity), labels, where, layout)
 
+        result = on_host(result)
         labels, is_nan = np.full(result.shape, NO_LABEL, np.int32), np.isnan(result)
         if (is_infinite := np.isinf(result) & ~is_nan).any():
             labels = np.where(is_infinite, reaching(np.isinf)[index], labels)
@@ -290,19 +265,46 @@ class Search:
                     begin(is_new & (causes == cause), None if cause == NO_LABEL else cause)
         return labels
 
+    def _branch(self, eqn: JaxprEqn, args: list[Labelled], at: _At) -> list[Labelled]:
+        choices, results = np.asarray(args[0].array), None
+        for branch in np.unique(choices[np.broadcast_to(at.active, choices.shape)]).tolist():
+            takes = choices == branch
+            taken = self._body(eqn.params["branches"][branch], args[1:], at.only(takes).inside(branch))
+            results = taken if results is None else list(map(functools.partial(selected, takes), taken, results))
+        assert results is not None
+        return results
+
+    def _shard_map(self, eqn: JaxprEqn, args: list[Labelled], at: _At) -> list[Labelled]:
+        body, operands = compat.opened(construct_of(eqn).bodies[0]), list(map(contents, args))
+        shards = at.shards.inside(eqn, arrays_of(operands))
+        refs = [index for index, var in enumerate(body.invars) if is_ref_type(var.aval)]
+        leaving = [*body.outvars, *(body.invars[index] for index in refs)]
+        specs = [*eqn.params["out_specs"], *(eqn.params["in_specs"][index] for index in refs)]
+        enter = self._function((id(eqn), "enter"), at, lambda: shards.entering(eqn, at.shards))
+        leave = self._function((id(eqn), "leave"), at, lambda: shards.leaving(_avals(leaving), specs))
+
+        blocks = rearranged(enter, operands)
+        blocks = [Labelled(Cell(block)) if index in refs else block for index, block in enumerate(blocks)]
+        active = np.broadcast_to(with_trailing_axes(at.active, len(shards.axes)), shards.shape)
+        results = self._body(body, blocks, at._replace(shards=shards, active=active, given_nan=None).inside(0))
+        results = rearranged(leave, results + [contents(blocks[index]) for index in refs])
+        _write(args, results[len(eqn.outvars) :], at)
+        return results[: len(eqn.outvars)]
+
     def _scan(self, eqn: JaxprEqn, args: list[Labelled], at: _At) -> list[Labelled]:
-        construct, length = construct_of(eqn), eqn.params["length"]
+        construct, length, axis = construct_of(eqn), eqn.params["length"], len(at.shards.axes)
         consts, count = construct.consts, construct.carried
         carry, is_settled = args[consts : consts + count], False
         if length == 0:
-            return [*carry, *(Labelled(ad.zeros_like_aval(var.aval)) for var in eqn.outvars[count:])]
-        xs = [x._replace(array=np.asarray(x.array)) if _fits_on_host(x.array) else x for x in args[consts + count :]]
+            no_rows = at.shards.compiled(lambda: list(map(ad.zeros_like_aval, _avals(eqn.outvars[count:]))), ())
+            return [*carry, *map(Labelled, no_rows())]
+        xs = list(map(fetched, args[consts + count :]))
         rows: dict[int, list[Labelled]] = {}
         for index in reversed(range(length)) if construct.is_reversed else range(length):
-            row = [_labelled(x.array[index, ...], None if x.labels is None else x.labels[index, ...]) for x in xs]
+            row = [row_of(x, index, axis) for x in xs]
             results, is_settled = self._step(eqn, [*args[:consts], *carry, *row], carry, is_settled, index, at)
             carry, rows[index] = results[:count], results[count:]
-        return [*carry, *map(_stacked, zip(*(rows[index] for index in range(length)), strict=True))]
+        return [*carry, *(stacked(ys, axis) for ys in zip(*(rows[index] for index in range(length)), strict=True))]
 
     def _while(self, eqn: JaxprEqn, args: list[Labelled], at: _At) -> list[Labelled]:
         construct = construct_of(eqn)
@@ -311,13 +313,17 @@ class Search:
         carry, index, is_settled = args[second:], 0, False
 
         def proceeds() -> np.ndarray:
+            """For each shard, and within that for each lane of a `vmap`."""
             operands = [*args[:first], *carry]
-            results = self._whole(condition, lambda *values: Silent().run(condition, values, Frame()), eqn, operands)
-            return np.asarray((results or _arrays(self._body(condition, operands, at.inside(1))))[0])
+            compiled = self._whole(condition, eqn, operands, at)
+            results = compiled or arrays_of(self._body(condition, operands, at.inside(1)))
+            running = np.asarray(results[0])
+            return running & with_trailing_axes(at.active, running.ndim)
 
         while (running := proceeds()).any():
+            at = at.only(running.reshape((*at.shards.shape, -1)).any(-1))
             stepped, is_settled = self._step(eqn, [*args[first:second], *carry], carry, is_settled, index, at)
-            carry = stepped if running.all() else list(map(functools.partial(_by_lane, running), stepped, carry))
+            carry = list(map(functools.partial(selected, running), stepped, carry))
             index += 1
         return carry
 
@@ -325,24 +331,22 @@ class Search:
         self, loop: JaxprEqn, args: list[Labelled], carry: list[Labelled], is_settled: bool, index: int, at: _At
     ) -> tuple[list[Labelled], bool]:
         """One step's results, and whether it passed on the carry's labels as they were."""
-        body, path = construct_of(loop).bodies[0], (*at.path, index)
-        arrays = self._whole(body, lambda *values: Silent().run(body, values, Frame()), loop, args)
+        body, at = construct_of(loop).bodies[0], at._replace(path=(*at.path, index))
+        arrays = self._whole(body, loop, args, at)
         if arrays is not None:
             if all(map(is_finite, arrays)):
                 return list(map(Labelled, arrays)), False
             may_skip = is_settled and self._examined[at.position] >= _PATIENCE
-            if may_skip and (at.position, path) not in self._required and all(map(_is_as_spoiled, arrays, carry)):
-                onset = Onset("unexamined", unexamined=(at.position, path))
+            if may_skip and not self.onsets.requires(at.position, at.path) and all(map(is_as_spoiled, arrays, carry)):
                 kept = [Labelled(array, old.labels) for array, old in zip(arrays, carry, strict=False)]
-                return kept + [self._given(array, onset) for array in arrays[len(carry) :]], True
+                return kept + [self._given(array, at.onset("unexamined")) for array in arrays[len(carry) :]], True
         self._examined[at.position] = self._examined.get(at.position, 0) + 1
         step = (*at.step, index) if not origins.is_from_numerics(loop) else at.step
-        results = self._body(body, args, _At((*at.position, 0), step, path, at.given_nan))
-        return results, all(map(_has_same_labels, results, carry))
+        results = self._body(body, args, at._replace(step=step).inside(0))
+        return results, all(map(has_same_labels, results, carry))
 
 
-def _by_lane(running: np.ndarray, new: Labelled, old: Labelled) -> Labelled:
-    """The carry of a batched `while` loop: the lanes that have finished keep theirs."""
-    shape = np.shape(new.array)
-    mask = np.broadcast_to(running.reshape(running.shape + (1,) * (len(shape) - running.ndim)), shape)
-    return _labelled(jnp.where(mask, new.array, old.array), np.where(mask, _filled(new), _filled(old)))
+def _write(args: Sequence[Labelled], values: Sequence[Labelled], at: _At) -> None:
+    """Gives each ref among `args` its new contents."""
+    for cell, value in zip((arg.array for arg in args if isinstance(arg.array, Cell)), values, strict=True):
+        cell.contents = selected(at.active, value, cell.contents)
