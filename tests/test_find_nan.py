@@ -314,6 +314,12 @@ def test_an_operation_within_a_rule_of_jax_is_never_named(derive, fn, x, operati
     assert (report.path, (report.infinity or report).operation) == ("", operation)
 
 
+@pytest.mark.parametrize(("derive", "direction"), [(jax.jacfwd, "tangent"), (jax.jacrev, "backward")])
+def test_a_rule_that_repeats_the_operations_of_its_function(derive, direction):
+    report = find_nan(derive(lambda x: jax.scipy.special.xlogy(x, x)))(0.0)
+    assert (report.direction, report.operation) == (direction, "xlogy")
+
+
 def test_a_users_rule_in_forward_mode():
     @jax.custom_jvp
     def root(x):
@@ -531,6 +537,12 @@ def test_a_ref_that_is_an_argument_counts_as_a_result():
     assert find_nan(lambda ref: None)(jax.new_ref(X.at[2].set(jnp.nan))).argument == "ref"
     assert find_nan(fn)(jax.new_ref(jnp.full(3, jnp.nan)), jnp.ones(3)) is None
     assert find_nan(lambda ref: ref[0])(jax.new_ref(X.at[2].set(jnp.nan))).argument == "ref"
+
+
+def test_a_rule_under_remat_is_told_from_its_function():
+    loss = jax.checkpoint(lambda x: jnp.sin(jax.scipy.special.xlogy(x, x)))
+    assert find_nan(jax.grad(loss))(0.0).direction == "backward"
+    assert find_nan(jax.grad(loss))(-1.0).direction == "forward"
 
 
 def test_a_ref_of_the_functions_own():

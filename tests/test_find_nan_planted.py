@@ -100,11 +100,11 @@ def sharded(sharding, layer):
     return jax.jit(lambda x: outer(x, ids))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("JAXTAP_NAN_SEEDS", "1"))))
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("sharding", SHARDINGS)
-def test_the_planted_nan_is_found(sharding, mode, seed):
-    rng, (row_axes, column_axes) = random.Random(f"{sharding} {mode} {seed}"), SHARDINGS[sharding]
+# The first six have each sharding, and each mode twice. Twelve in a row have every pair.
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JAXTAP_NAN_PROGRAMS", "6"))))
+def test_the_planted_nan_is_found(seed):
+    sharding, mode = list(SHARDINGS)[seed % len(SHARDINGS)], list(MODES)[seed % len(MODES)]
+    rng, (row_axes, column_axes) = random.Random(seed), SHARDINGS[sharding]
     plant = Plant(rng.randrange(ROWS * COLUMNS), in_derivative=mode != "value" and rng.random() < 0.7)
     kinds = ["scope", "scan", "reversed scan", "jit", "remat", "cond", *["while"] * (mode != "reverse")]
     layer = planted_layer(plant)

@@ -41,6 +41,11 @@ def test_a_nan_from_outside_has_no_shard():
     assert place(find_nan(fn)(negative_at(2, 7))) == ("log", (), {}, (7,))
 
 
+def test_an_overflow_in_a_collective():
+    fn = over_four(lambda x: lax.psum(x, "d"), out_specs=P())
+    assert find_nan(fn, inf=True)(jnp.full(4, 3e38)).operation == "psum"
+
+
 COLLECTIVES = {
     "psum": lambda y: lax.psum(y, "d"),
     "ppermute": lambda y: lax.ppermute(y, "d", [(0, 1), (1, 2), (2, 3), (3, 0)]),

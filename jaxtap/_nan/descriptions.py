@@ -62,20 +62,35 @@ class _Reader(enum.IntEnum):
     FORWARD = enum.auto()
 
 
+class _Noted:
+    """Some equations, and whatever recomputes one of them."""
+
+    def __init__(self) -> None:
+        self._entries, self._signatures = set[_Entry](), set[Hashable]()
+
+    def add(self, entry: _Entry) -> None:
+        self._entries.add(entry)
+        self._signatures.add(entry.signature)
+
+    def __contains__(self, entry: _Entry) -> bool:
+        is_recomputed = entry.recomputed or entry.eqn_context.recomputed
+        return entry in self._entries or (is_recomputed and entry.signature in self._signatures)
+
+
 class _ForwardPass(UseAnalysis[_Reader]):
     """Notes the equations that lead elsewhere than into the backward pass."""
 
     unused = _Reader.NONE
 
     def __init__(self, entries: Mapping[Position, _Entry]) -> None:
-        self.entries, self.signatures = entries, set[Hashable]()
+        self.entries, self.noted = entries, _Noted()
 
     def through(self, eqn: JaxprEqn, results: list[_Reader], position: Position) -> list[_Reader]:
         # `jax.grad` leaves its loss unread.
         results = [_Reader.FORWARD if reader is _Reader.NONE else reader for reader in results]
         if self.entries[position].eqn_context.transposes or (results and _Reader.FORWARD not in results):
             return [_Reader.BACKWARD] * len(eqn.invars)
-        self.signatures.add(self.entries[position].signature)
+        self.noted.add(self.entries[position])
         return super().through(eqn, results, position)
 
     def through_whole(
@@ -92,7 +107,7 @@ class _Primals(UseAnalysis[bool]):
     unused = False
 
     def __init__(self, entries: Mapping[Position, _Entry], jvp: Any) -> None:
-        self.entries, self.jvp, self.signatures = entries, jvp, set[Hashable]()
+        self.entries, self.jvp, self.noted = entries, jvp, _Noted()
 
     def through(self, eqn: JaxprEqn, results: list[bool], position: Position) -> list[bool]:
         entry = self.entries[position]
@@ -101,7 +116,7 @@ class _Primals(UseAnalysis[bool]):
             is_value = is_result_gate(eqn) or eqn.params["mark"].phase == "value"
             return [True] * len(eqn.invars) if is_value and is_within and not entry.is_transposed else results
         if any(results) and is_within:
-            self.signatures.add(entry.signature)
+            self.noted.add(entry)
         return super().through(eqn, results, position)
 
     def through_whole(self, eqn: JaxprEqn, construct: Construct, results: list[bool], position: Position) -> list[bool]:
@@ -130,7 +145,8 @@ class Descriptions:
         self._read(jaxpr)
         forward = _ForwardPass(self._entries)
         forward.flow(jaxpr, [_Reader.FORWARD] * len(jaxpr.outvars))
-        self._primal = forward.signatures | {entry.signature for entry in self._first.values()}
+        self._forward = forward.noted
+        self._spelled = {entry.signature for entry in self._first.values()}
         self.differentiates = any(entry.eqn_context.transposes for entry in self._entries.values())
 
         self._transposed = {id(each) for entry in self._entries.values() for each in _transposed(entry.eqn_context)}
@@ -147,7 +163,7 @@ class Descriptions:
             if jvp.name == "jvp" and id(jvp) not in self._transposed:
                 primals = _Primals(self._entries, jvp)
                 primals.flow(self._jaxpr, [False] * len(self._jaxpr.outvars))
-                if entry.signature not in primals.signatures and not self._spells_operation(entry):
+                if entry not in primals.noted and not self._spells_operation(entry):
                     return True
         return False
 
@@ -161,7 +177,8 @@ class Descriptions:
     def is_backward(self, position: Position) -> bool:
         """Whether an equation is there for a gradient's sake, though JAX may run it beside the forward pass."""
         entry = self._entries[position]
-        is_residual = self.differentiates and bool(entry.eqn_context.passes) and entry.signature not in self._primal
+        is_forward = entry in self._forward or entry.signature in self._spelled
+        is_residual = self.differentiates and bool(entry.eqn_context.passes) and not is_forward
         return entry.is_transposed or is_residual
 
     def is_primal(self, position: Position) -> bool:

@@ -29,7 +29,7 @@ def has_refs(eqn: JaxprEqn) -> bool:
 def bind_on_contents(eqn: JaxprEqn, *values: Any) -> list[Any]:
     """The results of an equation, then what each ref among its operands holds afterwards. Contents stand for refs."""
     are_refs = [is_ref_type(atom.aval) for atom in eqn.invars]
-    operands = [jax.new_ref(value) if is_ref else value for value, is_ref in zip(values, are_refs, strict=True)]
+    operands: list[Any] = [jax.new_ref(x) if is_ref else x for x, is_ref in zip(values, are_refs, strict=True)]
     pairs = zip(bind(eqn, operands), eqn.outvars, strict=True)
     results = [result[...] if is_ref_type(var.aval) else result for result, var in pairs]
     refs = itertools.compress(operands, are_refs)

@@ -150,10 +150,10 @@ def _find(invocation: Invocation, selection: Selection | None, *, inf: bool) -> 
     if any(map(_is_tracer, staged.consts)):
         raise TypeError(_TRANSFORMED)
     inputs = [*staged.consts, *invocation.arrays]
-    names = dict(_leaf_names(invocation))
     if not any(holds(test, result) for result in _results(staged, inputs)):
-        return _report_on_untraced(invocation, staged, test, names)
+        return _untraced_report(invocation, staged, test)
 
+    names = {id(leaf): name for leaf, name in _named_leaves(invocation)}
     given = [Onset("constant")] * len(staged.consts) + [Onset("argument")] * len(invocation.arrays)
     given = [_named(onset, value, names) for onset, value in zip(given, inputs, strict=True)]
     search = Search()
@@ -176,16 +176,14 @@ def _named(onset: Onset, value: Any, names: Mapping[int, str]) -> Onset:
     return onset
 
 
-def _report_on_untraced(
-    invocation: Invocation, staged: Staged, test: Test, names: Mapping[int, str]
-) -> NanReport | None:
-    """Looks at the results that the program does not give: Python and NumPy values, and the refs that it never uses."""
+def _untraced_report(invocation: Invocation, staged: Staged, test: Test) -> NanReport | None:
+    """Looks at the results that the program does not give: Python and NumPy values, and refs that it never uses."""
     used = set(map(id, [*staged.consts, *invocation.arrays]))
-    for ref in filter(is_ref, invocation.leaves):
-        if id(ref) not in used and holds(test, ref[...]):
+    for ref, name in _named_leaves(invocation):
+        if is_ref(ref) and id(ref) not in used and holds(test, ref[...]):
             values = on_host(ref[...])
             first = int(test(values).argmax())
-            onset = Onset("argument", argument=names.get(id(ref)), shape=values.shape, elements=range(first, first + 1))
+            onset = Onset("argument", argument=name, shape=values.shape, elements=range(first, first + 1))
             return _given_report(_subject(np.isnan(values.flat[first])), onset)
     untraced = [leaf for leaf in staged.avals[1].static_leaves if holds(test, leaf)]
     return _given_report(_subject(holds(np.isnan, untraced[0])), Onset("constant")) if untraced else None
@@ -205,15 +203,15 @@ def _results(staged: Staged, inputs: Sequence[Any]) -> list[Any]:
         for atom, is_donated in zip(eqn.invars, construct_of(eqn).donated, strict=False)
         if is_donated and not isinstance(atom, Literal)
     }
-    own = [jax.new_ref(value[...]) if is_ref(value) else value for value in inputs]
+    own: list[Any] = [jax.new_ref(value[...]) if is_ref(value) else value for value in inputs]
     pairs = zip(plain.jaxpr.invars[len(plain.consts) :], own, strict=True)
     values = [jnp.copy(value) if var in donated and isinstance(value, jax.Array) else value for var, value in pairs]
     results = Executable(plain)(plain.consts, values)
     return [*results, *(ref[...] for ref in own if is_ref(ref))]
 
 
-def _leaf_names(invocation: Invocation) -> Iterator[tuple[int, str]]:
-    """The identity of each leaf of the arguments, and the expression that reaches it."""
+def _named_leaves(invocation: Invocation) -> Iterator[tuple[Any, str]]:
+    """Each leaf of the arguments, and the expression that reaches it."""
     fn, *args = invocation.parts[: len(invocation.parts) - len(invocation.keywords)]
     try:
         parameters = inspect.signature(fn).parameters.values()
@@ -225,7 +223,7 @@ def _leaf_names(invocation: Invocation) -> Iterator[tuple[int, str]]:
         for keys, leaf in jax.tree.leaves_with_path(part, is_stateful):
             prefix = name + jax.tree_util.keystr(keys)
             for suffix, array in invocation.objects.named_arrays(leaf):
-                yield id(array), prefix + suffix
+                yield array, prefix + suffix
 
 
 def _given_report(subject: str, onset: Onset) -> NanReport:
@@ -252,6 +250,7 @@ def _onset_report(subject: str, onset: Onset, descriptions: Descriptions, survey
     direction = descriptions.direction(position)
     path, source = survey.path_at(descriptions.eqn_context(position)), descriptions.source(position)
     operation, is_derivative = descriptions.operation(position)
+    operation = operation.removesuffix("_invariant")  # `lax.psum` binds `psum_invariant` where types track variance.
     where = [f"{subject} began in {'a tangent' if direction == 'tangent' else f'the {direction} pass'}"]
     if path:
         where.append(f"in {path!r}")
