@@ -16,6 +16,7 @@ from stepping import step_through
 W, X = np.float32([0.9, -1.1]), np.float32([0.6, 0.2])
 TWO_INPUTS = ((W, X), (np.float32([-0.8, 1.2]), np.float32([0.5, 0.7])))
 SHRINKING_SECONDS = 30
+SOMETIMES = st.sampled_from([False, False, True])
 
 
 class Route(enum.Enum):
@@ -54,12 +55,13 @@ def route_of(program):
     return SLOTS[int.from_bytes(digest) % len(SLOTS)]
 
 
-def random_programs(count, **strategies):
+def random_programs(count, upgraded=SOMETIMES, **strategies):
     """Runs a test on `count` draws of the strategies, with a `route`, unless the environment asks for others."""
-    return seeded_programs(int(os.environ.get("JAXTAP_PROGRAMS", count)), os.environ.get("JAXTAP_SEED", 0), strategies)
+    count, seed = int(os.environ.get("JAXTAP_PROGRAMS", count)), os.environ.get("JAXTAP_SEED", 0)
+    return seeded_programs(count, seed, strategies, upgraded)
 
 
-def seeded_programs(count, seed, strategies):
+def seeded_programs(count, seed, strategies, upgraded=SOMETIMES):
     settings = hypothesis.settings(
         max_examples=count,
         deadline=None,
@@ -74,7 +76,7 @@ def seeded_programs(count, seed, strategies):
 
         @hypothesis.seed(f"{seed} {test.__name__}")
         @settings
-        @hypothesis.given(st.sampled_from([False, False, True]), st.fixed_dictionaries(strategies))
+        @hypothesis.given(upgraded, st.fixed_dictionaries(strategies))
         def search(upgraded, arguments):
             nonlocal failed_route
             # A smaller program has another hash, and the fault may lie on one route only.

@@ -287,7 +287,8 @@ def plain_history(program, gradient, is_traced_once):
     return history(program, lambda w, x: step_through(jitted if is_traced_once else jax.jit(lambda *a: fn(*a)), w, x))
 
 
-@random_programs(30, block=stateful_blocks(), gradient=GRADIENTS, with_inputs=st.booleans())
+# Under JAX's upgrade flags a custom function is traced at each call, so its effects are not JAX's. See the limits.
+@random_programs(30, upgraded=st.just(False), block=stateful_blocks(), gradient=GRADIENTS, with_inputs=st.booleans())
 def test_results_and_python_effects_are_those_of_plain_jax(block, route, gradient, with_inputs):
     program = StatefulProgram(block)
     options = {"where": [lambda _: True, "layer()"] if "call" in kinds_in(block) else None, "max_steps": MAX_STEPS}

@@ -95,12 +95,13 @@ def compares_the_name_of_a_primitive(tree):
 
 # All other files ask `construct_of` what an equation is.
 FILES_THAT_KNOW_A_PRIMITIVE = {
+    "_sites/weight_flow.py",
     # These name them for the rest.
     *("_jax/compat.py", "_jax/patches.py", "_jaxpr/constructs.py", "_jaxpr/primitives.py"),
     # `custom_jvp`, and the classic forms of hijax primitives.
     *("_jaxpr/derivative_rules.py", "_jaxpr/hijax.py"),
     # `shard_map`, which has no jaxpr yet when Python binds it.
-    *("_marking/batch_dims_first.py", "_marking/live.py"),
+    *("_marking/batch_dims_first.py", "_marking/live.py", "_marking/own_operations.py"),
     # `stop_gradient`.
     *("_marking/blockers.py", "_marking/marker.py"),
     # How a NaN passes through each operation.
