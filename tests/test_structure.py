@@ -95,7 +95,6 @@ def compares_the_name_of_a_primitive(tree):
 
 # All other files ask `construct_of` what an equation is.
 FILES_THAT_KNOW_A_PRIMITIVE = {
-    "_sites/weight_flow.py",
     # These name them for the rest.
     *("_jax/compat.py", "_jax/patches.py", "_jaxpr/constructs.py", "_jaxpr/primitives.py"),
     # `custom_jvp`, and the classic forms of hijax primitives.
@@ -104,6 +103,8 @@ FILES_THAT_KNOW_A_PRIMITIVE = {
     *("_marking/batch_dims_first.py", "_marking/live.py", "_marking/own_operations.py"),
     # `stop_gradient`.
     *("_marking/blockers.py", "_marking/marker.py"),
+    # Those that only copy a weight.
+    "_sites/weight_flow.py",
     # How a NaN passes through each operation.
     *("_nan/descriptions.py", "_nan/flow.py", "_nan/search.py"),
 }

@@ -20,6 +20,7 @@ from jaxtap._frontends.values import is_stateful
 from jaxtap._trees import Template, cut, flatten, is_array, is_data
 
 _CLOSURE_HINT = "jaxtap: a module that changes state cannot be closed over; pass it as an argument."
+_TRAINER_HINT = "In a trainer that holds it, try watching the jitted function that takes it."
 
 
 def nodes(objects: Sequence[Any]) -> list[Any]:
@@ -162,7 +163,7 @@ class NnxObjects(Objects):
             result = call()
         except TraceContextError as error:
             if not snapshot.was_changing(error):
-                explain(error, _CLOSURE_HINT)
+                explain(error, f"{_CLOSURE_HINT} {_TRAINER_HINT}")
             raise
         return _pack((result, snapshot.changes()), snapshot.nodes, is_traced)
 
