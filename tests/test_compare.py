@@ -217,3 +217,25 @@ def test_two_names_for_one_path_are_both_checked():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("reference", [[1, 2, 0, 0, 1e6, -1e6], [1, 2, 1e6, -1e6]])
+def test_huge_elements_of_any_number_and_sign_hide_no_error(reference):
+    reference = np.float32(reference)
+    found = reference + np.float32([0.5] + [0] * (len(reference) - 1))
+    assert not jaxtap.compare({"y": found}, {"y": reference})
+
+
+def test_two_added_masks_hide_no_error():
+    logits = np.random.default_rng(0).normal(size=(8, 8))
+    mask = np.where(np.tri(8), 0, -100) + np.where(np.arange(8) < 5, 0, -100)
+    assert not jaxtap.compare({"y": mask - logits}, {"y": mask + logits}, relative=0.05)
+
+
+def test_rounding_beside_a_large_element_is_no_mismatch():
+    labels = np.eye(10)[np.arange(16) % 10]
+    logits = np.random.default_rng(0).normal(size=(16, 10)) + 12 * labels * (np.arange(16) > 0)[:, None]
+    logits = logits.astype(np.float32)
+    found = jax.grad(lambda logits: -(jax.nn.log_softmax(logits) * labels).sum())(logits)
+    odds = np.exp(logits.astype(np.float64))
+    assert jaxtap.compare({"y": found}, {"y": odds / odds.sum(-1, keepdims=True) - labels})

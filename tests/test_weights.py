@@ -513,3 +513,119 @@ def test_a_method_that_returns_nothing_has_the_weights_that_it_uses(capture):
 
     taps = capture(loss, Penalized(0))
     assert_close(dict(taps.weight_adjoints), {"Penalized.penalize": {"w": jax.grad(loss)(Penalized(0)).w[...]}})
+
+
+def total(tree):
+    return sum(leaf.sum() for leaf in jax.tree.leaves(tree))
+
+
+def _haiku_head_with_an_outer_embedding():
+    class Head(hk.Module):
+        def __init__(self, embed):
+            super().__init__()
+            self.embed = embed
+
+        def __call__(self, x):
+            return self.embed(jnp.array([0, 1])) @ self.embed.embeddings.T
+
+    model = hk.transform(lambda: Head(hk.Embed(5, 4))(X))
+    return lambda params: energy(model.apply(params, None)), model.init(jax.random.key(0))
+
+
+def _haiku_layer_stack():
+    model = hk.transform(lambda: hk.layer_stack(2)(lambda x: hk.Linear(3)(x))(X))
+    return lambda params: energy(model.apply(params, None)), model.init(jax.random.key(0))
+
+
+def _linen_head_with_a_sibling():
+    class Head(nn.Module):
+        embed: nn.Module
+
+        def __call__(self, x):
+            return x @ self.embed.embedding.T
+
+    class Net(nn.Module):
+        def setup(self):
+            self.embed = nn.Embed(5, 4)
+            self.head = Head(self.embed)
+
+    run = lambda net: net.head(net.embed(jnp.array([0, 1])))
+    return lambda variables: energy(Net().apply(variables, method=run)), Net().init(jax.random.key(0), method=run)
+
+
+def _linen_hypernetwork():
+    class Hyper(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            kernel = nn.Dense(3)(jnp.eye(3))
+            return nn.Dense(3, False, parent=None).apply({"params": {"kernel": kernel}}, x)
+
+    return lambda variables: energy(Hyper().apply(variables, X)), Hyper().init(jax.random.key(0), X)
+
+
+def _nnx_head_that_is_given_a_module():
+    class Head(nnx.Module):
+        def __call__(self, x, layer):
+            return x @ layer.w[...].T
+
+    return lambda layer: energy(Head()(layer(X), layer)), Affine(0)
+
+
+def _equinox_shared():
+    class Tying(eqx.Module):
+        tied: eqx.nn.Shared
+
+        def __call__(self, token):
+            embed, head = self.tied()
+            return head(embed(token))
+
+    layers = eqx.nn.Embedding(5, 4, key=jax.random.key(0)), eqx.nn.Linear(4, 5, key=jax.random.key(1))
+    model = Tying(eqx.nn.Shared(layers, lambda layers: layers[1].weight, lambda layers: layers[0].weight))
+    return lambda model: energy(model(jnp.array(1))), model
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        _haiku_head_with_an_outer_embedding,
+        _haiku_layer_stack,
+        _linen_head_with_a_sibling,
+        _linen_hypernetwork,
+        _nnx_head_that_is_given_a_module,
+        _equinox_shared,
+    ],
+)
+def test_weights_that_cross_between_modules_count_once(make):
+    loss, weights = make()
+    taps = jaxtap.transform(eqx.filter_grad(loss), capture=BOTH)(weights)[1]
+    assert_close(total(taps.weight_adjoints), total(eqx.filter_grad(loss)(weights)), tol=1e-4)
+    assert bool(taps.skipped) == (make is _linen_hypernetwork)
+
+
+def test_a_wrapper_that_overwrites_its_weight_and_is_called_twice_counts_it_once():
+    make = lambda: nnx.SpectralNorm(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
+    step = nnx.grad(lambda model: energy(model(X)) - jnp.sin(model(X + 1)).sum())
+    taps = jaxtap.transform(step, capture=BOTH)(make())[1]
+    assert_close(total(taps.weight_adjoints), total(step(make())), tol=1e-4)
+
+
+def test_two_steps_in_one_function_each_have_their_weight_adjoints():
+    def step(params):
+        return jax.tree.map(lambda weight, grad: weight - 0.1 * grad, params, jax.grad(mlp_loss)(params, X))
+
+    taps = jaxtap.transform(lambda params: step(step(params)), capture=BOTH)(MLP)[1]
+    assert_close(taps.weight_adjoints["Mlp#1/out"], jax.grad(mlp_loss)(step(MLP), X)["params"]["out"])
+    assert not taps.skipped
+
+
+def test_a_statistic_that_an_earlier_call_has_computed_is_no_weight():
+    class Twice(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            dense, norm = nn.Dense(3), nn.BatchNorm()
+            return norm(norm(dense(x), use_running_average=False), use_running_average=True)
+
+    variables = Twice().init(jax.random.key(0), X)
+    loss = lambda params: energy(Twice().apply(variables | {"params": params}, X, mutable="batch_stats")[0])
+    taps = by_own_gradient(loss, variables["params"])
+    assert sorted(taps.weights["BatchNorm_0#1"]) == ["bias", "scale"]

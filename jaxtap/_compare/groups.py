@@ -8,14 +8,16 @@ import numpy as np
 
 _GAP = 3  # The least ratio of a large element to the largest of the rest,
 _CONTRAST = 10  # and to the RMS of the rest.
-_SPREAD = 1.5  # The most that the elements of a mask differ by, as they do if it was added to the logits.
+# The most that the elements of a mask differ by. It may be added to the logits, and negative ones also to each other.
+_POSITIVE_SPREAD, _NEGATIVE_SPREAD = 1.5, 3.5
 _SURE_NEGATIVE_MASK, _SURE_POSITIVE_MASK = 1e3, 1e5  # These are masks even beside nothing but zeros.
+_HUGE = 1e3  # Elements of this size, and so many times the rest, are a group however many they are.
 
 
 def groups(values: np.ndarray) -> Iterator[np.ndarray]:
     """Splits the elements along the last axis by size. Each group is a boolean array, and the largest come first.
 
-    The elements above a gap are a group if they are a minority or look like a mask. Otherwise what lies below the gap
+    The elements above a gap are a group if they are a minority, huge or like a mask. Otherwise what lies below the gap
     is the thin tail of a distribution, or rounding noise where the exact answer is zero.
     """
     rest = np.ones(values.shape, bool)
@@ -31,11 +33,12 @@ def groups(values: np.ndarray) -> Iterator[np.ndarray]:
     norm_below = np.hypot.accumulate(below[..., ::-1], -1)[..., ::-1]
     rms_below = norm_below / np.sqrt(np.maximum(count_below, 1))
     is_gap = (above > _GAP * below) & (above >= _CONTRAST * rms_below)
+    is_huge = above >= _HUGE * np.maximum(below, 1)
     while is_gap.any():
         taken = np.count_nonzero(~rest, -1, keepdims=True)
         is_minority = count_above - taken < count_below
         is_mask = _is_mask(np.where(rest, np.copysign(sizes, values.real), 0), above, below)
-        is_cut = is_gap & (count_above > taken) & (is_minority | is_mask)
+        is_cut = is_gap & (count_above > taken) & (is_minority | is_mask | (is_huge & (below > 0)))
         if not is_cut.any():
             break
         first = np.take_along_axis(above, is_cut.argmax(-1, keepdims=True), -1)
@@ -49,6 +52,7 @@ def _is_mask(values: np.ndarray, above: np.ndarray, below: np.ndarray) -> np.nda
     """For each cut, whether the values above it have one sign, and are alike or huge."""
     positive, negative = values.max(-1, keepdims=True), -values.min(-1, keepdims=True)
     has_one_sign = np.minimum(positive, negative) < above
-    is_alike = (np.maximum(positive, negative) <= _SPREAD * above) & (below > 0)
-    is_huge = above >= np.where(negative > positive, _SURE_NEGATIVE_MASK, _SURE_POSITIVE_MASK)
-    return has_one_sign & (is_alike | is_huge)
+    spread = np.where(negative > positive, _NEGATIVE_SPREAD, _POSITIVE_SPREAD)
+    is_alike = (np.maximum(positive, negative) <= spread * above) & (below > 0)
+    is_sure = above >= np.where(negative > positive, _SURE_NEGATIVE_MASK, _SURE_POSITIVE_MASK)
+    return has_one_sign & (is_alike | is_sure)

@@ -15,6 +15,7 @@ from jaxtap._compare.groups import groups
 from jaxtap._taps.rows import is_complex
 
 _RTOL = 1e-4
+_ROUNDING, _MOST_ROUNDING = 2e-6, 1e-5
 _DIFFERS, _NAN_IN_FOUND, _NAN_IN_REFERENCE = 1, 2, 4
 
 
@@ -69,25 +70,37 @@ class Tolerance:
         with np.errstate(all="ignore"):
             error, size = np.where(same, 0, np.abs(a - b)), np.where(np.isfinite(b), np.abs(b), 0)
             passes, relative = np.ones(shape[:-1], bool), np.zeros(shape[:-1])
+            rounding = _rounding(size)
             for group in groups(b):
                 errors, sizes = np.where(group, error, 0), np.where(group, size, 0)
                 error_norm, norm = _norm(errors), _norm(sizes) if unit is None else unit
                 ratio = np.where(error_norm == 0, 0, error_norm / norm)
                 rms = norm / np.sqrt(np.maximum((group & np.isfinite(b)).sum(-1), 1))
-                passes = passes & self._allows(errors, sizes, rms, ratio)
+                passes = passes & self._allows(errors, sizes, rms, ratio, rounding)
                 relative = np.asarray(np.maximum(relative, ratio))
         passes = same.all(-1) if is_exact else passes
         faults = _DIFFERS * ~passes + _NAN_IN_FOUND * np.isnan(a).any(-1) + _NAN_IN_REFERENCE * np.isnan(b).any(-1)
         return Errors(np.asarray(faults), np.asarray(error.max(-1, initial=0)), relative)
 
-    def _allows(self, errors: np.ndarray, sizes: np.ndarray, rms: np.ndarray, ratio: np.ndarray) -> np.ndarray:
+    def _allows(
+        self, errors: np.ndarray, sizes: np.ndarray, rms: np.ndarray, ratio: np.ndarray, rounding: np.ndarray
+    ) -> np.ndarray:
         """Whether one group of each row passes. `ratio` is that of the norms of its errors and its sizes."""
         by_norm = np.zeros(ratio.shape, bool) if self.relative is None else ratio <= self.relative
         if self.relative is not None and self.rtol is None and self.atol is None:
             return by_norm
         rtol = _RTOL if self.rtol is None else self.rtol
-        atol = rtol * np.expand_dims(rms, -1) if self.atol is None else self.atol
+        floor = rounding if self.rtol is None else 0
+        atol = np.maximum(rtol * np.expand_dims(rms, -1), floor) if self.atol is None else self.atol
         return by_norm | ((errors == 0) | (errors <= atol + rtol * sizes)).all(-1)
+
+
+def _rounding(sizes: np.ndarray) -> np.ndarray:
+    """What float32 may lose beside each row's large elements. Neither one outlier nor a mask can raise it."""
+    if sizes.shape[-1] < 2:
+        return np.zeros(())
+    second_largest = np.partition(sizes, -2, axis=-1)[..., -2:-1]
+    return np.minimum(_ROUNDING * second_largest, _MOST_ROUNDING)
 
 
 def _norm(sizes: np.ndarray) -> np.ndarray:

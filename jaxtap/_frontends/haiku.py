@@ -82,6 +82,9 @@ class _Haiku(FrontEnd):
     def possible_weights(self, module: hk.Module) -> dict[str, Any]:
         return by_path(self.variables(module))
 
+    def held_modules(self, module: hk.Module) -> dict[str, Any]:
+        return {name: value for name, value in vars(module).items() if isinstance(value, hk.Module)}
+
     def other_variables(self, module: hk.Module) -> dict[str, Any]:
         states: Any = current_frame().state or {}
         current = {owner: {name: pair.current for name, pair in pairs.items()} for owner, pairs in states.items()}

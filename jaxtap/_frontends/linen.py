@@ -39,6 +39,11 @@ def _arrays_by_path(variables: Any) -> dict[str, Any]:
     return by_path(jax.tree.map(_unboxed, variables, is_leaf=_is_box))
 
 
+def _are_modules(value: object) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return all(isinstance(item, nn.Module) for item in items)
+
+
 def _is_probing() -> bool:
     """Whether `nn.scan` made this call to find what is constant in its body, before it traces the real loop."""
     frame, body = sys._getframe(2), compat.code_of(axes_scan.scan, "scan_fn", "body_fn")
@@ -86,6 +91,10 @@ class _Linen(FrontEnd):
 
     def possible_weights(self, module: nn.Module) -> dict[str, Any]:
         return _arrays_by_path(self.variables(module).get("params", {}))
+
+    def held_modules(self, module: nn.Module) -> dict[str, Any]:
+        attributes = {name: value for name, value in vars(module).items() if name != "parent"}
+        return by_path({name: value for name, value in attributes.items() if _are_modules(value)})
 
     def other_variables(self, module: nn.Module) -> dict[str, Any]:
         found: dict[str, Any] = {}

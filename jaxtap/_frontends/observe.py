@@ -51,6 +51,10 @@ class FrontEnd:
         """The same for their other variables, which are weights only if they are differentiated."""
         return {}
 
+    def held_modules(self, module: Any) -> dict[str, Any]:
+        """The modules in its attributes, if `possible_weights` may lack theirs since they belong to another."""
+        return {}
+
     def is_helper(self, module: Any, method: str, caller: Call) -> bool:
         """Whether a call merely continues the innermost one."""
         return module is caller.module
@@ -88,15 +92,27 @@ def joined_keys(keys: Iterable[Any]) -> str:
     return "/".join(map(str, keys))
 
 
-def _open_weights(front_end: FrontEnd, call: Call, arguments: Any, needs: Needs) -> Opening:
+def _open_weights(
+    front_end: FrontEnd, call: Call, arguments: tuple[Sequence[Any], Mapping[str, Any]], needs: Needs
+) -> Opening:
     module = call.module
-    possible = _floats(front_end.possible_weights(module)) if needs.weights else {}
+    possible = _floats(_within_reach(front_end, module, *arguments)) if needs.weights else {}
     others = _floats(front_end.other_variables(module)) if needs.weights else {}
     others = {f"variables/{path}" if path in possible else path: array for path, array in others.items()}
     given = arrays_in((arguments, front_end.variables(module))) if front_end.has_setup else None
     opening = Opening(front_end.weights(module), possible, others, given)
     request(call, "weights", opening, phase="opening")
     return opening
+
+
+def _within_reach(front_end: FrontEnd, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The weights of a module and its submodules, and of the modules that it holds or is given."""
+    given = {f"args/{index}": arg for index, arg in enumerate(args)} | dict(kwargs)
+    found = front_end.possible_weights(module)
+    for name, other in (front_end.held_modules(module) | given).items():
+        if isinstance(other, front_end.base):
+            found = found | {f"{name}/{path}": each for path, each in front_end.possible_weights(other).items()} | found
+    return found
 
 
 def _floats(arrays: Mapping[str, Any]) -> dict[str, Any]:

@@ -302,8 +302,10 @@ def _plan_adjoint(plan: Plan, node: Node, value: RecordRef, probing: Probing | N
     if plan.query.streams and _awaits_outer_pass(plan, value):
         _plan_outer_adjoint(plan, node, (slot == "weights" and node.possible_weights) or value)
         return
-    if inexact and borrowed == inexact and slot != "weights":
+    if inexact and borrowed == inexact:
         plan.skipped[node][attribute] = skip_reasons.borrowed(borrowed, slot)
+        if slot == "weights" and not plan.query.streams:  # Each holds None.
+            plan.items.append(Item(node, attribute, (LeafLayout.of_zero_adjoint(value),)))
         return
     layouts = _find_adjoint(plan, node, slot, probing, has_adjoint=bool(inexact))
     if isinstance(layouts, str):

@@ -100,8 +100,8 @@ def blocked(operation: str) -> str:
 
 
 COUNTED_ABOVE = (
-    "a module around it computes some of these weights, or also uses them itself, so they hold None here; their "
-    "gradient is in the weight_adjoints of that module"
+    "some of these weights are computed from another call's, or a module around it also uses them, so they hold None "
+    "here; their gradient is in the weight_adjoints of that module"
 )
 
 

@@ -224,7 +224,8 @@ class ModuleWeights:
         gated = [place for place, weight in enumerate(weights) if id(weight) in followed and counts[id(weight)] == 1]
         borrowed = tuple(place for place in mark.present if place not in gated)
         places = {indices[id(weights[place])]: place for place in gated}
-        provisional = tuple(place for place in gated if place >= len(own))
+        foreign = self._of_submodules(mark.template.fill(weights))
+        provisional = tuple(place for place in gated if place >= len(own) or self._named[place] in foreign)
         optional = tuple(place for place in mark.present if self._named[place] in self._optional)
         final = {"avals": mark.avals, "template": mark.template, "borrowed": borrowed}
         final |= {"provisional": provisional, "optional": optional}
@@ -236,6 +237,10 @@ class ModuleWeights:
             self._record_draft = Draft()
             self._record_draft.complete({place: place for place in mark.present}, **final)
             self.region.writer.record(mark.replace(gated=tuple(gated), constants=(), draft=self._record_draft), values)
+
+    def _of_submodules(self, named: dict[Any, Any]) -> set[int]:
+        """Those among the named weights that go by their path, since the call only returns them."""
+        return {id(array) for name, array in named.items() if self._paths.get(id(array)) == name} - self.own
 
     def _with_other_reads(self, mark: MarkParams, own: Sequence[Value]) -> tuple[MarkParams, Sequence[Value]]:
         others = self._read_after_gate.difference(map(id, own))

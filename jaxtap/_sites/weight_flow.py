@@ -9,7 +9,7 @@ A call gates its submodules' weights too. Only the finished program shows what b
     u = slice v     LM         and the piece is a weight of `layer`.
     t = gate u      LM/layer
 
-If `LM` does both, or computes `u` from `v` as `WeightNorm` does, the adjoint of `v` holds that of `t` already.
+If `LM` does both, or any call computes `u` from `v` as `WeightNorm` does, the adjoint of `v` holds that of `t` already.
 """
 
 from __future__ import annotations
@@ -24,12 +24,13 @@ from jax.extend.core import JaxprEqn, Var
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Atom, Jaxpr
 from jaxtap._jaxpr.constructs import LOOPS, Construct, Kind, construct_of
-from jaxtap._jaxpr.primitives import COPYING
+from jaxtap._jaxpr.primitives import COPYING, STOP_GRADIENT
 from jaxtap._marking import marks
 from jaxtap._marking.eqn_contexts import EqnContext, locate
 from jaxtap._marking.labels import Call
 from jaxtap._marking.marks import MarkParams
 from jaxtap._sites.nodes import Node, RecordRef
+from jaxtap._trees import is_inexact
 
 Source = TypeVar("Source", bound=Hashable)
 Weight = tuple[Call, int]  # A leaf of a call's weights.
@@ -45,7 +46,7 @@ class _Flow(Generic[Source]):
         raise NotImplementedError
 
     def at_mark(self, eqn: JaxprEqn, operands: list[frozenset[Source]], eqn_context: EqnContext) -> None:
-        """May change the sources of the operands, which a gate then passes on."""
+        """May change the sources of the operands, which a gate passes on and a record leaves on its own."""
         raise NotImplementedError
 
     def run(self, jaxpr: Jaxpr, arguments: Sequence[frozenset[Source]], outer: EqnContext) -> list[frozenset[Source]]:
@@ -57,7 +58,9 @@ class _Flow(Generic[Source]):
             return [sources.get(atom, frozenset()) if isinstance(atom, Var) else frozenset() for atom in atoms]
 
         for eqn, eqn_context in zip(body.eqns, locate(body, outer), strict=True):
-            sources.update(zip(eqn.outvars, self._through(eqn, read(eqn.invars), eqn_context), strict=False))
+            results = self._through(eqn, read(eqn.invars), eqn_context)
+            atoms = eqn.invars if eqn.primitive is marks.record_p else eqn.outvars
+            sources.update((atom, each) for atom, each in zip(atoms, results, strict=False) if isinstance(atom, Var))
         return read(body.outvars)
 
     def _through(
@@ -69,7 +72,12 @@ class _Flow(Generic[Source]):
         construct = construct_of(eqn)
         if construct.bodies and construct.kind is not Kind.OPAQUE and (eqn.effects or any(operands)):
             return self._through_bodies(construct, operands, eqn_context)
-        return [self.through_primitive(eqn, operands, eqn_context)] * len(eqn.outvars) if any(operands) else []
+        if not any(operands):
+            return []
+        if eqn.primitive in COPYING and len(eqn.outvars) == len(operands) > 1:  # Each result is one operand.
+            return operands
+        sources = self.through_primitive(eqn, operands, eqn_context)
+        return [sources if is_inexact(var.aval) else frozenset() for var in eqn.outvars]
 
     def _through_bodies(
         self, construct: Construct, operands: list[frozenset[Source]], eqn_context: EqnContext
@@ -91,11 +99,17 @@ def _calls_around(eqn_context: EqnContext) -> set[Call | None]:
     return {scope.call for scope in eqn_context.scopes}
 
 
+def _differentiation(eqn_context: EqnContext) -> int:
+    """Tells one outermost differentiation from another, and from the code outside all."""
+    return next((id(entry) for entry in eqn_context.passes if entry.name == "jvp"), 0)
+
+
 class _Uses(_Flow[Weight]):
-    """Finds the provisional weights that their calls compute with or return. A value's sources are those it copies."""
+    """Finds the provisional weights that are computed with. A value's sources are those that it copies."""
 
     def __init__(self) -> None:
         self.used: set[Weight] = set()
+        self._returned: dict[Weight, int] = {}  # With the differentiation that their call is in.
 
     def through_primitive(
         self, eqn: JaxprEqn, operands: list[frozenset[Weight]], eqn_context: EqnContext
@@ -104,42 +118,45 @@ class _Uses(_Flow[Weight]):
         # A submodule's `setup` runs within its parent's call, but for the submodule's own use.
         if eqn.primitive in COPYING or eqn_context.in_setup:
             return weights
-        running = _calls_around(eqn_context)
-        self.used.update(weight for weight in weights if weight[0] in running)
+        running, differentiation = _calls_around(eqn_context), _differentiation(eqn_context)
+        self.used.update(each for each in weights if each[0] in running or self._returned.get(each) == differentiation)
         return frozenset()
 
     def at_mark(self, eqn: JaxprEqn, operands: list[frozenset[Weight]], eqn_context: EqnContext) -> None:
         mark: MarkParams = eqn.params["mark"]
-        if marks.is_weights_gate(eqn):
+        if mark.slot == "weights" and mark.phase == "value":
             for index, leaf in enumerate(mark.present):
-                operands[index] = frozenset({(mark.call, leaf)} if leaf in mark.provisional else ())
+                own = frozenset({(mark.call, leaf)} if leaf in mark.provisional else ())
+                # The record stands in for the gate of a weight that has none.
+                operands[index] = own if eqn.primitive is marks.gate_p else operands[index] | own
         elif mark.slot == "intermediates" and mark.phase == "value":
-            self.used.update(weight for weights in operands for weight in weights if weight[0] is mark.call)
+            returned = (weight for weights in operands for weight in weights if weight[0] is mark.call)
+            self._returned.update(dict.fromkeys(returned, _differentiation(eqn_context)))
 
 
-class _Overlaps(_Flow[Call]):
-    """Finds the weights that are computed from those of a call around them. A value's sources are such calls."""
+class _Overlaps(_Flow[int]):
+    """Finds the weights that are computed from other weights. A value's sources are the differentiations of those."""
 
     def __init__(self, weights: Collection[Weight]) -> None:
-        self._weights = weights  # Of the calls that have others within them.
+        self._weights = weights
         self.counted_above: set[Weight] = set()
 
     def through_primitive(
-        self, eqn: JaxprEqn, operands: list[frozenset[Call]], eqn_context: EqnContext
-    ) -> frozenset[Call]:
-        return frozenset() if eqn_context.transposes else frozenset().union(*operands)
+        self, eqn: JaxprEqn, operands: list[frozenset[int]], eqn_context: EqnContext
+    ) -> frozenset[int]:
+        is_constant = eqn_context.transposes or eqn.primitive is STOP_GRADIENT
+        return frozenset() if is_constant else frozenset().union(*operands)
 
-    def at_mark(self, eqn: JaxprEqn, operands: list[frozenset[Call]], eqn_context: EqnContext) -> None:
+    def at_mark(self, eqn: JaxprEqn, operands: list[frozenset[int]], eqn_context: EqnContext) -> None:
+        if not marks.is_weights_gate(eqn) or eqn_context.transposes:
+            return
         mark: MarkParams = eqn.params["mark"]
-        if marks.is_weights_gate(eqn):
-            around = _calls_around(eqn_context) - {mark.call}
-            for index, leaf in enumerate(mark.present):
-                if not around.isdisjoint(operands[index]):
-                    self.counted_above.add((mark.call, leaf))
-                if (mark.call, leaf) in self._weights:
-                    operands[index] |= {mark.call}
-        elif mark.slot == "intermediates" and mark.phase == "value":
-            operands[:] = [calls - {mark.call} for calls in operands]  # That call is over.
+        differentiation = _differentiation(eqn_context)
+        for index, leaf in enumerate(mark.present):
+            if differentiation in operands[index]:
+                self.counted_above.add((mark.call, leaf))
+            if (mark.call, leaf) in self._weights:
+                operands[index] |= {differentiation}
 
 
 def settle_weights(jaxpr: Jaxpr, nodes: Sequence[Node]) -> None:
@@ -157,9 +174,8 @@ def settle_weights(jaxpr: Jaxpr, nodes: Sequence[Node]) -> None:
         node.values["weights"] = node.possible_weights.without(set(record.mark.optional) - differentiated)
         kept[node.call].update(set(record.mark.gated).difference(node.values["weights"].omitted))
 
-    parents = {call for node in holders for call in _calls_around(node.values["weights"].eqn_context) - {node.call}}
-    overlaps = _Overlaps({(call, leaf) for call in kept if call in parents for leaf in kept[call]})
-    if any(kept[call] for call in list(kept) if call in parents):
+    overlaps = _Overlaps({(call, leaf) for call in kept for leaf in kept[call]})
+    if len(holders) > 1:
         overlaps.run(jaxpr, [], EqnContext())
     for node in holders:
         assert node.possible_weights is not None
@@ -171,4 +187,5 @@ def settle_weights(jaxpr: Jaxpr, nodes: Sequence[Node]) -> None:
 
 def _noting(counted_above: Collection[Weight], record: RecordRef) -> RecordRef:
     leaves = frozenset(leaf for leaf in record.mark.present if (record.mark.call, leaf) in counted_above)
+    record = record.without(leaves.intersection(record.mark.optional) - record.omitted)  # Such as a cache.
     return dataclasses.replace(record, counted_above=leaves - record.omitted)
