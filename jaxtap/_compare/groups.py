@@ -37,7 +37,7 @@ def groups(values: np.ndarray) -> Iterator[np.ndarray]:
     while is_gap.any():
         taken = np.count_nonzero(~rest, -1, keepdims=True)
         is_minority = count_above - taken < count_below
-        is_mask = _is_mask(np.where(rest, np.copysign(sizes, values.real), 0), above, below)
+        is_mask = _is_mask(np.where(rest, np.copysign(sizes, np.real(values)), 0), above, below)
         is_cut = is_gap & (count_above > taken) & (is_minority | is_mask | (is_huge & (below > 0)))
         if not is_cut.any():
             break

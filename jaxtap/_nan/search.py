@@ -321,7 +321,7 @@ class Search:
             return running & with_trailing_axes(at.active, running.ndim)
 
         while (running := proceeds()).any():
-            at = at.only(running.reshape((*at.shards.shape, -1)).any(-1))
+            at = at.only(np.asarray(running.reshape((*at.shards.shape, -1)).any(-1)))
             stepped, is_settled = self._step(eqn, [*args[first:second], *carry], carry, is_settled, index, at)
             carry = list(map(functools.partial(selected, running), stepped, carry))
             index += 1
