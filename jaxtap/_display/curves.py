@@ -165,7 +165,7 @@ def _line(axes: Axes, points: Mapping[int, float | None], color: str, linestyle:
     ran = np.array([size is not None for size in points.values()], bool)
     values = np.array([size or 0.0 for size in points.values()])
     finite = np.isfinite(values)
-    axes.update_datalim([(place, 1) for place in places[ran]], updatey=False)  # Keeps marks at either end in view.
+    axes.update_datalim([(int(place), 1) for place in places[ran]], updatey=False)  # Keeps marks at either end in view.
     drawn = np.where(finite & (values > 0), values, np.nan)
     (line,) = axes.plot(places, drawn, color=color, linestyle=linestyle, marker=marker, linewidth=1.2)
     line.set(markersize=5, fillstyle="none" if linestyle else "full")

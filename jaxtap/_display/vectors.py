@@ -138,7 +138,7 @@ def _paint(axes: Axes, grid: np.ma.MaskedArray) -> list[maps.Mark]:
     if not isinstance(norm, LogNorm):
         return maps.paint(axes, grid, colours, norm, {})
     zeros = grid.filled(1) == 0  # A log scale has no place for them.
-    return maps.paint(axes, np.ma.where(zeros, norm.vmin, grid), colours, norm, {_ZERO: zeros})
+    return maps.paint(axes, np.ma.where(zeros, norm.vmin or 1.0, grid), colours, norm, {_ZERO: zeros})
 
 
 def _scale(nonzero: np.ndarray) -> tuple[Colormap, Normalize]:
