@@ -87,7 +87,9 @@ def seeded_programs(count, seed, strategies, upgraded=SOMETIMES):
                     test(route=route, **arguments)
             except hypothesis.errors.UnsatisfiedAssumption:
                 raise
-            except Exception:
+            except Exception as error:
+                # JAX 0.10 itself cannot run a `shard_map` under its upgraded `remat`.
+                hypothesis.assume("'RematTrace' object has no attribute 'process_shard_map'" not in str(error))
                 failed_route = route
                 raise
 

@@ -224,6 +224,7 @@ def test_a_gradient_call_refuses_to_lose_a_use_or_an_assignment_of_a_hijax_weigh
     assert_close(linear.bias[...], np.zeros(2))
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="0.10 itself refuses the closure under the flags")
 def test_a_custom_vjp_and_its_rules_may_close_over_a_traced_value_but_not_a_differentiated_one():
     def loss(x, scale):
         scale = 2 * scale

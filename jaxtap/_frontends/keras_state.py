@@ -14,7 +14,7 @@ import jax
 
 from jaxtap._errors import warn
 from jaxtap._frontends.values import is_stateful
-from jaxtap._jax import compat
+from jaxtap._jax import compat, traces
 from jaxtap._jax.replacing import Replacements, Shared
 from jaxtap._paths import listed
 
@@ -79,7 +79,7 @@ def deferring() -> Iterator[Assignments]:
             variable._value = old
     lost = []
     for variable, new, _ in changed:
-        if compat.has_escaped(new):
+        if compat.has_escaped(new) or not compat.is_known_under(new, traces.current_trace()):
             lost.append(variable.path)
         else:
             assignments.append((variable.assign, new))

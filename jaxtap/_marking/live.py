@@ -96,7 +96,9 @@ class MarkingTrace(PassThroughTrace):
         # Staging it alone gives the equations that it would be in a body, which are what the names of ops go by.
         with session.interpreting(), source_info_util.user_context(operation.source_info.traceback):
             program = stage(lambda: _bind(operation.primitive, operation.params, args), [])
+        marker.inlined_at = operation.source_info.traceback if construct.is_inline else None
         results = Replay(marker, bind_custom_call).evaluate(program)
+        marker.inlined_at = None
         if is_custom:
             custom_calls.forget_run(operation.params["subfuns"][1])
         return results

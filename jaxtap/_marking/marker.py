@@ -75,6 +75,7 @@ class Marker:
         self._weights = RunningWeights(can_bypass=not task.needs.variables)
         self._lent_inputs: dict[Region, LentInputs] = {}
         self._ended: list[tuple[Scope, ScopeLeaves]] = []
+        self.inlined_at: Any = None  # The traceback that all equations have while an inlined `jit` is marked.
         self.keeps_tape = task.needs.weights or task.needs.variables
 
     @contextlib.contextmanager
@@ -131,7 +132,7 @@ class Marker:
 
     def _repeated_scope(self, operation: Operation) -> PlainScope | None:
         """The scope that begins again with this primitive, though the name stack is the same."""
-        for scope in self._scopes:
+        for scope in self._scopes if operation.source_info.traceback is not self.inlined_at else ():
             if scope.is_evaluated_again(operation):
                 scope.results.problem = skip_reasons.EVALUATED_TWICE
         innermost = self._scopes[-1]
