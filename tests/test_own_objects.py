@@ -387,3 +387,13 @@ def test_a_function_may_catch_an_error_from_a_vmap(gradient):
         (value, grad), taps = gradient(loss, capture=EVERYTHING)(X)
     assert_close((value, grad), jax.value_and_grad(loss)(X))
     assert_close(taps.adjoints["slow"], jnp.ones(3))
+
+
+def test_a_custom_function_in_a_scope_may_convert_a_constant_under_a_gradient():
+    add = lambda x: x + jnp.asarray(np.float32([1, 2, 3]))
+    shifted = jax.custom_vjp(add)
+    shifted.defvjp(lambda x: (add(x), None), lambda _, adjoint: (adjoint,))
+    step = jax.grad(lambda x: jax.named_scope("m")(shifted)(x).sum())
+    grad, taps = jaxtap.transform(step, capture=["intermediates", "inputs"])(X)
+    assert_close(grad, jnp.ones(3))
+    assert_close(jax.tree.leaves(taps.inputs["m"])[0], X)

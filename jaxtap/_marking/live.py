@@ -46,6 +46,7 @@ class MarkingTrace(PassThroughTrace):
         super().__init__()
         self.marker, self._caller = marker, caller
         self._arguments = set(map(id, arguments))
+        self._constants: list[Any] = []  # Held, so that no other object takes their identities.
         for argument in arguments:
             marker.ledger.note_primal(argument)
 
@@ -61,12 +62,19 @@ class MarkingTrace(PassThroughTrace):
         if compat.is_literal(constant):
             return stage(constant)
         operation = LiveOperation(marks.gate_p, {}, source_info_util.current())
+        constant = self._closed_over(constant)
         with self.marker.at(operation):
-            return self.marker.constant(self._closed_over(constant), stage)
+            value = self.marker.constant(constant, stage)
+        if self._caller is not None:  # The caller has seen the constant, and must not take this for another array.
+            self._arguments.add(id(value))
+            self._constants.append(value)
+        return value
 
     def finish(self, results: Sequence[Any]) -> list[Any]:
         """What to return in place of the function's flat results."""
-        return self.marker.finish(list(map(self._closed_over, results)))
+        results = list(map(self._closed_over, results))
+        self._constants.clear()
+        return self.marker.finish(results)
 
     def _closed_over(self, array: Any) -> Any:
         """JAX takes a closure's arrays into its trace without a primitive, so the caller's marker would miss them."""
@@ -75,7 +83,7 @@ class MarkingTrace(PassThroughTrace):
             return array
         if not self.marker.is_from_outside(array) or not compat.is_known_under(array, caller.trace):
             return array
-        with traces.under(caller.trace), session.interpreting():
+        with traces.under(caller.trace), session.interpreting(), caller.binding():
             return caller.read(array)
 
     def _results(self, operation: LiveOperation, args: list[Value]) -> list[Value]:

@@ -91,6 +91,15 @@ class Marker:
             finally:
                 _binding.markers.pop()
 
+    @contextlib.contextmanager
+    def binding(self) -> Iterator[None]:
+        """Goes around marks that it binds while a function within its own is running."""
+        _binding.markers.append(self)
+        try:
+            yield
+        finally:
+            _binding.markers.pop()
+
     def finish(self, results: Sequence[Any]) -> list[Any]:
         """Ends all regions, and gives what stands in for the function's results."""
         with session.interpreting(), traces.under(self.trace):
