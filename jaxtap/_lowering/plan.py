@@ -27,6 +27,7 @@ from jaxtap._sites.survey import Survey
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
 
 DEFAULT_MAX_BYTES = 8 * 2**30
+_DEFAULT = ("intermediates", "carries", "adjoints", "carry_adjoints", "ran", "trip_counts")
 _MOST_REASONS = 8  # In one message.
 
 
@@ -60,9 +61,8 @@ class Query:
         max_bytes: float | None = None,
         steps: Steps = None,
     ) -> Query:
-        default = tuple(name for name in ATTRIBUTES if not name.startswith(("input", "weight")))
         names = (
-            default if capture is None else tuple(capture) if isinstance(capture, list | tuple | set) else (capture,)
+            _DEFAULT if capture is None else tuple(capture) if isinstance(capture, list | tuple | set) else (capture,)
         )
         if unknown := [name for name in names if name not in (*ATTRIBUTES, "skipped")]:
             raise ValueError(f"`capture` has no {unknown[0]!r}. Choose from {listed(ATTRIBUTES)}.")

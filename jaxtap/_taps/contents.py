@@ -16,7 +16,8 @@ from jaxtap._taps.stacking import stacked
 VALUES = ("intermediates", "inputs", "carries", "weights")
 ADJOINTS = ("adjoints", "input_adjoints", "carry_adjoints", "weight_adjoints")
 ADJOINT_OF: dict[str, str] = dict(zip(VALUES, ADJOINTS, strict=True))
-ATTRIBUTES = (*VALUES, *ADJOINTS, "ran", "trip_counts")
+FROM_OPTIMIZER = ("gradients", "updates")
+ATTRIBUTES = (*VALUES, *ADJOINTS, "tangents", *FROM_OPTIMIZER, "ran", "trip_counts")
 
 T = TypeVar("T")
 
@@ -215,6 +216,9 @@ class Contents:
     input_adjoints: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     carry_adjoints: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     weight_adjoints: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    tangents: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    gradients: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    updates: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     ran: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     trip_counts: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     _summary: Summary = dataclasses.field(default=Summary(), metadata={"static": True})
@@ -234,7 +238,7 @@ class Contents:
                 object.__setattr__(self, attribute, own)
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
-        """Pickles of the first release have no weights."""
+        """An earlier release's pickle lacks the attributes that came later."""
         vars(self).update({name: PathMap() for name in ATTRIBUTES}, **state)
         self.__post_init__()
 

@@ -28,6 +28,9 @@ class Taps(Contents):
         input_adjoints: The same for inputs.
         carry_adjoints: The same for carries.
         weight_adjoints: The gradient that reaches the weights through that call of the module.
+        tangents: The tangent of each intermediate, under a `jvp` or `jacfwd` that the function takes.
+        gradients: What the step hands to its optimizer for each module's weights, however often it calls the module.
+        updates: What the optimizer adds to those weights.
         ran: For sites under `cond` or `while`, a mask over the leading axes. Rows that did not run hold zeros.
         trip_counts: How often each `while` loop ran.
     """
