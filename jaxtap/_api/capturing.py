@@ -13,10 +13,11 @@ from jaxtap._api.pipeline import survey_call
 from jaxtap._api.running import Job, Marked, run
 from jaxtap._api.wrapping import wraps
 from jaxtap._lowering.base import Lowering
-from jaxtap._lowering.capture.kept_rows import Steps
 from jaxtap._lowering.capture.outputs import Capturer
+from jaxtap._lowering.loop_steps import MaxSteps, Steps
 from jaxtap._lowering.options import Options
-from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Query, make_plan
+from jaxtap._lowering.plan import make_plan
+from jaxtap._lowering.query import DEFAULT_MAX_BYTES, Query
 from jaxtap._lowering.values import Reduce
 from jaxtap._sites.selection import Selection, Where, describe
 from jaxtap._taps.printing.site_table import SiteList
@@ -34,7 +35,7 @@ def transform(
     where: Where = None,
     capture: str | Sequence[str] | None = None,
     reduce: Reduce = None,
-    max_steps: int | None = None,
+    max_steps: MaxSteps = None,
     max_bytes: float | None = DEFAULT_MAX_BYTES,
     steps: Steps = None,
 ) -> Callable[P, tuple[R, Taps]]: ...
@@ -44,7 +45,7 @@ def transform(
     where: Where = None,
     capture: str | Sequence[str] | None = None,
     reduce: Reduce = None,
-    max_steps: int | None = None,
+    max_steps: MaxSteps = None,
     max_bytes: float | None = DEFAULT_MAX_BYTES,
     steps: Steps = None,
 ) -> Callable[[Callable[P, R]], Callable[P, tuple[R, Taps]]]: ...
@@ -54,7 +55,7 @@ def transform(
     where: Where = None,
     capture: str | Sequence[str] | None = None,
     reduce: Reduce = None,
-    max_steps: int | None = None,
+    max_steps: MaxSteps = None,
     max_bytes: float | None = DEFAULT_MAX_BYTES,
     steps: Steps = None,
 ) -> Any:
@@ -70,9 +71,11 @@ def transform(
         reduce: A function of one array, or a dict of such. It runs at the site, for each loop step and `vmap`
             example, so the whole value is never stored. It may ask for `site`, `attribute`, `step` and `args` by
             having parameters of those names.
-        max_steps: How many rows to keep of each `while` loop. Without it, their sites are skipped.
+        max_steps: How many rows to keep of each `while` loop. Without it, their sites are skipped. A dict
+            from patterns of loops to numbers gives each its own.
         max_bytes: The largest capture to allow, per device, or `None` for any.
-        steps: Indices or a slice. Only those rows of each site's innermost loop are kept, in that order.
+        steps: Indices or a slice. Only those rows of each site's innermost loop are kept, in that order. A dict
+            from patterns of loops to such cuts those loops instead, and no others.
 
     Returns:
         A function that takes what `fn` takes, and returns its result and a `Taps`.

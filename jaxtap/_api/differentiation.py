@@ -29,7 +29,8 @@ from jaxtap._api.running import Marked
 from jaxtap._jax import compat, traces
 from jaxtap._jaxpr.constructs import Construct, Kind
 from jaxtap._jaxpr.interpreter import Frame, Interpreter, Position, Value, enclosing, replaced
-from jaxtap._lowering.plan import Probing, Query
+from jaxtap._lowering.plan import Probing
+from jaxtap._lowering.query import Query
 from jaxtap._marking import session
 from jaxtap._marking.blockers import Blockers
 from jaxtap._marking.labels import Call

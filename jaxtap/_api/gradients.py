@@ -18,8 +18,8 @@ from jaxtap._api.invocation import Invocation
 from jaxtap._api.running import Marked, run
 from jaxtap._api.wrapping import wraps
 from jaxtap._frontends.values import is_stateful
-from jaxtap._lowering.capture.kept_rows import Steps
-from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Query
+from jaxtap._lowering.loop_steps import MaxSteps, Steps
+from jaxtap._lowering.query import DEFAULT_MAX_BYTES, Query
 from jaxtap._lowering.values import Reduce
 from jaxtap._marking.session import Needs
 from jaxtap._sites.selection import Where
@@ -179,7 +179,7 @@ def value_and_grad_with_taps(
     where: Where = None,
     capture: str | Sequence[str] | None = None,
     reduce: Reduce = None,
-    max_steps: int | None = None,
+    max_steps: MaxSteps = None,
     max_bytes: float | None = DEFAULT_MAX_BYTES,
     steps: Steps = None,
 ) -> Callable[..., tuple[Any, Taps]]:
@@ -220,7 +220,7 @@ def grad_with_taps(
     where: Where = None,
     capture: str | Sequence[str] | None = None,
     reduce: Reduce = None,
-    max_steps: int | None = None,
+    max_steps: MaxSteps = None,
     max_bytes: float | None = DEFAULT_MAX_BYTES,
     steps: Steps = None,
 ) -> Callable[..., tuple[Any, Taps]]:

@@ -10,8 +10,10 @@ from jaxtap._api.wrapping import wraps
 from jaxtap._jax import compat
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.extras import asked_by, check_names
+from jaxtap._lowering.loop_steps import positive_count
 from jaxtap._lowering.options import Options
-from jaxtap._lowering.plan import Query, make_plan, positive_count
+from jaxtap._lowering.plan import make_plan
+from jaxtap._lowering.query import Query
 from jaxtap._lowering.stream.callbacks import Delivery, Streamer
 from jaxtap._lowering.stream.events import Event, Listener
 from jaxtap._lowering.values import Reduce, fixed_part, reducers_in

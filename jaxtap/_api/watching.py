@@ -18,8 +18,9 @@ from jaxtap._api.wrapping import wraps
 from jaxtap._errors import SafeCallback
 from jaxtap._jax import compat
 from jaxtap._lowering.base import Lowering
+from jaxtap._lowering.loop_steps import MaxSteps, positive_count
 from jaxtap._lowering.options import Options
-from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Query, positive_count
+from jaxtap._lowering.query import DEFAULT_MAX_BYTES, Query
 from jaxtap._lowering.stream.events import Event, Listener
 from jaxtap._lowering.stream.packed_trees import PackedTree, send_whole
 from jaxtap._lowering.values import Reduce
@@ -108,7 +109,7 @@ def watch(
     where: Where = None,
     capture: str | Sequence[str] | None = None,
     reduce: Reduce = stats,
-    max_steps: int | None = None,
+    max_steps: MaxSteps = None,
 ) -> Callable[P, R]:
     """Logs what happens inside a training step, at every n-th call. The other calls run `fn` itself.
 

@@ -6,7 +6,7 @@ reduce=lambda value, site, args: ...      # Gets the `Site`, and the arguments o
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxtap._paths import listed
@@ -28,20 +28,22 @@ def _required(fn: Any, values: int, *, follow_wrapped: bool) -> list[str]:
     return [each.name for each in rest if each.default is each.empty and each.kind not in _VARIADIC]
 
 
-def asked_by(fns: Iterable[Any], values: int = 1) -> tuple[str, ...]:
-    """The extras that any of some options asks for."""
+def asked_by(fns: Iterable[Any], values: int = 1, names: Sequence[str] = NAMES) -> tuple[str, ...]:
+    """Those of `names` that any of some options asks for."""
     required = {name for fn in fns if callable(fn) for name in _required(fn, values, follow_wrapped=True)}
-    return tuple(name for name in NAMES if name in required)
+    return tuple(name for name in names if name in required)
 
 
-def check_names(fn: Any, what: str, values: int = 1) -> None:
+def check_names(fn: Any, what: str, values: int = 1, names: Sequence[str] = NAMES) -> None:
     """Refuses an option with a parameter that nothing would fill. A decorator may fill those of what it wraps."""
-    if unknown := [name for name in _required(fn, values, follow_wrapped=False) if name not in NAMES]:
+    if unknown := [name for name in _required(fn, values, follow_wrapped=False) if name not in names]:
         raise ValueError(
             f"{what} has the parameter {unknown[0]!r}, which jaxtap cannot supply. After its value it may ask for "
-            f"{listed(NAMES)}. Rename the parameter, or give it a default."
+            f"{listed(names)}. Rename the parameter, or give it a default."
         )
 
 
 def call_with(extras: Extras, fn: Callable[..., Any], *values: Any) -> Any:
-    return fn(*values, **{name: extras[name] for name in asked_by([fn], len(values))} if extras else {})
+    """Calls an option with those of the extras that it asks for."""
+    asked = asked_by([fn], len(values), tuple(extras)) if extras else ()
+    return fn(*values, **{name: extras[name] for name in asked})

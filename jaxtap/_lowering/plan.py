@@ -5,115 +5,26 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import numbers
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from jaxtap._errors import warn
-from jaxtap._jaxpr.constructs import Axis, Kind
+from jaxtap._jaxpr.constructs import Kind
 from jaxtap._jaxpr.interpreter import Position, enclosing
-from jaxtap._lowering.capture.kept_rows import Steps, StepSelection
-from jaxtap._lowering.extras import asked_by, check_names
-from jaxtap._lowering.values import LeafLayout, Reduce, fixed_part, reducers_in
+from jaxtap._lowering.loop_steps import LoopSteps
+from jaxtap._lowering.query import Query
+from jaxtap._lowering.values import LeafLayout
 from jaxtap._marking import skip_reasons
 from jaxtap._marking.labels import Call
 from jaxtap._marking.marks import IsBatched
-from jaxtap._marking.session import Needs
 from jaxtap._paths import listed
 from jaxtap._sites.nesting import is_differentiated_twice
 from jaxtap._sites.nodes import Node, RecordRef
-from jaxtap._sites.selection import Matcher, Selection, Where
+from jaxtap._sites.selection import Matcher, Selection
 from jaxtap._sites.survey import Survey
-from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
+from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS
 
-DEFAULT_MAX_BYTES = 8 * 2**30
-_DEFAULT = ("intermediates", "carries", "adjoints", "carry_adjoints", "ran", "trip_counts")
 _MOST_REASONS = 8  # In one message.
-
-
-def positive_count(name: str, value: object) -> int:
-    """Steps and rows are counted in 32 bits."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 1 <= int(value) < 2**31 - 1:
-        raise ValueError(f"`{name}` must be a positive integer below 2**31 - 1, and is {value!r}.")
-    return int(value)
-
-
-@dataclasses.dataclass(frozen=True)
-class Query:
-    """The options of a capture."""
-
-    selection: Selection
-    attributes: tuple[str, ...]
-    by_name: bool  # Whether `capture` named them.
-    reduce: Reduce
-    max_steps: int | None
-    max_bytes: float | None
-    steps: StepSelection | None = None
-    streams: bool = False
-
-    @classmethod
-    def checked(
-        cls,
-        where: Where,
-        capture: str | Sequence[str] | None,
-        reduce: Reduce,
-        max_steps: int | None = None,
-        max_bytes: float | None = None,
-        steps: Steps = None,
-    ) -> Query:
-        names = (
-            _DEFAULT if capture is None else tuple(capture) if isinstance(capture, list | tuple | set) else (capture,)
-        )
-        if unknown := [name for name in names if name not in (*ATTRIBUTES, "skipped")]:
-            raise ValueError(f"`capture` has no {unknown[0]!r}. Choose from {listed(ATTRIBUTES)}.")
-        if not names:
-            raise ValueError(f"`capture` is empty, so nothing would be captured. Choose from {listed(ATTRIBUTES)}.")
-        reducers = reducers_in(reduce)
-        if reduce is not None and not (reducers and all(map(callable, reducers))):
-            raise TypeError(f"`reduce` must be a function such as jaxtap.rms, or a dict of such, and is {reduce!r}.")
-        for reducer in reducers:
-            check_names(reducer, "`reduce`")
-        max_steps = None if max_steps is None else positive_count("max_steps", max_steps)
-        if max_bytes is not None and not (isinstance(max_bytes, numbers.Real) and max_bytes >= 0):
-            raise ValueError(f"`max_bytes` must be a number of bytes or None, and is {max_bytes!r}.")
-        attributes = tuple(name for name in ATTRIBUTES if name in names)
-        choice = None if steps is None else StepSelection.checked(steps)
-        return cls(Selection(where), attributes, capture is not None, reduce, max_steps, max_bytes, choice)
-
-    @functools.cached_property
-    def asked(self) -> tuple[str, ...]:
-        """What the reducers ask for beside their value."""
-        return asked_by(reducers_in(self.reduce))
-
-    @property
-    def needs(self) -> Needs:
-        return (
-            Needs(inputs=self.wants("inputs"), weights=self.wants("weights"), streams=self.streams)
-            | self.selection.needs
-        )
-
-    def key(self, survey: Survey) -> Hashable:
-        """What a plan depends on, with the sites that `where` selects now."""
-        sites, by_entry = self.selection.select(survey)
-        entries = tuple(map(tuple, by_entry.values()))
-        return (
-            tuple(sites),
-            entries,
-            self.attributes,
-            self.by_name,
-            fixed_part(self.reduce),
-            self.max_steps,
-            self.max_bytes,
-            self.steps,
-            self.asked,
-        )
-
-    def wants_adjoint(self, slot: str) -> bool:
-        return ADJOINT_OF.get(slot) in self.attributes
-
-    def wants(self, slot: str) -> bool:
-        """Whether the value in a slot, or its adjoint, is asked for."""
-        return slot in self.attributes or ADJOINT_OF[slot] in self.attributes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,6 +59,7 @@ class Plan:
     survey: Survey
     query: Query
     sites: list[Node]
+    loop_steps: LoopSteps
     items: list[Item] = dataclasses.field(default_factory=list)
     masks: list[Item] = dataclasses.field(default_factory=list)  # For `ran` and `trip_counts`.
     skipped: dict[Node, dict[str, str]] = dataclasses.field(default_factory=lambda: defaultdict(dict))
@@ -171,24 +83,11 @@ class Plan:
         return [path for path, score in scores.items() if score == best]
 
     def problem_with(self, record: RecordRef) -> str | None:
-        loops, choice = record.eqn_context.loops, self.query.steps
-        if record.problem or choice is None or not loops:
-            return record.problem or self.problem_with_loops(loops)
-        is_open = loops[-1].kind is Kind.WHILE and choice.in_while(self.query.max_steps) is None
-        return skip_reasons.OPEN_STEPS if is_open else self.problem_with_loops(loops[:-1])
+        return record.problem or (None if self.query.streams else self.loop_steps.problem_with(record))
 
-    def problem_with_loops(self, loops: Sequence[Axis]) -> str | None:
-        """Why not all of their steps can be kept."""
-        is_bounded = self.query.max_steps is not None or self.query.streams
-        return None if is_bounded or all(axis.kind is Kind.SCAN for axis in loops) else skip_reasons.UNBOUNDED
-
-    def chosen_steps(self, item: Item) -> Sequence[int] | None:
-        """The steps of an item's innermost loop that `steps` keeps, if not all."""
-        loops, choice = item.layouts[0].record.eqn_context.loops, self.query.steps
-        if choice is None or not loops or item.attribute == "trip_counts":
-            return None
-        length = loops[-1].size
-        return choice.in_while(self.query.max_steps) if length is None else choice.in_scan(length, repr(item.node.path))
+    def chosen_steps(self, item: Item) -> list[Sequence[int] | None]:
+        """For each loop around an item, the steps that `steps` keeps, if not all."""
+        return self.loop_steps.chosen(item.layouts[0].record, item.node.path)
 
 
 def _likeness(node: Node) -> Hashable:
@@ -205,7 +104,7 @@ def _resemblance(node: Node, other: Node) -> int:
 def make_plan(survey: Survey, query: Query, probing: Probing | None = None) -> Plan:
     """Plans a capture, and raises or warns about what it will lack. `probing` is given by the gradient calls."""
     sites, by_entry = query.selection.select(survey)
-    plan = Plan(survey, query, sites)
+    plan = Plan(survey, query, sites, LoopSteps(query.steps, survey))
     has_adjoints = probing is not None or survey.differentiates or query.streams
     if query.by_name and not has_adjoints and (named := [a for a in query.attributes if a in ADJOINTS]):
         raise ValueError(
@@ -259,13 +158,12 @@ def _plan_trip_count(plan: Plan, node: Node) -> None:
         plan.skipped[node]["trip_counts"] = problem
         return
     record = node.values["carries"]
-    outer = dataclasses.replace(
-        record.eqn_context, axes=record.eqn_context.axes[:-1]
-    )  # It has no axis for its own loop.
-    if problem := plan.problem_with_loops(outer.loops):
+    eqn_context = dataclasses.replace(record.eqn_context, axes=record.eqn_context.axes[:-1])
+    outer = dataclasses.replace(record, eqn_context=eqn_context, loops=record.loops[:-1])  # Not its own loop.
+    if problem := plan.problem_with(outer):
         plan.skipped[node]["trip_counts"] = problem
     else:
-        plan.masks.append(Item(node, "trip_counts", (LeafLayout(dataclasses.replace(record, eqn_context=outer), ()),)))
+        plan.masks.append(Item(node, "trip_counts", (LeafLayout(outer, ()),)))
 
 
 def _slots(node: Node) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Collection
+from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
@@ -13,6 +14,15 @@ from jaxtap._marking import marks, skip_reasons
 from jaxtap._marking.eqn_contexts import EqnContext
 from jaxtap._marking.labels import Call
 from jaxtap._trees import is_inexact
+
+
+class LoopRef(NamedTuple):
+    """One loop around a record."""
+
+    position: Position
+    length: int | None  # A `while` loop has none.
+    site: Node | None  # Around an adjoint, that of the loop around its value. A loop within JAX has none.
+    is_innermost: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,6 +34,7 @@ class RecordRef:
     eqn_context: EqnContext
     gate: Position | None
     problem: str | None
+    loops: tuple[LoopRef, ...] = ()  # Outermost first.
     # Of a module's weights: the leaves that have turned out to be none, and those whose adjoints a caller's hold.
     omitted: frozenset[int] = frozenset()
     counted_above: frozenset[int] = frozenset()

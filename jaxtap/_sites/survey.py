@@ -12,6 +12,7 @@ it finds the nodes `cell#0` and `cell#1`. The second has its value at position 5
 
 from __future__ import annotations
 
+import dataclasses
 import heapq
 import itertools
 from collections import defaultdict
@@ -28,7 +29,7 @@ from jaxtap._marking.labels import Call, Label, relative, with_method
 from jaxtap._marking.session import Session
 from jaxtap._marking.work import site_of
 from jaxtap._sites.nesting import Nesting
-from jaxtap._sites.nodes import Node, RecordRef
+from jaxtap._sites.nodes import LoopRef, Node, RecordRef
 from jaxtap._sites.unseen_methods import UnseenMethods
 from jaxtap._sites.weight_flow import settle_weights
 
@@ -61,6 +62,7 @@ class Survey:
         self._plain: dict[tuple[Node | None, int], Node] = {}
         self._backward: dict[Node | None, Node] = {}
         self._gates: dict[tuple[Call, str, str], Position] = {}
+        self._loops: dict[Position, tuple[Call | None, int | None]] = {}  # The call and the length of each.
         self._unmarked_loops: set[tuple[str, frozenset[int]]] = set()
         self._unseen = UnseenMethods(session.methods)
         self._unseen_methods: set[int] = set()
@@ -77,6 +79,7 @@ class Survey:
         self._assign_paths()
         self._find_spare_inits()
         self.sites = sorted((node for node in self._nodes if node.is_site), key=lambda n: n.order)
+        self.loops = [node for node in self._nodes if node.call.kind == "loop"]  # Those that carry nothing too.
 
     def of(self, jaxpr: Jaxpr) -> Survey:
         """The survey of a jaxpr that a pass has made of this one."""
@@ -110,6 +113,8 @@ class Survey:
             enclosing_eqns.append(eqn)
             if eqn_context is not previous:
                 self._nesting.note(eqn_context)
+            if construct.kind in LOOPS:
+                self._visit_loop(position, construct, eqn_context)
             if marks.is_mark(eqn):
                 self.holding_marks.update(enclosing(position))
                 self._visit_mark(eqn, position, eqn_context)
@@ -141,6 +146,26 @@ class Survey:
                 is_the_function = method.code is self._session.methods.wrapped_function
                 node.problem = skip_reasons.IS_THE_FUNCTION if is_the_function else skip_reasons.BOUND_BEFORE
                 node.order = next(self._clock)
+
+    def _visit_loop(self, position: Position, construct: Construct, eqn_context: EqnContext) -> None:
+        """A loop's label lies right around it, in the backward pass too. One within JAX has no label of its own."""
+        assert construct.axis is not None
+        outer = [self._loops[each][0] for each in enclosing(position) if each in self._loops]
+        calls = [scope.call for scope in eqn_context.scopes if scope.call and scope.call.kind == "loop"]
+        call = calls[-1] if calls and calls[-1] not in outer else None
+        self._loops[position] = call, construct.axis.size
+
+    def _with_loops(self, record: RecordRef, value: RecordRef | None = None) -> RecordRef:
+        """A loop whose jaxpr is evaluated twice is two sites. The loops around `value` tell which."""
+        positions = [each for each in enclosing(record.position) if each in self._loops]
+        known = {loop.site.call: loop.site for loop in value.loops if loop.site} if value else {}
+        loops = []
+        for position in positions:
+            call, length = self._loops[position]
+            sites = self._instances.get(call) if call else None
+            site = known.get(sites[-1].call, sites[-1]) if sites else None
+            loops.append(LoopRef(position, length, site, is_innermost=position == positions[-1]))
+        return dataclasses.replace(record, loops=tuple(loops)) if loops else record
 
     def _visit_unmarked(
         self, eqn: JaxprEqn, construct: Construct, eqn_context: EqnContext, is_new_context: bool
@@ -184,7 +209,7 @@ class Survey:
             if not self._instances[call]:  # Another interpreter, such as `sparsify`, has dropped its scope.
                 self._node_of_call(call, parent, eqn_context, call)
             node = self._instances[call][-1]
-            node.values[mark.slot], node.eqn = record, eqn
+            node.values[mark.slot], node.eqn = self._with_loops(record), eqn
             self._touch(node, eqn_context)
 
     def _problem(self, mark: marks.MarkParams, eqn_context: EqnContext) -> str | None:
@@ -207,7 +232,7 @@ class Survey:
             overlap = [len(node.values[slot].eqn_context.entries & adjoint.eqn_context.entries) for node in nodes]
             nodes = [node for node, shared in zip(nodes, overlap, strict=True) if shared == max(overlap)]
         for node in nodes:
-            node.adjoints[slot].append(adjoint)
+            node.adjoints[slot].append(self._with_loops(adjoint, node.values[slot]))
             node.ambiguous |= len(nodes) > 1
 
     def _resolve(self, eqn_context: EqnContext, eqn: JaxprEqn, recorded: Call | None) -> Node | None:

@@ -1,10 +1,8 @@
-"""Which steps of a loop a capture keeps, and the buffers that hold those and no others."""
+"""The buffers that hold the steps of a loop that a capture keeps, and no others."""
 
 from __future__ import annotations
 
-import dataclasses
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,58 +13,6 @@ from jaxtap._jax import compat
 from jaxtap._jax.meshes import on_mesh_of
 from jaxtap._jaxpr.interpreter import ExtraOutputs, LoopAccumulator
 from jaxtap._marking.labels import hidden
-
-Steps = Iterable[int] | slice | None
-
-
-@dataclasses.dataclass(frozen=True)
-class StepSelection:
-    """The option `steps`: some indices, or the three parts of a slice."""
-
-    parts: tuple[Any, ...]
-    is_slice: bool
-
-    @classmethod
-    def checked(cls, steps: Any) -> StepSelection:
-        is_slice = isinstance(steps, slice)
-        try:
-            given = (steps.start, steps.stop, steps.step) if is_slice else tuple(steps)
-            parts = tuple(None if is_slice and part is None else _index(part) for part in given)
-        except TypeError:
-            raise TypeError(
-                f"`steps` must be a sequence of Python integers, such as [3], or a slice, and is {steps!r}."
-            ) from None
-        if not parts or (is_slice and parts[2] == 0):
-            raise ValueError(f"`steps` is {steps!r}, which would keep no row. Leave it out to keep them all.")
-        return cls(parts, is_slice)
-
-    def in_scan(self, length: int, site: str) -> Sequence[int]:
-        if self.is_slice:
-            return range(length)[slice(*self.parts)]
-        if outside := [index for index in self.parts if not -length <= index < length]:
-            raise ValueError(
-                f"`steps` has the index {outside[0]}, but the scan around {site} has {length} steps. "
-                "Change `steps`, or leave this site out with `where`."
-            )
-        return tuple(index % length for index in self.parts)
-
-    def in_while(self, max_steps: int | None) -> Sequence[int] | None:
-        """`None` if it would take the loop's length to know."""
-        bounds = self.parts[:2] if self.is_slice else self.parts
-        if any(bound is not None and bound < 0 for bound in bounds):
-            return None
-        if not self.is_slice:
-            return self.parts
-        start, stop, stride = self.parts
-        end = stop if (stride or 1) > 0 else None if start is None else start + 1
-        length = max_steps if end is None else end
-        return None if length is None else range(length)[slice(*self.parts)]
-
-
-def _index(value: Any) -> int:
-    if isinstance(value, bool) or not abs(index := operator.index(value)) < 2**31 - 1:
-        raise TypeError
-    return index
 
 
 class ChosenRows(LoopAccumulator):

@@ -64,8 +64,7 @@ class Capturer(Lowering):
         self.keys = itertools.count()
         self.temporary: collections.Counter[str] = collections.Counter()  # Bytes that are stored but not returned.
         self.counters: dict[Position, int] = {}  # The key that counts the steps of each `while` loop.
-        self.chosen: dict[int, Sequence[int] | None] = {}  # By key: the steps to keep of its innermost loop.
-        self.innermost: dict[int, Position] = {}
+        self.kept: dict[tuple[int, Position], Sequence[int]] = {}  # By key and loop: its steps, unless a scan's all.
         self.loops: dict[Position, bool] = {}  # Whether each runs in reverse.
         self.outputs = [
             self._plan_value(item) if len(item.layouts) == 1 else self._plan_sum(item) for item in plan.items
@@ -81,7 +80,11 @@ class Capturer(Lowering):
                 frame.extra_outputs[key] = read(operands, frame.ambient)
 
         self.before[record.position].append(action)
-        self.chosen[key] = self.plan.chosen_steps(item)
+        for loop, steps in zip(record.loops, self.plan.loop_steps.chosen(record, item.node.path), strict=True):
+            if steps is not None:
+                self.kept[key, loop.position] = steps
+            elif loop.length is None:
+                self.kept[key, loop.position] = range(self.plan.loop_steps.max_steps(loop) or 0)
         return key
 
     def _plan_value(self, item: Item) -> _Output:
@@ -172,13 +175,10 @@ class Capturer(Lowering):
         counters: ExtraOutputs = {}
         groups: dict[tuple[Sequence[int], Any], ExtraOutputs] = collections.defaultdict(dict)  # By steps and mesh.
         for key, aval in avals.items():
-            is_innermost = self.innermost.setdefault(key, frame.position) == frame.position  # Those come here first.
             if key == self.counters.get(frame.position):
                 counters[key] = aval
-            elif is_innermost and (steps := self.chosen[key]) is not None:
+            elif (steps := self.kept.get((key, frame.position))) is not None:
                 groups[steps, other_mesh(aval)][key] = aval
-            elif loop.kind is Kind.WHILE:
-                groups[range(self.query.max_steps or 0), other_mesh(aval)][key] = aval
         last = (loop.axis.size or 0) - 1 if loop.is_reversed else None
         return ByKey([Totals(counters), *(ChosenRows(group, steps, last) for (steps, _), group in groups.items())])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 
 from jaxtap._jaxpr.interpreter import Position, enclosing
@@ -29,9 +28,8 @@ class Clock:
             around = around[:-1]
         if len(around) != len(layout.record.eqn_context.loops):
             return None
-        loops = [Loop(self.moments[loop], self.loops[loop]) for loop in around]
-        if (chosen := self.plan.chosen_steps(item)) is not None:
-            loops[-1] = dataclasses.replace(loops[-1], steps=tuple(chosen))
+        chosen = [None if steps is None else tuple(steps) for steps in self.plan.chosen_steps(item)]
+        loops = [Loop(self.moments[at], self.loops[at], steps) for at, steps in zip(around, chosen, strict=True)]
         return Timing(None if layout.is_zero else self.moments[position], tuple(loops))
 
 

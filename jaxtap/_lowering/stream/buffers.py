@@ -20,7 +20,7 @@ from jaxtap._jax import compat
 from jaxtap._jax.batching import lane_max
 from jaxtap._jax.meshes import moved_here, on_mesh_of
 from jaxtap._jaxpr.interpreter import ExtraOutputs, LoopAccumulator
-from jaxtap._lowering.plan import DEFAULT_MAX_BYTES
+from jaxtap._lowering.query import DEFAULT_MAX_BYTES
 from jaxtap._lowering.stream.events import Block, Channel, send_if
 from jaxtap._lowering.stream.shards import Shards, in_each_shard
 from jaxtap._marking.labels import hidden
