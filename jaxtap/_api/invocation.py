@@ -72,7 +72,7 @@ def _bound_method(fn: Any) -> tuple[Any, Any, str] | None:
         function, owner = front_end.bound_method(fn) or (function, owner)
     # `nnx.jit` and `eqx.filter_jit` bind a method by applying it partially.
     applied, args = getattr(fn, "func", None), getattr(fn, "args", ())
-    if _jit_behind(applied)[0] is not None and len(args) == 1 and not getattr(fn, "keywords", None):
+    if jit_behind(applied)[0] is not None and len(args) == 1 and not getattr(fn, "keywords", None):
         function, [owner] = applied, args
     if not any(each.owns_methods(owner) for each in _frontends.loaded()):
         return None
@@ -88,7 +88,7 @@ def _plain_jit(fn: Any) -> Any:
     return next((jitted for jitted in inner if jitted is not None), fn)
 
 
-def _jit_behind(fn: Any) -> tuple[Any, bool]:
+def jit_behind(fn: Any) -> tuple[Any, bool]:
     """The function from `jax.jit` that `fn` is or calls, else `None`, and whether it traces Python numbers."""
     for front_end in _frontends.loaded():
         if (filtered := front_end.filtered_jit(fn)) is not None:
@@ -145,7 +145,7 @@ class Invocation:
         self.keywords = tuple(kwargs)
         self.parts = [fn, *args, *kwargs.values()]
         self._bound_keywords = {i for i, name in enumerate(kwargs, 1 + len(args)) if name not in given_keywords}
-        self.jitted, traces_numbers = _jit_behind(fn)
+        self.jitted, traces_numbers = jit_behind(fn)
 
         are_static = _are_static(self.jitted if traces_numbers else None, len(args), kwargs)
         pieces = [

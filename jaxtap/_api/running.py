@@ -23,7 +23,7 @@ from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
 from jaxtap._errors import noting_warnings, warn
-from jaxtap._jax import compat
+from jaxtap._jax import compat, jits
 from jaxtap._jaxpr.dispatch import Executable, as_arrays
 from jaxtap._jaxpr.interpreter import Staged, Value, stage
 from jaxtap._lowering.base import Lowering
@@ -56,6 +56,7 @@ class Job:
     options: Sequence[Any] = ()  # The user's functions and arrays that become part of the program.
     asked: tuple[str, ...] = ()  # What any of them asks for beside its value.
     leaves_dead_code = False  # Outside `jit`, nothing else would remove that.
+    compiler_options: tuple[tuple[str, Any], ...] = ()  # For the program's outermost `jit`. `key` must hold them.
 
     def mark(self, invocation: Invocation) -> Marked:
         return Marked(*survey_call(invocation, self.needs))
@@ -119,6 +120,12 @@ def prepare(job: Job, invocation: Invocation) -> None:
         _executable(job, _marked(job, invocation), invocation)
 
 
+def marked_program(job: Job, invocation: Invocation) -> Marked:
+    """The program that a call would lower."""
+    with session.interpreting():
+        return _marked(job, invocation)
+
+
 def _marked(job: Job, invocation: Invocation) -> Marked:
     # Within another wrapper each call needs marks of its own.
     key = None if session.sessions() else invocation.key()
@@ -165,6 +172,8 @@ def _build(job: Job, marked: Marked, invocation: Invocation, key: Hashable, reco
         program = stage(functools.partial(_lower, job, marked, invocation, recorder), invocation.avals)
     if job.leaves_dead_code:
         program = dataclasses.replace(program, jaxpr=compat.dead_code_removed(program.jaxpr))
+    if job.compiler_options:
+        program = dataclasses.replace(program, jaxpr=jits.compiled_with(program.jaxpr, job.compiler_options))
     indices = {id(const): index for index, const in enumerate(program.consts)}
     option_calls = [
         (option_call, traced.fingerprint, [indices.get(id(stand_in)) for stand_in in stand_ins])

@@ -1,7 +1,7 @@
 """All that jaxtap replaces in JAX: what, why, and for how long. Importing jaxtap replaces nothing.
 
-`replaced` takes only these, so nothing else in JAX can be replaced. Each replacement calls the original, and does no
-more than that on a thread where jaxtap is not at work, or for an equation without jaxtap's effect.
+`replaced` takes only these, so nothing else in JAX can be replaced. Each replacement calls the original. But for those
+of `watching`, it does no more on a thread where jaxtap is not at work, or for an equation without jaxtap's effect.
 """
 
 # pyright: reportPrivateImportUsage=false
@@ -13,7 +13,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
-from jax._src import ad_checkpoint, pjit
+from jax._src import ad_checkpoint, pjit, pmap
 from jax._src.interpreters import ad, batching, partial_eval
 from jax._src.lax.control_flow import solves
 from jax.extend.core import primitives
@@ -66,6 +66,13 @@ NEW_EQUATION = Patch(partial_eval, "new_eqn_recipe")
 WHILE_TRANSPOSE = Patch(ad.primitive_transposes, primitives.while_p)
 # `remat` saves the results of a custom call with an effect, which it cannot do within a `while` loop.
 WHILE_REMAT = Patch(partial_eval.partial_eval_jaxpr_custom_rules, primitives.while_p)
+
+# While a block of `watching` is open, on all threads. `_jax/jits.py` has the replacements.
+
+# Every `jit` makes its function here, also that of a library which has kept `jax.jit` under a name of its own.
+MAKE_JIT = Patch(pjit, "make_jit")
+# Each call of a pmapped function gets its `jit` from this cache, which may have been filled before the block.
+PMAP_CACHE = Patch(pmap, "_cached_shard_map")
 
 
 @contextlib.contextmanager
