@@ -20,6 +20,7 @@ from jaxtap._marking.weights import Opening
 from jaxtap._trees import hides_tracers, is_array, is_inexact
 
 _PATH_HINT = "jaxtap: this was raised in the module"
+Assignments = list[tuple[Callable[[Any], object], Any]]  # What sets a variable, and the value to call that with.
 
 
 class FrontEnd:
@@ -65,6 +66,10 @@ class FrontEnd:
 
     def adopt(self, arguments: Any) -> None:
         """Gives the modules among the traced function's arguments, and all their submodules, their paths."""
+
+    def deferring(self, assignments: Assignments) -> contextlib.AbstractContextManager[None]:
+        """On exit, variables that were changed in place are as they were, and `assignments` has the changes."""
+        return contextlib.nullcontext()
 
     def filtered_jit(self, fn: Any) -> Any:
         """The `jax.jit` function behind the library's own `jit`, if `fn` is from that and traces arrays alone."""
@@ -198,6 +203,7 @@ def observe(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     scopes: Sequence[str] = (),
+    is_beside: bool = False,
 ) -> Any:
     """Calls `run(*args, **kwargs)`, and marks it as a call of a module's method.
 
@@ -210,6 +216,7 @@ def observe(
         args: Its positional arguments, without the module.
         kwargs: Its keyword arguments.
         scopes: The named scopes that the library has opened for this call.
+        is_beside: Whether to leave its name out of the paths of the sites within it.
     """
     function = getattr(method, "func", getattr(method, "__func__", method))
     sessions = [each for each in begin_marking() if not _continues(each, front_end, module, name, function)]
@@ -218,6 +225,7 @@ def observe(
             return run(*args, **kwargs)
 
     call = module_call(front_end, module, name, sessions)
+    call.is_beside = is_beside
     needs, opening = sessions[-1].needs, None
     with replacing_scopes(scopes, Label(call.name, call)), _running(call, module, function, sessions):
         if needs.weights or needs.variables:

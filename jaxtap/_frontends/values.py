@@ -23,6 +23,8 @@ from jaxtap._marking.live import MarkingTrace
 from jaxtap._trees import cut, flatten, hides_tracers, is_array, is_inexact, is_number
 
 _PLAIN_TYPES = frozenset({dict, list, tuple, compat.DeviceArray})  # `isinstance` is slow for a variable.
+# For a library that knows arrays by identity. Each is called with a new alias and its array.
+alias_listeners: list[Callable[[Any, Any], None]] = []
 
 
 class NumpyArguments(dict[int, np.ndarray]):
@@ -91,6 +93,13 @@ def can_alias(call: Call, value: Any) -> bool:
     return session.sessions()[-1].needs.edits or is_inexact(jax.typeof(value))
 
 
+def new_alias(call: Call, array: Any) -> Any:
+    alias = marks.lone_gate(call, array, "alias")
+    for listener in alias_listeners if isinstance(array, jax.Array) else ():
+        listener(alias, array)
+    return alias
+
+
 def with_aliases(value: Any, alias_of: Callable[[Any], Any]) -> Any:
     """A value with `alias_of` each leaf that is bare or in tuples. It is the same object if no leaf has changed."""
     if not session.wants_gates() or _is_under_foreign_interpreter():
@@ -124,7 +133,7 @@ def mark_result(call: Call, value: Any) -> Any:
         if not can_alias(call, leaf) or (is_last and _is_made_by(call, leaf)):
             return leaf
         occurrences[id(leaf)] -= 1
-        return marks.lone_gate(call, leaf, "alias")
+        return new_alias(call, leaf)
 
     value = with_aliases(value, alias_of)
     request(call, "intermediates", value)
@@ -145,7 +154,7 @@ def marking_inputs(call: Call, given: Mapping[Any, Any]) -> Iterator[dict[Any, A
     """Marks the arguments that hold arrays, which come in signature order. Yields those to pass in their place."""
 
     def alias_of(leaf: Any) -> Any:
-        return marks.lone_gate(call, leaf, "alias") if can_alias(call, leaf) else leaf
+        return new_alias(call, leaf) if can_alias(call, leaf) else leaf
 
     with lending(given.values(), lambda item: with_aliases(item, alias_of)):
         passed = {key: with_aliases(value, alias_of) for key, value in given.items()}

@@ -50,6 +50,7 @@ class Call:
     addresses: Mapping[int, Address] | None = None
     is_init: bool = False  # Whether it makes the module's variables.
     is_unseen: bool = False  # Whether it is known only from a traceback.
+    is_beside: bool = False  # Whether its name is left out of the paths within it, as that of a loop is.
     # Only until the method returns, since they may hold tracers.
     module: Any = None
     function: Any = None
@@ -57,7 +58,7 @@ class Call:
     @property
     def is_in_paths(self) -> bool:
         """Whether it is a component of the paths of the sites within it."""
-        return self.kind not in ("loop", "op", "call")
+        return self.kind not in ("loop", "op", "call") and not self.is_beside
 
     @property
     def main_slot(self) -> str:
@@ -96,6 +97,10 @@ class Label(str):
         label = super().__new__(cls, text)
         label.call, label.role = call, role
         return label
+
+
+class OptimizerName(str):
+    """The name of a scope that an optimizer opens around its own work."""
 
 
 def with_role(role: Role) -> contextlib.AbstractContextManager[object]:

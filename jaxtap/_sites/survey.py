@@ -45,8 +45,8 @@ def _repeats(record: RecordRef, first: RecordRef | None) -> bool:
 
 
 def _comes_last(node: Node) -> bool:
-    """A call that a wildcard does not see, or that has no marks, changes the number of no other."""
-    return node.call.is_unlisted or node.call.is_unseen
+    """A call that a wildcard does not see, has no marks or lies beside its sites changes the number of no other."""
+    return node.call.is_unlisted or node.call.is_unseen or node.call.is_beside
 
 
 class Survey:
