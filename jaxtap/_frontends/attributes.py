@@ -47,6 +47,16 @@ def nested(leaves: Iterable[tuple[tuple[Any, ...], Any]]) -> dict[Any, Any]:
     return root
 
 
+def subclasses(base: type) -> Iterator[type]:
+    """Those at any depth, each once."""
+    classes, seen = list(base.__subclasses__()), set()
+    for cls in classes:
+        if cls not in seen:
+            seen.add(cls)
+            classes.extend(cls.__subclasses__())
+            yield cls
+
+
 @dataclasses.dataclass
 class _Addresses:
     """Of the modules that a session has met, by the tokens of `identities`."""
@@ -86,13 +96,7 @@ class AttributeFrontEnd(FrontEnd):
         return self.owns_methods(value)
 
     def classes(self) -> Iterator[type]:
-        """Every subclass of `base`, once."""
-        classes, seen = list(self.base.__subclasses__()), set()
-        for cls in classes:
-            if cls not in seen:
-                seen.add(cls)
-                classes.extend(cls.__subclasses__())
-                yield cls
+        return subclasses(self.base)
 
     @contextlib.contextmanager
     def _wrapping(self) -> Iterator[None]:

@@ -27,10 +27,10 @@ from jax.core import Tracer
 
 from jaxtap._frontends.frames import arguments, pass_instead, profiling
 from jaxtap._frontends.lending import lending
-from jaxtap._frontends.values import holds_arrays, is_stateful, request, request_inputs, with_aliases
+from jaxtap._frontends.values import holds_arrays, is_stateful, new_alias, request, request_inputs, with_aliases
 from jaxtap._jax import compat, origins
 from jaxtap._jax.sources import directories
-from jaxtap._marking import marks, session
+from jaxtap._marking import session
 from jaxtap._marking.labels import Call
 from jaxtap._marking.ledger import ArrayRef
 from jaxtap._marking.session import Needs
@@ -91,7 +91,7 @@ def _aliaser(call: Call, needs: Needs) -> Callable[[Any], Any]:
         if not can_alias(value):
             return value
         if id(value) not in aliases or needs.inputs:  # Each input needs its own. Otherwise `query is key` stays true.
-            aliases[id(value)] = marks.lone_gate(call, value, "alias")
+            aliases[id(value)] = new_alias(call, value)
         return aliases[id(value)]
 
     return lambda value: with_aliases(value, alias_of)

@@ -5,20 +5,19 @@ so the old values are put back, and the new ones become results that are assigne
 """
 
 import contextlib
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from keras.src.backend import Variable
 
 from jaxtap._errors import warn
+from jaxtap._frontends.observe import Assignments
 from jaxtap._frontends.values import is_stateful
 from jaxtap._jax import compat, traces
 from jaxtap._jax.replacing import Replacements, Shared
 from jaxtap._paths import listed
-
-Assignments = list[tuple[Callable[[Any], object], Any]]  # A variable's `assign`, and what to call it with.
 
 
 class _Thread(threading.local):
@@ -42,8 +41,6 @@ def _at_once(initialize: Callable[..., None]) -> Callable[..., None]:
 @Shared
 @contextlib.contextmanager
 def _noticing() -> Iterator[None]:
-    from keras.src.backend import Variable
-
     assign = Variable.assign
 
     def noted_assign(variable: Any, value: Any) -> Any:
@@ -59,16 +56,12 @@ def _noticing() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def deferring() -> Iterator[Assignments]:
+def deferring(assignments: Assignments) -> Iterator[None]:
     """On exit, the variables are as they were, and the list has what was assigned to them."""
-    assignments: Assignments = []
-    if "keras.src.backend.jax" not in sys.modules:
-        yield assignments
-        return
     _thread.before.append({})
     try:
         with _noticing:
-            yield assignments
+            yield
     finally:
         changed = [
             (variable, variable._value, old)

@@ -1,0 +1,166 @@
+"""Keras layers as modules: their paths, values, weights and edits."""
+
+import jax
+import jax.numpy as jnp
+import keras
+import numpy as np
+import pytest
+from keras import layers
+from keras.src.backend.common import masking
+from models import assert_close, normal
+
+import jaxtap
+
+X = normal(0, 2, 3)
+TOKENS = jnp.array([[1, 2, 0], [3, 0, 0]])
+WEIGHTS = ["weights", "weight_adjoints"]
+
+
+def sequential(*parts, shape=(3,), dtype=None):
+    return keras.Sequential([keras.Input(shape, dtype=dtype), *parts], name="net")
+
+
+def dense(name, units=3, **options):
+    return layers.Dense(units, name=name, bias_initializer="ones", **options)
+
+
+def values_of(variables):
+    return [variable.value for variable in variables]
+
+
+def stateless_loss(model, x, **kwargs):
+    others = values_of(model.non_trainable_variables)
+    return lambda weights: jnp.sum(model.stateless_call(weights, others, x, **kwargs)[0] ** 2)
+
+
+def paths(fn, *args, **options):
+    return [site.path for site in jaxtap.sites(fn, **options)(*args)]
+
+
+class Tied(keras.Model):
+    """It has a weight of its own, and reads that of a layer."""
+
+    def __init__(self):
+        super().__init__(name="tied")
+        self.scale = self.add_weight(shape=(3,), initializer="ones", name="scale")
+        self.inner = keras.Sequential([keras.Input((3,)), dense("up")], name="inner")
+        self.built = True
+
+    def call(self, x):
+        return self.inner(self.inner(x * self.scale)) @ self.inner.layers[0].kernel
+
+
+def test_the_paths_are_those_of_the_scopes_that_keras_opens():
+    x = keras.Input((2, 3))
+    shared = dense("shared", activity_regularizer="l2")
+    hidden = layers.MultiHeadAttention(1, 2, name="attention")(shared(shared(x)), x)
+    model = keras.Model(x, Tied()(layers.LSTM(3, name="lstm")(hidden)), name="net")
+    found = paths(model, jnp.ones((1, 2, 3)), where=layers.Layer)
+    assert [path for path in found if "attention/" not in path] == [
+        *["net/shared#0", "net/shared#1", "net/attention", "net/lstm/lstm_cell", "net/lstm"],
+        *["net/tied/inner#0/up", "net/tied/inner#0", "net/tied/inner#1/up", "net/tied/inner#1", "net/tied", "net"],
+    ]
+    assert "net/attention/query" in found
+
+
+def test_a_model_that_is_called_without_state_is_a_site_beside_its_layers():
+    model = sequential(dense("a"))
+    weights = values_of(model.trainable_variables)
+    assert paths(model.stateless_call, weights, [], X) == ["a", "net"]
+    assert paths(lambda: (model.stateless_call(weights, [], X), model(X))) == ["a", "net#1", "net/a", "net"]
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_value_is_what_the_layer_returns(training):
+    def build():
+        return sequential(layers.BatchNormalization(name="norm"), layers.Dropout(0.5, seed=1, name="drop"))
+
+    norm, drop = build().layers
+    normed = norm(X, training=training)
+    expected = {"net/norm": normed, "net/drop": drop(normed, training=training)}
+    where = [layers.BatchNormalization, layers.Dropout]
+    _, taps = jaxtap.transform(build(), where=where, capture=["intermediates", "inputs"])(X, training=training)
+    assert_close(dict(taps.intermediates), expected)
+    assert_close(taps.inputs["drop"], normed)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "mixed_float16"])
+def test_weights_are_the_trainable_variables_and_their_adjoints_the_gradient(dtype):
+    frozen, norm = dense("frozen", trainable=False), layers.BatchNormalization(name="norm")
+    model = sequential(dense("a", dtype=dtype), frozen, norm)
+    loss, weights = stateless_loss(model, X), [2 * weight for weight in values_of(model.trainable_variables)]
+    _, taps = jax.jit(jaxtap.grad_with_taps(loss, capture=WEIGHTS))(weights)
+    for found, arrays in [(taps.weights, weights), (taps.weight_adjoints, jax.jit(jax.grad(loss))(weights))]:
+        expected = {"a": {"kernel": arrays[0], "bias": arrays[1]}, "norm": {"gamma": arrays[2], "beta": arrays[3]}}
+        assert_close(dict(found), expected)
+    assert not taps.skipped
+
+
+def test_fit_gives_the_weights_that_the_model_itself_uses():
+    model, logged = Tied(), []
+    before = values_of(model.trainable_variables)
+    gradient = jax.jit(jax.grad(lambda weights: stateless_loss(model, X)(weights) / X.size))(before)
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    model.train_step = jaxtap.watch(model.train_step, lambda taps, _: logged.append(taps), reduce=None)
+    model.fit(np.asarray(X), np.zeros((2, 3)), shuffle=False, verbose=0)
+    jax.effects_barrier()
+    found = logged[0].weight_adjoints
+    kernel = found["tied"]["inner/up/kernel"] + found["inner#0/up"]["kernel"] + found["inner#1/up"]["kernel"]
+    assert_close([found["tied"]["scale"], kernel], gradient[:2])
+
+
+def test_variables_of_one_name_are_numbered():
+    class Twice(layers.Layer):
+        def build(self, _):
+            self.a, self.b = (self.add_weight(shape=(), initializer=each, name="w") for each in ("ones", "zeros"))
+
+        def call(self, x):
+            return x * self.a + self.b
+
+    _, taps = jaxtap.transform(Twice(name="twice"), capture="weights")(X)
+    assert_close(taps.weights["twice"], {"w": 1.0, "w#1": 0.0})
+
+
+def test_patch_edits_a_layers_value_input_and_gradient():
+    first, last = dense("first"), dense("last")
+    model = sequential(first, layers.Dropout(0.5), last)
+    expected = last(2 * first(X))
+    assert_close(jaxtap.patch(model, intermediates={layers.Dropout: lambda x: 2 * x})(X), expected)
+    assert_close(jaxtap.patch(model, inputs={"last": lambda x: 2 * x})(X), expected)
+    total = lambda x: model(x).sum()
+    assert_close(jax.grad(jaxtap.patch(total, adjoints={"first": jnp.negative}))(X), -jax.grad(total)(X))
+
+
+class Unmasking(layers.Layer):
+    """It takes the mask off its input, as attention does."""
+
+    supports_masking = True
+
+    def call(self, x):
+        masking.set_keras_mask(x, None)
+        return 2 * x
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda x: layers.Dropout(0.5)(x),
+        lambda x: jaxtap.tap(x, "tag"),
+        lambda x: (Unmasking()(layers.Identity()(x)), x)[1],
+    ],
+    ids=["passed on", "tapped", "taken off"],
+)
+def test_an_array_keeps_and_loses_its_mask_as_without_jaxtap(between):
+    embedding, pooling = layers.Embedding(4, 2, mask_zero=True), layers.GlobalAveragePooling1D()
+    embedding.build()
+    loss = lambda scale: scale * pooling(between(embedding(TOKENS))).sum()
+    found, _ = jaxtap.grad_with_taps(loss, capture=["inputs", "adjoints", "input_adjoints"])(1.0)
+    assert_close(found, jax.jit(jax.grad(loss))(1.0))
+
+
+def test_keras_is_as_it_was_afterwards():
+    hooks = lambda: (keras.Operation.__call__, layers.Dense.call, keras.src.backend.name_scope.__init__)
+    before = hooks()
+    with pytest.raises(ValueError, match="incompatible"):
+        jaxtap.transform(sequential(dense("a")))(jnp.ones((1, 5)))
+    assert hooks() == before
