@@ -17,7 +17,6 @@ from jax.core import Tracer
 
 from jaxtap import _frontends
 from jaxtap._errors import explain
-from jaxtap._frontends import keras_state
 from jaxtap._frontends.objects import Packed
 from jaxtap._frontends.values import NumpyArguments, is_stateful
 from jaxtap._jax import compat
@@ -244,8 +243,8 @@ class Invocation:
         numpy_arguments = (leaf for leaf in self.leaves if isinstance(leaf, np.ndarray))
         session.sessions()[-1].state(NumpyArguments).update((id(leaf), leaf) for leaf in numpy_arguments)
 
-        def call() -> tuple[Any, keras_state.Assignments, list[Any]]:
-            with self._lending(copies), keras_state.deferring() as assignments:
+        def call() -> tuple[Any, _frontends.Assignments, list[Any]]:
+            with self._lending(copies), _frontends.deferring() as assignments:
                 results = [self._apply(parts)]  # No variable holds it, which would count as keeping it.
             kept = [] if self.python_state is None else self.python_state.kept([results, assignments], copies)
             return check(results[0]) if check else results[0], assignments, kept
