@@ -103,7 +103,7 @@ class Template:
     def values_of(self, tree: Any) -> list[Any]:
         """The inverse of `fill` and of `present`."""
         leaves = self.structure.leaves_of(tree)
-        return [leaves[hole] for hole in self.holes]
+        return [leaves[hole] if hole < len(leaves) else None for hole in self.holes]  # `without` adds a spare leaf.
 
     def static_leaves(self) -> list[Any]:
         """The leaves that were left in."""

@@ -45,12 +45,12 @@ class Value:
 class Unrolling:
     """Runs a block step by step, and then backward.
 
-    `added` maps a site's path to a number to add there. `seed` is the result's adjoint, by default that of the loss.
-    The sites whose paths are in `ruled` have the derivative of `_with_rule`.
+    `bent` maps a site's path to the steps at which `_site` changes its value, or to `None` for all. `seed` is the result's
+    adjoint, by default that of the loss. The sites in `ruled` have the derivative of `_with_rule`.
     """
 
-    def __init__(self, block, w, x, added=None, seed=None, ruled=()):
-        self.tape, self.sites, self.added, self.ruled = [], {}, added or {}, ruled
+    def __init__(self, block, w, x, bent=None, seed=None, ruled=()):
+        self.tape, self.sites, self.bent, self.ruled = [], {}, bent or {}, ruled
         self._find_sites(block, (), None, ())
         self._name_sites(None)
         self.w, self.x = Value(self.tape, np.float64(w)), Value(self.tape, np.float64(x))
@@ -97,7 +97,10 @@ class Unrolling:
 
     def _site(self, key, x, row):
         site = self.sites[key]
-        site.rows[row] = Value(self.tape, x.value + self.added.get(site.path, 0), (x, 1))
+        step, steps = site.step(row), self.bent.get(site.path, ())
+        is_bent = steps is None or (bool(step) and step[-1] in steps)
+        angle = x.value + sum(step)
+        site.rows[row] = Value(self.tape, x.value + is_bent * np.sin(angle) / 4, (x, 1 + is_bent * np.cos(angle) / 4))
         return site.rows[row]
 
     def _with_rule(self, body, x):

@@ -585,14 +585,6 @@ def test_a_replacement_in_a_loop_needs_one_row_for_each_step(rows):
         patch(recurrence, intermediates={"cell": rows})(0.7)
 
 
-@pytest.mark.parametrize(
-    "edits", [{"intermediates": {"product": jnp.exp}}, {"inputs": {"wave": jnp.exp}}, {"backward": {"wave": print}}]
-)
-def test_a_site_that_is_already_differentiated_cannot_be_edited(edits):
-    with pytest.raises(ValueError, match=r"(product|wave).*patch the loss"):
-        patch(jax.grad(net), **edits)(XS)
-
-
 def test_the_adjoint_of_a_plain_scope_under_the_function_s_own_grad_can_be_edited():
     wave = jax.named_scope("wave")(jnp.sin)
     np.testing.assert_allclose(patch(jax.grad(wave), adjoints={"wave": jnp.negative})(1.0), -np.cos(1), rtol=1e-6)
@@ -684,13 +676,15 @@ def passing_on(use):
 @pytest.mark.parametrize("body", [jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.map(f, x[None])[0], jax.vmap])
 def test_a_value_that_one_edit_leaks_to_another_names_the_way_out(body, outer, use):
     fn = lambda x: tap(body(lambda x: tap(x, "first"))(x), "second")
-    with pytest.raises(ValueError, match=r"edit of 'second' uses a value that was kept.*capture it first"):
+    with pytest.raises(ValueError, match=r"edit of 'second' uses a value that was kept.*`read`"):
         outer(patch(fn, intermediates=passing_on(use)))(jnp.ones(3))
 
 
-def test_one_edit_may_pass_a_value_to_another_in_the_same_body_or_within_it():
+def test_a_value_that_one_edit_passes_to_another_in_the_same_body_is_right_under_jit_and_refused_outside():
     fn = jax.jit(lambda x: jax.checkpoint(lambda x: tap(x, "second"))(tap(x, "first")))
-    assert patch(fn, intermediates=passing_on(jnp.add))(1.0) == 3
+    assert jax.jit(patch(fn, intermediates=passing_on(jnp.add)))(1.0) == 3
+    with pytest.raises(ValueError, match=r"second.*`read`"):
+        patch(fn, intermediates=passing_on(jnp.add))(1.0)
 
 
 @pytest.mark.skipif(not hasattr(jax.custom_vjp, "defvjp_with_logs"), reason="This JAX has no backward logs.")

@@ -25,6 +25,7 @@ import jaxtap
 pytestmark = pytest.mark.filterwarnings("ignore:.*selected site:jaxtap.JaxtapWarning")
 
 GRADIENTS = st.sampled_from([None, "outside", "inside"])
+SIDES = st.sampled_from(["inside", "outside"])
 EDGES = [-np.inf, -0.37, 0.11, 0.63, np.inf]
 
 
@@ -151,7 +152,7 @@ def test_each_row_is_reduced_as_numpy_reduces_it(block, route, gradient, reducer
     check_capture(block, route, gradient, reducer)
 
 
-@random_programs(8, block=blocks(), gradient=st.sampled_from(["outside", "inside"]))
+@random_programs(8, block=blocks(), gradient=SIDES)
 def test_the_adjoints_of_a_weight_sum_to_its_gradient(block, route, gradient):
     with_gain = loss_of((Construct(MODULE_KINDS[-1], bodies=(block,)), *block))
     loss = lambda w, x: with_gain(jnp.concatenate([w, np.float32([1.1, 0.8]) * w]), x)
@@ -231,19 +232,21 @@ def test_each_row_is_streamed_once(block, route, gradient, buffer, reducer):
 
 
 def editable_sites(block):
-    """A derivative that the function takes or defines would ignore an edit within it, which is an error."""
-    return [site for site in Unrolling(block, W, X).sites.values() if not site.within("custom_vjp", "jvp")]
+    """A custom derivative would ignore an edit within it, which is an error."""
+    return [site for site in Unrolling(block, W, X).sites.values() if not site.within("custom_vjp")]
 
 
-def check_patch(block, route, edits, **changes):
-    wrap = lambda loss: jax.value_and_grad(jaxtap.patch(loss, **edits), (0, 1))
-    for w, x, result in route.calls(wrap, loss_of(block)):
+def check_patch(block, route, gradient, edits, **changes):
+    fn, wrap = loss_of(block), lambda loss: jax.value_and_grad(jaxtap.patch(loss, **edits), (0, 1))
+    if gradient == "inside":
+        fn, wrap = jax.value_and_grad(fn, (0, 1)), functools.partial(jaxtap.patch, **edits)
+    for w, x, result in route.calls(wrap, fn):
         expected = Unrolling(block, w, x, **changes)
         close(result, (expected.loss, (expected.w.adjoint, expected.x.adjoint)))
 
 
-@random_programs(20, block=blocks(), choice=st.integers(0, 100))
-def test_a_patch_equals_the_edited_program(block, route, choice):
+@random_programs(24, block=blocks(), gradient=SIDES, choice=st.integers(0, 100), is_stepwise=st.booleans())
+def test_a_patch_equals_the_edited_program(block, route, gradient, choice, is_stepwise):
     sites = editable_sites(block)
     hypothesis.assume(sites)
     chosen = sites[choice % len(sites)]
@@ -251,9 +254,11 @@ def test_a_patch_equals_the_edited_program(block, route, choice):
     edits = {"intermediates": {}, "carries": {}}
     for site in sites:
         edits[attributes(site)[0]][f"/{site.path}"] = lambda value: value
-    added = (lambda carry: (carry[0], carry[1] + 0.125)) if chosen.kind == "while" else lambda value: value + 0.125
-    edits[attributes(chosen)[0]][f"/{chosen.path}"] = added
-    check_patch(block, route, edits, added={chosen.path: 0.125})
+    bent = lambda value, step: value + jnp.sin(value + sum(step)) / 4
+    on_carry = lambda carry, step: (carry[0], bent(carry[1], step))
+    edits[attributes(chosen)[0]][f"/{chosen.path}"] = on_carry if chosen.kind == "while" else bent
+    steps = [1] if is_stepwise and chosen.within(*LOOPS) else None
+    check_patch(block, route, gradient, edits | {"steps": steps}, bent={chosen.path: steps})
 
 
 def changed_derivative(call, adjoint):
@@ -263,12 +268,13 @@ def changed_derivative(call, adjoint):
     return (w_adjoint / 2, x_adjoint + adjoint * call.inputs[1], *others), weight_adjoints
 
 
-@random_programs(15, block=blocks(), choice=st.integers(0, 100))
-def test_backward_rules_equal_the_program_with_those_derivatives(block, route, choice):
+@random_programs(15, block=blocks(), gradient=SIDES, choice=st.integers(0, 100))
+def test_backward_rules_equal_the_program_with_those_derivatives(block, route, gradient, choice):
     sites = [site for site in editable_sites(block) if site.kind in ("scope", "call", *MODULE_KINDS)]
+    sites = [site for site in sites if not site.within("jvp")]  # Forward mode cannot pass a rule.
     hypothesis.assume(sites)
     ruled = [site.path for site in sites[choice % len(sites) :: 2]]
-    check_patch(block, route, {"backward": {f"/{path}": changed_derivative for path in ruled}}, ruled=ruled)
+    check_patch(block, route, gradient, {"backward": {f"/{path}": changed_derivative for path in ruled}}, ruled=ruled)
 
 
 def history(program, call):

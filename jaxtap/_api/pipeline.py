@@ -21,7 +21,7 @@ from jaxtap._marking import session
 from jaxtap._marking.drafts import settled
 from jaxtap._marking.hooks import marking_before_transforms
 from jaxtap._marking.live import marking
-from jaxtap._marking.session import Needs, Session
+from jaxtap._marking.session import Needs, OpenLayer, Session
 from jaxtap._marking.work import MarkingTask
 from jaxtap._sites.survey import Survey
 
@@ -30,10 +30,10 @@ FlatFunction = Callable[[Sequence[Value]], tuple[list[Value], Packed]]
 
 
 @contextlib.contextmanager
-def tracing(invocation: Invocation, needs: Needs) -> Iterator[Session]:
+def tracing(invocation: Invocation, needs: Needs, layer: OpenLayer | None = None) -> Iterator[Session]:
     """Opens a session, in which the user's transformations and modules leave marks."""
     session.begin_marking()
-    with session.open_session(needs) as opened, contextlib.ExitStack() as undo:
+    with session.open_session(needs, layer) as opened, contextlib.ExitStack() as undo:
         if opened.depth == 0:
             undo.enter_context(keeping_effects)
             undo.enter_context(marking_before_transforms)
@@ -56,7 +56,9 @@ def new_task(opened: Session) -> MarkingTask:
 def run_marked(
     fn: FlatFunction, arrays: Sequence[Value], task: MarkingTask, probe: Value | None = None
 ) -> tuple[list[Value], Packed]:
-    with session.running_user_code(), marking(task, arrays, ambient=Ambient(operands=probe)) as trace:
+    """There is a `probe` if jaxtap itself differentiates the function."""
+    marked = marking(task, arrays, ambient=Ambient(operands=probe), is_differentiated=probe is not None)
+    with session.running_user_code(), marked as trace:
         outputs, packed = fn(arrays)
         return trace.finish(outputs), packed
 
@@ -74,9 +76,11 @@ def stage_marked(fn: Callable[..., Any], avals: Sequence[AbstractValue], opened:
 
 
 @with_headroom
-def survey_call(invocation: Invocation, needs: Needs, fn: FlatFunction | None = None) -> tuple[Staged, Survey]:
+def survey_call(
+    invocation: Invocation, needs: Needs, fn: FlatFunction | None = None, layer: OpenLayer | None = None
+) -> tuple[Staged, Survey]:
     """A marked program that returns what `Invocation.call` does, and its sites. `fn` runs in the place of that."""
-    with tracing(invocation, needs) as opened:
+    with tracing(invocation, needs, layer) as opened:
         task = new_task(opened)
         program = stage_marked(lambda *xs: run_marked(fn or invocation.call, xs, task), invocation.avals, opened)
     return program, Survey(program.jaxpr, opened)

@@ -28,7 +28,6 @@ from jaxtap._jaxpr.dispatch import Executable, as_arrays
 from jaxtap._jaxpr.interpreter import Staged, Value, stage
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.options import OptionCall, Options, Recorder
-from jaxtap._lowering.patch.edits import KeptValueError
 from jaxtap._lowering.plan import Probing
 from jaxtap._marking import session
 from jaxtap._marking.session import Needs
@@ -43,6 +42,7 @@ class Marked:
     survey: Survey
     probing: Probing | None = None
     is_kept: bool = False
+    is_outline: bool = False  # Whether it only shows the sites, and must not be run.
     lowerings: collections.deque[_Kept] = dataclasses.field(
         default_factory=lambda: collections.deque(maxlen=_MOST_LOWERED)
     )
@@ -71,6 +71,15 @@ class Job:
 
     def lower(self, marked: Marked, options: Options) -> Lowering:
         raise NotImplementedError
+
+    def evaluate(
+        self, marked: Marked, invocation: Invocation, options: Options, arrays: Sequence[Value]
+    ) -> tuple[Any, ...]:
+        """What the lowered program returns."""
+        return self.lower(marked, options)(marked.program, arrays, self.args(invocation, arrays))
+
+    def args(self, invocation: Invocation, arrays: Sequence[Value]) -> tuple[Any, ...]:
+        return invocation.positional(arrays) if "args" in self.asked else ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -145,8 +154,7 @@ def _marked(job: Job, invocation: Invocation) -> Marked:
 
 @with_headroom
 def _lower(job: Job, marked: Marked, invocation: Invocation, options: Options, *arrays: Value) -> tuple[Any, ...]:
-    args = invocation.positional(arrays) if "args" in job.asked else ()
-    return job.lower(marked, options)(marked.program, arrays, args)
+    return job.evaluate(marked, invocation, options, arrays)
 
 
 def _executable(job: Job, marked: Marked, invocation: Invocation) -> tuple[Executable, list[Value]]:
@@ -157,10 +165,7 @@ def _executable(job: Job, marked: Marked, invocation: Invocation) -> tuple[Execu
             for message in kept.warnings:
                 warn(message)
             return kept.executable, kept.consts(options)
-    try:
-        kept = _build(job, marked, invocation, key, Recorder(options))
-    except KeptValueError:  # One edit hands a value to another, so they cannot be traced apart.
-        kept = _build(job, marked, invocation, None, Recorder(options, is_open=False))
+    kept = _build(job, marked, invocation, key, Recorder(options))
     if kept.key is not None:
         marked.lowerings.appendleft(kept)
     return kept.executable, kept.consts(options)

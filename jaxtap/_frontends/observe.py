@@ -139,11 +139,12 @@ def _in_signature_order(method: Callable[..., Any], args: Sequence[Any], kwargs:
     return dict(enumerate(args)) | {name: kwargs[name] for name in names}
 
 
-def _run_with_inputs(
-    call: Call, method: Callable[..., Any], run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
+@contextlib.contextmanager
+def _with_marked_inputs(
+    call: Call, method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Iterator[tuple[Sequence[Any], Mapping[str, Any]]]:
     with marking_inputs(call, _in_signature_order(method, args, kwargs)) as passed:
-        return run(*(passed[index] for index in range(len(args))), **{name: passed[name] for name in kwargs})
+        yield [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
 
 
 @contextlib.contextmanager
@@ -228,15 +229,21 @@ def observe(
     call.is_beside = is_beside
     needs, opening = sessions[-1].needs, None
     with replacing_scopes(scopes, Label(call.name, call)), _running(call, module, function, sessions):
-        if needs.weights or needs.variables:
-            opening = _open_weights(front_end, call, (args, kwargs), needs)
-        if needs.variables:
-            request(call, "variables", front_end.variables(module))
-        try:
-            result = _run_with_inputs(call, method, run, args, kwargs) if needs.inputs else run(*args, **kwargs)
-        except Exception as error:
-            _name_in_error(error, sessions[-1])
-            raise
+        with contextlib.ExitStack() as until_it_returns:
+            inputs_come_first = needs.edits and needs.weights  # An edit of the weights may ask for them.
+            if needs.inputs and inputs_come_first:
+                args, kwargs = until_it_returns.enter_context(_with_marked_inputs(call, method, args, kwargs))
+            if needs.weights or needs.variables:
+                opening = _open_weights(front_end, call, (args, kwargs), needs)
+            if needs.variables:
+                request(call, "variables", front_end.variables(module))
+            if needs.inputs and not inputs_come_first:
+                args, kwargs = until_it_returns.enter_context(_with_marked_inputs(call, method, args, kwargs))
+            try:
+                result = run(*args, **kwargs)
+            except Exception as error:
+                _name_in_error(error, sessions[-1])
+                raise
         # A method such as `get_config` computes nothing, and is no site.
         if not (name == "__call__" or holds_arrays(result) or hides_tracers(result)):
             if needs.weights:  # It may still have used some, for a value that it keeps.

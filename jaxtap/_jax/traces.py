@@ -1,7 +1,4 @@
-"""A trace without tracers: it sees each primitive that Python binds, and hands it to the trace below.
-
-Its values are those of the trace below, so the code that runs under it cannot tell that it is there.
-"""
+"""Two ways to get at the primitives that Python binds: a trace that hands them on, and one that collects them."""
 
 # pyright: reportPrivateImportUsage=false, reportAttributeAccessIssue=false, reportIncompatibleMethodOverride=false
 
@@ -12,7 +9,10 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import jax
 from jax._src import core
+from jax._src.interpreters import partial_eval
+from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
 Params = dict[str, Any]
@@ -30,7 +30,10 @@ def under(trace: core.Trace | None) -> AbstractContextManager[None]:
 
 
 class PassThroughTrace(core.Trace):
-    """Lies above the trace that is running when it is made. Subclasses override `intercept`."""
+    """A trace without tracers, above the one that is running when it is made. Subclasses override `intercept`.
+
+    Its values are those of the trace below, so the code that runs under it cannot tell that it is there.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,3 +84,24 @@ class PassThroughTrace(core.Trace):
 
     def cur_qdd(self, value: Any) -> Any:
         return self.parent_trace.cur_qdd(value)
+
+
+class Recording:
+    """Makes a jaxpr of primitives that come one at a time, with no Python function around them."""
+
+    def __init__(self) -> None:
+        self._info = jax.api_util.debug_info("jaxtap", Recording, (), {}).with_unknown_names()
+        self._trace = partial_eval.DynamicJaxprTrace(self._info, parent_trace=current_trace())
+        self.results: list[Any] = []  # The tracers that it has given out.
+
+    def bind(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
+        with under(self._trace):
+            results = primitive.bind(*args, **params)
+        found = results if primitive.multiple_results else [results]
+        self.results += [each for each in found if isinstance(each, core.Tracer) and each._trace is self._trace]
+        return results
+
+    def finish(self) -> tuple[core.Jaxpr, list[Any]]:
+        """A jaxpr that returns `results`, and the values from outside, which are its arguments."""
+        jaxpr, consts = self._trace.to_jaxpr(self.results, self._info, source_info_util.current())
+        return partial_eval.convert_constvars_jaxpr(jaxpr), list(consts)

@@ -70,7 +70,7 @@ class Options:
 
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = values
-        self._traced: dict[Hashable, Traced] = {}
+        self._traced: dict[Hashable, Traced | Exception] = {}
 
     def call(self, name: Hashable, fn: Callable[..., Any], *args: Any) -> Any:
         """`fn(self.values, *args)`, where `fn` closes over no traced value. `name` says which option and site it is."""
@@ -79,16 +79,22 @@ class Options:
     def traced(self, option_call: OptionCall) -> Traced:
         """None is traced twice, since an option may draw a random number each time."""
         if option_call.key not in self._traced:
-            self._traced[option_call.key] = option_call.trace(self.values)
-        return self._traced[option_call.key]
+            try:
+                self._traced[option_call.key] = option_call.trace(self.values)
+            except Exception as error:
+                self._traced[option_call.key] = error
+        traced = self._traced[option_call.key]
+        if isinstance(traced, Exception):
+            raise traced
+        return traced
 
 
 class Recorder(Options):
     """Notes each use, and gives the program a stand-in for each of that use's constants."""
 
-    def __init__(self, options: Options, *, is_open: bool = True) -> None:
+    def __init__(self, options: Options) -> None:
         super().__init__(options.values)
-        self.options: Options | None = options if is_open else None
+        self.options: Options | None = options
         self.option_calls: list[tuple[OptionCall, Traced, list[Tracer]]] = []
         self.is_reusable = True  # Whether all that the options read has a stand-in.
         self._counts: collections.Counter[Hashable] = collections.Counter()

@@ -52,7 +52,7 @@ def _differentiation(original: Callable[..., Any], *, result_trees: int) -> Call
             notes = _task().needs.own_operations
             with (
                 noting_operations() if notes else contextlib.nullcontext(),
-                marking(_task(), jax.tree.leaves(primals)) as trace,
+                marking(_task(), jax.tree.leaves(primals), is_differentiated=True) as trace,
             ):
                 result = fn(*primals)
                 if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):

@@ -51,6 +51,12 @@ class Call:
     is_init: bool = False  # Whether it makes the module's variables.
     is_unseen: bool = False  # Whether it is known only from a traceback.
     is_beside: bool = False  # Whether its name is left out of the paths within it, as that of a loop is.
+
+    # For `patch`, which may trace twice. By the depth of each session: the kind, the name, and how many such calls have
+    # had marks. It is `None` for a call that an edit has made.
+    serials: dict[int, tuple[str, str, int] | None] = dataclasses.field(default_factory=dict)
+    drafts: list[Any] = dataclasses.field(default_factory=list)  # Those of its marks, in order.
+
     # Only until the method returns, since they may hold tracers.
     module: Any = None
     function: Any = None

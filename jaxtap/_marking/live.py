@@ -40,11 +40,13 @@ from jaxtap._marking.work import MarkingTask, site_of
 
 
 class MarkingTrace(PassThroughTrace):
-    """`caller` is the marker of the function whose arrays this one may close over."""
+    """`caller` is the marker of the function whose arrays this one may close over. `layers` lie below the trace."""
 
-    def __init__(self, marker: Marker, arguments: Sequence[Any], caller: Marker | None = None) -> None:
+    def __init__(
+        self, marker: Marker, arguments: Sequence[Any], caller: Marker | None, layers: Sequence[session.Layer]
+    ) -> None:
         super().__init__()
-        self.marker, self._caller = marker, caller
+        self.marker, self._caller, self._layers = marker, caller, layers
         self._arguments = set(map(id, arguments))
         self._constants: list[Any] = []  # Held, so that no other object takes their identities.
         for argument in arguments:
@@ -74,7 +76,10 @@ class MarkingTrace(PassThroughTrace):
         """What to return in place of the function's flat results."""
         results = list(map(self._closed_over, results))
         self._constants.clear()
-        return self.marker.finish(results)
+        results = self.marker.finish(results)
+        for layer in reversed(self._layers):
+            results = layer.finish(results)
+        return results
 
     def _closed_over(self, array: Any) -> Any:
         """JAX takes a closure's arrays into its trace without a primitive, so the caller's marker would miss them."""
@@ -178,17 +183,19 @@ def marking(
     *,
     caller: Marker | None = None,
     is_root: bool = False,
+    is_differentiated: bool = False,
 ) -> Iterator[MarkingTrace]:
     """Marks the Python that runs within. That must pass its flat results through the trace's `finish`."""
     if outer is None:
         outer, is_root = EqnContext(custom_call=session.custom_function()), True
-    marker = Marker(task, outer, ambient, is_root=is_root)
-    trace = MarkingTrace(marker, arguments, caller)
-    try:
+    with contextlib.ExitStack() as undo:
+        sessions = session.listening() if is_differentiated else ()
+        layers = [undo.enter_context(each.layer()) for each in sessions if each.layer is not None]
+        marker = Marker(task, outer, ambient, is_root=is_root)
+        undo.callback(marker.release)
+        trace = MarkingTrace(marker, arguments, caller, layers)
         with traces.under(trace):
             yield trace
-    finally:
-        marker.release()
 
 
 def _as_user_code(eqn_context: EqnContext) -> contextlib.AbstractContextManager[None]:

@@ -73,7 +73,7 @@ class ScopeLeaves:
     """The values that enter or leave a scope, of which only those that are read are its leaves."""
 
     draft: Draft
-    avals: list[Any] = dataclasses.field(default_factory=list)
+    avals: dict[int, Any] = dataclasses.field(default_factory=dict)
     read: ReadLeaves = dataclasses.field(default_factory=dict)
     problem: str | None = None
 
@@ -138,7 +138,7 @@ class PlainScope(Region):
         self._seen.add(id(array))
         index, value = len(self._inputs.avals), self.ledger.peek(array)
         if is_array_type(jax.typeof(value)):
-            self._inputs.avals.append(jax.typeof(value))
+            self._inputs.avals[index] = jax.typeof(value)
             with self._marking():
                 [value] = self.writer.gate(self._mark("inputs", self._inputs, [index]), [value])
             self._gated_inputs[index] = value
@@ -161,24 +161,25 @@ class PlainScope(Region):
             return
         with self._marking():
             if self._inputs is not None:
-                mark = self._mark("inputs", self._inputs, list(self._gated_inputs))
-                self.writer.record(mark, list(self._gated_inputs.values()))
                 if self._seen & self._out_of_reach:
                     self._inputs.problem = skip_reasons.ALSO_A_CONSTANT
                 self._inputs.complete(is_result=False)
+                mark = self._mark("inputs", self._inputs, list(self._gated_inputs))
+                self.writer.record(mark, list(self._gated_inputs.values()))
             self._gate_results()
 
     def _gate_results(self) -> None:
-        computed = list(self.ledger.computed_since(self.start))
-        values = list(map(self.ledger.peek, computed))
-        self.results.avals = list(map(jax.typeof, values))
-        arrays = [index for index, aval in enumerate(self.results.avals) if is_array_type(aval)]
+        # An array goes by when it was made, since which others Python still holds may differ from trace to trace.
+        computed = {self.ledger.made_at(array) - self.start: array for array in self.ledger.computed_since(self.start)}
+        values = {index: self.ledger.peek(array) for index, array in computed.items()}
+        self.results.avals = {index: jax.typeof(value) for index, value in values.items()}
+        arrays = [index for index, aval in self.results.avals.items() if is_array_type(aval)]
         mark = self._mark("intermediates", self.results, arrays)
         gated = self.writer.gate(mark, [values[index] for index in arrays]) if arrays else []
         self.writer.record(mark, gated)
-        by_index = dict(zip(arrays, gated, strict=True))
-        for index, (array, value) in enumerate(zip(computed, values, strict=True)):
-            self.ledger.substitute(array, by_index.get(index, value), (self.results.read, index))
+        values.update(zip(arrays, gated, strict=True))
+        for index, array in computed.items():
+            self.ledger.substitute(array, values[index], (self.results.read, index))
 
     def is_inlined_again(self, operation: Operation) -> bool:
         """Whether `jit(inline=True)` has copied its jaxpr twice in a row, so that the scope begins again.

@@ -9,9 +9,9 @@ import itertools
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 from jax.extend import source_info_util
@@ -64,6 +64,17 @@ class Methods:
             del self.by_code[id(code)]
 
 
+class Layer(Protocol):
+    """A trace between the marks of a function and its differentiation."""
+
+    def finish(self, results: Sequence[Any]) -> list[Any]:
+        """What to return in place of the function's flat results."""
+        ...
+
+
+OpenLayer = Callable[[], contextlib.AbstractContextManager[Layer]]
+
+
 @dataclasses.dataclass(eq=False)
 class Session:
     """One jaxtap call that is tracing. They nest when a wrapped function calls another wrapper."""
@@ -78,6 +89,7 @@ class Session:
     trace: Callable[[], object] = lambda: None  # A weak reference to the one that stages its function.
     running: list[Call] = dataclasses.field(default_factory=list)  # The modules' calls that have not returned yet.
     methods: Methods = dataclasses.field(default_factory=Methods)  # Filled in once it has ended.
+    layer: OpenLayer | None = None  # For each differentiation within it.
     _state: dict[type, Any] = dataclasses.field(default_factory=dict)
 
     def state(self, kind: type[T]) -> T:
@@ -230,10 +242,10 @@ def trace_is_uncached() -> None:
 
 
 @contextlib.contextmanager
-def open_session(needs: Needs) -> Iterator[Session]:
+def open_session(needs: Needs, layer: OpenLayer | None = None) -> Iterator[Session]:
     outer = _thread.sessions
     needs = needs | outer[-1].needs if outer else needs
-    session = Session(needs, len(outer))
+    session = Session(needs, len(outer), layer=layer)
     with contextlib.ExitStack() as undo:
         if not outer:
             _thread.contexts = undo
@@ -245,12 +257,13 @@ def open_session(needs: Needs) -> Iterator[Session]:
         finally:
             outer.pop()
             session._state.clear()
+            session.layer = None
 
 
 @contextlib.contextmanager
-def muted() -> Iterator[None]:
-    """Stops the sessions that are open now from making marks."""
-    were_listening = listening()
+def muted(depth: int = 0) -> Iterator[None]:
+    """Stops the sessions that are open now from making marks, from that of some depth inward."""
+    were_listening = [session for session in listening() if session.depth >= depth]
     for session in were_listening:
         session.muted = True
     try:

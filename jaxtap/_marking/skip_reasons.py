@@ -117,9 +117,9 @@ def unreached_leaves(leaves: Sequence[int]) -> str:
 
 
 # Edits.
-EDIT_TOO_LATE = "the function has differentiated it already; patch the loss, not the step that takes its gradient"
 EDIT_BYPASSED = (
-    "it is inside a function with a custom derivative, which would ignore the edit; patch that function's result"
+    "it is inside a function with a custom derivative, which would ignore the edit; patch that function's result, or "
+    "in a diffrax solve pass adjoint=diffrax.DirectAdjoint()"
 )
 NOT_REACHED = "the function's own backward pass does not reach it"
 EDIT_ONLY_INNER = "only an inner gradient reaches it; to edit that one, patch the function that takes it"
@@ -127,3 +127,30 @@ NO_ARRAY = "its value holds no array, or only constants that jaxtap cannot repla
 NO_ADJOINT = "its value is not floating point, so it has no adjoint"
 RULE_UNDER_VMAP = "a vmap batched it before jaxtap could see it; patch inside that vmap"
 TWO_RULES = "two patterns give it a rule; keep one"
+OPEN_EDIT_STEPS = "its while_loop has no fixed length; give `steps` as indices from its start, or a slice with a stop"
+TRACES_DIFFERENTLY = (
+    "an edit under the function's own gradient takes a second trace, and the site was not the same in that; patch the "
+    "loss, and differentiate the patched loss"
+)
+
+
+def edit_repeated(twin: str) -> str:
+    return (
+        f"its jaxpr is evaluated at {twin!r} too, and under the function's own gradient the two cannot be told apart; "
+        "give both the same edit, or patch the loss and differentiate the patched loss"
+    )
+
+
+# What an edit reads.
+READS_LATER = "it has not run yet; capture it first with jaxtap.transform, and close over the value"
+READS_OTHER_BRANCH = "it is in a branch that the edited site is not in; read a site outside the cond"
+READS_REPEATED = "its jaxpr is evaluated several times, and those calls cannot be told apart; read another site"
+READS_BYPASSED = "it reads a site in a function with a custom derivative, whose rule ignores that use; read another"
+READS_IN_NESTED_GRADIENTS = (
+    "the edit asks for values of the forward pass, and its site is in nested derivatives; use a `backward` rule"
+)
+BATCHED_BY_AN_EDIT = "an edit has made it differ between the examples of a vmap; put that vmap outside jaxtap.patch"
+
+
+def reads_from_ended(construct: str) -> str:
+    return f"it is in a {construct} that has ended, and exists only there; tap the result of that"

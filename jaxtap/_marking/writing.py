@@ -12,6 +12,7 @@ from jaxtap._jaxpr.interpreter import Ambient, Value, replaced
 from jaxtap._marking import marks, session
 from jaxtap._marking.marks import MarkParams
 from jaxtap._marking.probes import Probes
+from jaxtap._marking.serials import note_call
 
 
 class MarkWriter:
@@ -41,6 +42,7 @@ class MarkWriter:
     ) -> list[Value]:
         """Binds a new mark, or one that a transformation within this function has passed on."""
         session.begin_marking()
+        note_call(mark)
         if mark.draft is not None:
             session.sessions()[0].has_drafts = True
         leaves, guards, steps = mark.split(operands)

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
+from jax.core import ShapedArray
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.interpreters import ad
 
-from jaxtap._errors import explain
 from jaxtap._jax import custom_calls
-from jaxtap._jaxpr.interpreter import Staged, stage
+from jaxtap._jaxpr.interpreter import Frame, Staged, Value, stage
 from jaxtap._jaxpr.stripping import without
 from jaxtap._lowering.backward_taps import is_zero, reverse_mode_only
-from jaxtap._lowering.extras import Extras, call_with
+from jaxtap._lowering.extras import Extras
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.patch.batched_rules import Batch, Pullback
-from jaxtap._lowering.patch.edits import conformed, leaves_like
+from jaxtap._lowering.patch.chosen_steps import if_chosen, is_chosen
+from jaxtap._lowering.patch.edits import Supplies, call_edit
+from jaxtap._lowering.patch.fitting import conformed, leaves_like
+from jaxtap._lowering.patch.plan import Target
+from jaxtap._lowering.patch.pullbacks import Adjoints, Logs, Pullbacks, placeholder, pulled_back
 from jaxtap._lowering.stream.events import is_send
 from jaxtap._marking.labels import hidden, with_role
-from jaxtap._marking.session import interpreting, running_user_code
+from jaxtap._marking.session import interpreting
 from jaxtap._trees import Template, is_inexact
 
 
@@ -48,23 +51,10 @@ class BackwardCall:
 BackwardRule = Callable[..., tuple[Any, Any]]  # Takes a `BackwardCall`, an adjoint, and what it asks for.
 
 
-def _adjoint(cotangent: Any, primal: Any) -> Any:
-    """An array, or `None` for a value that has no adjoint."""
-    if not is_inexact(jax.typeof(primal)):
-        return None
-    return ad.zeros_like_aval(cotangent.aval) if is_zero(cotangent) else cotangent
-
-
-def _cotangents(adjoints: Sequence[Any], primals: Sequence[Any]) -> list[Any]:
-    """Adjoints as a pullback of JAX's takes them."""
-    pairs = zip(map(_adjoint, adjoints, primals), primals, strict=True)
-    return [np.zeros(jnp.shape(primal), jax.dtypes.float0) if each is None else each for each, primal in pairs]
-
-
-def _from_user(template: Template, adjoint: Any, primals: Sequence[Any], what: str) -> list[Any]:
+def _from_user(template: Template, adjoint: Any, primals: Sequence[Value], what: str) -> list[Value | None]:
     """The leaves of an adjoint that a rule gives, in which `None` is zero."""
 
-    def checked(leaf: Any, aval: Any) -> Any:
+    def checked(leaf: Any, aval: ShapedArray) -> Value | None:
         if not is_inexact(aval):
             return None
         return ad.zeros_like_aval(aval) if leaf is None else conformed(leaf, aval, what)
@@ -73,135 +63,151 @@ def _from_user(template: Template, adjoint: Any, primals: Sequence[Any], what: s
     return list(map(checked, leaves, map(jax.typeof, primals)))
 
 
+def _reached(cotangents: Sequence[Any]) -> Adjoints:
+    return {index: each for index, each in enumerate(cotangents) if not is_zero(each) and is_inexact(jax.typeof(each))}
+
+
 @dataclasses.dataclass(frozen=True)
 class CustomDerivative:
-    rule: int  # Its index among the options.
-    path: str
+    """A site's *operands* are the leaves of its inputs, and then those of its weights."""
+
+    target: Target
     inputs: Template
     weights: Template
     output: Template
     batch: Batch  # How the function's own `vmap`s batch the site.
 
     def __call__(
-        self, options: Options, extras: Extras, region: Staged, inputs: list[Any], weights: list[Any], rest: list[Any]
-    ) -> tuple[Any, Any]:
+        self, options: Options, supplies: Supplies, region: Staged, operands: list[Value], rest: list[Value]
+    ) -> tuple[list[Value], list[Value]]:
         """Runs a site's equations with the rule as their derivative.
 
-        `region` takes the leaves of the inputs, those of the weights, and all else that flows in. It returns the
-        leaves of the output, and all else that flows out. Those two remainders keep their default derivatives.
+        `region` takes the operands, and all else that flows in. It returns the leaves of the output, and all else
+        that flows out. Those two remainders keep their default derivatives.
         """
-        count = len(region.consts)
-        operands = inputs, weights, [*region.consts, *rest]
-        tree = region.tree
+        count, closed_over, tree = len(operands), len(region.consts), region.tree
 
-        def evaluate(jaxpr: Any, inputs: list[Any], weights: list[Any], rest: list[Any]) -> tuple[list[Any], list[Any]]:
-            return Staged(jaxpr, rest[:count], tree)(*inputs, *weights, *rest[count:])
+        def evaluate(jaxpr: Any, values: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+            return Staged(jaxpr, list(values[count : count + closed_over]), tree)(
+                *values[:count], *values[count + closed_over :]
+            )
 
         run, rerun = (functools.partial(evaluate, jaxpr) for jaxpr in (region.jaxpr, without(is_send, region.jaxpr)))
-
-        # Traced now, while all that the rule closes over is in reach.
-        output_avals = region.avals[0]
-        adjoint_avals = [aval.to_ct_aval() if is_inexact(aval) else None for aval in output_avals]
-        avals, structure = jax.tree.flatten((jax.tree.map(jax.typeof, operands), output_avals, adjoint_avals))
-
-        def apply_rule(values: Sequence[Any], extras: Extras, *leaves: Any) -> Any:
-            rule = functools.partial(call_with, extras, values[self.rule])
-            return self._apply_rule(rule, rerun, *structure.unflatten(leaves))
-
-        rule = stage(functools.partial(options.call, object(), apply_rule, extras), avals)
+        rule = self._traced_rule(options, supplies, list(map(jax.typeof, operands)), region.avals[0])
         closure, rule = rule.consts, rule.with_consts([])
-
-        tied = [index for index, weight in enumerate(weights) if sum(weight is other for other in weights) > 1]
+        uses = collections.Counter(map(id, operands[len(self.inputs.holes) :]))
+        tied = [index for index in range(len(self.inputs.holes), count) if uses[id(operands[index])] > 1]
 
         def forward(*primals: Any) -> tuple[Any, Any]:
-            if any(primals[0][1][index].perturbed for index in tied):
-                raise ValueError(
-                    f"Cannot apply `backward` at {self.path!r}: one array is several of its weights, so their "
-                    "adjoints cannot be told apart. Give the rule to the submodules that use them."
+            if any(primals[0][index].perturbed for index in tied):
+                self.target.refuse(
+                    "one array is several of its weights, so their adjoints cannot be told apart; give the rule to "
+                    "the submodules that use them"
                 )
             values, rule_consts = custom_vjp_primal_tree_values(primals)
-            results = run(*values)
-            moving = {index: () for index, primal in enumerate(primals[0][2]) if primal.perturbed}
-            return results, (values, rule_consts, results, moving)
+            results = run(values)
+            moving = {index: () for index, primal in enumerate(primals[0]) if primal.perturbed}
+            return results, (values, rule_consts, results[0], moving)
 
-        def backward(residuals: Any, cotangents: Any) -> tuple[Any, dict[str, Any]]:
-            values, rule_consts, results, moving = residuals
-            adjoints = list(map(_adjoint, cotangents[0], results[0]))
-            by_rule, logs = rule.with_consts(rule_consts)(*jax.tree.leaves((values, results[0], adjoints)))
-            return (self._add_defaults(rerun, values, results, cotangents, list(moving), by_rule), None), logs
+        def backward(residuals: Any, cotangents: Any) -> tuple[Any, Logs]:
+            values, rule_consts, outputs, moving = residuals
+            with interpreting():
+                by_rule, logs = _run_rule(rule.with_consts(rule_consts), rerun, values, count, outputs, cotangents[0])
+                with hidden():
+                    found = _with_defaults(rerun, values, count, list(moving), cotangents, by_rule)
+            return ([found.get(index) for index in range(len(values))], None), logs
 
         message = (
-            f"Forward-mode differentiation cannot pass {self.path!r}, whose derivative is a `backward` rule. "
-            "Use reverse mode, or patch without the rule."
+            f"Forward-mode differentiation cannot pass {self.target.node.path!r}, whose derivative is a `backward` "
+            "rule. Use reverse mode, or patch without the rule."
         )
         with hidden():
-            guarded = tuple(reverse_mode_only(part, message) for part in operands)
+            guarded = reverse_mode_only([*operands, *region.consts, *rest], message)
         with custom_calls.classic_custom_calls():
-            call = jax.custom_vjp(lambda values, rule_consts: run(*values))
+            call = jax.custom_vjp(lambda values, rule_consts: run(values))
             custom_calls.define_vjp(call, forward, backward)
             return call(guarded, closure)
 
-    def _apply_rule(
-        self, rule: BackwardRule, run: Any, values: Any, outputs: list[Any], adjoints: list[Any]
-    ) -> tuple[Any, Any]:
-        """The cotangents of the inputs and weights, and what custom rules logged when the rule called `pullback`."""
-        inputs, weights, rest = values
-        logs: dict[str, Any] = {}
+    def _traced_rule(
+        self, options: Options, supplies: Supplies, operands: list[ShapedArray], outputs: list[ShapedArray]
+    ) -> Staged:
+        """It takes the operands, the outputs, and the adjoints of those outputs that have one."""
+        adjoints = [aval.to_ct_aval() if is_inexact(aval) else None for aval in outputs]
+        avals, structure = jax.tree.flatten((operands, outputs, adjoints))
 
-        def default(given: list[Any]) -> list[Any]:
-            # Only now, since a rule may exist because JAX cannot take the default derivative.
-            with with_role("recomputed"), interpreting():
-                _, pull = jax.vjp(lambda *both: run(*both, rest)[0], inputs, weights)
-                found, logged = custom_calls.pull_back(pull, _cotangents(given, outputs))
-            logs.update(logged)
-            return list(map(_adjoint, [*found[0], *found[1]], [*inputs, *weights]))
+        def apply_rule(values: Sequence[Any], supplies: Supplies, *leaves: Value) -> list[Value | None]:
+            operands, outputs, adjoints = structure.unflatten(leaves)
+            default = functools.partial(placeholder, operands)
+            one_example = functools.partial(self._one_example, values[self.target.index], supplies.extras)
+            by_rule = functools.partial(self.batch.map_rule, one_example, default, operands, outputs, supplies.read)
+            test = is_chosen(self.target.steps, supplies.steps)
+            return if_chosen(test, lambda: by_rule(adjoints), lambda: default(adjoints))
 
-        found = self.batch.map_rule(
-            functools.partial(self._one_example, rule), default, [*inputs, *weights], outputs, adjoints
+        return stage(
+            functools.partial(options.call, (self.target.index, str(self.target)), apply_rule, supplies), avals
         )
-        return (found[: len(inputs)], found[len(inputs) :]), logs
 
     def _one_example(
-        self, rule: BackwardRule, default: Pullback, operands: list[Any], outputs: list[Any], adjoints: list[Any]
-    ) -> list[Any]:
-        count, what = len(self.inputs.holes), f"The backward rule of {self.path!r}"
+        self,
+        rule: BackwardRule,
+        extras: Extras,
+        default: Pullback,
+        operands: list[Value],
+        outputs: list[Value],
+        read: list[Value],
+        adjoints: list[Value | None],
+    ) -> list[Value | None]:
+        count, what = len(self.inputs.holes), str(self.target)
         inputs, weights = operands[:count], operands[count:]
 
         def pullback(adjoint: Any) -> tuple[Any, Any]:
-            given = _from_user(self.output, adjoint, outputs, f"The adjoint for the pullback of {self.path!r}")
-            found = default(given)
+            found = default(
+                _from_user(self.output, adjoint, outputs, f"The adjoint for the pullback of {self.target.node.path!r}")
+            )
             return self.inputs.present(found[:count]), self.weights.present(found[count:])
 
         call = BackwardCall(
             self.inputs.present(inputs), self.weights.present(weights), self.output.present(outputs), pullback
         )
-        try:
-            with running_user_code():
-                result = rule(call, self.output.present(adjoints))
-        except Exception as error:
-            explain(error, f"jaxtap: this was raised by the backward rule of {self.path!r}.")
-            raise
+        extras = {**extras, "inputs": call.inputs, **self.target.reading.extras(read, what)}
+        result = call_edit(self.target, rule, extras, call, self.output.present(adjoints))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"{what} must return (input_adjoints, weight_adjoints). Either may be None, for zeros.")
         for_inputs = _from_user(self.inputs, result[0], inputs, f"{what}, for the inputs,")
         return for_inputs + _from_user(self.weights, result[1], weights, f"{what}, for the weights,")
 
-    @staticmethod
-    def _add_defaults(run: Any, values: Any, results: Any, cotangents: Any, moving: list[int], by_rule: Any) -> Any:
-        """Adds the derivatives that the rule knows nothing of: of side results, and for values that are closed over."""
-        inputs, weights, rest = values
 
-        def dense(part: int) -> list[Any]:
-            return _cotangents(cotangents[part], results[part])
+Rerun = Callable[[Sequence[Value]], tuple[list[Value], list[Value]]]
 
-        def with_rest(changed: dict[int, Any]) -> Any:
-            return run(inputs, weights, [changed.get(index, value) for index, value in enumerate(rest)])
 
-        with hidden():
-            if not all(map(is_zero, cotangents[1])):
-                found = jax.vjp(lambda *both: run(*both, rest)[1], inputs, weights)[1](dense(1))
-                by_rule = jax.tree.map(
-                    lambda a, b: a if a is None else a + b, by_rule, found, is_leaf=lambda a: a is None
-                )
-            [others] = jax.vjp(with_rest, {i: rest[i] for i in moving})[1]((dense(0), dense(1))) if moving else [{}]
-        return *by_rule, [others.get(index) for index in range(len(rest))]
+def _run_rule(
+    rule: Staged, rerun: Rerun, values: list[Value], count: int, outputs: list[Value], cotangents: Sequence[Any]
+) -> tuple[Adjoints, Logs]:
+    """The adjoints of the first `count` values, which are the operands."""
+    moving = [index for index in range(count) if is_inexact(jax.typeof(values[index]))]
+
+    def derivative(adjoints: Adjoints) -> tuple[list[Value], Logs]:
+        with with_role("recomputed"):
+            found, logs = pulled_back(lambda values: rerun(values)[0], values, moving, adjoints)
+        return [found[index] for index in moving], logs
+
+    reached = _reached(cotangents)
+    inexact = {index: jax.typeof(each) for index, each in enumerate(outputs) if is_inexact(jax.typeof(each))}
+    zeros = {index: ad.zeros_like_aval(aval.to_ct_aval()) for index, aval in inexact.items() if index not in reached}
+    adjoints, frame = [(reached | zeros)[index] for index in inexact], Frame()
+    found = Pullbacks(derivative, zeros).evaluate(rule, [*values[:count], *outputs, *adjoints], frame)
+    return {index: found[index] for index in moving}, frame.take_extra_outputs().get(0, {})
+
+
+def _with_defaults(
+    rerun: Rerun, values: list[Value], count: int, moving: list[int], cotangents: Any, by_rule: Adjoints
+) -> Adjoints:
+    """Adds the derivatives that the rule knows nothing of: of side results, and for values that are closed over."""
+    outputs, sides = map(_reached, cotangents)
+    others = [index for index in moving if index >= count]
+    found = dict(by_rule)
+    for part, adjoints, indices in ((0, outputs, others), (1, sides, moving)):
+        if adjoints and indices:
+            more, _ = pulled_back(lambda values, part=part: rerun(values)[part], values, indices, adjoints)
+            found |= {index: found[index] + each if index in found else each for index, each in more.items()}
+    return found

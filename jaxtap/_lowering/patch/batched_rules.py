@@ -14,12 +14,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxtap._marking.marks import BatchDims
+from jaxtap._marking.marks import BatchDims, IsBatched
 
 # From the adjoints of a site's outputs to those of its inputs and weights. A value that has no adjoint has `None`.
 Pullback = Callable[[list[Any]], list[Any]]
-# Takes the default pullback, the inputs and weights, the outputs, and their adjoints.
-FlatRule = Callable[[Pullback, list[Any], list[Any], list[Any]], list[Any]]
+# Takes the default pullback, the inputs and weights, the outputs, the arrays that it reads, and the outputs' adjoints.
+FlatRule = Callable[[Pullback, list[Any], list[Any], list[Any], list[Any]], list[Any]]
+
+
+def dims_in_front(is_batched: IsBatched) -> BatchDims:
+    """Those of an array that has its lanes first."""
+    return tuple(sum(is_batched[:level]) if each else None for level, each in enumerate(is_batched))
 
 
 def _inner(batch_dims: BatchDims) -> BatchDims:
@@ -32,30 +37,38 @@ def _inner(batch_dims: BatchDims) -> BatchDims:
 class Batch:
     operands: tuple[BatchDims, ...]  # Of the inputs, then of the weights.
     outputs: tuple[BatchDims, ...]
+    read: tuple[BatchDims, ...]
 
     def map_rule(
-        self, rule: FlatRule, default: Pullback, operands: list[Any], outputs: list[Any], adjoints: list[Any]
+        self,
+        rule: FlatRule,
+        default: Pullback,
+        operands: list[Any],
+        outputs: list[Any],
+        read: list[Any],
+        adjoints: list[Any],
     ) -> list[Any]:
-        if not any(axis is not None for batch_dims in self.outputs for axis in batch_dims):
-            return rule(default, operands, outputs, adjoints)
-        inner = Batch(tuple(map(_inner, self.operands)), tuple(map(_inner, self.outputs)))
-        operand_axes, output_axes = ([batch_dims[0] for batch_dims in each] for each in (self.operands, self.outputs))
-        if all(axis is None for axis in output_axes):
-            return inner.map_rule(rule, default, operands, outputs, adjoints)
+        parts = self.operands, self.outputs, self.read
+        if not any(axis is not None for batch_dims in (*self.outputs, *self.read) for axis in batch_dims):
+            return rule(default, operands, outputs, read, adjoints)
+        inner = Batch(*(tuple(map(_inner, part)) for part in parts))
+        operand_axes, output_axes, read_axes = ([batch_dims[0] for batch_dims in part] for part in parts)
+        if all(axis is None for axis in (*output_axes, *read_axes)):
+            return inner.map_rule(rule, default, operands, outputs, read, adjoints)
         name = object()
         pullback = functools.partial(_for_one_example, default, name, operand_axes, output_axes)
 
-        def one_example(operands: list[Any], outputs: list[Any], adjoints: list[Any]) -> list[Any]:
+        def one_example(operands: list[Any], outputs: list[Any], read: list[Any], adjoints: list[Any]) -> list[Any]:
             # The adjoint of an output that all examples share is their sum already, so only the first gets it.
             shared = [axis is None and adjoint is not None for adjoint, axis in zip(adjoints, output_axes, strict=True)]
             is_first = jax.lax.axis_index(name) == 0
             adjoints = [
                 jnp.where(is_first, a, 0) if is_shared else a for a, is_shared in zip(adjoints, shared, strict=True)
             ]
-            return inner.map_rule(rule, pullback, operands, outputs, adjoints)
+            return inner.map_rule(rule, pullback, operands, outputs, read, adjoints)
 
-        mapped = jax.vmap(one_example, (operand_axes, output_axes, output_axes), axis_name=name)
-        return list(map(_put_back, mapped(operands, outputs, adjoints), operand_axes))
+        mapped = jax.vmap(one_example, (operand_axes, output_axes, read_axes, output_axes), axis_name=name)
+        return list(map(_put_back, mapped(operands, outputs, read, adjoints), operand_axes))
 
 
 def _put_back(stacked: Any, axis: int | None) -> Any:

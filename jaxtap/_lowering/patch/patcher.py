@@ -1,194 +1,288 @@
-"""Lowers gates to the user's edits."""
+"""Lowers gates to the user's edits, in a whole program or in a piece that is about to be differentiated."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import ad
 
-from jaxtap._errors import warn
+from jaxtap._jax import compat
+from jaxtap._jax.compat import Atom, Jaxpr, OpenJaxpr
 from jaxtap._jax.meshes import moved_here, on_mesh_of
 from jaxtap._jaxpr.interpreter import (
     Ambient,
     Environment,
+    ExtraOutputs,
     Frame,
     Position,
     Staged,
     Value,
     free_variables,
     last_uses,
+    replaced,
     stage,
 )
 from jaxtap._lowering.backward_taps import tap_backward, tied
 from jaxtap._lowering.base import Lowering
-from jaxtap._lowering.extras import Extras
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.patch.backward_rules import CustomDerivative
-from jaxtap._lowering.patch.batched_rules import Batch
-from jaxtap._lowering.patch.edits import Edit
-from jaxtap._lowering.plan import layout_warnings
-from jaxtap._marking import skip_reasons
-from jaxtap._marking.labels import hidden
+from jaxtap._lowering.patch.batched_rules import Batch, dims_in_front
+from jaxtap._lowering.patch.edits import Supplies, apply_function, read_lanes
+from jaxtap._lowering.patch.fetching import Lane, Step, Wanted, wanted_at
+from jaxtap._lowering.patch.places import MarkAt, Places
+from jaxtap._lowering.patch.plan import EditPlan, Route, Target
+from jaxtap._lowering.patch.reads import ReadLeaf, Source
+from jaxtap._lowering.patch.replacements import Replacement
+from jaxtap._lowering.values import batch_dims_back, batch_dims_first
+from jaxtap._marking import session, skip_reasons
+from jaxtap._marking.labels import Call, Label, hidden
 from jaxtap._marking.marks import MarkParams
-from jaxtap._paths import listed
-from jaxtap._sites.nodes import Node, RecordRef
-from jaxtap._sites.selection import Matcher
-from jaxtap._sites.survey import Survey
-from jaxtap._taps.contents import ADJOINT_OF
+from jaxtap._sites.nodes import RecordRef
 from jaxtap._trees import cut, is_inexact
 
-# For each entry of `patch`, in order: its keyword, and the sites that it edits.
-Targets = tuple[tuple[str, tuple[Node, ...]], ...]
-# For each entry of `patch`: what its edit asks for beside the value.
-Asked = Sequence[tuple[str, ...]]
-
-_KINDS = {
-    "intermediates": ("module", "scope", "tag", "op", "call"),
-    "inputs": ("module", "scope", "op", "call"),
-    "carries": ("loop",),
-    "adjoints": ("module", "scope", "tag", "op", "call", "loop"),
-    "backward": ("module", "scope", "op", "call"),
-}
+# Gives what is wanted from beyond the program that is being edited. The second argument makes a value of its type.
+Outside = Callable[[Wanted, Callable[[], Value]], Value]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Region:
+@dataclasses.dataclass
+class Edits:
+    """The edits of one call of `patch`. `options` has one for each of the plan's entries."""
+
+    plan: EditPlan
+    options: Options
+    args: tuple[Any, ...]  # Those of the call, if an edit asks for them.
+
+    def __post_init__(self) -> None:
+        self.depth = len(session.sessions())  # That of the session which traces the function.
+        self.replacements: dict[int, Any] = self.options.call("replacements", _replacements)
+
+
+def _replacements(edits: Sequence[Any]) -> dict[int, Any]:
+    return {index: edit for index, edit in enumerate(edits) if not callable(edit)}
+
+
+class _Region(NamedTuple):
     """The equations between a site's inputs and its output, which a `backward` rule differentiates."""
 
     derivative: CustomDerivative
-    extras: Callable[[Ambient], Extras]
-    weights: int | None  # The indices of the three records.
-    inputs: int
-    output: int
-    stop: int
+    records: list[int]  # The indices of those of its inputs and its weights.
+    gate: int  # That of its output.
 
 
-def find_targets(survey: Survey, entries: Sequence[tuple[str, Matcher]]) -> Targets:
-    targets = []
-    for keyword, matcher in entries:
-        matches = matcher.select(survey)
-        if not (fitting := tuple(node for node in matches if node.call.kind in _KINDS[keyword])):
-            raise ValueError(
-                f"`{keyword}` edits sites of kind {listed(_KINDS[keyword])}, and {matcher} matches only "
-                f"{listed(node.path for node in matches)}, of kind {matches[0].call.kind!r}. Use another keyword."
-            )
-        targets.append((keyword, fitting))
-    return tuple(targets)
-
-
-def _refuse(keyword: str, node: Node, problem: str | None) -> None:
-    if problem:
-        raise ValueError(f"Cannot apply `{keyword}` at {node.path!r}: {problem}.")
-
-
-def _own_adjoints(survey: Survey, node: Node, slot: str) -> list[RecordRef]:
-    """Where to edit the adjoint of a value that the function itself differentiates."""
-    passes = survey.backward_passes(node, slot)
-    _refuse("adjoints", node, None if node.adjoints[slot] else skip_reasons.NOT_REACHED)
-    _refuse("adjoints", node, skip_reasons.REPEATED if node.ambiguous else None)
-    _refuse("adjoints", node, None if passes else skip_reasons.EDIT_ONLY_INNER)
-    for parts in passes:  # An edit of each part is no edit of their sum.
-        leaves = [leaf for part in parts for leaf in part.mark.present]
-        _refuse("adjoints", node, skip_reasons.IN_PARTS if len(set(leaves)) < len(leaves) else None)
-    return [part for parts in passes for part in parts]
+def _nothing_outside(wanted: Wanted, like: Callable[[], Value]) -> Value:
+    raise AssertionError(f"A whole program lacks {wanted}.")
 
 
 class Patcher(Lowering):
-    """`options` has one edit for each target."""
+    """Beside its results, it gives the values that it has noted for later edits to read.
 
-    def __init__(self, survey: Survey, targets: Targets, asked: Asked, options: Options) -> None:
-        super().__init__(survey.holding_marks)
-        self.survey, self.options, self.asked = survey, options, asked
-        self.regions: dict[Position, _Region] = {}
-        self.edited: dict[Position, Node] = {}
-        self.adjoint_edits: dict[Position, list[Edit]] = {}
-        for index, (keyword, nodes) in enumerate(targets):
-            for node in nodes:
-                self._plan(keyword, node, index)
-        for message in layout_warnings(list({node: None for _, nodes in targets for node in nodes})):
-            warn(message)
+    Args:
+        edits: What to apply.
+        places: Where.
+        noted: The values from earlier pieces.
+        outside: For a piece, which then also keeps its marks.
+    """
+
+    def __init__(
+        self, edits: Edits, places: Places, noted: ExtraOutputs | None = None, outside: Outside | None = None
+    ) -> None:
+        super().__init__(places.holding)
+        self.edits, self.outside = edits, outside or _nothing_outside
+        self.keeps_marks |= outside is not None
+        self._noted = [noted or {}]  # In each body that is running, outermost first.
+        self._regions: dict[Position, _Region] = {}  # By the position of the last equation before it.
+        self._edited: dict[Position, Target] = {}
+        self._tapped: dict[Position, list[Target]] = {}
+        self._handles: set[int] = set()  # Their keys among the extra outputs.
+        for source in edits.plan.sources:
+            for position, mark in places.records.get((source.node, source.slot), ()):
+                self.before[position].append(functools.partial(self._note, source, mark))
+        for target in places.targets:
+            self._place(target, places)
+
+    def operands(self) -> dict[int, Any]:
+        return self.edits.replacements
 
     def evaluate(self, program: Staged, args: Sequence[Value] = (), frame: Frame | None = None) -> Any:
         """An edit of an adjoint also runs where that is zero, since the edit may make something else of it."""
         assert frame is not None
         results = super().evaluate(program, args, frame)
-        handles = list(frame.take_extra_outputs().values())
+        handles = [frame.extra_outputs.pop(key) for key in sorted(self._handles.intersection(frame.extra_outputs))]
+        if self.outside is not _nothing_outside:
+            return results
         with hidden():
             return jax.tree.map(lambda result: tied(result, handles), results)
 
-    def operands(self) -> dict[int, Any]:
-        """The edits that are replacements, by their index."""
-        return self.options.call("replacements", _replacements)
+    def added(self, extra_outputs: ExtraOutputs, ambient: Ambient) -> Sequence[Any]:
+        return [extra_outputs]
 
-    def _plan(self, keyword: str, node: Node, change: int) -> None:
-        slot = "inputs" if keyword == "inputs" else node.call.main_slot
-        _refuse(keyword, node, node.problem_with(slot))
-        record, what = node.values[slot], f"The `{keyword}` edit of {node.path!r}"
-        _refuse(keyword, node, skip_reasons.borrowed(record.mark.borrowed, slot) if record.mark.borrowed else None)
-        attribute = ADJOINT_OF[slot] if keyword in ("adjoints", "backward") else slot
-        extras = functools.partial(self.extras, self.asked[change], node, attribute)
-        if keyword == "adjoints" and record.eqn_context.passes:
-            for adjoint in _own_adjoints(self.survey, node, slot):
-                _refuse(keyword, node, adjoint.problem)
-                self._edit_at(adjoint, node, adjoint.mark, Edit(change, what, adjoint.eqn_context, extras))
-            return
-        _refuse(keyword, node, skip_reasons.EDIT_TOO_LATE if record.eqn_context.passes else None)
-        _refuse(keyword, node, None if record.gate else skip_reasons.NO_ARRAY)
-        mark = record.mark.keep(record.mark.gated)
-        if keyword not in ("adjoints", "backward"):
-            self._edit_at(record, node, mark, Edit(change, what, record.eqn_context, extras))
-            return
-        _refuse(keyword, node, skip_reasons.EDIT_BYPASSED if record.eqn_context.in_custom_call else None)
-        has_adjoint = any(is_inexact(mark.avals[index]) for index in mark.present)
-        _refuse(keyword, node, None if has_adjoint else skip_reasons.NO_ADJOINT)
-        if keyword == "backward":
-            self._plan_region(node, change, extras)
-            return
-        _refuse(keyword, node, skip_reasons.blocked("while_loop") if record.eqn_context.in_while else None)
-        assert record.gate is not None
-        if record.gate not in self.adjoint_edits:
-            edits = self.adjoint_edits[record.gate] = []
-            self.after[record.gate].append(functools.partial(_tap, self.options, len(self.adjoint_edits), mark, edits))
-        self.adjoint_edits[record.gate].append(Edit(change, what, record.eqn_context, extras))
+    # Placing the edits.
 
-    def _edit_at(self, record: RecordRef, node: Node, mark: MarkParams, edit: Edit) -> None:
-        def action(operands: list[Any], frame: Frame) -> list[Any]:
-            leaves, guards, steps = mark.split(operands)
-            return [*edit(self.options, mark, leaves, frame.ambient), *guards, *steps]
+    def _place(self, target: Target, places: Places) -> None:
+        for record in places.adjoints.get(target, ()):
+            assert record.gate is not None
+            self._edit_at(target, MarkAt(record.gate, record.mark), record)
+        for number, gate in enumerate(places.gates.get((target.node, target.slot), ())):
+            if target.route is Route.VALUE:
+                self._edit_at(target, gate, target.record)
+            elif target.route is Route.TAP:
+                self._tap_at(target, gate)
+            elif target.route is Route.RULE:
+                records = (places.records.get((target.node, slot)) for slot in ("inputs", "variables"))
+                self._rule_at(target, [each[number] for each in records if each], gate)
 
-        assert record.gate is not None
-        self.before[record.gate].append(action)
-        self.edited[record.gate] = node
+    def _edit_at(self, target: Target, gate: MarkAt, record: RecordRef) -> None:
+        # A module's gate also has the arrays that have turned out to be none of its weights.
+        kept = [index for index, leaf in enumerate(gate.mark.present) if leaf not in record.omitted]
+        mark = gate.mark
+        if record.omitted:
+            mark = mark.keep(kept, template=record.mark.template, gated=tuple(mark.present[index] for index in kept))
+
+        def action(operands: list[Value], frame: Frame) -> list[Value]:
+            return replaced(operands, kept, self._apply(target, record, mark, [operands[i] for i in kept], frame))
+
+        self.before[gate.position].append(action)
+        self._edited[gate.position] = target
+
+    def _tap_at(self, target: Target, gate: MarkAt) -> None:
+        if gate.position not in self._tapped:
+            key = -1 - len(self._handles)
+            self._handles.add(key)
+            targets = self._tapped[gate.position] = []
+            self.after[gate.position].append(functools.partial(self._tap, key, gate.mark, targets))
+        self._tapped[gate.position].append(target)
+
+    def _rule_at(self, target: Target, records: Sequence[MarkAt], gate: MarkAt) -> None:
+        inputs, *variables = (record.mark for record in records)
+        weights = variables[0].template if variables else cut({}, bool)[1]
+        operand_dims = [dims for record in records for dims in record.mark.batch_dims[: len(record.mark.present)]]
+        gated_dims = dict(zip(gate.mark.present, gate.mark.batch_dims, strict=False))
+        output_dims = [gated_dims.get(leaf, (None,) * len(gate.mark.sizes)) for leaf in range(len(gate.mark.avals))]
+        read_dims = map(dims_in_front, read_lanes(target, gate.mark))
+        batch = Batch(tuple(operand_dims), tuple(output_dims), tuple(read_dims))
+        derivative = CustomDerivative(target, inputs.template, weights, gate.mark.template, batch)
+        indices = [record.position[-1] for record in records]
+        self._regions[max(record.position for record in records)] = _Region(derivative, indices, gate.position[-1])
+
+    def acts_within(self, position: Position) -> list[Position]:
+        return [where for where in super().acts_within(position) if where in self._edited]
 
     def check_bypass(self, position: Position) -> None:
-        node = self.edited[self.acts_within(position)[0]]
-        raise ValueError(f"Cannot differentiate through the edit of {node.path!r}: {skip_reasons.EDIT_BYPASSED}.")
+        path = self._edited[self.acts_within(position)[0]].node.path
+        raise ValueError(f"Cannot differentiate through the edit of {path!r}: {skip_reasons.EDIT_BYPASSED}.")
 
-    def _plan_region(self, node: Node, rule: int, extras: Callable[[Ambient], Extras]) -> None:
-        _refuse("backward", node, node.problem_with("inputs"))
-        inputs, weights, output = node.values["inputs"], node.values.get("variables"), node.values["intermediates"]
-        _refuse("backward", node, weights and weights.problem)
-        _refuse("backward", node, skip_reasons.RULE_UNDER_VMAP if node.was_batched_before else None)
-        _refuse("backward", node, skip_reasons.TWO_RULES if inputs.position in self.regions else None)
-        assert output.gate is not None
-        weights_template = weights.mark.template if weights else cut({}, bool)[1]
-        batch_dims = [
-            () if record is None else record.mark.batch_dims[: len(record.mark.present)]
-            for record in (inputs, weights, output)
-        ]
-        batch = Batch((*batch_dims[0], *batch_dims[1]), batch_dims[2])
-        derivative = CustomDerivative(
-            rule, node.path, inputs.mark.template, weights_template, output.mark.template, batch
+    # What edits need from around them.
+
+    def run(self, jaxpr: Jaxpr, args: Sequence[Value], frame: Frame) -> list[Value]:
+        self._noted.append(frame.extra_outputs)
+        try:
+            return super().run(jaxpr, args, frame)
+        finally:
+            self._noted.pop()
+
+    def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
+        wanted = wanted_at(eqn, self.edits.depth)
+        if wanted is None:
+            return super().equation(eqn, args, frame)
+        return [compat.placed_like(self._answer(wanted, lambda: args[0], frame), jax.typeof(args[0]))]
+
+    def _note(self, source: Source, mark: MarkParams, operands: list[Value], frame: Frame) -> None:
+        with hidden():
+            frame.extra_outputs[source.key] = source.noted(mark, operands)
+
+    def _answer(self, wanted: Wanted, like: Callable[[], Value], frame: Frame) -> Value:
+        steps = frame.ambient.steps
+        match wanted.value:
+            case Step(outward) if outward < len(steps):
+                return steps[-1 - outward]
+            case Step(outward):
+                wanted = Wanted(Step(outward - len(steps)))
+            case Lane() if not any(wanted.is_batched):
+                return jnp.arange(len(like()), dtype=np.int32)
+            case ReadLeaf(source) as leaf:
+                for noted in reversed(self._noted):
+                    if source.key in noted:
+                        return leaf.arranged(moved_here(noted[source.key]))
+        return moved_here(self.outside(wanted, like))
+
+    def _steps(self, record: RecordRef, frame: Frame) -> tuple[Value, ...]:
+        outward = reversed(range(len(record.eqn_context.loops)))
+        return tuple(self._answer(Wanted(Step(each)), _index, frame) for each in outward)
+
+    def _supplies(self, target: Target, record: RecordRef, mark: MarkParams, frame: Frame) -> Supplies:
+        asked = [name for name in target.entry.asked if name not in ("inputs", "taps")]
+        steps = self._steps(record, frame) if "step" in asked or not target.is_at_every_step else ()
+        extras = self.extras(asked, target.node, target.attribute, frame.ambient._replace(steps=steps))
+        further = len(record.mark.sizes) - len(mark.sizes)
+        read = []
+        for leaf in target.reading.leaves:
+            with hidden():
+                read.append(self._answer(Wanted(leaf, leaf.lanes(further)), leaf.zeros, frame))
+        return Supplies(extras, () if target.is_at_every_step else steps, read)
+
+    # Applying them.
+
+    def _apply(
+        self, target: Target, record: RecordRef, mark: MarkParams, leaves: Sequence[Value], frame: Frame
+    ) -> list[Value]:
+        """The new leaves of a gate. `record` is that of the gate in the whole program."""
+        batch_dims = mark.batch_dims[: len(leaves)]
+        old = list(map(batch_dims_first, leaves, batch_dims))
+        # What an edit computes gets a path component of its own, so that it renumbers no site of the model.
+        label = Label("edit", Call("group", "edit"), "unmarked" if session.listening() else "hidden")
+        with jax.named_scope(label), compat.own_tracebacks():
+            if target.entry.is_function:
+                edited = functools.partial(_edited, target, mark)
+                supplies = self._supplies(target, record, mark, frame)
+                new = self.edits.options.call(target.name, edited, old, supplies)
+            else:
+                lane = functools.partial(self._lane, len(record.mark.sizes) - len(mark.sizes), frame)
+                replacement = Replacement(target, record, self._steps(record, frame), lane)
+                new = replacement(mark, old, frame.ambient.operands[target.index])
+        return list(map(batch_dims_back, new, batch_dims))
+
+    def _lane(self, further: int, frame: Frame, level: int) -> Value:
+        return self._answer(Wanted(Lane(), tuple(each == level for each in range(further))), _index, frame)
+
+    def _tap(
+        self, key: int, mark: MarkParams, targets: Sequence[Target], operands: list[Value], frame: Frame
+    ) -> list[Value]:
+        """Applies edits of an adjoint for a differentiation that is yet to come. Its handle leaves under `key`."""
+        leaves = mark.split(operands)[0]
+        inexact = [index for index, leaf in enumerate(leaves) if is_inexact(jax.typeof(leaf))]
+        avals = [jax.typeof(leaves[index]).to_ct_aval() for index in inexact]
+
+        def apply_edits(*adjoints: Value) -> list[Value]:
+            values = list(adjoints)
+            for target in targets:
+                values = self._apply(target, target.record, mark.keep(inexact, constants=()), values, frame)
+            return values
+
+        # Traced now, while all that the edits close over is in reach.
+        edited = stage(apply_edits, avals)
+        closure, edited = edited.consts, edited.with_consts([])
+
+        def on_adjoint(adjoints: dict[int, Value], consts: list[Value]) -> dict[int, Value]:
+            pairs = zip(inexact, avals, strict=True)
+            given = [adjoints[i] if i in adjoints else ad.zeros_like_aval(aval) for i, aval in pairs]
+            results = zip(inexact, given, edited.with_consts(consts)(*given), strict=True)
+            return {index: new for index, old, new in results if new is not old}
+
+        message = (
+            f"{targets[0]} cannot be applied in forward mode, which computes no adjoints. "
+            "Use reverse mode, or patch without `adjoints`."
         )
-        indices = weights and weights.position[-1], inputs.position[-1], output.position[-1], output.gate[-1]
-        self.regions[inputs.position] = _Region(derivative, extras, *indices)
+        tapped, frame.extra_outputs[key] = tap_backward(leaves, closure, on_adjoint, message)
+        return [*tapped, *operands[len(leaves) :]]
 
-    def equations(self, jaxpr: Any, env: Environment, frame: Frame) -> None:
+    def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
         last_use = functools.cache(lambda: last_uses(jaxpr))
         self._run_span(jaxpr.eqns, range(len(jaxpr.eqns)), last_use, env, frame)
 
@@ -196,79 +290,61 @@ class Patcher(Lowering):
         index = span.start
         while index < span.stop:
             self.execute(eqns[index], env, frame.at(index))
-            region = self.regions.get((*frame.position, index))
+            region = self._regions.get((*frame.position, index))
             if region is not None:
                 self._run_region(region, eqns, last_use, env, frame)
-            index = (index if region is None else region.stop) + 1
+            index = (index if region is None else region.gate) + 1
 
     def _run_region(
         self, region: _Region, eqns: Sequence[JaxprEqn], last_use: Any, env: Environment, frame: Frame
     ) -> None:
-        def leaves_of(record: int | None) -> list[Any]:
-            return [] if record is None else eqns[record].params["mark"].split(eqns[record].invars)[0]
-
-        span = range(region.inputs + 1, region.stop)
-        inner, gate = eqns[span.start : span.stop], eqns[region.stop]
-        inputs, weights = leaves_of(region.inputs), leaves_of(region.weights)
-        # The output as the gate takes it, and as the record does for the constants that bypass the gate.
-        gated: dict[int, Any] = dict(zip(gate.params["mark"].present, gate.invars, strict=False))
-        outputs = [gated.get(index, atom) for index, atom in enumerate(leaves_of(region.output))]
-        named = {atom for atom in inputs + weights if not isinstance(atom, Literal)}
+        span = range(max(region.records) + 1, region.gate)
+        inner, gate = eqns[span.start : span.stop], eqns[region.gate]
+        mark: MarkParams = gate.params["mark"]
+        operands = [atom for index in region.records for atom in _leaves_at(eqns[index])]
+        named = {atom for atom in operands if not isinstance(atom, Literal)}
         rest = [var for var in free_variables([*inner, gate]) if var not in named]
         made = (var for eqn in inner for var in eqn.outvars)
-        sides = [var for var in made if last_use().get(var, -1) > region.stop]
+        sides = [var for var in made if last_use().get(var, -1) > region.gate]
+        trees = []
 
-        def run(*values: Any) -> tuple[list[Any], list[Any]]:
-            local = Environment.of([*inputs, *weights, *rest], values)
+        def run(*values: Value) -> tuple[list[Value], list[Value]]:
+            local, within = Environment.of([*operands, *rest], values), Frame(frame.position, frame.ambient)
+            self._noted.append(within.extra_outputs)
+            self._run_span(eqns, span, last_use, local, within)
             # The rule decides which adjoints are computed within, so no handle leaves.
-            self._run_span(eqns, span, last_use, local, Frame(frame.position, frame.ambient))
-            return local.read(outputs), local.read(sides)
+            noted = {key: value for key, value in self._noted.pop().items() if key not in self._handles}
+            side_results, tree = jax.tree.flatten((local.read(sides), noted))
+            trees.append(tree)
+            outputs = dict(mark.constants) | dict(zip(mark.present, local.read(_leaves_at(gate)), strict=True))
+            return [outputs[leaf] for leaf in range(len(mark.avals))], side_results
 
-        operands = [env.read(part) for part in (inputs, weights, rest)]
-        staged = stage(run, [jax.typeof(value) for part in operands for value in part])
+        values = env.read(operands), env.read(rest)
+        staged = stage(run, [jax.typeof(value) for part in values for value in part])
+        target = region.derivative.target
         # The equations have their whole name stacks already, so the call adds only a source line to them.
         with self.source(gate, 0), on_mesh_of(staged.avals[0]):
-            extras = region.extras(moved_here(frame.ambient))
-            results, side_results = region.derivative(self.options, extras, staged, *operands)
-        env.write(sides, side_results)
+            supplies = self._supplies(target, target.record, mark, frame.on_this_mesh())
+            results, side_results = region.derivative(self.edits.options, supplies, staged, *values)
+        side_values, noted = trees[0].unflatten(side_results)
+        env.write(sides, side_values)
+        frame.extra_outputs.update(noted)
         # The gate comes next, and must get the results even where the site returns one of its inputs as it is.
         with self.source(gate), gate.ctx.manager:
-            passed = [results[index] for index in gated] + env.read(gate.invars[len(gated) :])
-            env.write(gate.outvars, self.equation(gate, passed, frame.at(region.stop)))
+            passed = [results[leaf] for leaf in mark.present] + env.read(gate.invars[len(mark.present) :])
+            env.write(gate.outvars, self.equation(gate, passed, frame.at(region.gate)))
 
 
-def _tap(
-    options: Options, key: int, mark: MarkParams, edits: Sequence[Edit], operands: list[Any], frame: Frame
-) -> list[Any]:
-    """Applies edits of an adjoint for a differentiation outside. Its handle leaves the bodies under `key`."""
-    leaves = mark.split(operands)[0]
-    inexact = [index for index, leaf in enumerate(leaves) if is_inexact(jax.typeof(leaf))]
-    avals = [jax.typeof(leaves[index]).to_ct_aval() for index in inexact]
-
-    def apply_edits(*adjoints: Any) -> list[Any]:
-        values = list(adjoints)
-        for edit in edits:
-            values = edit(options, mark.keep(inexact, constants=()), values, frame.ambient)
-        return values
-
-    # Traced now, while all that the edits close over is in reach.
-    edited = stage(apply_edits, avals)
-    closure, edited = edited.consts, edited.with_consts([])
-
-    def on_adjoint(adjoints: dict[int, Any], consts: list[Any]) -> dict[int, Any]:
-        given = [
-            adjoints[i] if i in adjoints else ad.zeros_like_aval(aval) for i, aval in zip(inexact, avals, strict=True)
-        ]
-        results = zip(inexact, given, edited.with_consts(consts)(*given), strict=True)
-        return {index: new for index, old, new in results if new is not old}
-
-    message = (
-        f"{edits[0].what} cannot be applied in forward mode, which computes no adjoints. "
-        "Use reverse mode, or patch without `adjoints`."
-    )
-    tapped, frame.extra_outputs[key] = tap_backward(leaves, closure, on_adjoint, message)
-    return [*tapped, *operands[len(leaves) :]]
+def _edited(
+    target: Target, mark: MarkParams, edits: Sequence[Any], leaves: list[Value], supplies: Supplies
+) -> list[Value]:
+    """A kept program holds this function, which so must not hold the pass."""
+    return apply_function(target, mark, edits[target.index], leaves, supplies)
 
 
-def _replacements(edits: Sequence[Any]) -> dict[int, Any]:
-    return {index: edit for index, edit in enumerate(edits) if not callable(edit)}
+def _leaves_at(eqn: JaxprEqn) -> list[Atom]:
+    return eqn.params["mark"].split(eqn.invars)[0]
+
+
+def _index() -> Value:
+    return jnp.zeros((), np.int32)
