@@ -20,6 +20,7 @@ import jax
 import jaxlib
 import linen_steps
 import nnx_steps
+import patching
 import repeated_calls
 import watching
 from absl import app, flags, logging
@@ -29,7 +30,7 @@ from workloads import BATCH, CONTEXT, WIDTH, Workload, check_agreement
 USUAL_BLOCKS = {"scanned": 4, "unrolled": 3, "lstm": 64}
 USUAL_STREAM = 1000
 PEER = "jax-tap==0.3.1"
-GROUPS = [*USUAL_BLOCKS, "watching", "streaming", "repeated"]
+GROUPS = [*USUAL_BLOCKS, "watching", "patching", "streaming", "repeated"]
 
 QUICK = flags.DEFINE_bool("quick", False, "Check that everything runs, with small sizes and too few rounds to trust.")
 ONLY = flags.DEFINE_multi_enum("only", GROUPS, GROUPS, "What to measure.")
@@ -69,6 +70,16 @@ def training(kinds: Sequence[str]) -> None:
             params, candidates = steps.candidates(workload)
             costs = measure(candidates, (params, workload.tokens()), check_agreement, *rounds())
             print_rows([str(workload), library], costs)
+
+
+def edits() -> None:
+    print("\nAdam steps with int8 kernels in every block and one unit ablated. Ratios are to the model edited by hand.")
+    print_header("Model", "Edit")
+    added = {}
+    for workload in (Workload(kind, sizes(USUAL_BLOCKS[kind])[0]) for kind in ("scanned", "unrolled")):
+        costs, added[str(workload)] = patching.costs(workload, *rounds())
+        print_rows([str(workload)], costs)
+    print("\nOutside jit, a call of the wrapper adds, in ms:", "; ".join(map(": ".join, added.items())))
 
 
 def install_peer(folder: str) -> str:
@@ -121,6 +132,8 @@ def main(_: Sequence[str]) -> None:
     if "watching" in ONLY.value:
         watching.print_times(1 if QUICK.value else 6, rounds()[0])
         watching.print_memory()
+    if "patching" in ONLY.value:
+        edits()
     if "streaming" in ONLY.value:
         streaming()
     if "repeated" in ONLY.value:

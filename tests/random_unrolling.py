@@ -45,8 +45,8 @@ class Value:
 class Unrolling:
     """Runs a block step by step, and then backward.
 
-    `bent` maps a site's path to the steps at which `_site` changes its value, or to `None` for all. `seed` is the result's
-    adjoint, by default that of the loss. The sites in `ruled` have the derivative of `_with_rule`.
+    `bent` maps a site's path to the steps at which `_site` changes its value, or to `None` for all. `seed` is the
+    result's adjoint, by default that of the loss. The sites in `ruled` have the derivative of `_with_rule`.
     """
 
     def __init__(self, block, w, x, bent=None, seed=None, ruled=()):

@@ -1,7 +1,6 @@
 """Runs each example, and holds its numbers against an answer that jaxtap did not produce."""
 
 import functools
-import importlib.util
 import json
 import pathlib
 import re
@@ -12,57 +11,16 @@ import traceback
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import matplotlib
 import numpy as np
 import pytest
-from absl import app, flags
-from absl.testing import flagsaver
+from absl import app
+from example_runs import EXAMPLES, load
 from models import assert_close
 from PIL import Image
 
 TESTS = pathlib.Path(__file__).parent
-EXAMPLES = TESTS.parent / "examples"
 
 assert_near = functools.partial(assert_close, tol=1e-4, atol=1e-6)
-
-
-@functools.cache  # A second import would define the flags again.
-def load(name):
-    spec = importlib.util.spec_from_file_location(f"examples.{name}", EXAMPLES / f"{name}.py")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-@pytest.fixture
-def run(capsys, monkeypatch, tmp_path):
-    """Runs an example's `main` with flags in an empty directory, and returns what it printed on each stream."""
-    monkeypatch.chdir(tmp_path)
-    matplotlib.use("agg")
-
-    def run(example, *arguments):
-        with flagsaver.flagsaver():
-            example.main(flags.FLAGS(["example", *arguments]))
-        return capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def spy(monkeypatch):
-    """Records the arguments and result of each call of an example's function, so that a test checks what `main` got."""
-
-    def spy(example, name):
-        calls, original = [], getattr(example, name)
-
-        def recording(*args):
-            calls.append((args, original(*args)))
-            return calls[-1][1]
-
-        monkeypatch.setattr(example, name, recording)
-        return calls
-
-    return spy
 
 
 def rms(x, axis=None):

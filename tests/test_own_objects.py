@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax.core import FrozenDict
 from jax import lax
 from models import assert_close
 
@@ -322,18 +323,49 @@ def test_a_list_of_inputs_gets_its_own_arrays_back(raises):
     assert queue[0] is second
 
 
-@pytest.mark.parametrize("site", ["module", "scope"])
-def test_an_input_that_a_jit_keeps_as_a_constant_has_no_partial_adjoint(site):
-    batch = collections.OrderedDict(x=X)
-
-    def loss(w):
-        twice = lambda batch: jax.jit(lambda w: w * batch["x"])(w) + batch["x"]
-        return (module(twice) if site == "module" else jax.named_scope("m")(twice))(batch).sum()
-
+def test_a_scope_s_input_that_a_jit_keeps_as_a_constant_has_no_partial_adjoint():
+    loss = lambda w: jax.named_scope("m")(lambda: jax.jit(lambda w: w * X)(w) + X)().sum()
     with pytest.warns(jaxtap.JaxtapWarning, match="'m'"):
-        taps = jaxtap.grad_with_taps(loss, capture=["adjoints", "input_adjoints"])(X)[1]
+        taps = jaxtap.grad_with_taps(loss, capture=["adjoints", "input_adjoints"])(2 * X)[1]
     assert "input_adjoints" in taps.skipped["m"]
     assert not taps.input_adjoints
+
+
+def batch_class(**options):
+    return jax.tree_util.register_dataclass(dataclasses.make_dataclass("Batch", ["x"], **options))
+
+
+def through_every_route(container):
+    """The call reads its input, the same array in its closure, and keeps its input for later code."""
+
+    def loss(x):
+        batch, kept = container(x=x), []
+
+        def layer(batch):
+            kept.extend(jax.tree.leaves(batch))
+            return 2 * kept[0] + 100 * x
+
+        y = module(layer)(batch)
+        assert jax.tree.leaves(batch)[0] is x
+        return (y + 10 * kept[0]).sum()
+
+    return loss
+
+
+@pytest.mark.parametrize("container", [collections.OrderedDict, FrozenDict, batch_class(), batch_class(frozen=True)])
+def test_an_input_in_another_container_has_the_uses_that_go_through_it(container):
+    loss = through_every_route(container)
+    assert_close(jax.tree.leaves(input_adjoint(loss, X)), [jnp.full(3, 12.0)])
+    assert_close(jaxtap.patch(loss, inputs={"m": 0.0})(X), 100 * X.sum())
+
+
+def test_an_input_in_a_container_that_cannot_take_an_alias_has_no_adjoint_and_takes_no_edit():
+    loss = through_every_route(batch_class(slots=True))
+    with pytest.warns(jaxtap.JaxtapWarning, match="'m'"):
+        taps = jaxtap.grad_with_taps(loss, capture=["inputs", "input_adjoints"])(X)[1]
+    assert "cannot be told apart" in taps.skipped["m"]["input_adjoints"]
+    with pytest.raises(ValueError, match=r"'m'.*cannot be told apart"):
+        jaxtap.patch(loss, inputs={"m": 0.0})(X)
 
 
 @gradients

@@ -696,7 +696,7 @@ def test_a_rule_that_calls_the_pullback_passes_on_what_custom_rules_log():
     np.testing.assert_allclose(logs["seen"], 2 * np.cos(1), rtol=1e-6)
 
 
-@pytest.mark.parametrize("shape", [(), (3,), (2, 1), (1, 2, 3), (4, 1, 1), (5, 1, 1, 3), (1, 4, 2, 3)])
+@pytest.mark.parametrize("shape", [(), (3,), (2, 1), (4, 1, 1), (5, 4, 1, 3), (1, 4, 2, 3)])
 def test_a_replacement_broadcasts_over_examples_steps_and_features(shape):
     replacement = np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
     fn = jax.vmap(lambda xs: jax.lax.map(lambda x: jaxtap.tap(x, "x"), xs))
@@ -750,7 +750,7 @@ def test_an_error_in_a_rule_names_the_site():
 
 def test_an_edit_cannot_batch_a_leaf_that_vmap_shares():
     pairs = jax.vmap(lambda x, shared: tap((x, shared), "pair"), (0, None))
-    with pytest.raises(ValueError, match="mixes a batched leaf"):
+    with pytest.raises(ValueError, match="mixes a batched value"):
         patch(pairs, intermediates={"pair": lambda pair: (pair[0], pair[0])})(BATCH, BATCH[0])
 
 

@@ -17,9 +17,10 @@ from jaxtap._lowering.options import Options
 from jaxtap._lowering.patch.backward_rules import BackwardRule
 from jaxtap._lowering.patch.early import EarlyEdits, holding_constant
 from jaxtap._lowering.patch.edits import EDIT_NAMES
-from jaxtap._lowering.patch.patcher import Edits, Patcher
+from jaxtap._lowering.patch.patcher import Patcher
 from jaxtap._lowering.patch.places import places_in_program
 from jaxtap._lowering.patch.plan import EditQuery, Entry, make_edit_plan
+from jaxtap._lowering.patch.supplying import Edits
 from jaxtap._sites.selection import Matcher, Selection, Where
 from jaxtap._trees import is_array, is_number
 

@@ -168,7 +168,7 @@ class _CallListener:
             if session.wants_gates():
                 aliased = _aliaser(call, needs)
                 if needs.inputs:
-                    lent_inputs.enter_context(lending(passed.values(), aliased))
+                    lent_inputs.enter_context(lending(passed.values(), aliased, is_stateful))
                 passed = {key: aliased(value) for key, value in passed.items()}
                 pass_instead(frame, passed)
             if needs.inputs:

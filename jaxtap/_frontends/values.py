@@ -156,7 +156,7 @@ def marking_inputs(call: Call, given: Mapping[Any, Any]) -> Iterator[dict[Any, A
     def alias_of(leaf: Any) -> Any:
         return new_alias(call, leaf) if can_alias(call, leaf) else leaf
 
-    with lending(given.values(), lambda item: with_aliases(item, alias_of)):
+    with lending(given.values(), lambda item: with_aliases(item, alias_of), is_stateful):
         passed = {key: with_aliases(value, alias_of) for key, value in given.items()}
         request_inputs(call, passed)
         yield passed

@@ -43,7 +43,11 @@ class MarkingTrace(PassThroughTrace):
     """`caller` is the marker of the function whose arrays this one may close over. `layers` lie below the trace."""
 
     def __init__(
-        self, marker: Marker, arguments: Sequence[Any], caller: Marker | None, layers: Sequence[session.Layer]
+        self,
+        marker: Marker,
+        arguments: Sequence[Any],
+        caller: Marker | None = None,
+        layers: Sequence[session.Layer] = (),
     ) -> None:
         super().__init__()
         self.marker, self._caller, self._layers = marker, caller, layers

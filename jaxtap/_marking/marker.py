@@ -264,7 +264,7 @@ class Marker:
 
     def _note_out_of_reach(self, constants: Collection[int]) -> None:
         """A `jit` keeps a concrete array that it closes over to itself, so no substitute reaches that use."""
-        for lender in (*self._weights.by_region.values(), *self._lent_inputs.values(), *self._scopes):
+        for lender in (*self._weights.by_region.values(), *self._scopes):
             lender.note_out_of_reach(constants)
 
     def _evaluated(self, evaluate: Evaluate, operands: list[Value]) -> Sequence[Value]:
@@ -348,25 +348,21 @@ class Marker:
         self._weights.by_region[region] = weights
 
     def _grant_inputs(self, region: Region, mark: MarkParams, arrays: Sequence[Value]) -> None:
-        """An input is gated until the call returns. An alias is the call's alone, so its gate stays."""
+        """Only an alias is the call's alone. The uses of any other input cannot be told from those of other code."""
         for array in arrays:
             self._note_read(array)
-        mark = _with_gates(mark, _single(mark, arrays))
-        lent = LentInputs(region, mark, arrays)
-        self._lent_inputs[region] = lent
+        mark = _with_gates(mark, _own(region, mark, arrays))
+        lent = self._lent_inputs[region] = LentInputs(region, mark, arrays)
         marked = self.writer.insert(mark.replace(draft=lent.draft), list(map(self._peek, arrays)))
         for index in mark.gated:
-            if region.has_made(arrays[index]):
-                self.ledger.substitute(arrays[index], marked[index])
-            else:
-                region.lend(arrays[index], marked[index])
+            self.ledger.substitute(arrays[index], marked[index])
 
     def _grant_results(self, region: Region, mark: MarkParams, arrays: Sequence[Value]) -> None:
         """A gate changes an array for all later readers. That is right only if the call has made the array."""
         for lender in (self._lent_inputs.get(region), self._weights.by_region.get(region)):
             if lender is not None:
                 lender.note_returned(set(map(id, arrays)))
-        mark = _with_gates(mark, [index for index in _single(mark, arrays) if region.has_made(arrays[index])])
+        mark = _with_gates(mark, _own(region, mark, arrays))
         read = self._peek if mark.call.kind in ("call", "op") else self.read
         marked = self.writer.insert(mark, list(map(read, arrays)))
         for index in mark.gated:
@@ -380,10 +376,11 @@ class Marker:
 _GATE = Construct(Kind.PLAIN, marks.gate_p.name)
 
 
-def _single(mark: MarkParams, arrays: Sequence[Value]) -> list[int]:
-    """The leaves that are JAX arrays and come only once."""
+def _own(region: Region, mark: MarkParams, arrays: Sequence[Value]) -> list[int]:
+    """The leaves that are JAX arrays, come only once, and were made within the region."""
     counts, constants = collections.Counter(map(id, arrays)), dict(mark.constants)
-    return [index for index, array in enumerate(arrays) if index not in constants and counts[id(array)] == 1]
+    single = (index for index, array in enumerate(arrays) if index not in constants and counts[id(array)] == 1)
+    return [index for index in single if region.has_made(arrays[index])]
 
 
 def _with_gates(mark: MarkParams, gated: Sequence[int]) -> MarkParams:

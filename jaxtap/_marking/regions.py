@@ -44,28 +44,19 @@ class Region:
 
 
 class LentInputs:
-    """The inputs of a running call. An input with a use that bypasses its gate ends up without one."""
+    """The aliases of a running call's inputs. One whose original the call returns ends up without a gate."""
 
     def __init__(self, region: Region, mark: MarkParams, arrays: Sequence[Value]) -> None:
         self._mark = mark
-        aliases = [index for index in mark.gated if region.has_made(arrays[index])]
-        self._lent = {index: id(arrays[index]) for index in mark.gated if index not in aliases}
-        self._sources = {index: region.ledger.source_of(arrays[index]) for index in aliases}
-        self._bypassed: set[int] = set()
+        self._originals = {index: region.ledger.source_of(arrays[index]) for index in mark.gated}
         self.draft = Draft()
-        self._bypass({}, ())
-
-    def note_out_of_reach(self, constants: Collection[int]) -> None:
-        self._bypass(self._lent, constants)
+        self.note_returned(())
 
     def note_returned(self, results: Collection[int]) -> None:
-        """Later code reads the caller's own array there, also if an alias had taken its place during the call."""
-        self._bypass(self._lent | self._sources, results)
-
-    def _bypass(self, identities: dict[int, int], found: Collection[int]) -> None:
-        self._bypassed.update(index for index, identity in identities.items() if identity in found)
-        borrowed = tuple(sorted(self._bypassed.union(self._mark.borrowed)))
-        self.draft.complete({index: index for index in self._mark.present}, ungated=self._bypassed, borrowed=borrowed)
+        """Later code reads the caller's own array there, though an alias had taken its place during the call."""
+        bypassed = {index for index, identity in self._originals.items() if identity in results}
+        borrowed = tuple(sorted(bypassed.union(self._mark.borrowed)))
+        self.draft.complete({index: index for index in self._mark.present}, ungated=bypassed, borrowed=borrowed)
 
 
 @dataclasses.dataclass

@@ -143,9 +143,7 @@ class CustomDerivative:
             test = is_chosen(self.target.steps, supplies.steps)
             return if_chosen(test, lambda: by_rule(adjoints), lambda: default(adjoints))
 
-        return stage(
-            functools.partial(options.call, (self.target.index, str(self.target)), apply_rule, supplies), avals
-        )
+        return stage(functools.partial(options.call, self.target.name, apply_rule, supplies), avals)
 
     def _one_example(
         self,

@@ -13,6 +13,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import batching
 
 from jaxtap._marking.marks import BatchDims, IsBatched
 
@@ -25,6 +27,27 @@ FlatRule = Callable[[Pullback, list[Any], list[Any], list[Any], list[Any]], list
 def dims_in_front(is_batched: IsBatched) -> BatchDims:
     """Those of an array that has its lanes first."""
     return tuple(sum(is_batched[:level]) if each else None for level, each in enumerate(is_batched))
+
+
+# `lax.all_gather` for a `vmap`, which JAX refuses within a `shard_map` that checks which values vary. The operand has
+# the result's type: an example's value, repeated along the axis at `position`.
+_gather_p = Primitive("jaxtap_gather")
+_gather_p.def_abstract_eval(lambda aval, *, name, position: aval)
+
+
+def _gather_vmap(
+    axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *, name: object, position: int
+) -> tuple[Any, int | None]:
+    [repeated], [dim] = operands, dims
+    if axis.name is not name and dim is None:
+        return _gather_p.bind(repeated, name=name, position=position), None
+    lanes = batching.bdim_at_front(repeated, dim, axis.size)
+    if axis.name is not name:
+        return _gather_p.bind(lanes, name=name, position=position + 1), 0
+    return jnp.moveaxis(jax.lax.index_in_dim(lanes, 0, position + 1, keepdims=False), 0, position), None
+
+
+batching.fancy_primitive_batchers[_gather_p] = _gather_vmap
 
 
 def _inner(batch_dims: BatchDims) -> BatchDims:
@@ -93,7 +116,10 @@ def _for_one_example(
     def alone(adjoint: Any) -> Any:
         return jnp.zeros((size, *adjoint.shape), adjoint.dtype).at[own].set(adjoint)
 
-    together = pulled(lambda adjoint: jax.lax.all_gather(adjoint, name))
+    def gathered(adjoint: Any) -> Any:
+        return _gather_p.bind(jnp.broadcast_to(adjoint, (size, *adjoint.shape)), name=name, position=0)
+
+    together = pulled(gathered)
     # A shared operand has only the sum over all examples, so each example takes a derivative of its own for that.
     is_any_shared = any(axis is None and each is not None for each, axis in zip(together, operand_axes, strict=True))
     apart = pulled(alone) if is_any_shared else together

@@ -27,9 +27,10 @@ from jaxtap._jaxpr.constructs import construct_of, equations_within
 from jaxtap._jaxpr.derivative_rules import held_constant
 from jaxtap._jaxpr.interpreter import ExtraOutputs, Staged, Value, enclosing, stage
 from jaxtap._lowering.patch.fetching import Wanted, fetch, wanted_at
-from jaxtap._lowering.patch.patcher import Edits, Outside, Patcher
+from jaxtap._lowering.patch.patcher import Patcher
 from jaxtap._lowering.patch.places import MarkAt, Places
 from jaxtap._lowering.patch.plan import Route, Target
+from jaxtap._lowering.patch.supplying import Edits, Outside
 from jaxtap._marking import marks, session, skip_reasons
 from jaxtap._marking.drafts import settled
 from jaxtap._marking.eqn_contexts import EqnContext, walk
@@ -175,7 +176,10 @@ class EditingTrace(PassThroughTrace):
                 results = fun(*blocks)
             return results.update(trace.finish(list(results)))
 
-        return super().process_shard_map(primitive, fun if self._recording else edited_body, args, **params)
+        if self._recording is not None:
+            return super().process_shard_map(primitive, fun, args, **params)
+        with traces.under(self.parent_trace):
+            return primitive.bind(*map(self._read, args), subfuns=(edited_body,), **params)
 
     def finish(self, results: Sequence[Any]) -> list[Any]:
         """What to return in place of the function's flat results."""

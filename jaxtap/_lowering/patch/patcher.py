@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters import ad
 
 from jaxtap._jax import compat
-from jaxtap._jax.compat import Atom, Jaxpr, OpenJaxpr
-from jaxtap._jax.meshes import moved_here, on_mesh_of
+from jaxtap._jax.compat import Atom, OpenJaxpr
+from jaxtap._jax.meshes import on_mesh_of
 from jaxtap._jaxpr.interpreter import (
-    Ambient,
     Environment,
     ExtraOutputs,
     Frame,
@@ -30,42 +26,19 @@ from jaxtap._jaxpr.interpreter import (
     stage,
 )
 from jaxtap._lowering.backward_taps import tap_backward, tied
-from jaxtap._lowering.base import Lowering
-from jaxtap._lowering.options import Options
 from jaxtap._lowering.patch.backward_rules import CustomDerivative
 from jaxtap._lowering.patch.batched_rules import Batch, dims_in_front
 from jaxtap._lowering.patch.edits import Supplies, apply_function, read_lanes
-from jaxtap._lowering.patch.fetching import Lane, Step, Wanted, wanted_at
 from jaxtap._lowering.patch.places import MarkAt, Places
-from jaxtap._lowering.patch.plan import EditPlan, Route, Target
-from jaxtap._lowering.patch.reads import ReadLeaf, Source
+from jaxtap._lowering.patch.plan import Route, Target
 from jaxtap._lowering.patch.replacements import Replacement
+from jaxtap._lowering.patch.supplying import Edits, Outside, Supplier
 from jaxtap._lowering.values import batch_dims_back, batch_dims_first
 from jaxtap._marking import session, skip_reasons
 from jaxtap._marking.labels import Call, Label, hidden
 from jaxtap._marking.marks import MarkParams
 from jaxtap._sites.nodes import RecordRef
 from jaxtap._trees import cut, is_inexact
-
-# Gives what is wanted from beyond the program that is being edited. The second argument makes a value of its type.
-Outside = Callable[[Wanted, Callable[[], Value]], Value]
-
-
-@dataclasses.dataclass
-class Edits:
-    """The edits of one call of `patch`. `options` has one for each of the plan's entries."""
-
-    plan: EditPlan
-    options: Options
-    args: tuple[Any, ...]  # Those of the call, if an edit asks for them.
-
-    def __post_init__(self) -> None:
-        self.depth = len(session.sessions())  # That of the session which traces the function.
-        self.replacements: dict[int, Any] = self.options.call("replacements", _replacements)
-
-
-def _replacements(edits: Sequence[Any]) -> dict[int, Any]:
-    return {index: edit for index, edit in enumerate(edits) if not callable(edit)}
 
 
 class _Region(NamedTuple):
@@ -76,52 +49,29 @@ class _Region(NamedTuple):
     gate: int  # That of its output.
 
 
-def _nothing_outside(wanted: Wanted, like: Callable[[], Value]) -> Value:
-    raise AssertionError(f"A whole program lacks {wanted}.")
-
-
-class Patcher(Lowering):
-    """Beside its results, it gives the values that it has noted for later edits to read.
-
-    Args:
-        edits: What to apply.
-        places: Where.
-        noted: The values from earlier pieces.
-        outside: For a piece, which then also keeps its marks.
-    """
+class Patcher(Supplier):
+    """Applies the edits in `places.targets`."""
 
     def __init__(
         self, edits: Edits, places: Places, noted: ExtraOutputs | None = None, outside: Outside | None = None
     ) -> None:
-        super().__init__(places.holding)
-        self.edits, self.outside = edits, outside or _nothing_outside
-        self.keeps_marks |= outside is not None
-        self._noted = [noted or {}]  # In each body that is running, outermost first.
+        super().__init__(edits, places, noted, outside)
         self._regions: dict[Position, _Region] = {}  # By the position of the last equation before it.
         self._edited: dict[Position, Target] = {}
         self._tapped: dict[Position, list[Target]] = {}
         self._handles: set[int] = set()  # Their keys among the extra outputs.
-        for source in edits.plan.sources:
-            for position, mark in places.records.get((source.node, source.slot), ()):
-                self.before[position].append(functools.partial(self._note, source, mark))
         for target in places.targets:
             self._place(target, places)
-
-    def operands(self) -> dict[int, Any]:
-        return self.edits.replacements
 
     def evaluate(self, program: Staged, args: Sequence[Value] = (), frame: Frame | None = None) -> Any:
         """An edit of an adjoint also runs where that is zero, since the edit may make something else of it."""
         assert frame is not None
         results = super().evaluate(program, args, frame)
         handles = [frame.extra_outputs.pop(key) for key in sorted(self._handles.intersection(frame.extra_outputs))]
-        if self.outside is not _nothing_outside:
+        if self.outside is not None:
             return results
         with hidden():
             return jax.tree.map(lambda result: tied(result, handles), results)
-
-    def added(self, extra_outputs: ExtraOutputs, ambient: Ambient) -> Sequence[Any]:
-        return [extra_outputs]
 
     # Placing the edits.
 
@@ -178,55 +128,6 @@ class Patcher(Lowering):
         path = self._edited[self.acts_within(position)[0]].node.path
         raise ValueError(f"Cannot differentiate through the edit of {path!r}: {skip_reasons.EDIT_BYPASSED}.")
 
-    # What edits need from around them.
-
-    def run(self, jaxpr: Jaxpr, args: Sequence[Value], frame: Frame) -> list[Value]:
-        self._noted.append(frame.extra_outputs)
-        try:
-            return super().run(jaxpr, args, frame)
-        finally:
-            self._noted.pop()
-
-    def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
-        wanted = wanted_at(eqn, self.edits.depth)
-        if wanted is None:
-            return super().equation(eqn, args, frame)
-        return [compat.placed_like(self._answer(wanted, lambda: args[0], frame), jax.typeof(args[0]))]
-
-    def _note(self, source: Source, mark: MarkParams, operands: list[Value], frame: Frame) -> None:
-        with hidden():
-            frame.extra_outputs[source.key] = source.noted(mark, operands)
-
-    def _answer(self, wanted: Wanted, like: Callable[[], Value], frame: Frame) -> Value:
-        steps = frame.ambient.steps
-        match wanted.value:
-            case Step(outward) if outward < len(steps):
-                return steps[-1 - outward]
-            case Step(outward):
-                wanted = Wanted(Step(outward - len(steps)))
-            case Lane() if not any(wanted.is_batched):
-                return jnp.arange(len(like()), dtype=np.int32)
-            case ReadLeaf(source) as leaf:
-                for noted in reversed(self._noted):
-                    if source.key in noted:
-                        return leaf.arranged(moved_here(noted[source.key]))
-        return moved_here(self.outside(wanted, like))
-
-    def _steps(self, record: RecordRef, frame: Frame) -> tuple[Value, ...]:
-        outward = reversed(range(len(record.eqn_context.loops)))
-        return tuple(self._answer(Wanted(Step(each)), _index, frame) for each in outward)
-
-    def _supplies(self, target: Target, record: RecordRef, mark: MarkParams, frame: Frame) -> Supplies:
-        asked = [name for name in target.entry.asked if name not in ("inputs", "taps")]
-        steps = self._steps(record, frame) if "step" in asked or not target.is_at_every_step else ()
-        extras = self.extras(asked, target.node, target.attribute, frame.ambient._replace(steps=steps))
-        further = len(record.mark.sizes) - len(mark.sizes)
-        read = []
-        for leaf in target.reading.leaves:
-            with hidden():
-                read.append(self._answer(Wanted(leaf, leaf.lanes(further)), leaf.zeros, frame))
-        return Supplies(extras, () if target.is_at_every_step else steps, read)
-
     # Applying them.
 
     def _apply(
@@ -240,16 +141,13 @@ class Patcher(Lowering):
         with jax.named_scope(label), compat.own_tracebacks():
             if target.entry.is_function:
                 edited = functools.partial(_edited, target, mark)
-                supplies = self._supplies(target, record, mark, frame)
+                supplies = self.supplies(target, record, mark, frame)
                 new = self.edits.options.call(target.name, edited, old, supplies)
             else:
-                lane = functools.partial(self._lane, len(record.mark.sizes) - len(mark.sizes), frame)
-                replacement = Replacement(target, record, self._steps(record, frame), lane)
+                lane = functools.partial(self.lane, len(record.mark.sizes) - len(mark.sizes), frame)
+                replacement = Replacement(target, record, self.steps(record, frame), lane)
                 new = replacement(mark, old, frame.ambient.operands[target.index])
         return list(map(batch_dims_back, new, batch_dims))
-
-    def _lane(self, further: int, frame: Frame, level: int) -> Value:
-        return self._answer(Wanted(Lane(), tuple(each == level for each in range(further))), _index, frame)
 
     def _tap(
         self, key: int, mark: MarkParams, targets: Sequence[Target], operands: list[Value], frame: Frame
@@ -282,6 +180,8 @@ class Patcher(Lowering):
         tapped, frame.extra_outputs[key] = tap_backward(leaves, closure, on_adjoint, message)
         return [*tapped, *operands[len(leaves) :]]
 
+    # The equations of a site with a `backward` rule.
+
     def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
         last_use = functools.cache(lambda: last_uses(jaxpr))
         self._run_span(jaxpr.eqns, range(len(jaxpr.eqns)), last_use, env, frame)
@@ -310,10 +210,10 @@ class Patcher(Lowering):
 
         def run(*values: Value) -> tuple[list[Value], list[Value]]:
             local, within = Environment.of([*operands, *rest], values), Frame(frame.position, frame.ambient)
-            self._noted.append(within.extra_outputs)
-            self._run_span(eqns, span, last_use, local, within)
+            with self.in_body(within):
+                self._run_span(eqns, span, last_use, local, within)
             # The rule decides which adjoints are computed within, so no handle leaves.
-            noted = {key: value for key, value in self._noted.pop().items() if key not in self._handles}
+            noted = {key: value for key, value in within.take_extra_outputs().items() if key not in self._handles}
             side_results, tree = jax.tree.flatten((local.read(sides), noted))
             trees.append(tree)
             outputs = dict(mark.constants) | dict(zip(mark.present, local.read(_leaves_at(gate)), strict=True))
@@ -324,7 +224,7 @@ class Patcher(Lowering):
         target = region.derivative.target
         # The equations have their whole name stacks already, so the call adds only a source line to them.
         with self.source(gate, 0), on_mesh_of(staged.avals[0]):
-            supplies = self._supplies(target, target.record, mark, frame.on_this_mesh())
+            supplies = self.supplies(target, target.record, mark, frame.on_this_mesh())
             results, side_results = region.derivative(self.edits.options, supplies, staged, *values)
         side_values, noted = trees[0].unflatten(side_results)
         env.write(sides, side_values)
@@ -344,7 +244,3 @@ def _edited(
 
 def _leaves_at(eqn: JaxprEqn) -> list[Atom]:
     return eqn.params["mark"].split(eqn.invars)[0]
-
-
-def _index() -> Value:
-    return jnp.zeros((), np.int32)
