@@ -16,7 +16,7 @@ from flax import nnx
 from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from models import XS, W, X, assert_close, compilations, energy, normal, scoped
+from models import XS, W, X, assert_close, checking_leaks, compilations, energy, normal, scoped
 from stepping import step_through
 
 import jaxtap
@@ -218,6 +218,23 @@ def field(w, x, edit=lambda h: h):
 def test_an_edit_applies_once_under_any_nest_of_derivatives(derive):
     edit = lambda h: jnp.sin(h).at[0].set(0)
     assert_same(patch(derive(field), intermediates={"h": edit}), derive(functools.partial(field, edit=edit)), W, X[0])
+
+
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.jit], ids=["bare", "jit"])
+def test_a_scope_around_an_inner_gradient_is_edited_beside_a_site_within(around):
+    def loss(w, edit=lambda h: h):
+        return energy(edit(scoped("forces", jax.grad(field, 1))(w, X, edit)))
+
+    patched = patch(jax.grad(around(loss)), intermediates={"forces": jnp.cos, "h": jnp.cos})
+    assert_same(patched, jax.grad(functools.partial(loss, edit=jnp.cos)), W)
+
+
+def test_a_patched_step_leaks_no_tracer():
+    step = jax.grad(lambda x: scoped("wave", jnp.sin)(tap(x, "x")))
+    edits = {"intermediates": {"x": jnp.cos}}
+    edits["backward"] = {"wave": lambda call, adjoint, taps: (adjoint * taps.intermediates["x"], None)}
+    with checking_leaks():
+        assert_near(patch(jax.jit(step), read="x", **edits)(1.0), -np.cos(1) * np.sin(1))
 
 
 def test_gradients_flow_into_a_closure_and_a_replacement():

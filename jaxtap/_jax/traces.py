@@ -104,4 +104,5 @@ class Recording:
     def finish(self) -> tuple[core.Jaxpr, list[Any]]:
         """A jaxpr that returns `results`, and the values from outside, which are its arguments."""
         jaxpr, consts = self._trace.to_jaxpr(self.results, self._info, source_info_util.current())
+        self._trace.invalidate()  # Or it would hold on to those values.
         return partial_eval.convert_constvars_jaxpr(jaxpr), list(consts)

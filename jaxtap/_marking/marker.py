@@ -104,14 +104,19 @@ class Marker:
         """Ends all regions, and gives what stands in for the function's results."""
         with session.interpreting(), traces.under(self.trace):
             self._end_regions(0)
-        return list(map(self.ledger.read, results))
+        results = list(map(self.ledger.read, results))
+        self._complete_scopes()
+        return results
+
+    def _complete_scopes(self) -> None:
+        while self._ended:
+            self._ended.pop()[1].complete(is_result=True)
 
     def release(self) -> None:
         """Completes the drafts, also after an error. A custom rule may keep the marker, so it lets go of tracers."""
         for scope in self._scopes:
             scope.drop()
-        for _, leaves in self._ended:
-            leaves.complete(is_result=True)
+        self._complete_scopes()
         self.ledger, self.writer = Ledger(), MarkWriter(Ambient(), None)
         self._regions, self._scopes, self._lent_inputs = [], [], {}
         self._weights = RunningWeights(can_bypass=False)

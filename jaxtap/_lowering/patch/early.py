@@ -64,6 +64,15 @@ class EarlyEdits:
                 self.recorded |= {(target.node, "inputs"), (target.node, "variables")}
             elif target.slot == "inputs" and target.node.call.kind == "scope":
                 self.last_marks.setdefault(target.node, ("inputs", marks.record_p))
+        # An edit within a scope's own differentiation changes what the scope computes, so the first trace cannot say
+        # which arrays leave it. Then all from its end to the function's is one piece.
+        self.open_ended = {
+            outer
+            for target in plan.early
+            for outer in target.node.lineage()[:-1]
+            if outer.call.kind == "scope" and outer.finished and _depth(outer) < _depth(target.node)
+        }
+        self.first_drafts: dict[Draft, Draft] = {}  # For each of the second trace's that it has stood in for.
         self.seen: set[tuple[Call, str]] = set()  # The slots whose marks have been in a piece, not yet differentiated.
 
     def node_of(self, call: Call) -> Node | None:
@@ -110,7 +119,8 @@ class EarlyEdits:
     def _check(self, target: Target, node: Node, slot: str, nodes: Mapping[Node, Node], bypassed: str) -> None:
         first, second = node.call, nodes[node].call
         is_same_call = first.serials.get(self.edits.depth) == second.serials.get(self.edits.depth)
-        if not is_same_call or [each.places for each in first.drafts] != [each.places for each in second.drafts]:
+        has_same_leaves = all(self.first_drafts.get(each, each).places == each.places for each in second.drafts)
+        if not (is_same_call and has_same_leaves and _types(node, slot) == _types(nodes[node], slot)):
             _refuse_other_trace(node)
         if (second, slot) not in self.seen:
             target.refuse(bypassed)
@@ -132,6 +142,15 @@ def holding_constant() -> Iterator[_HoldingConstant]:
         yield trace
 
 
+def _depth(node: Node) -> int:
+    """How many differentiations are around a site."""
+    return len(next(iter(node.values.values())).eqn_context.passes)
+
+
+def _types(node: Node, slot: str) -> list[tuple[Any, ...]] | None:
+    return [(aval.shape, aval.dtype) for aval in node.values[slot].mark.avals] if slot in node.values else None
+
+
 def _refuse_other_trace(node: Node) -> NoReturn:
     raise ValueError(f"Cannot patch at {node.path!r}: {skip_reasons.TRACES_DIFFERENTLY}.")
 
@@ -146,7 +165,7 @@ class EditingTrace(PassThroughTrace):
         self._early, self._outside, self._noted, self._real = early, outside, noted, real
         self._prefix = source_info_util.current_name_stack()
         self._recording: Recording | None = None
-        self._open: set[Call] = set()  # The sites that must be in the piece whole, and have not ended.
+        self._open: set[Call | None] = set()  # The sites that the piece must hold whole, or `None` for all the rest.
         self._openings: set[Draft] = set()  # Those of the scopes that have begun within the piece.
 
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
@@ -183,7 +202,7 @@ class EditingTrace(PassThroughTrace):
 
     def finish(self, results: Sequence[Any]) -> list[Any]:
         """What to return in place of the function's flat results."""
-        if self._recording is not None:  # The function has caught an error from within a site.
+        if self._recording is not None:
             with traces.under(self.parent_trace):
                 self._edit_piece()
         return list(map(self._read, results))
@@ -206,6 +225,8 @@ class EditingTrace(PassThroughTrace):
                 self._open.discard(mark.call)
             elif last and mark.slot in ("inputs", "variables") and mark.phase in ("opening", "value"):
                 self._open.add(mark.call)
+            if node in self._early.open_ended and mark.slot == "intermediates" and mark.draft is not None:
+                self._open.add(None)
         is_recording = bool(self._open) or self._recording is not None
         if is_in_pieces and mark.phase == "opening" and is_recording:
             assert mark.draft is not None
@@ -219,10 +240,12 @@ class EditingTrace(PassThroughTrace):
         """Which leaves a mark keeps may be known only when the function returns. The first trace has found that."""
         mark: MarkParams = operation.params["mark"]
         slot = self._early.slot_at(operation)
-        if slot is None or mark.draft is None or mark.draft.is_in_pieces or mark.draft not in mark.call.drafts:
+        if slot is None or slot[0] in self._early.open_ended or mark.draft is None or mark.draft.is_in_pieces:
             return mark
         first, index = slot[0].call.drafts, mark.call.drafts.index(mark.draft)
-        return mark.replace(draft=first[index]) if index < len(first) else _refuse_other_trace(slot[0])
+        if index >= len(first):
+            _refuse_other_trace(slot[0])
+        return mark.replace(draft=self._early.first_drafts.setdefault(mark.draft, first[index]))
 
     def _edit_piece(self) -> None:
         assert self._recording is not None

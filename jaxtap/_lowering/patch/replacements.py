@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
+from jax.sharding import PartitionSpec
 
 from jaxtap._jax import compat
 from jaxtap._jax.batching import select_leading
@@ -37,6 +38,12 @@ def _shard_index(axis: Axis, aval: ShapedArray) -> Value | int:
     for name, size in axis.mesh_axes:
         index = index * size + (0 if name in uniform else jax.lax.axis_index(name))
     return index
+
+
+def _on_mesh_of(rows: Any, aval: ShapedArray) -> Value:
+    """An index may be sharded as its `vmap` is, and JAX then wants the array on that mesh too."""
+    lacks_mesh = aval.sharding.mesh.explicit_axes and jax.typeof(rows).sharding.mesh.empty
+    return jax.reshard(rows, aval.sharding.update(spec=PartitionSpec())) if lacks_mesh else jnp.asarray(rows)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,6 +123,6 @@ class Replacement:
             if axis.size is None:
                 is_covered = (axis.index() < rows.shape[position]) & (True if is_covered is None else is_covered)
             index = 0 if rows.shape[position] == 1 else axis.index()
-            rows = jax.lax.dynamic_index_in_dim(jnp.asarray(rows), index, position, keepdims=False)
+            rows = jax.lax.dynamic_index_in_dim(_on_mesh_of(rows, aval), index, position, keepdims=False)
         new = conformed(rows if np.shape(rows) == aval.shape else jnp.broadcast_to(rows, aval.shape), aval, what)
         return new if is_covered is None else select_leading(is_covered, new, old)
