@@ -18,14 +18,34 @@ _Reducer = Callable[..., Any]
 
 def apply(name: str, reducer: _Reducer, x: Any, mask: Any, *options: Any) -> Any:
     """Calls `reducer(x, mask, *options)` on checked arguments. `name` is what the user called."""
-    if not isinstance(x, ARRAYS):
-        raise TypeError(f"jaxtap.{name} takes one array, not a {type(x).__name__}. For a pytree, use jax.tree.map.")
+    _check_array(name, x)
     if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return None
-    if mask is not None:
-        mask = settled(checked_mask(name, mask, np.shape(x)))
-    x = as_array(x)
-    if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype:
+    return _with_all_bits(reducer, as_array(x), _prepared(name, mask, x), options)
+
+
+def apply_with_adjoint(name: str, reducer: _Reducer, value: Any, adjoint: Any, mask: Any, *options: Any) -> Any:
+    """As `apply`, where `x` is the pair of a value and its adjoint."""
+    _check_array(name, value)
+    _check_array(name, adjoint)
+    if np.shape(value) != np.shape(adjoint):
+        raise ValueError(
+            f"jaxtap.{name} takes a value and an adjoint of one shape, not {np.shape(value)} and {np.shape(adjoint)}."
+        )
+    return _with_all_bits(reducer, (as_array(value), as_array(adjoint)), _prepared(name, mask, value), options)
+
+
+def _check_array(name: str, x: Any) -> None:
+    if not isinstance(x, ARRAYS):
+        raise TypeError(f"jaxtap.{name} takes one array, not a {type(x).__name__}. For a pytree, use jax.tree.map.")
+
+
+def _prepared(name: str, mask: Any, x: Any) -> Mask:
+    return None if mask is None else settled(checked_mask(name, mask, np.shape(x)))
+
+
+def _with_all_bits(reducer: _Reducer, x: Any, mask: Mask, options: tuple[Any, ...]) -> Any:
+    if all(jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype for array in jax.tree.leaves(x)):
         return _unchecked(reducer, x, mask, options)
     with jax.enable_x64():  # JAX would cut the array to 32 bits.
         result = _unchecked(reducer, x, mask, options)
@@ -60,7 +80,7 @@ def _unchecked(reducer: _Reducer, x: Any, mask: Mask, options: tuple[Any, ...]) 
 
 
 @jax.jit(static_argnums=(0, 3))
-def _with_infinity_for_nan(reducer: _Reducer, x: jax.Array, mask: Mask, options: tuple[Any, ...]) -> Any:
+def _with_infinity_for_nan(reducer: _Reducer, x: Any, mask: Mask, options: tuple[Any, ...]) -> Any:
     def replaced(leaf: jax.Array) -> jax.Array:
         return jnp.where(jnp.isnan(leaf), np.inf, leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
 
