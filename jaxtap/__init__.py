@@ -16,6 +16,7 @@ from jaxtap._lowering.patch.backward_rules import BackwardCall
 from jaxtap._lowering.stream.events import Event
 from jaxtap._nan.report import NanReport, find_nan
 from jaxtap._reducers import absmax, fits, histogram, rms, stats
+from jaxtap._reducers.rounding import rounding
 from jaxtap._taps.contents import PathMap
 from jaxtap._taps.files import load, save
 from jaxtap._taps.site import Site
@@ -44,6 +45,7 @@ __all__ = [
     "patch",
     "plot",
     "rms",
+    "rounding",
     "save",
     "sites",
     "stats",
