@@ -131,7 +131,7 @@ class _Gradient(Capture):
         positions = {index: position for position, index in enumerate(invocation.traced)}
         self.wrt, self.has_aux = tuple(positions[index] for index in variables), has_aux
         self.needs |= Needs(derivatives=True)
-        self.leaves_dead_code = bool(query.selection.matchers)  # From the probes of sites that are not selected.
+        self.leaves_dead_code |= bool(query.selection.matchers)  # From the probes of sites that are not selected.
         self.details = self.wrt, has_aux, query.attributes
 
     @with_headroom

@@ -26,8 +26,9 @@ R = TypeVar("R")
 
 
 class _Stream(Job):
-    def __init__(self, query: Query, delivery: Delivery) -> None:
-        self.query, self.delivery = query, delivery
+    def __init__(self, query: Query, delivery: Delivery, *, needs_own_gradient: bool = False) -> None:
+        self.query, self.delivery, self.needs_own_gradient = query, delivery, needs_own_gradient
+        self.leaves_dead_code = query.asks_for_adjoint  # The backward pass gets the values of all sites.
         self.needs, self.options = query.needs, (query.reduce, delivery.when)
         self.asked = asked_by([*reducers_in(query.reduce), delivery.when])
 
@@ -42,9 +43,15 @@ class _Stream(Job):
             delivery.every,
             None if delivery.when is None else asked_by([delivery.when]),
             delivery.buffer,
+            self.needs_own_gradient,
         )
 
     def lower(self, marked: Marked, options: Options) -> Lowering:
+        if self.needs_own_gradient and not marked.survey.differentiates:
+            raise ValueError(
+                "A reducer asks for `adjoint`, but nothing differentiates this call. "
+                "Take jax.grad of the streamed function, or stream a function that calls jax.grad."
+            )
         return Streamer(make_plan(marked.survey, self.query), self.delivery, options)
 
 
@@ -68,7 +75,7 @@ def stream(
         fn: Any JAX function, or an NNX or Equinox module.
         on_event: Takes each event. By default it is printed. An exception in it costs one warning, not the run.
         where: As for `transform`.
-        capture: Which kinds of event to send. By default, all but those about inputs and weights.
+        capture: Which kinds of event to send. By default, all but tangents and those about inputs and weights.
         reduce: As for `transform`.
         every: Keep only steps 0, `every`, 2 * `every` and so on of the innermost loop.
         when: Takes the whole reduced value and returns one boolean, on the device. An event is sent if that holds
@@ -96,17 +103,20 @@ def stream(
     decorate = wraps(fn, "stream")
     query = dataclasses.replace(Query.checked(where, capture, reduce), streams=True)
     if not any(map(query.wants, ADJOINT_OF)):
-        raise ValueError(f"`capture` names no kind of event. Choose from {listed(VALUES + ADJOINTS)}.")
+        raise ValueError(f"`capture` names no kind of event. Choose from {listed((*VALUES, *ADJOINTS, 'tangents'))}.")
     every = None if every is None else positive_count("every", every)
     buffer = None if buffer is None else positive_count("buffer", buffer)
     for name, value in (("on_event", on_event), ("when", when)):
         if value is not None and not callable(value):
             raise TypeError(f"`{name}` must be a function of one argument, and is a {type(value).__name__}.")
     check_names(when, "`when`")
-    job = _Stream(query, Delivery(Listener(print if on_event is None else on_event), every, when, buffer))
+    delivery = Delivery(Listener(print if on_event is None else on_event), every, when, buffer)
+    traced_job = _Stream(query, delivery)  # Whoever traces the call may yet differentiate it.
+    eager_job = _Stream(query, delivery, needs_own_gradient=query.asks_for_adjoint)
 
     @decorate
     def streamed(*args: Any, **kwargs: Any) -> Any:
+        job = traced_job if compat.is_tracing() else eager_job
         return run(job, Invocation(fn, args, kwargs))[0]
 
     return streamed

@@ -12,6 +12,7 @@ from typing import Any
 from jaxtap._paths import listed
 
 NAMES = ("site", "attribute", "step", "args")
+REDUCER_NAMES = (*NAMES, "adjoint")
 
 Extras = Mapping[str, Any]
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -32,6 +33,10 @@ def asked_by(fns: Iterable[Any], values: int = 1, names: Sequence[str] = NAMES) 
     """Those of `names` that any of some options asks for."""
     required = {name for fn in fns if callable(fn) for name in _required(fn, values, follow_wrapped=True)}
     return tuple(name for name in names if name in required)
+
+
+def asks_for_adjoint(reducer: Any) -> bool:
+    return "adjoint" in asked_by([reducer], names=REDUCER_NAMES)
 
 
 def check_names(fn: Any, what: str, values: int = 1, names: Sequence[str] = NAMES) -> None:

@@ -106,11 +106,7 @@ def make_plan(survey: Survey, query: Query, probing: Probing | None = None) -> P
     sites, by_entry = query.selection.select(survey)
     plan = Plan(survey, query, sites, LoopSteps(query.steps, survey))
     has_adjoints = probing is not None or survey.differentiates or query.streams
-    if query.by_name and not has_adjoints and (named := [a for a in query.attributes if a in ADJOINTS]):
-        raise ValueError(
-            f"`capture` asks for {listed(named)}, but the function differentiates nothing. "
-            "Use jaxtap.grad_with_taps(loss), or transform a function that calls jax.grad."
-        )
+    _check_derivatives(survey, query, has_adjoints=has_adjoints)
     for node in sites:
         for slot in _slots(node):
             problem = plan.problem_with(node.values[slot]) if slot in node.values else node.problem_with(slot)
@@ -125,12 +121,57 @@ def make_plan(survey: Survey, query: Query, probing: Probing | None = None) -> P
                         plan.skipped[node][slot] = caveat
                 else:
                     _plan_adjoint(plan, node, node.values[slot], probing)
+            if query.wants_tangent(slot):
+                _plan_tangent(plan, node, problem)
         if query.streams and query.wants_adjoint("weights") and "weights" not in node.values:
             _plan_possible_weights(plan, node)
     if not query.streams:
         _plan_masks(plan)
     _report(plan, by_entry)
+    if query.asks_for_adjoint and not has_adjoints:  # A call of a watched step that only evaluates.
+        for node in sites:
+            plan.skipped[node][ADJOINT_OF[node.call.main_slot]] = skip_reasons.NO_GRADIENT
     return plan
+
+
+def _check_derivatives(survey: Survey, query: Query, *, has_adjoints: bool) -> None:
+    adjoints = [name for name in query.attributes if name in ADJOINTS]
+    if adjoints and not has_adjoints and (query.by_name or query.asks_for_adjoint):
+        asker = "A reducer asks for `adjoint`" if query.asks_for_adjoint else f"`capture` asks for {listed(adjoints)}"
+        raise ValueError(
+            f"{asker}, but the function differentiates nothing. "
+            "Use jaxtap.grad_with_taps(loss), or transform a function that calls jax.grad."
+        )
+    if "tangents" not in query.attributes:
+        return
+    if not any(survey.forward_passes(tangent) for node in survey.sites for tangent in node.tangents):
+        raise ValueError(
+            "`capture` asks for 'tangents', but the function takes no jvp that reaches a site. Wrap a function that "
+            "calls jax.jvp or jax.jacfwd, as in jaxtap.transform(lambda x, v: jax.jvp(f, (x,), (v,)), ...)."
+        )
+
+
+def _plan_tangent(plan: Plan, node: Node, problem: str | None) -> None:
+    layout = problem or _find_tangent(plan, node)
+    if isinstance(layout, str):
+        plan.skipped[node]["tangents"] = layout
+    elif not (layout.is_zero and plan.query.streams):
+        plan.items.append(Item(node, "tangents", (layout,)))
+
+
+def _find_tangent(plan: Plan, node: Node) -> LeafLayout | str:
+    """That of the outermost `jvp` around a value, or the reason why it is skipped."""
+    value = node.values["intermediates"]
+    passes = plan.survey.forward_passes(value)
+    if not passes:
+        return skip_reasons.OUTSIDE_JVP
+    if not any(map(value.has_own_adjoint, range(len(value.mark.avals)))):
+        return LeafLayout.of_zero_adjoint(value)  # Each leaf holds None.
+    if not node.tangents:
+        return skip_reasons.NO_TANGENT
+    if len(node.tangents) != passes:
+        return skip_reasons.UNCLEAR_JVPS
+    return plan.problem_with(node.tangents[0]) or LeafLayout.of_adjoint(node.tangents[0], value)
 
 
 def _plan_masks(plan: Plan) -> None:
@@ -209,13 +250,24 @@ def _plan_adjoint(plan: Plan, node: Node, value: RecordRef, probing: Probing | N
     if isinstance(layouts, str):
         plan.skipped[node][attribute] = layouts
         return
+    unpaired = _without_values(layouts) if plan.query.asks_for_adjoint else []
     if inexact or not plan.query.streams:
-        plan.items.append(Item(node, attribute, layouts))
+        plan.items.append(Item(node, attribute, tuple(layout.without(unpaired) for layout in layouts)))
     if borrowed:
         plan.skipped[node][attribute] = skip_reasons.borrowed(borrowed, slot)
     elif lacking := [index for index in inexact if all(layout.is_batched[index] is None for layout in layouts)]:
         reason = skip_reasons.unreached_leaves if _has_mixed_tangents(node, slot) else skip_reasons.constant_leaves
         plan.skipped[node][attribute] = reason(lacking)
+    elif unpaired:
+        plan.skipped[node][attribute] = skip_reasons.without_values(unpaired)
+
+
+def _without_values(layouts: Sequence[LeafLayout]) -> list[int]:
+    """Each input of a scope has a gate of its own, which brings no value along if the backward pass misses it."""
+    adjoints = [layout for layout in layouts if not layout.is_zero]
+    held = {leaf for layout in adjoints for leaf, _ in layout.record.mark.values}
+    wanted = {leaf for layout in adjoints for leaf, each in enumerate(layout.is_batched) if each is not None}
+    return sorted(wanted - held)
 
 
 def _has_mixed_tangents(node: Node, slot: str) -> bool:

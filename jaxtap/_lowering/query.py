@@ -7,14 +7,14 @@ import functools
 import numbers
 from collections.abc import Hashable, Sequence
 
-from jaxtap._lowering.extras import asked_by, check_names
+from jaxtap._lowering.extras import REDUCER_NAMES, asked_by, asks_for_adjoint, check_names
 from jaxtap._lowering.loop_steps import MaxSteps, StepOptions, Steps
 from jaxtap._lowering.values import Reduce, fixed_part, reducers_in
 from jaxtap._marking.session import Needs
 from jaxtap._paths import listed
 from jaxtap._sites.selection import Selection, Where
 from jaxtap._sites.survey import Survey
-from jaxtap._taps.contents import ADJOINT_OF, ATTRIBUTES
+from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
 
 DEFAULT_MAX_BYTES = 8 * 2**30
 _DEFAULT = ("intermediates", "carries", "adjoints", "carry_adjoints", "ran", "trip_counts")
@@ -31,6 +31,11 @@ class Query:
     max_bytes: float | None
     steps: StepOptions
     streams: bool = False
+
+    def __post_init__(self) -> None:
+        if all(map(asks_for_adjoint, reducers_in(self.reduce))):  # Then no reducer is left for anything else.
+            kept = tuple(name for name in self.attributes if name in (*ADJOINTS, "ran", "trip_counts"))
+            object.__setattr__(self, "attributes", kept)
 
     @classmethod
     def checked(
@@ -53,25 +58,37 @@ class Query:
         if reduce is not None and not (reducers and all(map(callable, reducers))):
             raise TypeError(f"`reduce` must be a function such as jaxtap.rms, or a dict of such, and is {reduce!r}.")
         for reducer in reducers:
-            check_names(reducer, "`reduce`")
+            check_names(reducer, "`reduce`", names=REDUCER_NAMES)
         if max_bytes is not None and not (isinstance(max_bytes, numbers.Real) and max_bytes >= 0):
             raise ValueError(f"`max_bytes` must be a number of bytes or None, and is {max_bytes!r}.")
+        _check_adjoints(reducers, names)
         attributes = tuple(name for name in ATTRIBUTES if name in names)
         step_options = StepOptions.checked(steps, max_steps)
         return cls(Selection(where), attributes, capture is not None, reduce, max_bytes, step_options)
 
     @functools.cached_property
     def asked(self) -> tuple[str, ...]:
-        """What the reducers ask for beside their value."""
+        """What the reducers ask for beside their value and its adjoint."""
         return asked_by(reducers_in(self.reduce))
+
+    @functools.cached_property
+    def asks_for_adjoint(self) -> bool:
+        return any(map(asks_for_adjoint, reducers_in(self.reduce)))
+
+    def pairs(self, attribute: str) -> bool:
+        """Whether the reducers of an attribute need each value beside its adjoint."""
+        return self.asks_for_adjoint and attribute in ADJOINTS
 
     @property
     def needs(self) -> Needs:
-        return (
-            Needs(inputs=self.wants("inputs"), weights=self.wants("weights"), streams=self.streams)
-            | self.selection.needs
-            | self.steps.needs
+        own = Needs(
+            inputs=self.wants("inputs"),
+            weights=self.wants("weights"),
+            streams=self.streams,
+            values_with_adjoints=self.asks_for_adjoint,
+            tangents="tangents" in self.attributes,
         )
+        return own | self.selection.needs | self.steps.needs
 
     def key(self, survey: Survey) -> Hashable:
         """What a plan depends on, with the sites that `where` selects now."""
@@ -91,6 +108,24 @@ class Query:
     def wants_adjoint(self, slot: str) -> bool:
         return ADJOINT_OF.get(slot) in self.attributes
 
+    def wants_tangent(self, slot: str) -> bool:
+        return slot == "intermediates" and "tangents" in self.attributes
+
     def wants(self, slot: str) -> bool:
-        """Whether the value in a slot, or its adjoint, is asked for."""
-        return slot in self.attributes or ADJOINT_OF[slot] in self.attributes
+        """Whether the value in a slot, its adjoint or its tangent is asked for."""
+        return slot in self.attributes or self.wants_adjoint(slot) or self.wants_tangent(slot)
+
+
+def _check_adjoints(reducers: Sequence[object], names: Sequence[str]) -> None:
+    asking = list(map(asks_for_adjoint, reducers))
+    if any(asking) and not any(name in ADJOINTS for name in names):
+        meant = [ADJOINT_OF[name] for name in names if name in ADJOINT_OF] or ["adjoints"]
+        raise ValueError(
+            "A reducer asks for `adjoint`, so its result stands under the adjoint's attribute, but `capture` names "
+            f"none. Add {listed(meant)} to `capture`."
+        )
+    if all(asking) and "tangents" in names:
+        raise ValueError(
+            "`capture` asks for 'tangents', but each reducer asks for `adjoint`, and so runs only on adjoints. "
+            "Give `reduce` a dict that also has an ordinary reducer."
+        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +12,14 @@ import jax.numpy as jnp
 
 from jaxtap._jax import compat
 from jaxtap._jax.batching import select_leading
-from jaxtap._lowering.extras import Extras, call_with
+from jaxtap._lowering.extras import Extras, asks_for_adjoint, call_with
 from jaxtap._lowering.options import Options
 from jaxtap._marking.eqn_contexts import EqnContext
 from jaxtap._marking.marks import BatchDims, IsBatched, batched_by, union
 from jaxtap._reducers import Fits, Histogram, absmax, rms, stats
 from jaxtap._reducers.binned import noting_histograms
 from jaxtap._reducers.operands import settled
+from jaxtap._reducers.rounding import Rounding
 from jaxtap._sites.nodes import RecordRef
 from jaxtap._trees import is_key
 
@@ -59,29 +60,41 @@ def fixed_part(reduce: Reduce) -> Hashable:
     if isinstance(reduce, Mapping):
         parts = tuple((name, fixed_part(each)) for name, each in reduce.items())
         return True if any(part is True for _, part in parts) else parts
-    is_built_in = type(reduce) in (Histogram, Fits) or any(reduce is each for each in (None, rms, absmax, stats))
+    is_made_by_jaxtap = type(reduce) in (Histogram, Fits, Rounding)
+    is_built_in = is_made_by_jaxtap or any(reduce is each for each in (None, rms, absmax, stats))
     return reduce if is_built_in else True
 
 
 def reduce_leaf(
-    options: Options | None, array: Any, leading_axes: int, site: str, extras: Extras, by_row: Extras | None = None
+    options: Options | None,
+    array: Any,
+    leading_axes: int,
+    site: str,
+    extras: Extras,
+    by_row: Extras | None = None,
+    value: Any = None,
 ) -> Any:
     """Applies the reducer, which is the first of the options, to each example.
 
-    `by_row` has more extras, with the leading axes of the array. In the result, each histogram is `Binned`.
+    `by_row` has more extras, with the leading axes of the array. If the array is an adjoint, `value` is what it is
+    the adjoint of; without that, the reducers that ask for `adjoint` are left out. Each histogram comes as `Binned`.
     """
     if options is None or options.values[0] is None:
         return jnp.asarray(array) if not isinstance(array, jax.Array) else array
     if is_key(jax.typeof(array)):
         return None
 
-    def reduced(values: Sequence[Any], array: Any, extras: Extras, by_row: Extras) -> Any:
-        return per_example(lambda x, own: _reduce_example(values[0], x, {**extras, **own}), leading_axes)(array, by_row)
+    def reduced(values: Sequence[Any], extras: Extras, *rows: Any) -> Any:
+        def reduce_row(array: Any, value: Any, own: Extras) -> Any:
+            return _reduce_example(values[0], array, value, {**extras, **own})
+
+        return per_example(reduce_row, leading_axes)(*rows)
 
     try:
+        arrays = jnp.asarray(array), None if value is None else jnp.asarray(value)
         if fixed_part(options.values[0]) is not True:
-            return reduced(options.values, jnp.asarray(array), {}, {})
-        return options.call(("reduce", site), reduced, jnp.asarray(array), extras, by_row or {})
+            return reduced(options.values, {}, *arrays, {})
+        return options.call(("reduce", site), reduced, extras, *arrays, by_row or {})
     except Exception as error:
         aval = jax.typeof(array)
         hint = " `args` holds only positional arguments." if "args" in extras and isinstance(error, IndexError) else ""
@@ -92,12 +105,17 @@ def reduce_leaf(
         ) from error
 
 
-def _reduce_example(reduce: Any, value: Any, extras: Extras) -> Any:
+def _reduce_example(reduce: Any, array: Any, value: Any, extras: Extras) -> Any:
+    def call(reducer: Callable[..., Any]) -> Any:
+        if value is not None and asks_for_adjoint(reducer):
+            return call_with({**extras, "adjoint": array}, reducer, value)
+        return call_with(extras, reducer, array)
+
     with noting_histograms() as made:
         if isinstance(reduce, Mapping):
-            result = {name: call_with(extras, fn, value) for name, fn in reduce.items()}
+            result = {name: call(fn) for name, fn in reduce.items() if value is not None or not asks_for_adjoint(fn)}
         else:
-            result = call_with(extras, reduce, value)
+            result = call(reduce)
     return jax.tree.map(lambda leaf: made.get(id(leaf)) or jnp.asarray(leaf), result)
 
 
@@ -124,7 +142,7 @@ class LeafLayout:
 
     @classmethod
     def of_adjoint(cls, record: RecordRef, value: RecordRef) -> LeafLayout:
-        """An adjoint has the lanes of its value, even where JAX found it to be the same in all of them."""
+        """An adjoint or a tangent has the lanes of its value, even where JAX found it to be the same in all of them."""
         mark, count = record.mark, len(record.mark.sizes)
         forward = {axis.key: level for level, axis in enumerate(value.eqn_context.vmaps)}
         shared = [forward.get(axis.key) for axis in record.eqn_context.vmaps]
@@ -132,12 +150,18 @@ class LeafLayout:
         # Under `jacobian` each adjoint has an axis over the outputs. A leaf that the backward pass does not reach has
         # no operand to show that, so it takes the axis from the other leaves.
         backward_only = tuple(has and at is None for has, at in zip(union(count, [*own.values()]), shared, strict=True))
+        held = {leaf: batched_by(batch_dims) for leaf, batch_dims in mark.values}
         is_batched = []
         for index, value_is_batched in enumerate(cls.of_value(value).is_batched):
             inherited = tuple(at is not None and value_is_batched is not None and value_is_batched[at] for at in shared)
-            combined = union(count, [own.get(index, backward_only), inherited, mark.guards_batched()])
+            lanes = [own.get(index, backward_only), inherited, held.get(index, inherited), mark.guards_batched()]
+            combined = union(count, lanes)
             is_batched.append(combined if index in mark.gated and value.has_own_adjoint(index) else None)
         return cls(dataclasses.replace(record, mark=mark.replace(template=value.mark.template)), tuple(is_batched))
+
+    def without(self, leaves: Collection[int]) -> LeafLayout:
+        is_batched = tuple(None if leaf in leaves else each for leaf, each in enumerate(self.is_batched))
+        return dataclasses.replace(self, is_batched=is_batched)
 
     @property
     def any_batched(self) -> IsBatched:
@@ -152,24 +176,40 @@ class LeafLayout:
             mask = mask & widen(batch_dims_first(guard, batch_dims), batched_by(batch_dims), is_batched, mark.sizes)
         return mask
 
-    def leaves(self, operands: Sequence[Any], options: Options | None, site: str, extras: Extras) -> list[Any]:
-        """Each leaf with its lanes in front, reduced, and zero in the lanes that did not run."""
+    def leaves(
+        self, operands: Sequence[Any], options: Options | None, site: str, extras: Extras, *, is_paired: bool = False
+    ) -> list[Any]:
+        """Each leaf with its lanes in front, reduced, and zero in the lanes that did not run.
+
+        `is_paired` says that they are adjoints, and that a reducer needs their values too.
+        """
         mark = self.record.mark
-        present = (
-            {} if self.is_zero else dict(zip(mark.present, zip(operands, mark.batch_dims, strict=False), strict=False))
-        )
+        present = {} if self.is_zero else mark.leaves_in(operands)
+        values = self.values(operands) if is_paired else {}
         leaves = []
         for index, is_batched in enumerate(self.is_batched):
             if is_batched is None:
                 leaves.append(None)
                 continue
             array, batch_dims = present.get(index) or (compat.zeros(mark.avals[index]), (None,) * len(is_batched))
-            array = widen(batch_dims_first(settled(array), batch_dims), batched_by(batch_dims), is_batched, mark.sizes)
+            array = self._in_lanes(array, batch_dims, is_batched)
             if mark.slot == "weights" and mark.phase == "adjoint":
                 array = _share_of_a_shard(array, mark.avals[index], self.record.eqn_context)
-            leaf = reduce_leaf(options, array, sum(is_batched), site, extras)
+            leaf = reduce_leaf(options, array, sum(is_batched), site, extras, value=values.get(index))
             leaves.append(masked(self.mask(operands, is_batched), leaf) if mark.has_guards else leaf)
         return leaves
+
+    def values(self, operands: Sequence[Any]) -> dict[int, Any]:
+        """For an adjoint: the value of each leaf, with the lanes that its adjoint has."""
+        return {
+            leaf: self._in_lanes(array, batch_dims, is_batched)
+            for leaf, (array, batch_dims) in self.record.mark.values_in(operands).items()
+            if (is_batched := self.is_batched[leaf]) is not None
+        }
+
+    def _in_lanes(self, array: Any, batch_dims: BatchDims, is_batched: IsBatched) -> Any:
+        array = batch_dims_first(settled(array), batch_dims)
+        return widen(array, batched_by(batch_dims), is_batched, self.record.mark.sizes)
 
 
 def _share_of_a_shard(adjoint: Any, weight: Any, eqn_context: EqnContext) -> Any:

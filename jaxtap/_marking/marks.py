@@ -6,12 +6,15 @@ transformation. Captures and events are made from records. Both vanish when a pr
 
     b = gate a; record b        in the forward pass
     g = gate h; record g        what `jax.grad` makes of that gate in the backward pass, where `h` is the adjoint of `b`
+
+On request there are two more. The gate on a tangent takes `b` as an operand, so that JAX saves or recomputes it as it
+does any residual, and the adjoint's record is `record g b`. And the JVP of `record b` also records the tangent of `b`.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -23,7 +26,7 @@ from jaxtap._jax import compat
 from jaxtap._jax.origins import Operation
 from jaxtap._jaxpr.effect import tap_effect
 from jaxtap._jaxpr.interpreter import replaced
-from jaxtap._marking import skip_reasons
+from jaxtap._marking import session, skip_reasons
 from jaxtap._marking.labels import Call
 from jaxtap._trees import Template, is_inexact, one_or_tuple
 
@@ -64,7 +67,7 @@ class Draft:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class MarkParams:
-    """What a mark's operands are: the leaves in `present`, the guards, the steps, and for a gate perhaps a probe.
+    """What a mark's operands are: the leaves in `present`, the guards, the steps, perhaps a probe, and `values`.
 
     In `scan(lambda c, x: (c, tap(w, "w")), ...)` the tap does not depend on the step, so differentiation would hoist it
     out of the loop, and it would get one row instead of one for each step. So each mark takes the index of each scan
@@ -93,6 +96,8 @@ class MarkParams:
     optional: tuple[int, ...] = ()  # Those that are only if they are differentiated.
     spmd: bool = False  # Whether a `vmap` with `spmd_axis_name` encloses it.
     instance: int | None = None  # Tells apart the calls of a jaxpr that is evaluated several times.
+    # For a tangent or an adjoint: the leaves whose values are the last operands, each with its batch axes.
+    values: tuple[tuple[int, BatchDims], ...] = ()
     times_linearized: int = 0  # How often linearization has put it on the primal side.
     draft: Draft | None = None
 
@@ -123,9 +128,30 @@ class MarkParams:
         return self.replace(caveat=reason) if self.present else self.replace(problem=reason)
 
     def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-        """Leaves, guards, and the steps with the probe."""
+        """Leaves, guards, and all the rest."""
         leaves, end = len(self.present), len(self.batch_dims)
         return list(operands[:leaves]), list(operands[leaves:end]), list(operands[end:])
+
+    def split_values(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """All other operands, and those of `values`."""
+        end = len(operands) - len(self.values)
+        return list(operands[:end]), list(operands[end:])
+
+    def leaves_in(self, operands: Sequence[Any]) -> dict[int, tuple[Any, BatchDims]]:
+        """Each present leaf, with its batch axes."""
+        return dict(zip(self.present, zip(operands, self.batch_dims, strict=False), strict=False))
+
+    def values_in(self, operands: Sequence[Any]) -> dict[int, tuple[Any, BatchDims]]:
+        """As `leaves_in`, for the leaves of the site's value, whatever the phase."""
+        if self.phase == "value":
+            return self.leaves_in(operands)
+        pairs = zip(self.values, self.split_values(operands)[1], strict=True)
+        return {leaf: (value, batch_dims) for (leaf, batch_dims), value in pairs}
+
+    def with_values(self, values: Mapping[int, tuple[Any, BatchDims]]) -> tuple[MarkParams, list[Any]]:
+        """The parameters for a mark that holds these values and no others, and its last operands."""
+        mark = self.replace(values=tuple((leaf, batch_dims) for leaf, (_, batch_dims) in values.items()))
+        return mark, [value for value, _ in values.values()]
 
     def keep(self, indices: Sequence[int], **changes: Any) -> MarkParams:
         """The parameters for some of the present leaves."""
@@ -216,8 +242,17 @@ def _gate_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, mark: MarkPara
     tangent_mark = mark.keep(active, phase="tangent", constants=(), gated=tuple(mark.present[i] for i in active))
     if mark.draft is not None:
         mark.draft.with_tangents.update(tangent_mark.gated)
-    marked = gate_p.bind(*(ad.instantiate_zeros(dots[i]) for i in active), *guards, *steps, *probe, mark=tangent_mark)
-    return outputs, replaced(dots, active, marked)
+    operands = [*(ad.instantiate_zeros(dots[i]) for i in active), *guards, *steps, *probe]
+    if _needs().values_with_adjoints:
+        tangent_mark, values = tangent_mark.with_values(tangent_mark.leaves_in([outputs[i] for i in active]))
+        operands += values
+    return outputs, replaced(dots, active, gate_p.bind(*operands, mark=tangent_mark))
+
+
+def _needs() -> session.Needs:
+    """Those of the wrapper within which JAX is differentiating."""
+    sessions = session.sessions()
+    return sessions[-1].needs if sessions else session.Needs()
 
 
 def _is_probe(operand: Any) -> bool:
@@ -226,21 +261,38 @@ def _is_probe(operand: Any) -> bool:
 
 
 def _gate_transpose(cotangents: Sequence[Any], *operands: Any, mark: MarkParams) -> list[Any]:
-    leaves, guards, rest = mark.split(operands)
+    others, values = mark.split_values(operands)
+    leaves, guards, rest = mark.split(others)
     reached = [i for i, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero]
     if mark.phase == "tangent" and reached:
         adjoint_mark = mark.keep(reached, phase="adjoint")
         steps = [value for value in rest if not _is_probe(value)]
-        adjoints = gate_p.bind(*(cotangents[i] for i in reached), *guards, mark=adjoint_mark)
-        record(adjoint_mark, [*adjoints, *guards, *steps])
+        gate_mark = adjoint_mark.replace(values=()) if values else adjoint_mark
+        adjoints = gate_p.bind(*(cotangents[i] for i in reached), *guards, mark=gate_mark)
+        if any(map(ad.is_undefined_primal, values)):  # The site lies in a linear function that is being transposed.
+            adjoint_mark, values = gate_mark, []
+        record(adjoint_mark, [*adjoints, *guards, *steps, *values])
         cotangents = replaced(cotangents, reached, adjoints)
     linear = [ct if ad.is_undefined_primal(leaf) else None for leaf, ct in zip(leaves, cotangents, strict=True)]
     return linear + [None] * (len(operands) - len(leaves))
 
 
+def _record_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, mark: MarkParams) -> tuple[list[Any], list[Any]]:
+    """Among nested differentiations, the outermost records its tangent first."""
+    record_p.bind(*primals, mark=mark)
+    if mark.phase != "value" or mark.slot != "intermediates" or not _needs().tangents:
+        return [], []
+    leaves, guards, steps = mark.split(primals)
+    inexact = [i for i, leaf in enumerate(leaves) if is_inexact(jax.typeof(leaf))]
+    if active := [i for i in inexact if type(tangents[i]) is not ad.Zero]:
+        tangent_mark = mark.keep(active, phase="tangent", constants=(), gated=tuple(mark.present[i] for i in inexact))
+        record_p.bind(*(tangents[i] for i in active), *guards, *steps, mark=tangent_mark)
+    return [], []
+
+
 ad.primitive_jvps[gate_p] = _gate_jvp
 ad.primitive_transposes[gate_p] = _gate_transpose
-ad.primitive_jvps[record_p] = lambda primals, _, *, mark: (record_p.bind(*primals, mark=mark), [])
+ad.primitive_jvps[record_p] = _record_jvp
 ad.primitive_transposes[record_p] = lambda _, *operands, mark: [None] * len(operands)
 
 
@@ -248,8 +300,10 @@ def _batched(mark: MarkParams, vmap: Any, dims: Sequence[int | None]) -> MarkPar
     def shifted(batch_dims: BatchDims, dim: int | None) -> BatchDims:
         return dim, *(axis if axis is None or dim is None else axis + (axis >= dim) for axis in batch_dims)
 
+    values = zip(mark.values, mark.split_values(dims)[1], strict=True)
     return mark.replace(
         batch_dims=tuple(map(shifted, mark.batch_dims, dims)),
+        values=tuple((leaf, shifted(batch_dims, dim)) for (leaf, batch_dims), dim in values),
         sizes=(vmap.size, *mark.sizes),
         names=(vmap.name, *mark.names),
         spmd=mark.spmd or vmap.spmd_name is not None,
@@ -292,12 +346,14 @@ def _gate_partial_eval(trace: Any, *operands: Any, mark: MarkParams) -> list[Any
 def _record_partial_eval(trace: Any, *operands: Any, mark: MarkParams) -> list[Any]:
     """With an unknown step, JAX is hoisting a scan's invariants. Otherwise it is splitting off tangents."""
     tracers = [trace.to_jaxpr_tracer(operand) for operand in operands]
-    steps = mark.split(tracers)[2]
+    steps = mark.split(mark.split_values(tracers)[0])[2]
     if all(tracer.is_known() for tracer in tracers):
         mark = mark.replace(times_linearized=mark.times_linearized + 1)
     elif all(step.is_known() for step in steps):
+        if mark.phase == "tangent":  # It is that of a linearization, which computes none.
+            return []
         tracers = steps
-        mark = mark.replace(present=(), batch_dims=(), draft=None, problem=skip_reasons.DEPENDS_ON_TANGENTS)
+        mark = mark.replace(present=(), batch_dims=(), values=(), draft=None, problem=skip_reasons.DEPENDS_ON_TANGENTS)
     return trace.default_process_primitive(record_p, tracers, {"mark": mark})
 
 

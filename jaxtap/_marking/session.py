@@ -34,6 +34,8 @@ class Needs(NamedTuple):
     jax_loops: bool = False  # The loops within JAX's own functions.
     batch_dims_first: bool = False  # Whether each `vmap` keeps its axis in front of every value.
     own_operations: bool = False  # Whether each differentiation notes which operations are the user's.
+    values_with_adjoints: bool = False  # Whether the record of an adjoint also holds the value.
+    tangents: bool = False
     ops: frozenset[str] = frozenset()  # Patterns for their names.
     calls: frozenset[str] = frozenset()  # The same, for Python functions.
 

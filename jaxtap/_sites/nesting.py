@@ -43,6 +43,10 @@ class Nesting:
             self._gradients.update(_reversed_at(eqn_context))
             self._within.update(itertools.product(_running_at(eqn_context), eqn_context.transposes))
 
+    def forward_passes(self, value: EqnContext) -> int:
+        """How many differentiations around a value are no gradients."""
+        return sum(entry not in self._gradients for entry in _running_at(value))
+
     def backward_pass(self, value: EqnContext, adjoint: EqnContext) -> tuple[int, ...] | None:
         """What all parts of one adjoint of a value share, or `None` for the adjoint of an inner gradient."""
         around = [entry for entry in _running_at(value) if entry in self._gradients]

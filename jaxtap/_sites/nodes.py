@@ -71,6 +71,7 @@ class Node:
     values: dict[str, RecordRef] = dataclasses.field(default_factory=dict)
     # Those of inner gradients too. `Survey.backward_passes` picks the ones that count.
     adjoints: dict[str, list[RecordRef]] = dataclasses.field(default_factory=lambda: defaultdict(list))
+    tangents: list[RecordRef] = dataclasses.field(default_factory=list)  # One for each `jvp` that moves its value.
     possible_weights: RecordRef | None = None  # With the variables that a gradient outside may yet make weights.
     # If it is part of an `init` that runs beside the same model's `apply`: the outermost module of that.
     spare_init: Node | None = None

@@ -103,6 +103,10 @@ class Survey:
             passes[self._nesting.backward_pass(node.values[slot].eqn_context, record.eqn_context)].append(record)
         return [records for key, records in passes.items() if key is not None]
 
+    def forward_passes(self, value: RecordRef) -> int:
+        """How many of the function's `jvp`s lie around a value."""
+        return self._nesting.forward_passes(value.eqn_context)
+
     def _read(self, jaxpr: Jaxpr) -> None:
         previous = None
         enclosing_eqns: list[JaxprEqn] = []
@@ -204,6 +208,8 @@ class Survey:
         record = RecordRef(position, mark, eqn_context, gate, self._problem(mark, eqn_context))
         if mark.phase == "adjoint":
             self._pair(record)
+        elif mark.phase == "tangent":
+            self._add_tangent(record)
         elif not any(_repeats(record, node.values.get(mark.slot)) for node in self._instances[call]):
             parent = self._resolve(eqn_context, eqn, call)
             if not self._instances[call]:  # Another interpreter, such as `sparsify`, has dropped its scope.
@@ -211,6 +217,13 @@ class Survey:
             node = self._instances[call][-1]
             node.values[mark.slot], node.eqn = self._with_loops(record), eqn
             self._touch(node, eqn_context)
+
+    def _add_tangent(self, tangent: RecordRef) -> None:
+        """It follows the record of its value. One in another body follows a record that only repeats that."""
+        for node in self._instances[tangent.mark.call][-1:]:
+            value = node.values.get(tangent.mark.slot)
+            if value is not None and value.position[:-1] == tangent.position[:-1]:
+                node.tangents.append(self._with_loops(tangent, value))
 
     def _problem(self, mark: marks.MarkParams, eqn_context: EqnContext) -> str | None:
         if eqn_context.problem or mark.problem:

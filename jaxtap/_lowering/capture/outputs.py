@@ -92,7 +92,7 @@ class Capturer(Lowering):
 
         def read(operands: list[Any], ambient: Ambient) -> list[Any]:
             extras = self.extras(self.query.asked, item.node, item.attribute, ambient)
-            return layout.leaves(operands, self.reducing, str(item), extras)
+            return layout.leaves(operands, self.reducing, str(item), extras, is_paired=self.query.pairs(item.attribute))
 
         def assemble(extra_outputs: ExtraOutputs, _: Ambient) -> list[Any]:
             pairs = zip(extra_outputs[key], layout.is_batched, strict=True)
@@ -108,6 +108,9 @@ class Capturer(Lowering):
         def read_part(layout: LeafLayout, operands: list[Any], _: Ambient) -> list[Any]:
             return layout.leaves(operands, None, str(item), {})
 
+        def read_values(layout: LeafLayout, operands: list[Any], _: Ambient) -> dict[int, Any]:
+            return layout.values(operands)
+
         def read_rows(layout: LeafLayout, is_batched: IsBatched, operands: list[Any], ambient: Ambient) -> Any:
             """Whether each row ran, and its step."""
             mask = layout.mask(operands, is_batched)
@@ -120,6 +123,19 @@ class Capturer(Lowering):
             for is_batched in dict.fromkeys(each.is_batched)
             if is_batched is not None and self.reducing is not None
         }
+
+        value_keys = {
+            self._carry_out(item, each.record, functools.partial(read_values, each)): each
+            for each in item.layouts
+            if self.query.pairs(item.attribute)
+        }
+
+        def site_value(extra_outputs: ExtraOutputs, index: int) -> Any:
+            """From the first part that has it. Nothing reads the others, so they are not stored."""
+            for key, each in value_keys.items():
+                if index in extra_outputs[key]:
+                    return _arranged(extra_outputs[key][index], each.record.eqn_context, each.is_batched[index])[0]
+            return None
 
         def leaf(extra_outputs: ExtraOutputs, ambient: Ambient, index: int) -> tuple[Any, Sequence[Axis]]:
             reached = {
@@ -137,12 +153,13 @@ class Capturer(Lowering):
             leading = eqn_context.leading_axes(is_batched)
             if self.reducing is None:
                 return value, leading
-            whole = sum(_bytes(part, eqn_context.axes) for part in parts)
+            paired = site_value(extra_outputs, index)
+            whole = sum(_bytes(part, eqn_context.axes) for part in jax.tree.leaves([parts, paired]))
             self.temporary[f"{item}, whose parts are stored whole until they are summed"] += whole
             (mask, step), _ = _arranged(extra_outputs[row_keys[key, is_batched]], eqn_context, is_batched)
             extras = self.extras(self.query.asked, item.node, item.attribute, ambient)
             by_row = {"step": step} if "step" in extras else {}
-            value = reduce_leaf(self.reducing, value, len(leading), str(item), extras, by_row)
+            value = reduce_leaf(self.reducing, value, len(leading), str(item), extras, by_row, paired)
             return masked(mask, value) if first.record.is_conditional else value, leading
 
         def assemble(extra_outputs: ExtraOutputs, ambient: Ambient) -> list[Any]:

@@ -48,7 +48,8 @@ class Streamer(Lowering):
     def __init__(self, plan: Plan, delivery: Delivery, options: Options) -> None:
         super().__init__(plan.survey.holding_marks)
         self.delivery, self.options = delivery, options  # The reducer, and `when`.
-        self.asked_by_reducer, self.asked_by_when = plan.query.asked, asked_by([delivery.when])
+        self.query = plan.query
+        self.asked_by_when = asked_by([delivery.when])
         self.channels: list[Channel] = []
         mapped_outside = jax.sharding.get_abstract_mesh().manual_axes
         for item in plan.items:
@@ -111,13 +112,15 @@ class Streamer(Lowering):
         value = item.layouts[0].record
         mark = value.mark.keep(value.mark.gated)
         leaves, guards, _ = mark.split(operands)
+        held = mark.leaves_in(leaves) if self.query.asks_for_adjoint else {}
+        mark, values = mark.with_values(held)
 
         # The branches of a `cond` share the places for what they save, and under a later `vmap` each runs on all lanes.
         # So a lane may bring what another branch saved, and only this number shows that it ran the site.
         seal = np.int32(zlib.crc32(str(item).encode()) >> 2 | 1 << 30)
 
         def on_adjoint(adjoints: dict[int, Any], saved: Any) -> dict[int, Any]:
-            ambient, seals = saved
+            ambient, seals, saved_values = saved
             reached = sorted(adjoints)
             adjoint_mark = mark.keep(reached, phase="adjoint")
             constant = set(mark.optional).difference(adjoint_mark.present)
@@ -131,7 +134,8 @@ class Streamer(Lowering):
                 if guards:
                     ran = functools.reduce(jnp.logical_and, map(jnp.any, guards))
                     ambient = ambient._replace(steps=tuple(lane_max(jnp.where(ran, i, 0)) for i in ambient.steps))
-                row, is_due = self._row(item, layout, [*map(adjoints.get, reached), *guards], ambient, channel)
+                recorded = [*map(adjoints.get, reached), *guards, *saved_values]
+                row, is_due = self._row(item, layout, recorded, ambient, channel)
                 send_if(is_due, [(dataclasses.replace(channel, template=record.mark.template), Shards(row))])
             return adjoints
 
@@ -141,7 +145,7 @@ class Streamer(Lowering):
         )
         with hidden():
             seals = [jnp.where(guard, seal, np.int32(0)) for guard in guards]
-            tapped, _ = tap_backward(leaves, (frame.ambient, seals), on_adjoint, message)
+            tapped, _ = tap_backward(leaves, (frame.ambient, seals, jax.lax.stop_gradient(values)), on_adjoint, message)
             return [*tapped, *operands[len(leaves) :]]
 
     def _row(
@@ -151,8 +155,9 @@ class Streamer(Lowering):
         mark, is_batched, steps = layout.record.mark, layout.any_batched, ambient.steps
         ambient = ambient._replace(arguments=jax.lax.stop_gradient(ambient.arguments))
         operands = [jax.lax.stop_gradient(settled(operand)) for operand in operands]
-        extras = self.extras(self.asked_by_reducer, item.node, item.attribute, ambient)
-        leaves = without_edges(layout.leaves(operands, self.options, str(item), extras))
+        extras = self.extras(self.query.asked, item.node, item.attribute, ambient)
+        is_paired = self.query.pairs(item.attribute)
+        leaves = without_edges(layout.leaves(operands, self.options, str(item), extras, is_paired=is_paired))
         by_lane = [
             None
             if own is None
