@@ -67,10 +67,11 @@ def transform(
         fn: Any JAX function, or an NNX or Equinox module.
         where: Which sites: a pattern, a compiled regular expression, a module class, a `Site`, a predicate on
             `Site`, or an iterable of these. By default, every site but ops and calls.
-        capture: Which attributes of `Taps` to fill. By default, all but those about inputs and weights.
+        capture: Which attributes of `Taps` to fill. By default, all but `tangents` and those about inputs and weights.
         reduce: A function of one array, or a dict of such. It runs at the site, for each loop step and `vmap`
             example, so the whole value is never stored. It may ask for `site`, `attribute`, `step` and `args` by
-            having parameters of those names.
+            having parameters of those names. One that asks for `adjoint` runs only in the backward pass, on a value
+            and its adjoint, and its result stands under the adjoint's attribute.
         max_steps: How many rows to keep of each `while` loop. Without it, their sites are skipped. A dict
             from patterns of loops to numbers gives each its own.
         max_bytes: The largest capture to allow, per device, or `None` for any.
@@ -102,6 +103,7 @@ class Capture(Job):
     def __init__(self, query: Query) -> None:
         self.query, self.needs = query, query.needs
         self.options, self.asked = (query.reduce,), query.asked
+        self.leaves_dead_code = query.asks_for_adjoint  # The backward pass gets the values of all sites.
 
     def key(self, marked: Marked) -> Hashable:
         return self.query.key(marked.survey), jax.debug_nans.value  # The built-in reducers read this setting.

@@ -95,7 +95,11 @@ def _final(eqn: JaxprEqn, draft: Draft, bypassed: dict[Var, Atom]) -> list[Jaxpr
         draft=None,
         **draft.changes,
     )
-    invars = [*(eqn.invars[index] for index in kept), *eqn.invars[len(mark.present) :]]
+    others, values = mark.split_values(eqn.invars)
+    if values:
+        held = mark.values_in(values)
+        new, values = new.with_values({gated[leaf]: held[leaf] for leaf in held if leaf in gated})
+    invars = [*(others[index] for index in kept), *others[len(mark.present) :], *values]
     outvars = [eqn.outvars[index] for index in kept] if eqn.outvars else []
     return [eqn.replace(invars=invars, outvars=outvars, params={"mark": new})]
 
@@ -144,7 +148,9 @@ def _one_mark(pieces: Sequence[JaxprEqn]) -> JaxprEqn:
         present=present,
         gated=present if first.phase == "value" else tuple(first.draft.with_tangents),
         batch_dims=(*(part.batch_dims[0] for part in parts), *first.batch_dims[1:]),
+        values=tuple(value for part in parts for value in part.values),
     )
-    invars = [*(piece.invars[0] for piece in pieces), *pieces[0].invars[1:]]
+    values = [atom for piece, part in zip(pieces, parts, strict=True) for atom in part.split_values(piece.invars)[1]]
+    invars = [*(piece.invars[0] for piece in pieces), *first.split_values(pieces[0].invars)[0][1:], *values]
     outvars = [var for piece in pieces for var in piece.outvars]
     return pieces[0].replace(invars=invars, outvars=outvars, params={"mark": mark})

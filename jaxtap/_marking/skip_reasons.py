@@ -116,6 +116,30 @@ def unreached_leaves(leaves: Sequence[int]) -> str:
     )
 
 
+def without_values(leaves: Sequence[int]) -> str:
+    return (
+        f"the backward pass does not reach its leaves {list(leaves)}, so a reducer that asks for `adjoint` cannot run "
+        "on them there, and they hold None; name each with jaxtap.tap"
+    )
+
+
+NO_GRADIENT = (
+    "the reducer asks for `adjoint`, but this call differentiates nothing; wrap a function that calls jax.grad, or "
+    "use jaxtap.grad_with_taps(loss)"
+)
+
+# Its tangent.
+OUTSIDE_JVP = "it lies outside every jvp and jacfwd that the function takes"
+NO_TANGENT = (
+    "the function's own jvp does not compute it: the value does not depend on what is differentiated, or a custom "
+    "derivative rule bypasses it; jax.linearize records no tangents, so use jax.jvp"
+)
+UNCLEAR_JVPS = (
+    "it lies within several differentiations, and jaxtap cannot tell which its tangent belongs to; wrap a function "
+    "that takes one jvp"
+)
+
+
 # Edits.
 EDIT_TOO_LATE = "the function has differentiated it already; patch the loss, not the step that takes its gradient"
 EDIT_BYPASSED = (
