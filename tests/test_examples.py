@@ -15,10 +15,12 @@ import jax.numpy as jnp
 import matplotlib
 import numpy as np
 import pytest
+import scipy.special
 from absl import app, flags
 from absl.testing import flagsaver
 from models import assert_close
 from PIL import Image
+from test_guides import gpt2, logits_of, skip_random_weights
 
 TESTS = pathlib.Path(__file__).parent
 EXAMPLES = TESTS.parent / "examples"
@@ -232,6 +234,44 @@ def test_distilgpt2(run, spy):
 
     with pytest.raises(app.UsageError, match="needs 2 to 1024 tokens, and has 1"):
         run(example, "--sentence=Hello")
+
+
+@pytest.mark.pretrained
+def test_float8_ranking(run, spy, monkeypatch):
+    skip_random_weights(monkeypatch)
+    example = load("float8_ranking")
+    calls = spy(example, "estimate")
+    lines = [line.split() for line in run(example).out.splitlines()[1:]]
+    [((model, ids), (loss, changes))] = calls
+    params, ids = jax.device_get((model.params, ids))
+
+    def real_change(layer):
+        _, block, half, name = layer.split("/")
+        edited = jax.tree.map(lambda leaf: leaf, params)
+        weights = edited["transformer"]["h"][block][half][name]
+        weights["bias"] = RoundingBias(weights["bias"])
+        logits = logits_of(edited, gpt2(edited, ids)[-1][:-1])
+        return np.mean(scipy.special.logsumexp(logits, -1) - logits[np.arange(len(ids) - 1), ids[1:]]) - loss
+
+    assert len(lines) == 24
+    assert [layer for layer, change in lines if change == "overflows"] == ["h/1/mlp/c_proj", "h/5/attn/c_proj"]
+    assert np.isnan(real_change("h/1/mlp/c_proj"))
+    sizes = [abs(float(change)) for _, change in lines[2:]]
+    assert sizes == sorted(sizes, reverse=True)
+    for layer, _ in lines[2::5]:
+        assert_near(changes[layer], real_change(layer), tol=0.05, atol=5e-4)
+
+
+class RoundingBias:
+    """Stands in for a dense layer's bias, and rounds the sum to float8."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, bias):
+        self.bias = bias
+
+    def __radd__(self, product):
+        return (product + self.bias).astype(jnp.float8_e4m3fn).astype(np.float32)
 
 
 def gpt2_by_hand(zeros, params, ids):

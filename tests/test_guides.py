@@ -102,6 +102,31 @@ def check_path_patching(page, params):
         assert_near(page.paths[reader], change(page, params, *place, lambda h: h + written))
 
 
+def slope(fn, step):
+    return (fn(step) - fn(-step)) / (2 * step)
+
+
+def check_derivatives_between_sites(page, params):
+    whole = -change(page, params, "embedded", 0, lambda _: read(params, page.corrupt, "embedded")[0])
+    assert_near(page.shares.sum(), whole, tol=0.02)
+
+    def head(step):
+        heads, direction = [], np.sign(page.jacobian[0])
+
+        def hook(name, block, value):
+            heads.extend([value] if name == "heads" else [])
+            return value + step * direction if (name, block) == ("stream", 3) else value
+
+        gpt2(params, page.clean, hook)
+        return heads[4][-1, 1]
+
+    assert_near(np.tensordot(page.jacobian, np.sign(page.jacobian[0])), slope(head, 1e-2), tol=0.02)
+    feature = page.encoder[:, np.abs(page.effects).argmax()]
+    scaled = lambda step: lambda h: h + step * np.outer(np.maximum(h @ feature, 0), feature)
+    expected = slope(lambda step: change(page, params, "stream", 4, scaled(step)), 0.1)
+    assert_near(page.effects[np.abs(page.effects).argmax()], expected, tol=0.02, atol=0)
+
+
 def check_stopping_and_steering(page, params):
     assert_near(page.h[0][0], gpt2(params, page.clean)[2])
     ocean, office = (gpt2(params, page.encode(f"We talked all about the {word}"))[2] for word in ("ocean", "office"))
@@ -116,15 +141,19 @@ def check_data_set(page, params):
     assert_near(page.neurons, np.stack(expected))
 
 
-@pytest.mark.pretrained
-def test_the_interpretability_guide(tmp_path, monkeypatch):
-    """It is one test, so that only one worker loads the model."""
+def skip_random_weights(monkeypatch):
     from transformers import FlaxGPT2LMHeadModel
 
     # transformers takes seconds to draw random weights, which the checkpoint then replaces.
     draw = FlaxGPT2LMHeadModel.init_weights
     zeros = lambda shapes: jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), shapes)
     monkeypatch.setattr(FlaxGPT2LMHeadModel, "init_weights", lambda *args: zeros(jax.eval_shape(lambda: draw(*args))))
+
+
+@pytest.mark.pretrained
+def test_the_interpretability_guide(tmp_path, monkeypatch):
+    """It is one test, so that only one worker loads the model."""
+    skip_random_weights(monkeypatch)
     monkeypatch.chdir(tmp_path)
     page = check_page(GUIDE)
     params = jax.tree.map(np.asarray, page.params)
@@ -132,5 +161,6 @@ def test_the_interpretability_guide(tmp_path, monkeypatch):
     check_ablation_and_activation_patching(page, params)
     check_attribution_and_guided_backprop(page, params)
     check_path_patching(page, params)
+    check_derivatives_between_sites(page, params)
     check_stopping_and_steering(page, params)
     check_data_set(page, params)
