@@ -23,12 +23,11 @@ from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
 from jaxtap._errors import noting_warnings, warn
-from jaxtap._jax import compat
+from jaxtap._jax import compat, jits
 from jaxtap._jaxpr.dispatch import Executable, as_arrays
 from jaxtap._jaxpr.interpreter import Staged, Value, stage
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.options import OptionCall, Options, Recorder
-from jaxtap._lowering.patch.edits import KeptValueError
 from jaxtap._lowering.plan import Probing
 from jaxtap._marking import session
 from jaxtap._marking.session import Needs
@@ -43,6 +42,7 @@ class Marked:
     survey: Survey
     probing: Probing | None = None
     is_kept: bool = False
+    is_outline: bool = False  # Whether it only shows the sites, and must not be run.
     lowerings: collections.deque[_Kept] = dataclasses.field(
         default_factory=lambda: collections.deque(maxlen=_MOST_LOWERED)
     )
@@ -56,6 +56,7 @@ class Job:
     options: Sequence[Any] = ()  # The user's functions and arrays that become part of the program.
     asked: tuple[str, ...] = ()  # What any of them asks for beside its value.
     leaves_dead_code = False  # Outside `jit`, nothing else would remove that.
+    compiler_options: tuple[tuple[str, Any], ...] = ()  # For the program's outermost `jit`. `key` must hold them.
 
     def mark(self, invocation: Invocation) -> Marked:
         return Marked(*survey_call(invocation, self.needs))
@@ -70,6 +71,15 @@ class Job:
 
     def lower(self, marked: Marked, options: Options) -> Lowering:
         raise NotImplementedError
+
+    def evaluate(
+        self, marked: Marked, invocation: Invocation, options: Options, arrays: Sequence[Value]
+    ) -> tuple[Any, ...]:
+        """What the lowered program returns."""
+        return self.lower(marked, options)(marked.program, arrays, self.args(invocation, arrays))
+
+    def args(self, invocation: Invocation, arrays: Sequence[Value]) -> tuple[Any, ...]:
+        return invocation.positional(arrays) if "args" in self.asked else ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -119,6 +129,12 @@ def prepare(job: Job, invocation: Invocation) -> None:
         _executable(job, _marked(job, invocation), invocation)
 
 
+def marked_program(job: Job, invocation: Invocation) -> Marked:
+    """The program that a call would lower."""
+    with session.interpreting():
+        return _marked(job, invocation)
+
+
 def _marked(job: Job, invocation: Invocation) -> Marked:
     # Within another wrapper each call needs marks of its own.
     key = None if session.sessions() else invocation.key()
@@ -138,8 +154,7 @@ def _marked(job: Job, invocation: Invocation) -> Marked:
 
 @with_headroom
 def _lower(job: Job, marked: Marked, invocation: Invocation, options: Options, *arrays: Value) -> tuple[Any, ...]:
-    args = invocation.positional(arrays) if "args" in job.asked else ()
-    return job.lower(marked, options)(marked.program, arrays, args)
+    return job.evaluate(marked, invocation, options, arrays)
 
 
 def _executable(job: Job, marked: Marked, invocation: Invocation) -> tuple[Executable, list[Value]]:
@@ -150,10 +165,7 @@ def _executable(job: Job, marked: Marked, invocation: Invocation) -> tuple[Execu
             for message in kept.warnings:
                 warn(message)
             return kept.executable, kept.consts(options)
-    try:
-        kept = _build(job, marked, invocation, key, Recorder(options))
-    except KeptValueError:  # One edit hands a value to another, so they cannot be traced apart.
-        kept = _build(job, marked, invocation, None, Recorder(options, is_open=False))
+    kept = _build(job, marked, invocation, key, Recorder(options))
     if kept.key is not None:
         marked.lowerings.appendleft(kept)
     return kept.executable, kept.consts(options)
@@ -165,6 +177,8 @@ def _build(job: Job, marked: Marked, invocation: Invocation, key: Hashable, reco
         program = stage(functools.partial(_lower, job, marked, invocation, recorder), invocation.avals)
     if job.leaves_dead_code:
         program = dataclasses.replace(program, jaxpr=compat.dead_code_removed(program.jaxpr))
+    if job.compiler_options:
+        program = dataclasses.replace(program, jaxpr=jits.compiled_with(program.jaxpr, job.compiler_options))
     indices = {id(const): index for index, const in enumerate(program.consts)}
     option_calls = [
         (option_call, traced.fingerprint, [indices.get(id(stand_in)) for stand_in in stand_ins])

@@ -20,6 +20,7 @@ from jaxtap._marking.weights import Opening
 from jaxtap._trees import hides_tracers, is_array, is_inexact
 
 _PATH_HINT = "jaxtap: this was raised in the module"
+Assignments = list[tuple[Callable[[Any], object], Any]]  # What sets a variable, and the value to call that with.
 
 
 class FrontEnd:
@@ -65,6 +66,10 @@ class FrontEnd:
 
     def adopt(self, arguments: Any) -> None:
         """Gives the modules among the traced function's arguments, and all their submodules, their paths."""
+
+    def deferring(self, assignments: Assignments) -> contextlib.AbstractContextManager[None]:
+        """On exit, variables that were changed in place are as they were, and `assignments` has the changes."""
+        return contextlib.nullcontext()
 
     def filtered_jit(self, fn: Any) -> Any:
         """The `jax.jit` function behind the library's own `jit`, if `fn` is from that and traces arrays alone."""
@@ -134,11 +139,12 @@ def _in_signature_order(method: Callable[..., Any], args: Sequence[Any], kwargs:
     return dict(enumerate(args)) | {name: kwargs[name] for name in names}
 
 
-def _run_with_inputs(
-    call: Call, method: Callable[..., Any], run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Any:
+@contextlib.contextmanager
+def _with_marked_inputs(
+    call: Call, method: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Iterator[tuple[Sequence[Any], Mapping[str, Any]]]:
     with marking_inputs(call, _in_signature_order(method, args, kwargs)) as passed:
-        return run(*(passed[index] for index in range(len(args))), **{name: passed[name] for name in kwargs})
+        yield [passed[index] for index in range(len(args))], {name: passed[name] for name in kwargs}
 
 
 @contextlib.contextmanager
@@ -198,6 +204,7 @@ def observe(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     scopes: Sequence[str] = (),
+    is_beside: bool = False,
 ) -> Any:
     """Calls `run(*args, **kwargs)`, and marks it as a call of a module's method.
 
@@ -210,6 +217,7 @@ def observe(
         args: Its positional arguments, without the module.
         kwargs: Its keyword arguments.
         scopes: The named scopes that the library has opened for this call.
+        is_beside: Whether to leave its name out of the paths of the sites within it.
     """
     function = getattr(method, "func", getattr(method, "__func__", method))
     sessions = [each for each in begin_marking() if not _continues(each, front_end, module, name, function)]
@@ -218,17 +226,24 @@ def observe(
             return run(*args, **kwargs)
 
     call = module_call(front_end, module, name, sessions)
+    call.is_beside = is_beside
     needs, opening = sessions[-1].needs, None
     with replacing_scopes(scopes, Label(call.name, call)), _running(call, module, function, sessions):
-        if needs.weights or needs.variables:
-            opening = _open_weights(front_end, call, (args, kwargs), needs)
-        if needs.variables:
-            request(call, "variables", front_end.variables(module))
-        try:
-            result = _run_with_inputs(call, method, run, args, kwargs) if needs.inputs else run(*args, **kwargs)
-        except Exception as error:
-            _name_in_error(error, sessions[-1])
-            raise
+        with contextlib.ExitStack() as until_it_returns:
+            inputs_come_first = needs.edits and needs.weights  # An edit of the weights may ask for them.
+            if needs.inputs and inputs_come_first:
+                args, kwargs = until_it_returns.enter_context(_with_marked_inputs(call, method, args, kwargs))
+            if needs.weights or needs.variables:
+                opening = _open_weights(front_end, call, (args, kwargs), needs)
+            if needs.variables:
+                request(call, "variables", front_end.variables(module))
+            if needs.inputs and not inputs_come_first:
+                args, kwargs = until_it_returns.enter_context(_with_marked_inputs(call, method, args, kwargs))
+            try:
+                result = run(*args, **kwargs)
+            except Exception as error:
+                _name_in_error(error, sessions[-1])
+                raise
         # A method such as `get_config` computes nothing, and is no site.
         if not (name == "__call__" or holds_arrays(result) or hides_tracers(result)):
             if needs.weights:  # It may still have used some, for a value that it keeps.
