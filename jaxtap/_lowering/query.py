@@ -14,7 +14,7 @@ from jaxtap._marking.session import Needs
 from jaxtap._paths import listed
 from jaxtap._sites.selection import Selection, Where
 from jaxtap._sites.survey import Survey
-from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
+from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES, FROM_OPTIMIZER
 
 DEFAULT_MAX_BYTES = 8 * 2**30
 _DEFAULT = ("intermediates", "carries", "adjoints", "carry_adjoints", "ran", "trip_counts")
@@ -61,8 +61,8 @@ class Query:
             check_names(reducer, "`reduce`", names=REDUCER_NAMES)
         if max_bytes is not None and not (isinstance(max_bytes, numbers.Real) and max_bytes >= 0):
             raise ValueError(f"`max_bytes` must be a number of bytes or None, and is {max_bytes!r}.")
-        _check_adjoints(reducers, names)
         attributes = tuple(name for name in ATTRIBUTES if name in names)
+        _check_adjoints(reducers, attributes)
         step_options = StepOptions.checked(steps, max_steps)
         return cls(Selection(where), attributes, capture is not None, reduce, max_bytes, step_options)
 
@@ -124,8 +124,8 @@ def _check_adjoints(reducers: Sequence[object], names: Sequence[str]) -> None:
             "A reducer asks for `adjoint`, so its result stands under the adjoint's attribute, but `capture` names "
             f"none. Add {listed(meant)} to `capture`."
         )
-    if all(asking) and "tangents" in names:
+    if all(asking) and (others := [name for name in names if name in ("tangents", *FROM_OPTIMIZER)]):
         raise ValueError(
-            "`capture` asks for 'tangents', but each reducer asks for `adjoint`, and so runs only on adjoints. "
+            f"`capture` asks for {listed(others)}, but each reducer asks for `adjoint`, and so runs only on adjoints. "
             "Give `reduce` a dict that also has an ordinary reducer."
         )
