@@ -96,6 +96,20 @@ def test_each_row_has_its_own_value(over):
     assert_close(taps.adjoints["layer"], rows_by_hand())
 
 
+def test_the_shards_scores_of_a_replicated_weight_sum_to_its_score():
+    loss = lambda variables: sharded(lambda x: mlp_loss(variables, x))(XS).sum()
+    reduce = lambda value, adjoint: jnp.vdot(value, adjoint)
+    _, taps = jaxtap.grad_with_taps(loss, where="out", capture="weight_adjoints", reduce=reduce)(MLP)
+    expected = jax.tree.map(jnp.vdot, MLP, jax.grad(mlp_loss)(MLP, XS))["params"]["out"]
+    assert_close(jax.tree.map(jnp.sum, taps.weight_adjoints["out"]), expected)
+
+
+def test_one_jitted_function_serves_reducers_that_ask_and_others():
+    step, (value, adjoint) = jax.jit(jax.grad(mlp_loss)), (found["out"] for found in mlp_answer())
+    for reduce, expected in ((jnp.sin, jnp.sin(adjoint)), (both, both(value, adjoint))):
+        assert_close(jaxtap.transform(step, where="out", reduce=reduce)(MLP, X)[1].adjoints["out"], expected)
+
+
 def test_lanes_that_take_another_branch_hold_zeros():
     taken = np.array([True, False, True, False])
     loss = lambda x, is_taken: jax.lax.cond(is_taken, one_example, jnp.sum, x)

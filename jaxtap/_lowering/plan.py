@@ -13,6 +13,7 @@ from jaxtap._jaxpr.constructs import Kind
 from jaxtap._jaxpr.interpreter import Position, enclosing
 from jaxtap._lowering.loop_steps import LoopSteps
 from jaxtap._lowering.query import Query
+from jaxtap._lowering.tangent_plan import check_has_tangents, find_tangent
 from jaxtap._lowering.values import LeafLayout
 from jaxtap._marking import skip_reasons
 from jaxtap._marking.labels import Call
@@ -142,36 +143,16 @@ def _check_derivatives(survey: Survey, query: Query, *, has_adjoints: bool) -> N
             f"{asker}, but the function differentiates nothing. "
             "Use jaxtap.grad_with_taps(loss), or transform a function that calls jax.grad."
         )
-    if "tangents" not in query.attributes:
-        return
-    if not any(survey.forward_passes(tangent) for node in survey.sites for tangent in node.tangents):
-        raise ValueError(
-            "`capture` asks for 'tangents', but the function takes no jvp that reaches a site. Wrap a function that "
-            "calls jax.jvp or jax.jacfwd, as in jaxtap.transform(lambda x, v: jax.jvp(f, (x,), (v,)), ...)."
-        )
+    if "tangents" in query.attributes:
+        check_has_tangents(survey)
 
 
 def _plan_tangent(plan: Plan, node: Node, problem: str | None) -> None:
-    layout = problem or _find_tangent(plan, node)
+    layout = problem or find_tangent(plan.survey, node)
     if isinstance(layout, str):
         plan.skipped[node]["tangents"] = layout
     elif not (layout.is_zero and plan.query.streams):
         plan.items.append(Item(node, "tangents", (layout,)))
-
-
-def _find_tangent(plan: Plan, node: Node) -> LeafLayout | str:
-    """That of the outermost `jvp` around a value, or the reason why it is skipped."""
-    value = node.values["intermediates"]
-    passes = plan.survey.forward_passes(value)
-    if not passes:
-        return skip_reasons.OUTSIDE_JVP
-    if not any(map(value.has_own_adjoint, range(len(value.mark.avals)))):
-        return LeafLayout.of_zero_adjoint(value)  # Each leaf holds None.
-    if not node.tangents:
-        return skip_reasons.NO_TANGENT
-    if len(node.tangents) != passes:
-        return skip_reasons.UNCLEAR_JVPS
-    return plan.problem_with(node.tangents[0]) or LeafLayout.of_adjoint(node.tangents[0], value)
 
 
 def _plan_masks(plan: Plan) -> None:

@@ -124,7 +124,7 @@ def _check_adjoints(reducers: Sequence[object], names: Sequence[str]) -> None:
             "A reducer asks for `adjoint`, so its result stands under the adjoint's attribute, but `capture` names "
             f"none. Add {listed(meant)} to `capture`."
         )
-    if all(asking) and (others := [name for name in names if name in ("tangents", *FROM_OPTIMIZER)]):
+    if all(asking) and (others := [name for name in ("tangents", *FROM_OPTIMIZER) if name in names]):
         raise ValueError(
             f"`capture` asks for {listed(others)}, but each reducer asks for `adjoint`, and so runs only on adjoints. "
             "Give `reduce` a dict that also has an ordinary reducer."
