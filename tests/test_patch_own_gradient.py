@@ -270,6 +270,13 @@ def test_a_replacement_has_rows_for_the_loops_and_lanes_outside_the_gradient():
     assert_same(patched, functools.partial(microbatches, edit=edit), W, XS)
 
 
+def test_a_replacement_for_per_example_gradients_over_an_explicit_mesh_axis():
+    step = jax.vmap(jax.grad(lambda w, x: (tap(x, "x") * w).sum()), (None, 0))
+    with jax.set_mesh(make_mesh((2,), ("data",), (AxisType.Explicit,))):
+        found = patch(jax.jit(step), intermediates={"x": XS[1]})(jnp.ones(3), jax.device_put(XS[0], P("data")))
+    assert_near(found, XS[1])
+
+
 def test_a_custom_rule_runs_when_jax_would_run_it():
     class Scaler:
         def __call__(self, x):
