@@ -44,6 +44,10 @@ class FrontEnd:
         """The module's own trainable arrays, by name."""
         raise NotImplementedError
 
+    def declared(self, module: Any, weights: dict[str, Any]) -> dict[str, Any]:
+        """Those of its `weights` that are really its own, if that shows only once it has run."""
+        return weights
+
     def possible_weights(self, module: Any) -> dict[str, Any]:
         """The trainable arrays of the module and its submodules, by their paths from it."""
         raise NotImplementedError
@@ -101,8 +105,8 @@ def _open_weights(
     front_end: FrontEnd, call: Call, arguments: tuple[Sequence[Any], Mapping[str, Any]], needs: Needs
 ) -> Opening:
     module = call.module
-    possible = _floats(_within_reach(front_end, module, *arguments)) if needs.weights else {}
-    others = _floats(front_end.other_variables(module)) if needs.weights else {}
+    possible = floats(_within_reach(front_end, module, *arguments)) if needs.weights else {}
+    others = floats(front_end.other_variables(module)) if needs.weights else {}
     others = {f"variables/{path}" if path in possible else path: array for path, array in others.items()}
     given = arrays_in((arguments, front_end.variables(module))) if front_end.has_setup else None
     opening = Opening(front_end.weights(module), possible, others, given)
@@ -120,7 +124,7 @@ def _within_reach(front_end: FrontEnd, module: Any, args: Sequence[Any], kwargs:
     return found
 
 
-def _floats(arrays: Mapping[str, Any]) -> dict[str, Any]:
+def floats(arrays: Mapping[str, Any]) -> dict[str, Any]:
     return {path: array for path, array in arrays.items() if is_array(array) and is_inexact(jax.typeof(array))}
 
 
@@ -243,6 +247,6 @@ def observe(
                 request(call, "weights", {})
             return result
         if needs.weights and opening is not None:
-            weights = front_end.weights(module) | opening.weights
+            weights = front_end.declared(module, front_end.weights(module) | opening.weights)
             request(call, "weights", weights | _returned(opening, result, weights))
         return mark_result(call, result)

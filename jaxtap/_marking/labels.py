@@ -51,6 +51,7 @@ class Call:
     is_init: bool = False  # Whether it makes the module's variables.
     is_unseen: bool = False  # Whether it is known only from a traceback.
     is_beside: bool = False  # Whether its name is left out of the paths within it, as that of a loop is.
+    is_whole_model: bool = False  # Whether it is the function that a library applies, which has only weights.
     # Only until the method returns, since they may hold tracers.
     module: Any = None
     function: Any = None
