@@ -11,6 +11,7 @@ import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import keras
 import pytest
 from flax import nnx
 from models import X, assert_close, energy, normal
@@ -87,7 +88,7 @@ def pytree_model(uses, base, param, listed):
     return lambda model: energy(model(X)), Row()
 
 
-def linen_model(uses):
+def linen_model(uses, *, has_row=True):
     class Cell(nn.Module):
         shape: tuple
 
@@ -101,20 +102,30 @@ def linen_model(uses):
         def __call__(self, x, w):
             return mix(x, w)
 
-    def part_of(cell):
+    def part_of(cell, other):
         with_weight = lambda w: lambda x: Cell(w.shape, parent=None).apply({"params": {"w": w}}, x)
-        return Part(cell, lambda: cell.w, with_weight, Other())
+        return Part(cell, lambda: cell.w, with_weight, other)
 
     class Row(nn.Module):
         @nn.compact
         def __call__(self, x):
-            return run(uses, [part_of(Cell(shape_of(*each))) for each in enumerate(uses)], x)
+            return run(uses, [part_of(Cell(shape_of(*each)), Other()) for each in enumerate(uses)], x)
 
     params = {f"Cell_{index}": {"w": normal(index, *shape_of(index, use))} for index, use in enumerate(uses)}
-    return lambda params: energy(Row().apply({"params": params}, X)), params
+    if has_row:
+        return lambda params: energy(Row().apply({"params": params}, X)), params
+
+    class Cells(nn.Module):
+        def setup(self):
+            self.Cell, self.other = [Cell(shape_of(*each)) for each in enumerate(uses)], Other()
+
+    def applied(cells):
+        return run(uses, [part_of(cell, cells.other) for cell in cells.Cell], X)
+
+    return lambda params: energy(Cells().apply({"params": params}, method=applied)), params
 
 
-def haiku_model(uses):
+def haiku_model(uses, *, has_row=True):
     class Cell(hk.Module):
         def __init__(self, shape, name):
             super().__init__(name)
@@ -128,17 +139,50 @@ def haiku_model(uses):
         with_weight = lambda w: lambda x: alone(w).apply({"cell": {"w": w}}, None, x)
         return Part(cell, lambda: cell.w, with_weight, hk.to_module(mix)())
 
-    class Row(hk.Module):
-        def __call__(self, x):
-            return run(uses, [part_of(Cell(shape_of(i, use), f"cell_{i}")) for i, use in enumerate(uses)], x)
+    def row(x):
+        return run(uses, [part_of(Cell(shape_of(i, use), f"cell_{i}")) for i, use in enumerate(uses)], x)
 
-    params = {f"row/cell_{index}": {"w": normal(index, *shape_of(index, use))} for index, use in enumerate(uses)}
-    return lambda params: energy(hk.transform(lambda: Row()(X)).apply(params, None)), params
+    model, prefix = hk.transform((lambda x: hk.to_module(row)(name="row")(x)) if has_row else row), "row/" * has_row
+    params = {f"{prefix}cell_{i}": {"w": normal(i, *shape_of(i, use))} for i, use in enumerate(uses)}
+    return lambda params: energy(model.apply(params, None, X)), params
+
+
+def keras_model(uses):
+    class Cell(keras.Layer):
+        def __init__(self, shape):
+            super().__init__()
+            self.w, self.built = self.add_weight(shape=shape, initializer="zeros", name="w"), True
+
+        def call(self, x):
+            return mix(x, self.w.value)
+
+    class Other(keras.Layer):
+        def call(self, x, w):
+            return mix(x, w)
+
+    def part_of(cell, stand_in):
+        def call_with(w, x):
+            with keras.StatelessScope([(stand_in.w, w)]):
+                return stand_in(x)
+
+        return Part(cell, lambda: cell.w.value, lambda w: lambda x: call_with(w, x), Other())
+
+    class Row(keras.Model):
+        def call(self, x):
+            return run(uses, map(part_of, self.cells, stand_ins), x)
+
+    model, shapes = Row(), [shape_of(*each) for each in enumerate(uses)]
+    model.cells, model.built, stand_ins = list(map(Cell, shapes)), True, [Cell(shape[-2:]) for shape in shapes]
+    weights = [normal(index, *shape) for index, shape in enumerate(shapes)]
+    return lambda weights: energy(model.stateless_call(weights, [], X)[0]), weights
 
 
 LIBRARIES = {
     "linen": linen_model,
+    "linen function": lambda uses: linen_model(uses, has_row=False),
     "haiku": haiku_model,
+    "haiku function": lambda uses: haiku_model(uses, has_row=False),
+    "keras": keras_model,
     "nnx": lambda uses: pytree_model(uses, nnx.Module, nnx.Param, nnx.List),
     "equinox": lambda uses: pytree_model(uses, eqx.Module, lambda w: w, list),
 }

@@ -1,19 +1,24 @@
 """Haiku, through its method interceptors."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import haiku as hk
+from haiku._src import base
 from haiku._src.base import current_frame
 from haiku._src.module import NameScopeModule
 
 from jaxtap._frontends.attributes import nested
 from jaxtap._frontends.observe import FrontEnd, by_path, observe, replacing_scopes
+from jaxtap._frontends.whole_models import running_whole_model, whole_model_call, with_own_arrays
+from jaxtap._jax.replacing import Replacements, Shared
 from jaxtap._jaxpr.constructs import Kind
 from jaxtap._marking.carries import add_wrapper
-from jaxtap._marking.labels import Address, Label
+from jaxtap._marking.labels import Address, Call, Label
 from jaxtap._marking.session import Session, sessions
+
+_TOP = "~"  # What Haiku calls the transformed function, as the owner of parameters.
 
 add_wrapper(Kind.SCAN, hk.scan, key=0)
 add_wrapper(Kind.WHILE, hk.while_loop, key=0)
@@ -50,11 +55,48 @@ def _below(module: hk.Module, by_owner: Mapping[str, Mapping[str, Any]], *, with
     return nested(found)
 
 
+def _by_path(by_owner: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """All parameters or states, by their names without the methods."""
+    found = {}
+    for owner, arrays in by_owner.items():
+        modules = [part for part in owner.split("/") if not part.startswith("~")]
+        for name, array in by_path(dict(arrays)).items():
+            path = "/".join([*modules, name])
+            found[f"{owner}/{name}" if path in found else path] = array
+    return found
+
+
+@Shared
+@contextlib.contextmanager
+def _seeing_transformed_functions() -> Iterator[None]:
+    """`apply` runs the function in a new context, and no interceptor is told."""
+    original = base.new_context
+
+    @contextlib.contextmanager
+    def as_call(call: Call, params: Any, state: Any, **options: Any) -> Iterator[Any]:
+        params = {owner: with_own_arrays(call, dict(arrays)) for owner, arrays in params.items()}
+        with (
+            running_whole_model(call, dict(params.get(_TOP, {})), _by_path(params), _by_path(state or {})),
+            original(params=params, state=state, **options) as context,
+        ):
+            yield context
+
+    def new_context(*, params: Any = None, state: Any = None, **options: Any) -> Any:
+        call = whole_model_call(_TOP) if params else None
+        return as_call(call, params, state, **options) if call else original(params=params, state=state, **options)
+
+    with Replacements() as replacements:
+        replacements.replace(base, "new_context", new_context)
+        yield
+
+
 class _Haiku(FrontEnd):
     base, has_setup = hk.Module, True
 
-    def intercepting(self) -> contextlib.AbstractContextManager[None]:
-        return hk.intercept_methods(self.intercept)
+    @contextlib.contextmanager
+    def intercepting(self) -> Iterator[None]:
+        with hk.intercept_methods(self.intercept), _seeing_transformed_functions:
+            yield
 
     def intercept(self, run: Callable[..., Any], args: Any, kwargs: Any, context: hk.MethodContext) -> Any:
         module, name = context.module, context.method_name

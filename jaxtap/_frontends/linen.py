@@ -1,20 +1,24 @@
 """Flax Linen, through its method interceptors."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
 from flax.core import axes_scan, lift
+from flax.linen import module as linen_module
 
 from jaxtap._frontends.observe import FrontEnd, by_path, observe, replacing_scopes
+from jaxtap._frontends.whole_models import running_whole_model, whole_model_call, with_own_arrays
 from jaxtap._jax import compat
+from jaxtap._jax.replacing import Replacements, Shared
 from jaxtap._jaxpr.constructs import Kind
 from jaxtap._marking.carries import add_wrapper
 from jaxtap._marking.labels import Address, Call, Label
-from jaxtap._marking.session import Session, begin_marking, muted
+from jaxtap._marking.session import Session, begin_marking, muted, sessions
 
 add_wrapper(Kind.SCAN, axes_scan.scan, "scan_fn", key=1)
 add_wrapper(Kind.SCAN, axes_scan.scan, "simple_scan_fn", key=1)
@@ -39,6 +43,14 @@ def _arrays_by_path(variables: Any) -> dict[str, Any]:
     return by_path(jax.tree.map(_unboxed, variables, is_leaf=_is_box))
 
 
+def _other_variables(collections: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for collection, variables in collections.items():
+        for path, array in _arrays_by_path(variables if collection != "params" else {}).items():
+            found[f"{collection}/{path}" if path in found else path] = array
+    return found
+
+
 def _are_modules(value: object) -> bool:
     items = value if isinstance(value, list | tuple) else [value]
     return all(isinstance(item, nn.Module) for item in items)
@@ -54,11 +66,41 @@ def _is_probing() -> bool:
     return False
 
 
+def _run_applied(run: Callable[..., Any], module: nn.Module, /, variables: Any, *args: Any, **kwargs: Any) -> Any:
+    has_params = isinstance(variables, Mapping) and "params" in variables
+    call = whole_model_call(f"{_name(module)}.apply", type(module)) if has_params else None
+    if call is None:
+        return run(variables, *args, **kwargs)
+    variables = {**variables, "params": with_own_arrays(call, variables["params"])}
+    with running_whole_model(call, {}, _arrays_by_path(variables["params"]), _other_variables(variables)):
+        return run(variables, *args, **kwargs)
+
+
+@Shared
+@contextlib.contextmanager
+def _seeing_applied_functions() -> Iterator[None]:
+    """No interceptor is told of the function in `model.apply(variables, method=fn)`, unless it is a method."""
+    original = linen_module.apply
+
+    def apply(fn: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        run = original(fn, module, *args, **kwargs)
+        if hasattr(fn, "method_handler_wrapped") or not sessions():
+            return run
+        return functools.wraps(run)(lambda *args, **kwargs: _run_applied(run, module, *args, **kwargs))
+
+    with Replacements() as replacements:
+        replacements.replace(linen_module, "apply", apply)
+        replacements.replace(nn, "apply", apply)
+        yield
+
+
 class _Linen(FrontEnd):
     base, has_setup = nn.Module, True
 
-    def intercepting(self) -> contextlib.AbstractContextManager[None]:
-        return nn.intercept_methods(self.intercept)
+    @contextlib.contextmanager
+    def intercepting(self) -> Iterator[None]:
+        with nn.intercept_methods(self.intercept), _seeing_applied_functions:
+            yield
 
     def intercept(self, run: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module, name = context.module, context.method_name
@@ -89,6 +131,10 @@ class _Linen(FrontEnd):
             if not isinstance(value, Mapping) or "params" in reserved.get(name, ())
         }
 
+    def declared(self, module: nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+        """After `nn.share_scope`, a scope holds the parameters of several modules."""
+        return {name: value for name, value in weights.items() if module._state.children.get(name) == "params"}
+
     def possible_weights(self, module: nn.Module) -> dict[str, Any]:
         return _arrays_by_path(self.variables(module).get("params", {}))
 
@@ -97,11 +143,7 @@ class _Linen(FrontEnd):
         return by_path({name: value for name, value in attributes.items() if _are_modules(value)})
 
     def other_variables(self, module: nn.Module) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for collection, variables in self.variables(module).items():
-            for path, array in _arrays_by_path(variables if collection != "params" else {}).items():
-                found[f"{collection}/{path}" if path in found else path] = array
-        return found
+        return _other_variables(self.variables(module))
 
     def is_initializing(self, module: nn.Module) -> bool:
         return module.scope is not None and module.is_initializing()

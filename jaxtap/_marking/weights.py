@@ -126,6 +126,7 @@ class ModuleWeights:
         self._gated: dict[int, tuple[Value, Value]] = {}  # Each array before its gate and after it.
         self._read: set[int] = set()  # Also by its submodules.
         self._read_after_gate: set[int] = set()
+        self.handed_on: set[int] = set()  # Those that a call within it has gated for itself.
         self._computed_again: set[int] = set()
         self._lost: set[int] = set()  # The weights with a use that no gate covers.
         self._has_read_other_arrays = False
@@ -152,7 +153,17 @@ class ModuleWeights:
             draft.drop()  # Until the call names its weights. One that raises never does.
         for array, before, after in zip(self.arrays.values(), values, gated, strict=True):
             self._gated[id(array)] = before, after
-            self.region.lend(array, after)
+            if self._is_gated_for_good(array):
+                self.region.ledger.substitute(array, after)
+                self._read_after_gate.add(id(array))  # It may be, once the call has returned.
+            else:
+                self.region.lend(array, after)
+
+    def _is_gated_for_good(self, array: Value) -> bool:
+        """The function that a library applies runs on aliases, which no other code holds."""
+        call = self.region.scope.call
+        is_alias = self.region.ledger.made_at(array) != NOT_MADE and id(array) not in self._optional
+        return call is not None and call.is_whole_model and is_alias
 
     def before_gate(self, array: Value) -> Value | None:
         """What stood in for an array before this call gated it, unless another gate has followed."""
@@ -224,7 +235,7 @@ class ModuleWeights:
         gated = [place for place, weight in enumerate(weights) if id(weight) in followed and counts[id(weight)] == 1]
         borrowed = tuple(place for place in mark.present if place not in gated)
         places = {indices[id(weights[place])]: place for place in gated}
-        foreign = self._of_submodules(mark.template.fill(weights))
+        foreign = self._of_submodules(mark.template.fill(weights)) | self.handed_on
         provisional = tuple(place for place in gated if place >= len(own) or self._named[place] in foreign)
         optional = tuple(place for place in mark.present if self._named[place] in self._optional)
         final = {"avals": mark.avals, "template": mark.template, "borrowed": borrowed}
@@ -285,6 +296,7 @@ class RunningWeights:
             return None
         for weights in self.by_region.values():
             weights.note_read(array)
+        holder.handed_on.add(id(array))
         return holder.before_gate(array)
 
     def note_step(self, operands: Sequence[Value], results: Sequence[Value], repeat: Any, *, in_setup: bool) -> None:

@@ -16,83 +16,20 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Collection, Hashable, Sequence
-from typing import Generic, TypeVar
+from collections.abc import Collection, Sequence
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
-from jaxtap._jax import compat
-from jaxtap._jax.compat import Atom, Jaxpr
-from jaxtap._jaxpr.constructs import LOOPS, Construct, Kind, construct_of
+from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr.primitives import COPYING, STOP_GRADIENT
 from jaxtap._marking import marks
-from jaxtap._marking.eqn_contexts import EqnContext, locate
+from jaxtap._marking.eqn_contexts import EqnContext
 from jaxtap._marking.labels import Call
 from jaxtap._marking.marks import MarkParams
+from jaxtap._sites.flow import Flow
 from jaxtap._sites.nodes import Node, RecordRef
-from jaxtap._trees import is_inexact
 
-Source = TypeVar("Source", bound=Hashable)
 Weight = tuple[Call, int]  # A leaf of a call's weights.
-
-
-class _Flow(Generic[Source]):
-    """Follows sets of sources from the weights' gates forward, through all constructs."""
-
-    def through_primitive(
-        self, eqn: JaxprEqn, operands: list[frozenset[Source]], eqn_context: EqnContext
-    ) -> frozenset[Source]:
-        """The sources of all its results."""
-        raise NotImplementedError
-
-    def at_mark(self, eqn: JaxprEqn, operands: list[frozenset[Source]], eqn_context: EqnContext) -> None:
-        """May change the sources of the operands, which a gate passes on and a record leaves on its own."""
-        raise NotImplementedError
-
-    def run(self, jaxpr: Jaxpr, arguments: Sequence[frozenset[Source]], outer: EqnContext) -> list[frozenset[Source]]:
-        body = compat.opened(jaxpr)
-        # A construct's own operands, such as the index of a `cond`, come before those of its body.
-        sources: dict[Var, frozenset[Source]] = dict(zip(body.invars[::-1], arguments[::-1], strict=False))
-
-        def read(atoms: Sequence[Atom]) -> list[frozenset[Source]]:
-            return [sources.get(atom, frozenset()) if isinstance(atom, Var) else frozenset() for atom in atoms]
-
-        for eqn, eqn_context in zip(body.eqns, locate(body, outer), strict=True):
-            results = self._through(eqn, read(eqn.invars), eqn_context)
-            atoms = eqn.invars if eqn.primitive is marks.record_p else eqn.outvars
-            sources.update((atom, each) for atom, each in zip(atoms, results, strict=False) if isinstance(atom, Var))
-        return read(body.outvars)
-
-    def _through(
-        self, eqn: JaxprEqn, operands: list[frozenset[Source]], eqn_context: EqnContext
-    ) -> list[frozenset[Source]]:
-        if marks.is_mark(eqn):
-            self.at_mark(eqn, operands, eqn_context)
-            return operands
-        construct = construct_of(eqn)
-        if construct.bodies and construct.kind is not Kind.OPAQUE and (eqn.effects or any(operands)):
-            return self._through_bodies(construct, operands, eqn_context)
-        if not any(operands):
-            return []
-        if eqn.primitive in COPYING and len(eqn.outvars) == len(operands) > 1:  # Each result is one operand.
-            return operands
-        sources = self.through_primitive(eqn, operands, eqn_context)
-        return [sources if is_inexact(var.aval) else frozenset() for var in eqn.outvars]
-
-    def _through_bodies(
-        self, construct: Construct, operands: list[frozenset[Source]], eqn_context: EqnContext
-    ) -> list[frozenset[Source]]:
-        if construct.kind not in LOOPS:
-            ways = (self.run(body, operands, eqn_context.inside(construct, 0)) for body in construct.bodies)
-            return [frozenset().union(*results) for results in zip(*ways, strict=True)]
-        first = construct.condition_consts + construct.consts
-        carried = slice(first, first + construct.carried)
-        while True:
-            results = self.run(construct.bodies[0], operands, eqn_context.inside(construct, 0))
-            carry = [old | new for old, new in zip(operands[carried], results, strict=False)]
-            if carry == operands[carried]:
-                return carry + results[construct.carried :]
-            operands[carried] = carry
 
 
 def _calls_around(eqn_context: EqnContext) -> set[Call | None]:
@@ -104,7 +41,7 @@ def _differentiation(eqn_context: EqnContext) -> int:
     return next((id(entry) for entry in eqn_context.passes if entry.name == "jvp"), 0)
 
 
-class _Uses(_Flow[Weight]):
+class _Uses(Flow[Weight]):
     """Finds the provisional weights that are computed with. A value's sources are those that it copies."""
 
     def __init__(self) -> None:
@@ -129,12 +66,14 @@ class _Uses(_Flow[Weight]):
                 own = frozenset({(mark.call, leaf)} if leaf in mark.provisional else ())
                 # The record stands in for the gate of a weight that has none.
                 operands[index] = own if eqn.primitive is marks.gate_p else operands[index] | own
+                if mark.call.is_whole_model:  # It may return any of them.
+                    self._returned[mark.call, leaf] = _differentiation(eqn_context)
         elif mark.slot == "intermediates" and mark.phase == "value":
             returned = (weight for weights in operands for weight in weights if weight[0] is mark.call)
             self._returned.update(dict.fromkeys(returned, _differentiation(eqn_context)))
 
 
-class _Overlaps(_Flow[int]):
+class _Overlaps(Flow[int]):
     """Finds the weights that are computed from other weights. A value's sources are the differentiations of those."""
 
     def __init__(self, weights: Collection[Weight]) -> None:

@@ -1,0 +1,77 @@
+"""Follows values from marks forward through a marked jaxpr."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Generic, TypeVar
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxtap._jax import compat
+from jaxtap._jax.compat import Atom, Jaxpr
+from jaxtap._jaxpr.constructs import LOOPS, Construct, Kind, construct_of
+from jaxtap._jaxpr.primitives import COPYING
+from jaxtap._marking import marks
+from jaxtap._marking.eqn_contexts import EqnContext, locate
+from jaxtap._trees import is_inexact
+
+Source = TypeVar("Source", bound=Hashable)
+
+
+class Flow(Generic[Source]):
+    """Gives each value a set of sources, through all constructs. A subclass says where they begin and end."""
+
+    def through_primitive(
+        self, eqn: JaxprEqn, operands: list[frozenset[Source]], eqn_context: EqnContext
+    ) -> frozenset[Source]:
+        """The sources of all its results."""
+        raise NotImplementedError
+
+    def at_mark(self, eqn: JaxprEqn, operands: list[frozenset[Source]], eqn_context: EqnContext) -> None:
+        """May change the sources of the operands, which a gate passes on and a record leaves on its own."""
+        raise NotImplementedError
+
+    def run(self, jaxpr: Jaxpr, arguments: Sequence[frozenset[Source]], outer: EqnContext) -> list[frozenset[Source]]:
+        body = compat.opened(jaxpr)
+        # A construct's own operands, such as the index of a `cond`, come before those of its body.
+        sources: dict[Var, frozenset[Source]] = dict(zip(body.invars[::-1], arguments[::-1], strict=False))
+
+        def read(atoms: Sequence[Atom]) -> list[frozenset[Source]]:
+            return [sources.get(atom, frozenset()) if isinstance(atom, Var) else frozenset() for atom in atoms]
+
+        for eqn, eqn_context in zip(body.eqns, locate(body, outer), strict=True):
+            results = self._through(eqn, read(eqn.invars), eqn_context)
+            atoms = eqn.invars if eqn.primitive is marks.record_p else eqn.outvars
+            sources.update((atom, each) for atom, each in zip(atoms, results, strict=False) if isinstance(atom, Var))
+        return read(body.outvars)
+
+    def _through(
+        self, eqn: JaxprEqn, operands: list[frozenset[Source]], eqn_context: EqnContext
+    ) -> list[frozenset[Source]]:
+        if marks.is_mark(eqn):
+            self.at_mark(eqn, operands, eqn_context)
+            return operands
+        construct = construct_of(eqn)
+        if construct.bodies and construct.kind is not Kind.OPAQUE and (eqn.effects or any(operands)):
+            return self._through_bodies(construct, operands, eqn_context)
+        if not any(operands):
+            return []
+        if eqn.primitive in COPYING and len(eqn.outvars) == len(operands) > 1:  # Each result is one operand.
+            return operands
+        sources = self.through_primitive(eqn, operands, eqn_context)
+        return [sources if is_inexact(var.aval) else frozenset() for var in eqn.outvars]
+
+    def _through_bodies(
+        self, construct: Construct, operands: list[frozenset[Source]], eqn_context: EqnContext
+    ) -> list[frozenset[Source]]:
+        if construct.kind not in LOOPS:
+            ways = (self.run(body, operands, eqn_context.inside(construct, 0)) for body in construct.bodies)
+            return [frozenset().union(*results) for results in zip(*ways, strict=True)]
+        first = construct.condition_consts + construct.consts
+        carried = slice(first, first + construct.carried)
+        while True:
+            results = self.run(construct.bodies[0], operands, eqn_context.inside(construct, 0))
+            carry = [old | new for old, new in zip(operands[carried], results, strict=False)]
+            if carry == operands[carried]:
+                return carry + results[construct.carried :]
+            operands[carried] = carry

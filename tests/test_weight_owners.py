@@ -1,0 +1,117 @@
+"""Whose entry a weight is in, if no module uses it or if several hold it. The answers come from `jax.grad`."""
+
+import flax.linen as nn
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+from models import X, assert_close, checking_leaks, energy, normal
+from nnx_models import Affine
+
+import jaxtap
+
+BOTH = ("weights", "weight_adjoints")
+ways = pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda loss: jaxtap.grad_with_taps(loss, capture=BOTH),
+        lambda loss: jaxtap.transform(jax.grad(jax.jit(loss)), capture=BOTH),
+    ],
+    ids=["gradient call", "own gradient"],
+)
+
+
+def parameter(name):
+    return hk.get_parameter(name, (3,), init=hk.initializers.RandomNormal())
+
+
+def policy(x):
+    with hk.name_scope("extra"):
+        shift = parameter("shift")
+    return {"mean": hk.Linear(3)(x * parameter("scale") + shift), "log_std": parameter("log_std")}
+
+
+POLICY = hk.without_apply_rng(hk.transform(policy))
+
+
+def policy_loss(params):
+    return sum(map(energy, POLICY.apply(params, X).values()))
+
+
+@ways
+def test_haikus_transformed_function_has_the_parameters_that_it_uses_or_returns(wrap):
+    params = POLICY.init(jax.random.key(0), X)
+    with checking_leaks():
+        _, taps = wrap(lambda params: policy_loss(params) + energy(params["~"]["log_std"]))(params)
+    for found, tree in (taps.weights, params), (taps.weight_adjoints, jax.grad(policy_loss)(params)):
+        assert_close(dict(found), {"linear": tree["linear"], "~": tree["~"] | {"extra/shift": tree["extra"]["shift"]}})
+    assert not taps.skipped
+
+
+def test_its_frozen_parameters_get_adjoints_and_it_changes_no_path():
+    params = POLICY.init(jax.random.key(0), X)
+    _, taps = jaxtap.grad_with_taps(lambda scale: scale * policy_loss(params), capture=[*BOTH, "intermediates"])(1.0)
+    assert_close(taps.weight_adjoints["~"]["log_std"], jax.grad(policy_loss)(params)["~"]["log_std"])
+    assert list(taps.intermediates) == [site.path for site in jaxtap.sites(policy_loss)(params)]
+    assert not taps.skipped
+
+
+@ways
+def test_a_function_that_linen_applies_has_the_weights_that_it_reads(wrap):
+    model, tokens = nn.Embed(5, 3), jnp.array([1, 4])
+    variables = model.init(jax.random.key(0), tokens)
+    table = variables["params"]["embedding"]
+    first, last = jax.grad(lambda first, last: energy(first[tokens] @ last.T), (0, 1))(table, table)
+    _, taps = wrap(lambda v: energy(nn.apply(lambda embed: embed(tokens) @ embed.embedding.T, model)(v)))(variables)
+    assert_close(dict(taps.weight_adjoints), {"Embed": {"embedding": first}, "Embed.apply": {"embedding": last}})
+
+
+class Adapter(nn.Module):
+    base: nn.Module
+
+    def setup(self):
+        nn.share_scope(self, self.base)
+
+    @nn.compact
+    def __call__(self, x):
+        return self.base(x) + x @ self.param("low", nn.initializers.normal(), (3, 3))
+
+
+class CompactAdapter(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x, base = x @ self.param("low", nn.initializers.normal(), (3, 3)), nn.Dense(3)
+        nn.share_scope(self, base)
+        return base(x)
+
+
+@ways
+@pytest.mark.parametrize("make", [lambda: Adapter(nn.Dense(3)), CompactAdapter])
+def test_modules_that_share_a_scope_each_have_the_weights_that_they_declare(wrap, make):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return make()(x)
+
+    variables, loss = Net().init(jax.random.key(0), X), lambda variables: energy(Net().apply(variables, X))
+    [gradient], (_, taps) = jax.grad(loss)(variables)["params"].values(), wrap(loss)(variables)
+    low = gradient.pop("low")
+    assert_close(list(taps.weight_adjoints.values()), [gradient, {"low": low}])
+    assert not taps.skipped
+
+
+@ways
+def test_a_weight_that_a_module_shares_with_its_submodule_is_listed_where_it_is_used(wrap):
+    class Holder(nnx.Module):
+        def __init__(self):
+            self.inner, self.scale = Affine(0), nnx.Param(normal(1, 3))
+            self.w = self.inner.w
+
+        def __call__(self, x):
+            return self.inner(x) * self.scale[...]
+
+    graph, state = nnx.split(Holder())
+    _, taps = wrap(lambda state: energy(nnx.merge(graph, state)(X)))(state)
+    assert list(taps.weight_adjoints["Holder"]) == ["scale"]
+    assert taps.weight_adjoints["inner"]["w"].any()
