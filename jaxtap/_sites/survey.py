@@ -28,6 +28,7 @@ from jaxtap._marking.eqn_contexts import EqnContext, walk
 from jaxtap._marking.labels import Call, Label, relative, with_method
 from jaxtap._marking.session import Session
 from jaxtap._marking.work import site_of
+from jaxtap._sites.forwarding import without_forwarded_calls
 from jaxtap._sites.nesting import Nesting
 from jaxtap._sites.nodes import LoopRef, Node, RecordRef
 from jaxtap._sites.unseen_methods import UnseenMethods
@@ -76,6 +77,8 @@ class Survey:
         settle_weights(jaxpr, self._nodes)
         # A function that returned no array is no site, and takes no number.
         self._nodes = [node for node in self._nodes if node.finished or node.call.kind != "call"]
+        self._nodes = [node for node in self._nodes if node.is_site or not node.call.is_whole_model]
+        self._nodes = without_forwarded_calls(jaxpr, self._nodes)
         self._assign_paths()
         self._find_spare_inits()
         self.sites = sorted((node for node in self._nodes if node.is_site), key=lambda n: n.order)
