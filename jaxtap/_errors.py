@@ -8,7 +8,8 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 
-_LIBRARIES = ("jaxtap", "jax", "flax")
+from jaxtap._libraries import FRAMEWORKS
+
 _noted: contextvars.ContextVar[list[str]] = contextvars.ContextVar("noted")
 
 
@@ -33,7 +34,7 @@ def warn(message: str) -> None:
     """Issues a `JaxtapWarning` that points at the user's line."""
     _noted.get([]).append(message)
     frame, level = inspect.currentframe(), 1
-    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in FRAMEWORKS:
         frame, level = frame.f_back, level + 1
     warnings.warn(_printable_lines(message), JaxtapWarning, stacklevel=level)
 

@@ -63,6 +63,11 @@ def test_the_paths_are_those_of_the_scopes_that_keras_opens():
     assert "net/attention/query" in found
 
 
+def test_a_layers_source_is_the_users_line_or_its_own_call():
+    sources = {site.path: site.source for site in jaxtap.sites(Tied())(X)}
+    assert all(__file__ in source and source.endswith("(Tied.call)") for source in sources.values())
+
+
 def test_a_model_that_is_called_without_state_is_a_site_beside_its_layers():
     model = sequential(dense("a"))
     weights = values_of(model.trainable_variables)

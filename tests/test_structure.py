@@ -15,6 +15,7 @@ from jaxtap._jaxpr import primitives
 PACKAGE = pathlib.Path(jaxtap.__file__).parent
 # Each may import only those before it.
 LAYERS = [
+    "_libraries",
     "_errors",
     "_paths",
     "_jax",

@@ -30,6 +30,7 @@ from jaxtap._frontends.lending import lending
 from jaxtap._frontends.values import holds_arrays, is_stateful, new_alias, request, request_inputs, with_aliases
 from jaxtap._jax import compat, origins
 from jaxtap._jax.sources import directories
+from jaxtap._libraries import MODEL_LIBRARIES
 from jaxtap._marking import session
 from jaxtap._marking.labels import Call
 from jaxtap._marking.ledger import ArrayRef
@@ -37,7 +38,7 @@ from jaxtap._marking.session import Needs
 from jaxtap._trees import hides_tracers, is_array, is_inexact
 
 _JAXTAP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
-_LIBRARIES = ("jax", "jaxlib", "numpy", "opt_einsum", "flax", "haiku", "equinox", "keras")
+_LIBRARIES = ("jax", "jaxlib", "numpy", "opt_einsum", *MODEL_LIBRARIES)
 _PYTHON, _PACKAGES = sysconfig.get_path("stdlib"), (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 # A function with a custom derivative is entered here, outside its rules. Within them it would have no adjoint.

@@ -10,8 +10,7 @@ from types import CodeType
 from jax.extend.core import JaxprEqn
 
 from jaxtap._jax import origins
-
-_FRAMEWORKS = ("jax", "jaxtap", "flax", "optax", "equinox", "haiku")
+from jaxtap._libraries import FRAMEWORKS
 
 
 def directories(packages: Sequence[str]) -> tuple[str, ...]:
@@ -26,7 +25,7 @@ def _line(code: CodeType, offset: int, with_column: bool) -> str:
     return f"{code.co_filename}:{position} ({code.co_qualname.rpartition('<locals>.')[2]})"
 
 
-def user_line(eqn: JaxprEqn, outside: Sequence[str] = _FRAMEWORKS, *, with_column: bool = False) -> str:
+def user_line(eqn: JaxprEqn, outside: Sequence[str] = FRAMEWORKS, *, with_column: bool = False) -> str:
     """The innermost file, line and function that belongs neither to Python nor to those packages. Else empty."""
     excluded, python = directories(outside), os.path.dirname(os.__file__)
     for code, offset in origins.frames(eqn):
@@ -37,5 +36,8 @@ def user_line(eqn: JaxprEqn, outside: Sequence[str] = _FRAMEWORKS, *, with_colum
 
 def definition(module_type: type | None) -> str:
     """Where a module's `__call__` is, for one that no line of the user's calls."""
-    code = module_type and getattr(inspect.unwrap(module_type.__call__), "__code__", None)
+    method = module_type and module_type.__call__
+    if getattr(method, "__qualname__", "") == "Layer.__call__":  # Keras's, which runs the layer's own `call`.
+        method = getattr(module_type, "call", method)
+    code = method and getattr(inspect.unwrap(method), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno} ({code.co_qualname})" if code else ""
