@@ -104,8 +104,8 @@ FILES_THAT_KNOW_A_PRIMITIVE = {
     *("_marking/batch_dims_first.py", "_marking/live.py", "_marking/own_operations.py"),
     # `stop_gradient`.
     *("_marking/blockers.py", "_marking/marker.py"),
-    # Those that only copy a weight.
-    "_sites/weight_flow.py",
+    # Those that only copy a value.
+    *("_sites/flow.py", "_sites/forwarding.py", "_sites/weight_flow.py"),
     # How a NaN passes through each operation.
     *("_nan/descriptions.py", "_nan/flow.py", "_nan/search.py"),
 }
