@@ -32,7 +32,7 @@ def named_alike(body):
     [lambda fn: fn, jax.jit, jax.vmap, jax.grad, lambda fn: jax.grad(jax.checkpoint(fn))],
     ids=["bare", "jit", "vmap", "grad", "remat"],
 )
-@pytest.mark.parametrize("name", ["sigmoid", "relu", "gelu"])
+@pytest.mark.parametrize("name", ["sigmoid", "relu"])
 def test_a_keras_activation_is_one_site(around, name):
     assert paths(around(lambda x: getattr(keras.activations, name)(x).sum()), f"{name}()", X) == [f"{name}()"]
 

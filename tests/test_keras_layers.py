@@ -136,6 +136,17 @@ def test_patch_edits_a_layers_value_input_and_gradient():
     assert_close(jax.grad(jaxtap.patch(total, adjoints={"first": jnp.negative}))(X), -jax.grad(total)(X))
 
 
+def test_patch_edits_a_layers_weights_and_gives_it_a_backward_rule():
+    model = sequential(dense("first"), dense("last"))
+    loss, weights = stateless_loss(model, X), values_of(model.trainable_variables)
+    doubled = {"last": lambda own: own | {"kernel": 2 * own["kernel"]}}
+    by_hand = lambda weights: loss([*weights[:2], 2 * weights[2], weights[3]])
+    assert_close(jaxtap.patch(lambda: (model(X) ** 2).sum(), weights=doubled)(), by_hand(weights))
+    assert_close(jaxtap.patch(jax.grad(loss), weights=doubled)(weights), jax.grad(by_hand)(weights))
+    frozen = jaxtap.patch(loss, backward={"last": lambda call, adjoint: (call.pullback(adjoint)[0], None)})
+    assert_close(jax.grad(frozen)(weights), [*jax.grad(loss)(weights)[:2], jnp.zeros((3, 3)), jnp.zeros(3)])
+
+
 class Unmasking(layers.Layer):
     """It takes the mask off its input, as attention does."""
 

@@ -57,6 +57,13 @@ def test_its_frozen_parameters_get_adjoints_and_it_changes_no_path():
     assert not taps.skipped
 
 
+def test_patch_edits_its_parameters():
+    params = POLICY.init(jax.random.key(0), X)
+    doubled = lambda own: own | {"log_std": 2 * own["log_std"]}
+    by_hand = lambda params: policy_loss(params | {"~": doubled(params["~"])})
+    assert_close(jaxtap.patch(jax.grad(policy_loss), weights={"~": doubled})(params), jax.grad(by_hand)(params))
+
+
 @ways
 def test_a_function_that_linen_applies_has_the_weights_that_it_reads(wrap):
     model, tokens = nn.Embed(5, 3), jnp.array([1, 4])

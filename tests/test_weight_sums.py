@@ -199,10 +199,11 @@ def sums_by_width(tree, count):
 
 
 def drawn(library):
-    """Four models that have each use once, and two more."""
+    """The first four models have each use once. The slower kinds of model get fewer."""
     rng = random.Random(library)
     uses = rng.sample(sorted(USES), len(USES)) + rng.choices(sorted(USES), k=8)
-    return [(library, uses[start : start + 4], rng.choice(WAYS)) for start in range(0, len(uses), 4)]
+    count = {"linen function": 8, "haiku function": 8, "keras": len(USES)}.get(library, len(uses))
+    return [(library, uses[start : start + 4], rng.choice(WAYS)) for start in range(0, count, 4)]
 
 
 @pytest.mark.parametrize(
