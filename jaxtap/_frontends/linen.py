@@ -80,13 +80,13 @@ def _run_applied(run: Callable[..., Any], module: nn.Module, /, variables: Any, 
 @contextlib.contextmanager
 def _seeing_applied_functions() -> Iterator[None]:
     """No interceptor is told of the function in `model.apply(variables, method=fn)`, unless it is a method."""
-    original = linen_module.apply
+    original: Callable[..., Any] = linen_module.apply
 
-    def apply(fn: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Callable[..., Any]:
-        run = original(fn, module, *args, **kwargs)
+    def apply(fn: Callable[..., Any], module: nn.Module, *options: Any, **named: Any) -> Callable[..., Any]:
+        run = original(fn, module, *options, **named)
         if hasattr(fn, "method_handler_wrapped") or not sessions():
             return run
-        return functools.wraps(run)(lambda *args, **kwargs: _run_applied(run, module, *args, **kwargs))
+        return functools.wraps(run)(functools.partial(_run_applied, run, module))
 
     with Replacements() as replacements:
         replacements.replace(linen_module, "apply", apply)
