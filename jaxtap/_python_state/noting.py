@@ -19,7 +19,7 @@ GivenTracers = weakref.WeakValueDictionary[int, Any]  # By identity.
 
 class _NotingTrace(MarkingTrace):
     def __init__(self, marker: Marker, given: GivenTracers) -> None:
-        super().__init__(marker, ())
+        super().__init__(marker, (), None, ())
         self._given = given
 
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
