@@ -14,8 +14,8 @@ import jaxtap
 
 CLEAN = flags.DEFINE_string("clean", "When Mary and John went out, John gave a drink to", "The prompt.")
 CORRUPTED = flags.DEFINE_string("corrupted", "When Mary and John went out, Mary gave a drink to", "One as long.")
-SENDER = flags.DEFINE_list("sender", ["3", "5"], "The block and the head whose result comes from the corrupted prompt.")
-RECEIVER = flags.DEFINE_list("receiver", ["4", "2"], "The block and the head whose queries see that result.")
+SENDER = flags.DEFINE_list("sender", ["4", "7"], "The block and the head whose result comes from the corrupted prompt.")
+RECEIVER = flags.DEFINE_list("receiver", ["5", "1"], "The block and the head whose queries see that result.")
 
 Head = tuple[int, int]
 
@@ -53,7 +53,7 @@ def parse_head(model: FlaxGPT2LMHeadModel, flag: flags.FlagHolder) -> Head:
     blocks, heads = model.config.n_layer, model.config.n_head
     numbers = [int(part) for part in flag.value if part.isdecimal()]
     if len(flag.value) != 2 or len(numbers) != 2 or numbers[0] >= blocks or numbers[1] >= heads:
-        raise app.UsageError(f"--{flag.name} needs a block below {blocks} and a head below {heads}, as in 3,5.")
+        raise app.UsageError(f"--{flag.name} needs a block below {blocks} and a head below {heads}, as in 4,7.")
     return numbers[0], numbers[1]
 
 

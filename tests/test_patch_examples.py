@@ -87,4 +87,4 @@ def test_path_patching(run, spy):
     assert np.abs(expected).max() > 0.05
     assert_close(after - before, expected, tol=0, atol=1e-3)
     with pytest.raises(app.UsageError, match="later block"):
-        run(example, "--sender=4,0")
+        run(example, "--sender=5,0")
