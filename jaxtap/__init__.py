@@ -18,6 +18,7 @@ from jaxtap._nan.report import NanReport, find_nan
 from jaxtap._reducers import absmax, fits, histogram, rms, stats
 from jaxtap._taps.contents import PathMap
 from jaxtap._taps.files import load, save
+from jaxtap._taps.pooling import pool
 from jaxtap._taps.site import Site
 from jaxtap._taps.taps import Taps
 
@@ -43,6 +44,7 @@ __all__ = [
     "load",
     "patch",
     "plot",
+    "pool",
     "rms",
     "save",
     "sites",

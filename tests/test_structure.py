@@ -105,6 +105,8 @@ FILES_THAT_KNOW_A_PRIMITIVE = {
     *("_marking/blockers.py", "_marking/marker.py"),
     # Those that only copy a weight.
     "_sites/weight_flow.py",
+    # Those that give all devices the same.
+    "_lowering/capture/replicas.py",
     # How a NaN passes through each operation.
     *("_nan/descriptions.py", "_nan/flow.py", "_nan/search.py"),
 }

@@ -17,7 +17,7 @@ from jaxtap._lowering.options import Options
 from jaxtap._marking.eqn_contexts import EqnContext
 from jaxtap._marking.marks import BatchDims, IsBatched, batched_by, union
 from jaxtap._reducers import Fits, Histogram, absmax, rms, stats
-from jaxtap._reducers.binned import noting_histograms
+from jaxtap._reducers.noting import with_notes
 from jaxtap._reducers.operands import settled
 from jaxtap._sites.nodes import RecordRef
 from jaxtap._trees import is_key
@@ -68,7 +68,7 @@ def reduce_leaf(
 ) -> Any:
     """Applies the reducer, which is the first of the options, to each example.
 
-    `by_row` has more extras, with the leading axes of the array. In the result, each histogram is `Binned`.
+    `by_row` has more extras, with the leading axes of the array. In the result, built-in statistics are `Noted`.
     """
     if options is None or options.values[0] is None:
         return jnp.asarray(array) if not isinstance(array, jax.Array) else array
@@ -93,12 +93,9 @@ def reduce_leaf(
 
 
 def _reduce_example(reduce: Any, value: Any, extras: Extras) -> Any:
-    with noting_histograms() as made:
-        if isinstance(reduce, Mapping):
-            result = {name: call_with(extras, fn, value) for name, fn in reduce.items()}
-        else:
-            result = call_with(extras, reduce, value)
-    return jax.tree.map(lambda leaf: made.get(id(leaf)) or jnp.asarray(leaf), result)
+    if isinstance(reduce, Mapping):
+        return with_notes(lambda: {name: call_with(extras, fn, value) for name, fn in reduce.items()})
+    return with_notes(lambda: call_with(extras, reduce, value))
 
 
 @dataclasses.dataclass(frozen=True)

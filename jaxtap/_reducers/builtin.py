@@ -11,8 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxtap._reducers import compiled, octaves
-from jaxtap._reducers.binned import note_histogram
 from jaxtap._reducers.calling import apply, as_array
+from jaxtap._reducers.noting import note_histogram
 
 STATISTICS = ("mean", "std", "rms", "absmax", "zeros", "nonfinite")
 

@@ -11,6 +11,7 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxtap._jax import compat
+from jaxtap._reducers.noting import note
 from jaxtap._reducers.operands import ARRAYS, Mask, checked_mask, settled
 
 _Reducer = Callable[..., Any]
@@ -26,10 +27,10 @@ def apply(name: str, reducer: _Reducer, x: Any, mask: Any, *options: Any) -> Any
         mask = settled(checked_mask(name, mask, np.shape(x)))
     x = as_array(x)
     if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype:
-        return _unchecked(reducer, x, mask, options)
+        return note(name, _unchecked(reducer, x, mask, options), x, mask)
     with jax.enable_x64():  # JAX would cut the array to 32 bits.
         result = _unchecked(reducer, x, mask, options)
-    return jax.tree.map(_outside_x64, result)
+    return note(name, jax.tree.map(_outside_x64, result), x, mask)
 
 
 def as_array(x: Any) -> jax.Array | np.ndarray:

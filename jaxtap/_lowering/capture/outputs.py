@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtap._jax.meshes import moved_here, on_mesh_of, other_mesh
-from jaxtap._jaxpr.constructs import LOOPS, Axis, Construct, Kind
+from jaxtap._jaxpr.constructs import Axis, Construct, Kind
 from jaxtap._jaxpr.interpreter import Ambient, ExtraOutputs, Frame, LoopAccumulator, Position
 from jaxtap._lowering.base import Lowering
+from jaxtap._lowering.capture.describing import Describer
 from jaxtap._lowering.capture.kept_rows import ByKey, ChosenRows, Totals
 from jaxtap._lowering.capture.timing import Clock, roots
 from jaxtap._lowering.options import Options
@@ -26,7 +27,6 @@ from jaxtap._lowering.values import LeafLayout, masked, reduce_leaf
 from jaxtap._marking.eqn_contexts import EqnContext
 from jaxtap._marking.labels import hidden
 from jaxtap._marking.marks import IsBatched
-from jaxtap._reducers.binned import is_binned
 from jaxtap._sites.nodes import RecordRef
 from jaxtap._taps.assembly import Captured, Described, assembled
 from jaxtap._taps.contents import Summary
@@ -188,10 +188,10 @@ class Capturer(Lowering):
 
     def _taps(self, extra_outputs: ExtraOutputs, ambient: Ambient) -> Taps:
         clock = Clock(self.plan, self.loops, [output.item for output in self.outputs])
-        entries, sizes = [], {}
+        describe, entries, sizes = Describer(self.plan), [], {}
         for output in sorted(self.outputs, key=lambda output: output.item.node.order):
             item, holes = output.item, output.assemble(extra_outputs, ambient)
-            parts = [jax.tree.map(functools.partial(_described, axes), part, is_leaf=is_binned) for part, axes in holes]
+            parts = describe(item, holes)
             value = output.template.present([jax.tree.map(lambda each: each.array, part) for part in parts])
             by_identity = {id(each.array): each for each in jax.tree.leaves(parts)}
             arrays = [by_identity.get(id(array), Described(array)) for array in jax.tree.leaves(value)]
@@ -207,12 +207,6 @@ class Capturer(Lowering):
             aliases=tuple((node.path, alias) for node in self.plan.sites if (alias := node.alias)),
         )
         return assembled(entries, summary)
-
-
-def _described(leading: Sequence[Axis], leaf: Any) -> Described:
-    letters = "".join("l" if axis.kind in LOOPS else "b" for axis in leading)
-    array, edges = (leaf.counts, leaf.edges) if is_binned(leaf) else (leaf, ())
-    return Described(array, len(leading), letters, edges)
 
 
 def _bytes(array: Any, axes: Sequence[Axis]) -> int:

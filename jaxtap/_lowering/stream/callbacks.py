@@ -28,7 +28,7 @@ from jaxtap._lowering.stream.events import Block, Channel, Listener, send_if
 from jaxtap._lowering.stream.shards import Shards, leave_shard
 from jaxtap._lowering.values import LeafLayout, per_example, widen
 from jaxtap._marking.labels import hidden
-from jaxtap._reducers.binned import without_edges
+from jaxtap._reducers.noting import without_notes
 from jaxtap._reducers.operands import settled
 from jaxtap._taps.contents import ADJOINTS
 from jaxtap._trees import is_key
@@ -152,7 +152,7 @@ class Streamer(Lowering):
         ambient = ambient._replace(arguments=jax.lax.stop_gradient(ambient.arguments))
         operands = [jax.lax.stop_gradient(settled(operand)) for operand in operands]
         extras = self.extras(self.asked_by_reducer, item.node, item.attribute, ambient)
-        leaves = without_edges(layout.leaves(operands, self.options, str(item), extras))
+        leaves = without_notes(layout.leaves(operands, self.options, str(item), extras))
         by_lane = [
             None
             if own is None
