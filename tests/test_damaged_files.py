@@ -83,7 +83,7 @@ def refusal(*args, **options):
 
 def test_a_field_of_another_type_is_refused_by_name(saved, tmp_path):
     manifest, tensors = saved
-    may_be_null = {"value", "moment", "steps"}
+    may_be_null = {"value", "moment", "steps", "elements", "copies"}
     seen = set()
     for keys, old in fields(manifest):
         seen.update(keys)
@@ -124,7 +124,7 @@ def test_each_changed_field_is_refused_or_gives_a_capture_that_works(saved, tmp_
             assert bool(comparison) != bool(comparison.differences)
             jaxtap.save(file, taps)
             assert jaxtap.compare(jaxtap.load(file), taps)
-    assert [each for each in refusals if not re.search(r"`(paths|roots|aliases|reduced|skipped|entries)\b", each)] == []
+    assert [each for each in refusals if not re.search(rf"`({'|'.join(manifest)})\b", each)] == []
     assert len(refusals) > 500
     assert loaded > 50
 

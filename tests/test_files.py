@@ -81,7 +81,7 @@ def capture():
 
 def facts(taps):
     """All of the static part, so that a field which is added to it and not stored fails a test."""
-    return vars(taps._summary) | {"timings": set(taps._summary.timings)}
+    return vars(taps._summary) | {name: set(getattr(taps._summary, name)) for name in ("timings", "statistics")}
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxtap._display.bins import filled_bins
+from jaxtap._taps.pooling import pooled_if_possible
 from jaxtap._taps.scalars import named_numbers
 from jaxtap._taps.taps import Taps
 
@@ -20,7 +21,7 @@ _ESCAPES = {"()": "--call", "@": "--op-"}
 
 
 def to_tensorboard(writer: Any) -> Callable[[Taps, int], None]:
-    """Makes an `on_taps` for `watch` that writes `taps.scalars()`, but each result of `histogram` as one histogram.
+    """Makes an `on_taps` for `watch` that writes `pool(taps).scalars()`, with histograms as such.
 
     tensorboardX allows few characters in a tag, so there `block#1` is `block--1`, and `relu()` is `relu--call`.
 
@@ -55,7 +56,7 @@ def to_tensorboard(writer: Any) -> Callable[[Taps, int], None]:
 
 def _write_as_pytorch(writer: Any, taps: Taps, step: int) -> None:
     keeps_tags = any(base.__module__.startswith("torch.") for base in type(writer).__mro__)
-    for key, number in named_numbers(taps, joins_bins=True).items():
+    for key, number in named_numbers(pooled_if_possible(taps), joins_bins=True).items():
         tag = key if keeps_tags else _TO_ESCAPE.sub(_escape, key)
         if number.edges is None:
             writer.add_scalar(tag, number.value, step)
@@ -65,7 +66,7 @@ def _write_as_pytorch(writer: Any, taps: Taps, step: int) -> None:
 
 def _write_as_flax(writer: Any, taps: Taps, step: int) -> None:
     # Its `histogram` wants the values themselves, and would bin them anew.
-    for tag, number in named_numbers(taps, joins_bins=hasattr(writer, "write")).items():
+    for tag, number in named_numbers(pooled_if_possible(taps), joins_bins=hasattr(writer, "write")).items():
         if number.edges is None:
             writer.scalar(tag, number.value, step)
         else:
@@ -73,7 +74,7 @@ def _write_as_flax(writer: Any, taps: Taps, step: int) -> None:
 
 
 def _write_as_clu(writer: Any, taps: Taps, step: int) -> None:
-    numbers = named_numbers(taps, joins_bins=hasattr(writer, "write_summaries"))
+    numbers = named_numbers(pooled_if_possible(taps), joins_bins=hasattr(writer, "write_summaries"))
     if scalars := {tag: number.value for tag, number in numbers.items() if number.edges is None}:
         writer.write_scalars(step, scalars)
     if tensors := {tag: _histogram_tensor(each.value, each.edges) for tag, each in numbers.items() if each.edges}:

@@ -23,6 +23,7 @@ import numpy as np
 
 from jaxtap._display.bins import filled_bins
 from jaxtap._errors import warn
+from jaxtap._taps.pooling import pooled_if_possible
 from jaxtap._taps.scalars import Number, named_numbers
 from jaxtap._taps.taps import Taps
 
@@ -32,7 +33,7 @@ _PATIENCE = 600.0  # Seconds that a row may wait before the user is told.
 
 
 def to_wandb(run: Any, *, commit: bool = False) -> Callable[[Taps, int], None]:
-    """Makes an `on_taps` for `watch` that logs `taps.scalars()`, but each result of `histogram` as one histogram.
+    """Makes an `on_taps` for `watch` that logs `pool(taps).scalars()`, with histograms as such.
 
     The charts have `jaxtap/step` as their axis. The run's own step is left to the caller: each logged step joins one
     of the caller's rows, and those that find none are written when the run finishes or Python exits.
@@ -73,7 +74,9 @@ class _History:
             atexit.register(self._finish)  # At exit, W&B runs no hooks.
 
     def add(self, taps: Taps, step: int, *, commit: bool) -> None:
-        row = {key: _loggable(number) for key, number in named_numbers(taps, joins_bins=True).items()}
+        row = {
+            key: _loggable(number) for key, number in named_numbers(pooled_if_possible(taps), joins_bins=True).items()
+        }
         with self._lock:
             self._define(row)
             self._waiting.append((time.monotonic(), {**row, _STEP: step}))

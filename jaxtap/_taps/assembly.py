@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jaxtap._taps.contents import ATTRIBUTES, PathMap, Summary, Timing
+from jaxtap._taps.contents import ATTRIBUTES, PathMap, Statistic, Summary, Timing
 from jaxtap._taps.taps import Taps
 
 
@@ -14,6 +14,8 @@ class Described:
     rows: int = 0  # How many of its axes come from loops, vmaps and meshes.
     axes: str = ""  # What the last of those are; see `Timing.axes`.
     edges: tuple[float, ...] = ()  # If it holds the counts of a histogram.
+    statistic: Statistic | None = None
+    seen: Any = None  # Its entry in `Contents._seen`.
 
 
 class Captured(NamedTuple):
@@ -24,16 +26,28 @@ class Captured(NamedTuple):
     timing: Timing | None
 
 
-def assembled(entries: Sequence[Captured], summary: Summary) -> Taps:
-    """`summary` has all that is not about single arrays."""
+def assembled(entries: Sequence[Captured], summary: Summary, *, knows_statistics: bool = True) -> Taps:
+    """`summary` has all that is not about single arrays. An earlier release's file does not know its statistics."""
     found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
-    ranks, histograms, timings = [], [], []
+    ranks, histograms, timings, statistics, seen = [], [], [], [], {}
     for attribute, path, value, arrays, timing in entries:
         found[attribute][path] = value
         ranks.append((attribute, path, tuple(each.array.ndim - each.rows for each in arrays)))
         histograms += [(attribute, path, index, each.edges) for index, each in enumerate(arrays) if each.edges]
         if timing is not None:
             timings.append((attribute, path, dataclasses.replace(timing, axes=tuple(each.axes for each in arrays))))
-    summary = dataclasses.replace(summary, ranks=tuple(ranks), histograms=tuple(histograms), timings=tuple(timings))
+        if any(each.statistic for each in arrays):
+            statistics.append((attribute, path, tuple(each.statistic for each in arrays)))
+        for each in arrays:
+            if each.statistic and each.seen is not None:
+                seen[each.statistic.key(attribute, path)] = each.seen
+    summary = dataclasses.replace(
+        summary,
+        ranks=tuple(ranks),
+        histograms=tuple(histograms),
+        timings=tuple(timings),
+        statistics=tuple(statistics) if knows_statistics else None,
+    )
     aliases = dict(summary.aliases)
-    return Taps(**{attribute: PathMap(values, aliases) for attribute, values in found.items()}, _summary=summary)
+    attributes = {attribute: PathMap(values, aliases) for attribute, values in found.items()}
+    return Taps(**attributes, _seen=seen, _summary=summary)

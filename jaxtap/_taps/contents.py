@@ -17,7 +17,10 @@ VALUES = ("intermediates", "inputs", "carries", "weights")
 ADJOINTS = ("adjoints", "input_adjoints", "carry_adjoints", "weight_adjoints")
 ADJOINT_OF: dict[str, str] = dict(zip(VALUES, ADJOINTS, strict=True))
 FROM_OPTIMIZER = ("gradients", "updates")
-ATTRIBUTES = (*VALUES, *ADJOINTS, "tangents", *FROM_OPTIMIZER, "ran", "trip_counts")
+LIKE_WEIGHTS = ("weights", *FROM_OPTIMIZER)
+MEASURED = (*VALUES, *ADJOINTS, "tangents", *FROM_OPTIMIZER)  # What a reducer is applied to.
+MASKS = ("ran", "trip_counts")
+ATTRIBUTES = (*MEASURED, *MASKS)
 
 T = TypeVar("T")
 
@@ -143,6 +146,7 @@ class Loop:
     start: int  # When it begins, on the clock of `Timing.moment`. Values in one loop have the same.
     reverse: bool = False  # Its last step runs first.
     steps: tuple[int, ...] | None = None  # The step that each row holds, unless row `i` holds step `i`.
+    around_gradient: bool = False  # Each step takes a gradient of its own, as for microbatches.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,9 +155,27 @@ class Timing:
 
     moment: int | None  # Its place in the program's text. None for an adjoint of zeros that nothing computes.
     loops: tuple[Loop, ...] = ()  # Outermost first.
-    # For each array leaf, a letter for each leading axis: "l" for the next of `loops`, "b" for a vmap or a mesh.
-    # Axes that were added outside the wrapper come before these, and have no letter.
+    # For each array leaf, a letter for each leading axis: "l" for the next of `loops`, "b" for a vmap, "d" for the
+    # devices of a mesh. Axes that were added outside the wrapper come before these, and have no letter. An array that
+    # has been pooled lacks the loops around the gradient.
     axes: tuple[str, ...] = ()
+
+    def without_gradient_loops(self) -> Timing:
+        return dataclasses.replace(self, loops=tuple(loop for loop in self.loops if not loop.around_gradient))
+
+
+@dataclasses.dataclass(frozen=True)
+class Statistic:
+    """What a built-in reducer has computed in each row of an array."""
+
+    name: str  # Such as "rms", "std" or "histogram".
+    call: int  # Within one value, the arrays from one call of a reducer have the same.
+    elements: int | None  # How many it saw. None if their number is symbolic, or is in `Contents._seen`.
+    copies: int | None  # How many devices hold each distinct row. None if any equal rows may be copies.
+
+    def key(self, attribute: str, path: str) -> str:
+        """Its key in `Contents._seen`."""
+        return f"{attribute}/{path}/{self.call}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,17 +190,31 @@ class Summary:
     ranks: tuple[tuple[str, str, tuple[int, ...]], ...] = ()
     # Attribute, path, the index among the array leaves, and the edges, for each leaf that `histogram` has counted.
     histograms: tuple[tuple[str, str, int, tuple[float, ...]], ...] = ()
+    # Attribute, path, and for each loop the steps that were kept, where any were chosen. It repeats `timings`, so that
+    # `jax.tree.map` does not pair the rows of different steps.
+    steps: tuple[tuple[str, str, tuple[tuple[int, ...] | None, ...]], ...] = dataclasses.field(default=(), init=False)
     # The rest is left out of equality, so that `jax.tree.map` takes the taps of two variants of one program.
     timings: tuple[tuple[str, str, Timing], ...] = dataclasses.field(default=(), compare=False)
     # The paths of the outermost modules, without a method or a number.
     roots: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     # Each path that has an alias, with it. Unlike a `PathMap`, this has those of skipped sites too.
     aliases: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
+    # Attribute, path, and an entry for each array leaf, where any has one. None in what an earlier release stored.
+    statistics: tuple[tuple[str, str, tuple[Statistic | None, ...]], ...] | None = dataclasses.field(
+        default=None, compare=False
+    )
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     def __post_init__(self) -> None:
         # In one order whoever made them, so that a capture and its loaded copy have equal pytree structures.
         object.__setattr__(self, "ranks", tuple(sorted(self.ranks)))
         object.__setattr__(self, "histograms", tuple(sorted(self.histograms)))
+        steps = ((name, path, tuple(loop.steps for loop in timing.loops)) for name, path, timing in self.timings)
+        chosen = (entry for entry in steps if any(kept is not None for kept in entry[2]))
+        object.__setattr__(self, "steps", tuple(sorted(chosen, key=lambda entry: entry[:2])))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,7 +236,7 @@ class Origin:
         known = {path for _, path, _ in ranks} | {path for path, _, _ in skipped}
         paths = tuple(path for path in whole.paths if path in known)
         return dataclasses.replace(
-            whole, paths=paths, skipped=skipped, ranks=ranks, histograms=histograms, timings=timings
+            whole, paths=paths, skipped=skipped, ranks=ranks, histograms=histograms, timings=timings, statistics=None
         )
 
 
@@ -221,6 +257,8 @@ class Contents:
     updates: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     ran: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     trip_counts: PathMap[Any] = dataclasses.field(default_factory=PathMap)
+    # How many elements a reducer saw in each row, where a mask decided that. See `Statistic.key`.
+    _seen: dict[str, Any] = dataclasses.field(default_factory=dict)
     _summary: Summary = dataclasses.field(default=Summary(), metadata={"static": True})
 
     def __post_init__(self) -> None:
@@ -239,7 +277,7 @@ class Contents:
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         """An earlier release's pickle lacks the attributes that came later."""
-        vars(self).update({name: PathMap() for name in ATTRIBUTES}, **state)
+        vars(self).update({name: PathMap() for name in ATTRIBUTES} | {"_seen": {}}, **state)
         self.__post_init__()
 
     @property

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, FlattenedIndexKey, KeyPath, SequenceKey
 
+from jaxtap._trees import flatten
+
 
 def children(value: Any) -> list[tuple[Any, Any]] | None:
     """The key and value of each thing in a container, or None for a leaf. A dict keeps its order, unlike in JAX."""
@@ -50,6 +52,14 @@ def as_array(leaf: Any) -> Any:
 def arrays_in(value: Any) -> list[tuple[KeyPath, Any]]:
     """The arrays of a value in JAX's order, which is that of the facts in `Summary`."""
     return [(keys, array) for keys, leaf in jax.tree.leaves_with_path(value) if (array := as_array(leaf)) is not None]
+
+
+def with_arrays(value: Any, arrays: Sequence[Any]) -> Any:
+    """The value with others in place of those that `arrays_in` finds. Its dicts keep their order."""
+    remaining = iter(arrays)
+    in_sorted_dicts = jax.tree.map(lambda leaf: leaf if as_array(leaf) is None else next(remaining), value)
+    structure = flatten(value)[1]
+    return structure.build(iter(structure.leaves_of(in_sorted_dicts)), loosely=False)
 
 
 def in_given_order(value: Any, arrays: Sequence[tuple[KeyPath, Any]]) -> list[tuple[int, tuple[KeyPath, Any]]]:

@@ -14,9 +14,10 @@ from jax.tree_util import DictKey, FlattenedIndexKey, SequenceKey
 
 from jaxtap._errors import printable
 from jaxtap._taps.assembly import Captured, Described, assembled
-from jaxtap._taps.contents import ATTRIBUTES, Loop, Summary, Timing
+from jaxtap._taps.contents import ATTRIBUTES
 from jaxtap._taps.leaves import as_array, children, name_of
 from jaxtap._taps.rows import Leaf, leaves, readable
+from jaxtap._taps.summary_json import statistic_from_json, summary_from_json, timing_from_json, to_json
 from jaxtap._taps.taps import Taps
 from jaxtap._taps.tensors import to_tensor
 
@@ -26,7 +27,7 @@ def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     found = list(leaves(taps, ATTRIBUTES))
     tensors: dict[str, np.ndarray] = {}
     nodes = (_store(leaf, name, tensors) for leaf, name in zip(found, _tensor_names(found), strict=True))
-    timings = {(leaf.attribute, leaf.path): leaf.timing for leaf in found}
+    timings = {(attribute, path): timing for attribute, path, timing in taps._summary.timings}
     untimed = {(leaf.attribute, leaf.path) for leaf in found if leaf.timing is None}
     entries = []
     for attribute in ATTRIBUTES:
@@ -34,7 +35,7 @@ def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             entry = {"attribute": attribute, "path": path, "value": _node(value, nodes, f"{attribute}[{path!r}]")}
             if (timing := timings.get((attribute, path))) and (attribute, path) not in untimed:
                 entry["moment"] = timing.moment
-                entry["loops"] = [{"start": o.start, "reverse": o.reverse, "steps": o.steps} for o in timing.loops]
+                entry["loops"] = list(map(to_json, timing.loops))
             entries.append(entry)
     summary = taps._summary
     manifest = {
@@ -42,6 +43,7 @@ def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "roots": summary.roots,
         "aliases": dict(summary.aliases),
         "reduced": summary.reduced,
+        "knows_statistics": summary.statistics is not None,
         "skipped": [{"path": path, "attribute": name, "reason": why} for path, name, why in summary.skipped],
         "entries": entries,
     }
@@ -75,9 +77,16 @@ def _store(leaf: Leaf, name: str, tensors: dict[str, np.ndarray]) -> dict[str, A
     if (stored := to_tensor(leaf.array)) is None:
         raise TypeError(f"Cannot save {site}: it has the dtype {leaf.array.dtype}. Keep only arrays of numbers.")
     tensors[name], dtype = stored
-    node = {"tensor": name, "dtype": dtype, "rows": len(leaf.rows), "axes": leaf.axes}
-    # As text, since JSON has no infinity.
-    return node if leaf.edges is None else node | {"edges": list(map(repr, leaf.edges))}
+    node = {"tensor": name, "dtype": dtype, "rows": len(leaf.rows), "axes": leaf.axes.replace("d", "b")}
+    if "d" in leaf.axes:  # The first readers of this version know no such letter.
+        node["devices"] = [place for place, letter in enumerate(leaf.axes) if letter == "d"]
+    if leaf.edges is not None:
+        node["edges"] = list(map(repr, leaf.edges))  # As text, since JSON has no infinity.
+    if leaf.statistic is not None:
+        node["statistic"] = to_json(leaf.statistic)
+    if leaf.seen is not None:  # Nor would they take a tensor that no node names.
+        node["seen"] = np.asarray(leaf.seen, np.float64).ravel().tolist()
+    return node
 
 
 def _node(value: Any, arrays: Iterator[dict[str, Any]], site: str) -> Any:
@@ -113,28 +122,28 @@ def rebuild(manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> Taps:
     entries = []
     for entry in manifest["entries"]:
         stored = _value(entry["value"], arrays)
-        timing = Timing(entry["moment"], tuple(map(loop_from_json, entry["loops"]))) if "loops" in entry else None
+        timing = timing_from_json({key: entry[key] for key in ("moment", "loops")}) if "loops" in entry else None
         # A container that became a dict may have its leaves in another order for JAX, so they are gathered anew.
         entries.append(Captured(entry["attribute"], entry["path"], _arrays_of(stored), jax.tree.leaves(stored), timing))
-    summary = Summary(
-        paths=tuple(manifest["paths"]),
-        skipped=tuple((each["path"], each["attribute"], each["reason"]) for each in manifest["skipped"]),
-        reduced=manifest["reduced"],
-        roots=tuple(manifest["roots"]),
-        aliases=tuple(manifest["aliases"].items()),
-    )
-    return assembled(entries, summary)
+    shared = {key: manifest[key] for key in ("paths", "reduced", "roots")}
+    skipped = [(each["path"], each["attribute"], each["reason"]) for each in manifest["skipped"]]
+    summary = summary_from_json({**shared, "skipped": skipped, "aliases": manifest["aliases"].items()})
+    return assembled(entries, summary, knows_statistics=manifest.get("knows_statistics", False))
 
 
-def loop_from_json(loop: Mapping[str, Any]) -> Loop:
-    return Loop(loop["start"], loop["reverse"], None if loop["steps"] is None else tuple(loop["steps"]))
+def _described(node: Mapping[str, Any], array: Any) -> Described:
+    devices = node.get("devices", ())
+    axes = "".join("d" if place in devices else letter for place, letter in enumerate(node["axes"]))
+    seen = np.array(node["seen"], np.float64).reshape(array.shape[: node["rows"]]) if "seen" in node else None
+    edges = tuple(map(float, node.get("edges", ())))
+    return Described(array, node["rows"], axes, edges, statistic_from_json(node.get("statistic")), seen)
 
 
 def _value(node: Any, arrays: Mapping[str, Any]) -> Any:
     if node is None:
         return None
     if "tensor" in node:
-        return Described(arrays[node["tensor"]], node["rows"], node["axes"], tuple(map(float, node.get("edges", ()))))
+        return _described(node, arrays[node["tensor"]])
     if "dict" in node:
         return {key: _value(child, arrays) for key, child in node["dict"]}
     if "tuple" in node:

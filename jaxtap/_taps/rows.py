@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtap._reducers import STATISTICS
-from jaxtap._taps.contents import Contents, Timing
+from jaxtap._taps.contents import MASKS, Contents, Statistic, Timing
 from jaxtap._taps.leaves import arrays_in, in_given_order, name_of
 
 
@@ -30,6 +30,22 @@ class Leaf:
     timing: Timing | None = None
     axes: str = ""  # What the last axes of its rows are; see `Timing.axes`.
     edges: tuple[float, ...] | None = None  # If its last axis holds the counts of a histogram.
+    index: int = 0  # Among the arrays of the value, in JAX's order.
+    statistic: Statistic | None = None
+    seen: Any = None  # For each row, how many elements the reducer's mask let through.
+    mask_meanings: str = ""  # The `meanings` of the site's entry in `ran`.
+
+    @functools.cached_property
+    def meanings(self) -> str:
+        """A letter for each axis of its rows: as in `axes`, "o" from outside the wrapper, "g" around the gradient."""
+        loops = iter(self.timing.loops if self.timing else ())
+        inner = ("g" if letter == "l" and next(loops).around_gradient else letter for letter in self.axes)
+        return "".join(inner).rjust(len(self.rows), "o")
+
+    @property
+    def elements(self) -> Any:
+        """How many a built-in reducer saw: one number for all rows, an array of them, or None if that is not known."""
+        return self.statistic.elements if self.statistic and self.seen is None else self.seen
 
     @property
     def loop_axes(self) -> list[int]:
@@ -69,14 +85,20 @@ class Leaf:
     def ran(self) -> np.ndarray:
         """The mask, with the shape of the rows. A Jacobian's adjoint has more axes, and an unbatched value fewer."""
         mask = np.asarray(True if self.mask is None else self.mask, bool)
-        if (axes := _embedding(mask.shape, self.rows)) is not None:
-            return np.broadcast_to(np.expand_dims(mask, axes), self.rows)
-        if (axes := _embedding(self.rows, mask.shape)) is not None:
-            return np.asarray(mask.any(axes))
+        by_meaning = (
+            list(zip(mask.shape, self.mask_meanings, strict=False)),
+            list(zip(self.rows, self.meanings, strict=True)),
+        )
+        by_size = mask.shape, self.rows
+        for of_mask, of_rows in (by_meaning, by_size) if len(self.mask_meanings) == mask.ndim else (by_size,):
+            if (axes := _embedding(of_mask, of_rows)) is not None:
+                return np.broadcast_to(np.expand_dims(mask, axes), self.rows)
+            if (axes := _embedding(of_rows, of_mask)) is not None:
+                return np.asarray(mask.any(axes))
         return np.broadcast_to(mask.any(), self.rows)
 
 
-def _embedding(short: tuple[int, ...], long: tuple[int, ...]) -> tuple[int, ...] | None:
+def _embedding(short: Sequence[object], long: Sequence[object]) -> tuple[int, ...] | None:
     """The axes to remove from `long` to get `short`, outermost by preference."""
     wanted, extra = list(short), []
     for axis in reversed(range(len(long))):
@@ -103,29 +125,65 @@ def readable(array: Any) -> bool:
 
 def leaves(taps: Contents, attributes: Iterable[str]) -> Iterator[Leaf]:
     """The arrays under the given attributes, in forward order within each."""
-    summary, masks = taps._summary, dict(taps.ran)
-    own_ranks = {(attribute, path): ranks for attribute, path, ranks in summary.ranks}
-    timings = {(attribute, path): timing for attribute, path, timing in summary.timings}
-    histograms = {(attribute, path, index): edges for attribute, path, index, edges in summary.histograms}
+    facts = _Facts(taps)
+    masks = {path: leaf for path, value in taps.ran.items() for leaf in facts.leaves("ran", path, value, None)}
     for attribute in attributes:
         for path, value in getattr(taps, attribute).items():
-            arrays = arrays_in(value)
-            ranks, timing = own_ranks.get((attribute, path), ()), timings.get((attribute, path))
-            if len(ranks) != len(arrays):
-                all_rows = summary.reduced or attribute in ("ran", "trip_counts")
-                ranks = [0 if all_rows else len(array.shape) for _, array in arrays]
-            if timing is not None and [axes.count("l") for axes in timing.axes] != [len(timing.loops)] * len(arrays):
-                timing = None
-            mask = None if attribute in ("ran", "trip_counts") else masks.get(path)
-            for index, (keys, array) in in_given_order(value, arrays):
-                rows = tuple(array.shape[: max(len(array.shape) - ranks[index], 0)])
-                leaf = Leaf(attribute, path, tuple(map(name_of, keys)), array, rows, mask)
-                # With fewer axes than were captured, the user has indexed or averaged the taps.
-                if timing is not None and len(timing.axes[index]) <= len(rows):
-                    leaf = dataclasses.replace(leaf, timing=timing, axes=timing.axes[index])
-                if (edges := histograms.get((attribute, path, index))) and array.shape[-1:] == (len(edges) - 1,):
-                    leaf = dataclasses.replace(leaf, edges=edges)
-                yield leaf
+            yield from facts.leaves(attribute, path, value, None if attribute in MASKS else masks.get(path))
+
+
+class _Facts:
+    """What a `Summary` says of each array. The user may have changed the arrays since, and what no longer fits goes."""
+
+    def __init__(self, taps: Contents) -> None:
+        summary = taps._summary
+        self.reduced, self.seen = summary.reduced, taps._seen
+        self.ranks = {(attribute, path): ranks for attribute, path, ranks in summary.ranks}
+        self.timings = {(attribute, path): timing for attribute, path, timing in summary.timings}
+        self.edges = {(attribute, path, index): edges for attribute, path, index, edges in summary.histograms}
+        self.statistics = {(attribute, path): each for attribute, path, each in summary.statistics or ()}
+
+    def leaves(self, attribute: str, path: str, value: Any, mask: Leaf | None) -> Iterator[Leaf]:
+        arrays = arrays_in(value)
+        ranks, statistics = self.ranks.get((attribute, path), ()), self.statistics.get((attribute, path), ())
+        if len(ranks) != len(arrays):
+            ranks = [0 if self.reduced or attribute in MASKS else len(array.shape) for _, array in arrays]
+        timing = self.timings.get((attribute, path))
+        if timing is not None and len(timing.axes) != len(arrays):
+            timing = None
+        for index, (keys, array) in in_given_order(value, arrays):
+            rows = tuple(array.shape[: max(len(array.shape) - ranks[index], 0)])
+            own_timing, axes = _timing_of(timing, index, len(rows))
+            edges = self.edges.get((attribute, path, index))
+            statistic = statistics[index] if len(statistics) == len(arrays) else None
+            seen = self.seen.get(statistic.key(attribute, path)) if statistic else None
+            if seen is not None and np.shape(seen) != rows:
+                statistic = seen = None
+            yield Leaf(
+                attribute,
+                path,
+                tuple(map(name_of, keys)),
+                array,
+                rows,
+                mask=mask.array if mask else None,
+                timing=own_timing,
+                axes=axes,
+                edges=edges if edges and array.shape[-1:] == (len(edges) - 1,) else None,
+                index=index,
+                statistic=statistic,
+                seen=seen,
+                mask_meanings=mask.meanings if mask else "",
+            )
+
+
+def _timing_of(timing: Timing | None, index: int, row_axes: int) -> tuple[Timing | None, str]:
+    """That of one array of a value, and its letters."""
+    # With fewer axes than were captured, the user has indexed or averaged the taps.
+    if timing is None or len(axes := timing.axes[index]) > row_axes:
+        return None, ""
+    if axes.count("l") != len(timing.loops):  # It has been pooled, and another array of the value has not.
+        timing = timing.without_gradient_loops()
+    return (timing, axes) if axes.count("l") == len(timing.loops) else (None, "")
 
 
 def headline_leaves(taps: Contents, attributes: Iterable[str]) -> Iterator[Leaf]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxtap._taps.contents import ADJOINTS, VALUES, Contents
+from jaxtap._taps.contents import MEASURED, Contents
 from jaxtap._taps.rows import Leaf, is_complex, leaves, readable
 
 
@@ -55,7 +55,7 @@ def records(taps: Contents) -> list[dict[str, Any]]:
 
 
 def _numbers(taps: Contents, method: str, *, joins_bins: bool) -> Iterator[Number]:
-    found = [leaf for leaf in leaves(taps, (*VALUES, *ADJOINTS, "trip_counts")) if leaf.numeric]
+    found = [leaf for leaf in leaves(taps, (*MEASURED, "trip_counts")) if leaf.numeric]
     for leaf in found:
         if not (leaf.scalar or taps._summary.reduced):
             raise ValueError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import reprlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NoReturn
@@ -11,11 +12,13 @@ import jax
 import numpy as np
 
 from jaxtap._taps.contents import ATTRIBUTES
+from jaxtap._taps.merging import MERGEABLE
 from jaxtap._taps.tensors import UnknownError, from_tensor
 
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", bool: "true or false"}
 _NODES = ("tensor", "tuple", "list", "dict")
 _LARGEST_INDEX = 2**31 - 1
+_MOST_ELEMENTS = 2**63 - 1
 _DEEPEST_VALUE = 100  # Printing and comparing walk a value by recursion.
 
 
@@ -60,7 +63,8 @@ def checked_arrays(manifest: Any, names: Iterable[str], read: Callable[[str], np
     root = _Field(manifest)
     paths = root["paths"].items()
     _check_distinct((field, field.of_type(str)) for field in paths)
-    checker = _Entries(root["reduced"], names, read)
+    knows_statistics = root.has("knows_statistics") and root["knows_statistics"].of_type(bool)
+    checker = _Entries(root["reduced"], knows_statistics, names, read)
     for field in root["roots"].items():
         field.of_type(str)
     for path, alias in root["aliases"].of_type(dict).items():
@@ -87,11 +91,14 @@ def _check_distinct(keyed: Iterable[tuple[_Field, Hashable]]) -> None:
 class _Entries:
     """Checks entries against each other and against the tensors."""
 
-    def __init__(self, reduced: _Field, names: Iterable[str], read: Callable[[str], np.ndarray]) -> None:
+    def __init__(
+        self, reduced: _Field, knows_statistics: bool, names: Iterable[str], read: Callable[[str], np.ndarray]
+    ) -> None:
         reduced.of_type(bool)
         self.reduced, self.names, self.read = reduced, set(names), read
+        self.knows_statistics = knows_statistics
         self.arrays: dict[str, Any] = {}
-        self.directions: dict[int, _Field] = {}  # The `reverse` of each loop, by its start.
+        self.loops: dict[int, _Field] = {}  # The first mention of each, by its start.
 
     def place(self, field: _Field) -> tuple[str, str]:
         attribute, path = field["attribute"], field["path"]
@@ -104,6 +111,7 @@ class _Entries:
         nodes = self._array_nodes(value, value, 0)
         for node in nodes:
             self._check_array(node)
+        _check_calls([node for node in nodes if node.has("statistic")])
         if entry.has("moment") or entry.has("loops"):
             if entry["moment"].value is not None:
                 entry["moment"].index()
@@ -145,11 +153,19 @@ class _Entries:
         if node.has("edges"):
             self.reduced.require(self.reduced.value, f"true, since there is `{node['edges'].name}`")
             _check_edges(node["edges"], array)
+        for place in node["devices"].items() if node.has("devices") else ():
+            place.require(axes.value[place.index() :].startswith("b"), f"the place of a b in `{axes.name}`")
+        if node.has("statistic") or node.has("seen"):
+            if not (self.knows_statistics and self.reduced.value):
+                node["statistic"].refuse("may only come if `knows_statistics` and `reduced` are true")
+            _check_statistic(node, array)
 
     def _check_loop(self, loop: _Field) -> None:
-        reverse = loop["reverse"]
-        first = self.directions.setdefault(loop["start"].index(), reverse)
-        reverse.require(reverse.of_type(bool) == first.value, f"as `{first.name}`, whose loop has the same `start`")
+        first = self.loops.setdefault(loop["start"].index(), loop)
+        is_known = self.knows_statistics or loop.has("around_gradient")
+        for key in ("reverse", "around_gradient") if is_known else ("reverse",):
+            flag, same = loop[key], first[key]
+            flag.require(flag.of_type(bool) == same.value, f"as `{same.name}`, whose loop has the same `start`")
         if loop["steps"].value is not None:
             for step in loop["steps"].items():
                 step.index()
@@ -169,7 +185,45 @@ def _dict_values(field: _Field) -> list[_Field]:
 
 def _check_loop_axes(node: _Field, loops: _Field) -> None:
     axes = node["axes"]
-    axes.require(axes.value.count("l") == len(loops.value), f"a string with one l for each of `{loops.name}`")
+    pooled = sum(loop.get("around_gradient", False) for loop in loops.value) if node.has("statistic") else 0
+    counts = len(loops.value), len(loops.value) - pooled
+    axes.require(axes.value.count("l") in counts, f"a string with one l for each of `{loops.name}`")
+
+
+def _check_statistic(node: _Field, array: Any) -> None:
+    statistic = node["statistic"]
+    name, elements, copies = statistic["name"], statistic["elements"], statistic["copies"]
+    if name.of_type(str) not in MERGEABLE:
+        raise UnknownError(f"the statistic {name.value!r} in `{name.name}`")
+    is_number = not isinstance(array, jax.Array) and array.dtype != bool
+    name.require(is_number, f"that of numbers, which `{node['dtype'].name}` does not hold")
+    statistic["call"].index()
+    if elements.value is not None:
+        elements.index(_MOST_ELEMENTS)
+    if copies.value is not None:
+        copies.require(copies.index() > 0, "positive")
+    if node.has("seen"):
+        seen, rows = node["seen"], math.prod(array.shape[: node["rows"].value])
+        elements.require(elements.value is None, f"null, since there is `{seen.name}`")
+        seen.require(len(seen.of_type(list)) == rows, f"a list of {rows} numbers, one for each row")
+        for count in seen.items():
+            count.require(type(count.value) in (int, float) and 0 <= count.value <= _MOST_ELEMENTS, "a count")
+
+
+def _check_calls(nodes: list[_Field]) -> None:
+    """The arrays from one call of a reducer are about the same elements."""
+
+    def facts(node: _Field) -> object:
+        statistic = node.value["statistic"]
+        return statistic["elements"], statistic["copies"], node.value.get("seen")
+
+    firsts: dict[int, _Field] = {}
+    for node in nodes:
+        first = firsts.setdefault(node["statistic"]["call"].value, node)
+        if facts(node) != facts(first):
+            node["statistic"].refuse(
+                f"has the `call` of `{first['statistic'].name}`, and other `elements`, `copies` or `seen`"
+            )
 
 
 def _check_edges(field: _Field, counts: Any) -> None:

@@ -1,10 +1,15 @@
-"""What `compare` must know of a program: when it computes each captured value, and its outermost modules."""
+"""What a `Taps` must know of a program: when it computes each value, what its loops do, and its outermost modules."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from jax.extend.core import JaxprEqn
+
+from jaxtap._jax import compat
+from jaxtap._jax.compat import Jaxpr
+from jaxtap._jaxpr.constructs import construct_of
 from jaxtap._jaxpr.interpreter import Position, enclosing
 from jaxtap._lowering.plan import Item, Plan
 from jaxtap._paths import unnumbered
@@ -19,6 +24,7 @@ class Clock:
         self.plan, self.loops = plan, loops
         positions = sorted({*loops, *(item.layouts[-1].record.position for item in items)})
         self.moments = {position: moment for moment, position in enumerate(positions)}
+        self.around_gradient = set(_around_gradient(plan.survey.jaxpr, loops))
 
     def timing(self, item: Item) -> Timing | None:
         """Without the `axes`. A sum is complete with its last part."""
@@ -29,10 +35,36 @@ class Clock:
             around = around[:-1]
         if len(around) != len(layout.record.eqn_context.loops):
             return None
-        loops = [Loop(self.moments[loop], self.loops[loop]) for loop in around]
+        loops = [Loop(self.moments[loop], self.loops[loop], None, loop in self.around_gradient) for loop in around]
         if (chosen := self.plan.chosen_steps(item)) is not None:
             loops[-1] = dataclasses.replace(loops[-1], steps=tuple(chosen))
         return Timing(None if layout.is_zero else self.moments[position], tuple(loops))
+
+
+def _around_gradient(jaxpr: Jaxpr, loops: Iterable[Position]) -> Iterator[Position]:
+    """The loops that hold a backward pass, and that nothing differentiates."""
+    known: dict[int, bool] = {}
+
+    def holds_backward_pass(body: Jaxpr) -> bool:
+        if id(body) not in known:
+            known[id(body)] = any(
+                "transpose" in _transforms(eqn) or any(map(holds_backward_pass, construct_of(eqn).bodies))
+                for eqn in compat.opened(body).eqns
+            )
+        return known[id(body)]
+
+    for position in loops:
+        body, around = jaxpr, set()
+        for index, body_index in zip(position[::2], (*position[1::2], 0), strict=True):
+            eqn = compat.opened(body).eqns[index]
+            body = construct_of(eqn).bodies[body_index]
+            around |= _transforms(eqn)
+        if around.isdisjoint(("jvp", "transpose")) and holds_backward_pass(body):
+            yield position
+
+
+def _transforms(eqn: JaxprEqn) -> set[str]:
+    return {entry.name for entry in eqn.source_info.name_stack.stack if compat.is_transform(entry)}
 
 
 def roots(plan: Plan) -> tuple[str, ...]:

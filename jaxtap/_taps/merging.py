@@ -1,0 +1,70 @@
+"""Merges the results that a built-in reducer gave for some arrays into its result for all their elements."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+MEANS = ("mean", "zeros", "nonfinite", "underflow", "overflow")
+SUMS = ("histogram", "rounding")
+MERGEABLE = (*MEANS, *SUMS, "rms", "std", "absmax")
+
+
+class Parts(NamedTuple):
+    """What is merged along the first axis."""
+
+    values: np.ndarray
+    # Both broadcast to the values. A part counts 0 times if it did not run, and 1/n times if n devices hold it.
+    times: np.ndarray
+    elements: np.ndarray
+
+
+@np.errstate(all="ignore")  # Infinities give NaN here where they do in the reducers.
+def merge(name: str, parts: Parts, means: np.ndarray | None = None) -> np.ndarray:
+    """`means` are those that go with the values, if these are standard deviations."""
+    weights = parts.times * parts.elements
+    values = _wide(parts.values, weights > 0)
+    if name in SUMS:
+        return _narrow((values * parts.times).sum(0), parts.values.dtype)
+    if name == "absmax":
+        return values.max(0, initial=0).astype(parts.values.dtype)
+    total = weights.sum(0)
+    shares = weights / np.where(total > 0, total, 1)
+    if name in MEANS:
+        return _mean(values, shares).astype(parts.values.dtype)
+    if name == "std":
+        assert means is not None
+        means = _wide(means, weights > 0)
+        # Halves, since the distance between two finite means may not be finite.
+        distances = np.where(weights > 0, np.abs(means / 2 - _mean(means, shares) / 2), 0)
+        spread = np.hypot(_root_mean_square(values, shares), 2 * _root_mean_square(distances, shares))
+        return np.where(np.isnan(values + distances).any(0), np.nan, spread).astype(parts.values.dtype)
+    return _root_mean_square(values, shares).astype(parts.values.dtype)
+
+
+def _wide(values: np.ndarray, is_counted: np.ndarray) -> np.ndarray:
+    return np.where(is_counted, values.astype(np.complex128 if values.dtype.kind == "c" else np.float64), 0)
+
+
+def _narrow(total: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Counts that have outgrown their dtype get 64 bits."""
+    if dtype.kind != "i":
+        return total.astype(dtype)
+    return np.rint(total).astype(dtype if total.max(initial=0) <= np.iinfo(dtype).max else np.int64)
+
+
+def _mean(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Equal values give just that value, so that a constant array keeps a spread of zero."""
+    mean = (values * shares).sum(0)
+    if values.dtype.kind == "c":
+        return mean
+    lowest = values.min(0, where=shares > 0, initial=np.inf)
+    highest = values.max(0, where=shares > 0, initial=-np.inf)
+    return np.where(lowest == highest, lowest, mean)
+
+
+def _root_mean_square(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    peak = values.max(0, initial=0)
+    scale = np.where(np.isfinite(peak) & (peak > 0), peak, 1)  # The squares themselves could overflow.
+    return scale * np.sqrt(((values / scale) ** 2 * shares).sum(0))
