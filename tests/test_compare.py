@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from handmade import taps_of
 
 import jaxtap
 
@@ -147,6 +148,10 @@ def test_large_elements_hide_no_error_in_the_rest(with_large, options, limit):
         ([-1e9, 1.1e4, 1, 2, 3], [-1e9, 1e4, 1, 2, 3]),
         ([-1e9, -1e9, 1], [-1e9, -1e9, 0]),
         ([1e9, 1, -2], [1e9, 0, 0]),
+        ([0.5, -0.5, 0, 0, 5e4], [0, 0, 0, 0, 5e4]),
+        ([0.5, -0.5, 0, 0, 500], [0, 0, 0, 0, 500]),
+        ([0.5, 0, 0, 5e4, -2e4], [0, 0, 0, 5e4, -2e4]),
+        ([-1e4, -20], [-1e4, 20]),
         ([1e9, -1], [1e9, 1]),
         ([-1e9, 1], [1, 1]),
     ],
@@ -163,6 +168,25 @@ def test_no_group_of_sizes_hides_another(found, reference, options):
 )
 def test_small_elements_are_not_held_to_their_own_size(exact, options):
     assert jaxtap.compare({"a": exact + 1e-7 * NOISE}, {"a": exact}, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"rtol": 1e-4}, {"relative": 1e-4}], ids=["default", "rtol", "relative"])
+@pytest.mark.parametrize("scale", [1e-20, 1, 1e3])
+def test_rounding_in_the_zeros_beside_one_element_is_no_mismatch(scale, options):
+    one_hot = scale * np.eye(8)[3]
+    assert jaxtap.compare({"a": one_hot + 1e-8 * scale * NOISE[0, :8]}, {"a": one_hot}, **options)
+
+
+@pytest.mark.parametrize("length", [2, 3, 4, 8])
+def test_short_rows_are_judged_by_their_norm(length):
+    exact, noise = np.random.default_rng(length).normal(size=(2, 4000, length))
+    noise *= np.linalg.norm(exact, axis=1, keepdims=True) / np.linalg.norm(noise, axis=1, keepdims=True)
+    capture = lambda rows: taps_of(intermediates={"a": rows}, own=1, reduced=False)
+    failing = lambda error: len(
+        jaxtap.compare(capture(exact + error * noise), capture(exact), relative=1e-2).differences
+    )
+    assert failing(0.9e-2) <= 4
+    assert failing(1.1e-2) == 4000
 
 
 def test_the_norm_excuses_neither_integers_nor_nan():

@@ -172,7 +172,8 @@ def test_what_only_one_side_has_never_passes():
 @pytest.mark.parametrize(
     ("found", "reference", "rows"),
     [
-        ([[1e4, 0.01]], [[1e4, 0]], []),  # Rounding, beside a large element.
+        ([[1e4, 1e-6]], [[1e4, 0]], []),  # Rounding.
+        ([[1e4, 0.01]], [[1e4, 0]], [0]),  # It would not pass without the large element either.
         ([[1, 1], [-1e-30, 1e-30]], [[1, 1], [1e-30, 1e-30]], [1]),  # A gradient that has all but vanished.
         ([[-1e9, 1.01]], [[-1e9, 1]], [0]),  # Masked logits.
         ([[0, 1e-30]], [[0, 0]], [0]),

@@ -83,7 +83,7 @@ def refusal(*args, **options):
 
 def test_a_field_of_another_type_is_refused_by_name(saved, tmp_path):
     manifest, tensors = saved
-    may_be_null = {"value", "moment", "steps", "elements", "copies"}
+    may_be_null = {"value", "moment", "steps", "elements", "copies", "modules"}
     seen = set()
     for keys, old in fields(manifest):
         seen.update(keys)

@@ -11,33 +11,33 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtap._display.names import Key, short
-from jaxtap._taps.contents import ADJOINT_OF, Contents
+from jaxtap._taps.contents import VIEWS, Contents
 from jaxtap._taps.rows import Leaf, headline_leaves, is_complex, readable, sizes
 
 NOTHING_TO_PLOT = (
     "There is nothing to plot: these taps hold no concrete floating-point values, or only histograms. "
     "Capture with no reducer or with reduce=jaxtap.rms, and plot outside jit. Vectors of integers need `labels`."
 )
-_LEAF_PREFIXES = {"inputs": ("input",)}
 
 
 class Group(NamedTuple):
     """What shares panels and labels."""
 
-    attributes: tuple[str, ...]
-    kinds: tuple[str, str]  # What a figure calls those arrays, and their adjoints.
+    slots: tuple[str, ...]  # The attributes whose arrays, and what belongs to those, it has.
+    kinds: tuple[str, ...]  # What a figure calls each of them.
     noun: str
 
 
 GROUPS = (
-    Group(tuple(name for name in ADJOINT_OF if name != "weights"), ("value", "adjoint"), "site"),
-    Group(("weights",), ("weight", "weight adjoint"), "weight"),
+    Group(("intermediates", "inputs", "carries"), ("value", "adjoint", "tangent"), "site"),
+    Group(("weights",), ("weight", "weight adjoint", "gradient", "update"), "weight"),
 )
+_WEIGHT_KINDS = {"value": "weight", "adjoint": "weight adjoint"}
 
 
 @dataclasses.dataclass
 class Series:
-    """One array of a site, and its adjoint."""
+    """One array of a site, with its adjoint and whatever else is shaped like it."""
 
     kinds: dict[str, tuple[Leaf, np.ma.MaskedArray]] = dataclasses.field(default_factory=dict)  # With its numbers.
 
@@ -68,11 +68,13 @@ def series_of(
 ) -> dict[Key, Series]:
     """All of a group in which `read` finds numbers to draw, in forward order."""
     found: dict[Key, Series] = {}
-    for attribute in group.attributes:
-        for leaf in headline_leaves(taps, (attribute, ADJOINT_OF[attribute])):
+    for slot in group.slots:
+        for leaf in headline_leaves(taps, [name for name, view in VIEWS.items() if view.slot == slot]):
             if (rows := read(leaf, taps._summary.reduced)) is not None and rows.size:
-                key = leaf.path, (*_LEAF_PREFIXES.get(attribute, ()), *leaf.keys)
-                found.setdefault(key, Series()).kinds[group.kinds[leaf.attribute != attribute]] = leaf, rows
+                key = leaf.path, ("input", *leaf.keys) if slot == "inputs" else leaf.keys
+                kind = VIEWS[leaf.attribute].kind
+                kind = _WEIGHT_KINDS.get(kind, kind) if slot == "weights" else kind
+                found.setdefault(key, Series()).kinds[kind] = leaf, rows
     order = {path: i for i, path in enumerate(taps._summary.paths)}
     return dict(sorted(found.items(), key=lambda item: (order.get(item[0][0], 0), item[0][1][:1] != ("input",))))
 

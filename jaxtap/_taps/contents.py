@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import types
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
@@ -23,6 +23,22 @@ MASKS = ("ran", "trip_counts")
 ATTRIBUTES = (*MEASURED, *MASKS)
 
 T = TypeVar("T")
+
+
+class View(NamedTuple):
+    """Where tables and figures show an attribute."""
+
+    slot: str  # The attribute whose arrays it is shaped like, and shares a line with.
+    kind: str  # The name of its column.
+
+
+VIEWS = {
+    **{name: View(name, "value") for name in VALUES},
+    **{adjoint: View(name, "adjoint") for name, adjoint in ADJOINT_OF.items()},
+    "tangents": View("intermediates", "tangent"),
+    "gradients": View("weights", "gradient"),
+    "updates": View("weights", "update"),
+}
 
 
 class _Names(tuple[tuple[str, ...], tuple[tuple[str, str], ...]]):
@@ -147,6 +163,7 @@ class Loop:
     reverse: bool = False  # Its last step runs first.
     steps: tuple[int, ...] | None = None  # The step that each row holds, unless row `i` holds step `i`.
     around_gradient: bool = False  # Each step takes a gradient of its own, as for microbatches.
+    modules: int | None = None  # How many calls of modules are around it. An earlier release did not record that.
 
 
 @dataclasses.dataclass(frozen=True)

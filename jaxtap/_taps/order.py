@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from jaxtap._taps.contents import ADJOINTS
+from jaxtap._taps.contents import ADJOINTS, FROM_OPTIMIZER
 from jaxtap._taps.rows import Leaf
 
 
@@ -22,7 +22,8 @@ def times(leaf: Leaf, place: int, rows: np.ndarray) -> np.ndarray:
         is_adjoint = leaf.attribute in ADJOINTS
         sign = -1 if is_adjoint else 1
         is_result = not leaf.attribute.startswith("input")
-        columns = [1, int(is_adjoint), sign * place, sign * int(is_result), *(sign * rows.T)]
+        phase = 2 + FROM_OPTIMIZER.index(leaf.attribute) if leaf.attribute in FROM_OPTIMIZER else int(is_adjoint)
+        columns = [1, phase, sign * place, sign * int(is_result), *(sign * rows.T)]
     else:
         # An axis from outside the wrapper may be a loop over training steps, so it counts first.
         columns = [0, *rows.T[: len(leaf.rows) - len(leaf.axes)]]

@@ -19,7 +19,7 @@ def timing_from_json(timing: Json) -> Timing:
 
 def _loop(loop: Json) -> Loop:
     steps = None if loop["steps"] is None else tuple(loop["steps"])
-    return Loop(loop["start"], loop["reverse"], steps, loop.get("around_gradient", False))
+    return Loop(loop["start"], loop["reverse"], steps, loop.get("around_gradient", False), loop.get("modules"))
 
 
 def statistic_from_json(statistic: Json | None) -> Statistic | None:

@@ -166,6 +166,8 @@ class _Entries:
         for key in ("reverse", "around_gradient") if is_known else ("reverse",):
             flag, same = loop[key], first[key]
             flag.require(flag.of_type(bool) == same.value, f"as `{same.name}`, whose loop has the same `start`")
+        if loop.has("modules") and loop["modules"].value is not None:
+            loop["modules"].index()
         if loop["steps"].value is not None:
             for step in loop["steps"].items():
                 step.index()

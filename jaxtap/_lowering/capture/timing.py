@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-
-from jax.extend.core import JaxprEqn
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr.constructs import construct_of
 from jaxtap._jaxpr.interpreter import Position, enclosing
 from jaxtap._lowering.plan import Item, Plan
+from jaxtap._marking.labels import Label
 from jaxtap._paths import unnumbered
 from jaxtap._taps.contents import Loop, Timing
 
@@ -21,10 +21,34 @@ class Clock:
 
     def __init__(self, plan: Plan, loops: Mapping[Position, bool], items: Sequence[Item]) -> None:
         """`loops` says where each loop is, and whether it runs in reverse."""
-        self.plan, self.loops = plan, loops
+        self.plan = plan
         positions = sorted({*loops, *(item.layouts[-1].record.position for item in items)})
         self.moments = {position: moment for moment, position in enumerate(positions)}
-        self.around_gradient = set(_around_gradient(plan.survey.jaxpr, loops))
+        self._holds_backward_pass: dict[int, bool] = {}
+        self.loops = {position: self._loop(position, reverse) for position, reverse in loops.items()}
+
+    def _loop(self, position: Position, reverse: bool) -> Loop:
+        """A loop is around the gradient if it holds a backward pass, and nothing differentiates it."""
+        body, entries = self.plan.survey.jaxpr, {}
+        for index, body_index in zip(position[::2], (*position[1::2], 0), strict=True):
+            eqn = compat.opened(body).eqns[index]
+            body = construct_of(eqn).bodies[body_index]
+            # By identity, since the backward pass of `remat` repeats the stack that it was called under.
+            entries |= {id(entry): entry for entry in eqn.source_info.name_stack.stack}
+        is_differentiated = not _transforms(entries.values()).isdisjoint(("jvp", "transpose"))
+        calls = [entry.name.call for entry in entries.values() if isinstance(entry.name, Label)]
+        modules = sum(call is not None and call.kind == "module" for call in calls)
+        around_gradient = not is_differentiated and self._has_backward_pass(body)
+        return Loop(self.moments[position], reverse, None, around_gradient, modules)
+
+    def _has_backward_pass(self, body: Jaxpr) -> bool:
+        if id(body) not in self._holds_backward_pass:
+            self._holds_backward_pass[id(body)] = any(
+                "transpose" in _transforms(eqn.source_info.name_stack.stack)
+                or any(map(self._has_backward_pass, construct_of(eqn).bodies))
+                for eqn in compat.opened(body).eqns
+            )
+        return self._holds_backward_pass[id(body)]
 
     def timing(self, item: Item) -> Timing | None:
         """Without the `axes`. A sum is complete with its last part."""
@@ -35,36 +59,14 @@ class Clock:
             around = around[:-1]
         if len(around) != len(layout.record.eqn_context.loops):
             return None
-        loops = [Loop(self.moments[loop], self.loops[loop], None, loop in self.around_gradient) for loop in around]
-        if (chosen := self.plan.chosen_steps(item)) is not None:
-            loops[-1] = dataclasses.replace(loops[-1], steps=tuple(chosen))
+        chosen = [None if steps is None else tuple(steps) for steps in self.plan.chosen_steps(item)]
+        loops = [dataclasses.replace(self.loops[at], steps=steps) for at, steps in zip(around, chosen, strict=True)]
         return Timing(None if layout.is_zero else self.moments[position], tuple(loops))
 
 
-def _around_gradient(jaxpr: Jaxpr, loops: Iterable[Position]) -> Iterator[Position]:
-    """The loops that hold a backward pass, and that nothing differentiates."""
-    known: dict[int, bool] = {}
-
-    def holds_backward_pass(body: Jaxpr) -> bool:
-        if id(body) not in known:
-            known[id(body)] = any(
-                "transpose" in _transforms(eqn) or any(map(holds_backward_pass, construct_of(eqn).bodies))
-                for eqn in compat.opened(body).eqns
-            )
-        return known[id(body)]
-
-    for position in loops:
-        body, around = jaxpr, set()
-        for index, body_index in zip(position[::2], (*position[1::2], 0), strict=True):
-            eqn = compat.opened(body).eqns[index]
-            body = construct_of(eqn).bodies[body_index]
-            around |= _transforms(eqn)
-        if around.isdisjoint(("jvp", "transpose")) and holds_backward_pass(body):
-            yield position
-
-
-def _transforms(eqn: JaxprEqn) -> set[str]:
-    return {entry.name for entry in eqn.source_info.name_stack.stack if compat.is_transform(entry)}
+def _transforms(entries: Iterable[Any]) -> set[str]:
+    """The names of the transformations in a name stack."""
+    return {entry.name for entry in entries if compat.is_transform(entry)}
 
 
 def roots(plan: Plan) -> tuple[str, ...]:
