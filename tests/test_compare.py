@@ -151,7 +151,7 @@ def test_large_elements_hide_no_error_in_the_rest(with_large, options, limit):
         ([0.5, -0.5, 0, 0, 5e4], [0, 0, 0, 0, 5e4]),
         ([0.5, -0.5, 0, 0, 500], [0, 0, 0, 0, 500]),
         ([0.5, 0, 0, 5e4, -2e4], [0, 0, 0, 5e4, -2e4]),
-        ([-1e4, -20], [-1e4, 20]),
+        ([-100, 1.1, 2], [-100, 1, 2]),
         ([1e9, -1], [1e9, 1]),
         ([-1e9, 1], [1, 1]),
     ],
@@ -182,9 +182,10 @@ def test_short_rows_are_judged_by_their_norm(length):
     exact, noise = np.random.default_rng(length).normal(size=(2, 4000, length))
     noise *= np.linalg.norm(exact, axis=1, keepdims=True) / np.linalg.norm(noise, axis=1, keepdims=True)
     capture = lambda rows: taps_of(intermediates={"a": rows}, own=1, reduced=False)
-    failing = lambda error: len(
-        jaxtap.compare(capture(exact + error * noise), capture(exact), relative=1e-2).differences
-    )
+
+    def failing(error):
+        return len(jaxtap.compare(capture(exact + error * noise), capture(exact), relative=1e-2).differences)
+
     assert failing(0.9e-2) <= 4
     assert failing(1.1e-2) == 4000
 

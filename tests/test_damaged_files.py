@@ -1,5 +1,6 @@
 """`jaxtap.load` refuses a file that is wrong in any field. Each field of a real manifest is changed in turn."""
 
+import contextlib
 import json
 import re
 
@@ -8,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+from devices import first_devices
 
 import jaxtap
+from jaxtap._taps import pooling
 
 GONE = object()
 OF_EACH_TYPE = [None, True, 1, 1.0, "x", [], {}]
@@ -41,6 +44,22 @@ def saved(tmp_path_factory):
     manifest["aliases"] = {"outer/cell": "cell"}
     manifest["roots"] = ["outer"]
     return manifest, safetensors.numpy.load_file(file)
+
+
+@pytest.fixture(scope="module")
+def poolable(tmp_path_factory):
+    """The same for what only `pool` reads: devices, a loop around the gradient, and the counts of a mask."""
+    step = jax.pmap(lambda xs: jax.lax.map(jax.grad(lambda x: jaxtap.tap(x, "x").sum()), xs), devices=first_devices(2))
+
+    def reduce(x):
+        found = jaxtap.stats(x, mask=x > 0)
+        return found["mean"], found["std"]
+
+    taps = jaxtap.transform(step, where="x", capture="intermediates", reduce=reduce)(np.ones((2, 1, 3), np.float32))[1]
+    file = tmp_path_factory.mktemp("damaged") / "poolable"
+    jaxtap.save(file, taps)
+    with safetensors.safe_open(file, "numpy") as stored:
+        return json.loads(stored.metadata()["jaxtap.manifest"]), safetensors.numpy.load_file(file)
 
 
 def is_loop(site):
@@ -104,6 +123,8 @@ def test_each_changed_field_is_refused_or_gives_a_capture_that_works(saved, tmp_
     file, refusals, loaded = tmp_path / "file", [], 0
     original = load(file, manifest, tensors)
     for keys, old in list(fields(manifest))[1:]:
+        if "statistic" in keys and keys[: len(RMS)] != RMS:  # They are all read alike.
+            continue
         repeated = [[*old, *old[-1:]], old[::-1]] if isinstance(old, list) else []
         for new in (GONE, None, *repeated, *OF_THE_SAME_TYPE.get(type(old), ())):
             if new == old:
@@ -122,6 +143,8 @@ def test_each_changed_field_is_refused_or_gives_a_capture_that_works(saved, tmp_
             assert str(comparison)
             assert comparison._repr_html_()
             assert bool(comparison) != bool(comparison.differences)
+            with contextlib.suppress(pooling._CannotPoolError):
+                assert str(jaxtap.pool(taps, taps))
             jaxtap.save(file, taps)
             assert jaxtap.compare(jaxtap.load(file), taps)
     assert [each for each in refusals if not re.search(rf"`({'|'.join(manifest)})\b", each)] == []
@@ -162,6 +185,30 @@ def test_fields_that_do_not_fit_together(saved, tmp_path, keys, new, problem):
     message = refusal(tmp_path / "file", replaced(manifest, keys, new), tensors)
     assert f"`{name_of(keys)}`" in message
     assert problem in message
+
+
+STD, GRADIENT_LOOP = ("entries", 0, "value", "tuple", 1), ("entries", 0, "loops", 0)
+BAD_FOR_POOL = {
+    ("knows_statistics",): [None, 1, False],
+    (*GRADIENT_LOOP, "around_gradient"): [GONE, None, 1, "true"],
+    (*GRADIENT_LOOP, "modules"): [-1, 1.0, True, "1"],
+    (*STD, "devices"): [None, 0, [1], [2], [-1], ["0"]],
+    (*STD, "seen"): [None, 3, [3], [3, -1], [3, "3"], [3, True], [3, float("nan")], [3, float("inf")], [3, 2]],
+    (*STD, "statistic"): [GONE, None, "std", {}],
+    (*STD, "statistic", "name"): [GONE, None, "median", "histogram"],
+    (*STD, "statistic", "call"): [GONE, None, -1, 0.0],
+    (*STD, "statistic", "elements"): [GONE, -1, 3, 1.5, 10**30],
+    (*STD, "statistic", "copies"): [GONE, 0, -1, 1.0, 3],
+}
+
+
+@pytest.mark.parametrize("keys", BAD_FOR_POOL, ids=name_of)
+def test_a_bad_value_in_a_field_for_pool_is_refused_by_name(poolable, tmp_path, keys):
+    manifest, tensors = poolable
+    assert jaxtap.pool(load(tmp_path / "file", manifest, tensors)).intermediates["x"] == (1, 0)
+    for new in BAD_FOR_POOL[keys]:
+        message = refusal(tmp_path / "file", replaced(manifest, keys, new), tensors)
+        assert re.search(rf"[`.]{keys[-1]}\b", message), (new, message)
 
 
 def test_what_is_lost_or_doubled(saved, tmp_path):

@@ -113,6 +113,13 @@ def test_adjoints_alone_tell_layers_from_microbatches():
     assert_curve(by_layer["twice"], range(3), [4, 2, 1])
 
 
+def test_values_alone_tell_layers_from_microbatches():
+    figure = jaxtap.plot(microbatches(scanned, where="twice", capture="intermediates"))
+    (by_layer,) = panels(figure)
+    assert_curve(by_layer["twice"], range(3), rms(X) * np.array([2, 4, 8]))
+    assert "4 steps of the loop around the gradient" in words(figure)
+
+
 def test_calls_of_a_model_are_not_layers():
     sizes = {
         f"Net#{call}/{part}": np.array(1.0 + call + 2 * place)
@@ -135,13 +142,31 @@ class Stack(nn.Module):
         return nn.scan(Layer, variable_axes={"params": 0}, length=2)(name="layers")(x, None)[0]
 
 
-@pytest.mark.parametrize("options", [{}, {"where": "layers", "capture": ("intermediates", "weights")}])
+@pytest.mark.parametrize(
+    "options", [{}, {"where": "layers"}, {"where": "layers", "capture": ("intermediates", "weights")}]
+)
 def test_the_layers_of_a_model_in_a_sampler_are_not_time_steps(options):
     variables = {"params": {"layers": {"gain": jnp.array([2.0, 3.0])}}}
     taps = jaxtap.transform(lambda x: scan(lambda x: Stack().apply(variables, x), x, 3), **options)(ONE)[1]
     figure = jaxtap.plot(taps)
     assert_curve(next(iter(panels(figure)[0].values())), [0, 1], rms([1, 6, 36]) * np.array([2, 6]))
     assert "Merged by RMS: 3 steps of" in words(figure)
+
+
+def test_the_time_steps_within_scanned_layers_share_no_axis_with_them():
+    class Recurrent(nn.Module):
+        def __call__(self, x, _):
+            return scan(doubled, x, 3), None
+
+    class Deep(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.scan(Recurrent, length=2)(name="layers")(x, None)[0]
+
+    figure = jaxtap.plot(jaxtap.transform(Deep().apply, where="twice")({}, ONE)[1])
+    (by_step,) = panels(figure)
+    assert_curve(next(iter(by_step.values())), range(3), rms([1, 8]) * np.array([2, 4, 8]))
+    assert "Merged by RMS: 2 steps of" in words(figure)
 
 
 def test_two_loops_share_an_axis_only_as_one_part_of_two_layers():

@@ -267,6 +267,16 @@ def test_what_devices_and_microbatches_share_is_counted_once(kind, tmp_path):
     assert_close(twice.intermediates["dense"], 2 * numpy_bins(x @ KERNEL))
 
 
+@pytest.mark.parametrize("kind", ["pmap", "checked"])
+def test_rounding_is_summed(kind):
+    x, narrow = np.array(normal(5, 2, 2, 2, 4)), jnp.float8_e4m3fn
+    taps = capture(x, jaxtap.rounding(narrow), parallel(kind), capture=["adjoints", "weight_adjoints"], where="dense")
+    error = lambda value: np.asarray(value).astype(narrow).astype(np.float32) - value
+    pooled = jaxtap.pool(taps, taps)
+    assert_close(pooled.adjoints["dense"], 2 * error(x @ KERNEL).sum(), 1e-4)
+    assert_close(pooled.weight_adjoints["dense"]["kernel"], 2 * (x @ error(KERNEL)).sum(), 1e-4)
+
+
 def test_equal_shards_and_equal_members_of_an_ensemble_each_count():
     norm, variables = nn.RMSNorm(name="norm"), {"params": {"scale": np.ones(4, np.float32)}}
     mesh = make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)

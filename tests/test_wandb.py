@@ -93,9 +93,19 @@ def test_two_loggers_share_a_run(folder):
 def test_commit_writes_at_once_and_a_long_wait_is_told_once(folder):
     found = rows(folder / "committing")
     assert (taps_in(found), len(users_steps(found))) == (LOGGED, STEPS)
-    count, warning = (folder / "printed").read_text().splitlines()
+    _, count, warning = (folder / "printed").read_text().splitlines()
     assert count == f"Rows before the end: {2 * STEPS}"
     assert "commit=True" in warning
+
+
+def test_waiting_rows_take_no_memory_and_none_is_lost(folder):
+    assert int((folder / "printed").read_text().splitlines()[0].split(": ")[1]) < 200  # A row has over 2,000 bytes.
+    assert [row["jaxtap/step"] for row in rows(folder / "long")] == 2 * list(range(200))
+
+
+def test_rows_that_a_killed_process_leaves_can_be_logged_later(folder):
+    assert taps_in(rows(folder / "recovered")) == LOGGED
+    assert not list(folder.glob("*/wandb/*/files/jaxtap*"))
 
 
 def test_only_the_taps_are_drawn_against_their_own_step(folder):

@@ -1,6 +1,10 @@
 """Logs to offline runs of Weights & Biases, each in a folder of its name within the current one."""
 
+import gc
+import json
 import os
+import shutil
+import tracemalloc
 import warnings
 
 import jax
@@ -40,6 +44,19 @@ def start(name, mode="offline"):
     return wandb.init(dir=name, mode=mode, settings=wandb.Settings(console="off", silent=True, **quiet))
 
 
+def bytes_per_waiting_row(run, rows=200):
+    taps = jaxtap.transform(jax.vmap(lambda x: jaxtap.tap(x, "x")), reduce=jnp.negative)(np.ones(20, np.float32))[1]
+    log, sizes = jaxtap.to_wandb(run), []
+    tracemalloc.start()
+    for _ in range(2):
+        for step in range(rows):
+            log(taps, step)
+        gc.collect()
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    return (sizes[1] - sizes[0]) // rows
+
+
 def main():
     for user in USERS:
         with start(user) as run:
@@ -54,6 +71,14 @@ def main():
     with start("histograms") as run, jax.enable_x64():
         fn = lambda x, y: (jaxtap.tap(x, "a*b"), jaxtap.tap(y, "wide"))
         jaxtap.watch(fn, jaxtap.to_wandb(run), reduce=jaxtap.histogram())(np.float32([1, 1.5, 5]), WIDE)
+    with start("long") as run:
+        print(f"Bytes kept for each waiting row: {bytes_per_waiting_row(run)}")
+    with start("interrupted") as run:
+        train(run, "by_epoch")
+        shutil.copy(os.path.join(run.dir, "jaxtap-waiting.jsonl"), "left.jsonl")  # As a kill would leave it now.
+    with start("recovered") as run, open("left.jsonl") as lines:
+        for line in lines:
+            run.log(json.loads(line))
     display._PATIENCE = -1
     with start("committing") as run:
         train(run, "unnumbered", commit=True)

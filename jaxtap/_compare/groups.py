@@ -12,7 +12,8 @@ _CONTRAST = 10  # and to the RMS of the rest.
 _POSITIVE_SPREAD, _NEGATIVE_SPREAD = 1.5, 3.5
 _SURE_NEGATIVE_MASK, _SURE_POSITIVE_MASK = 1e3, 1e5  # These are masks even if they are not alike.
 _HUGE = 1e3  # Elements of this size, and so many times the rest, are a group however many they are.
-_RARELY = 1e4  # Of numbers from one distribution, k are all g times less than the others about once in g**k draws.
+_LEAST_MASK = 30  # A logit this far below zero has no weight in a softmax.
+_RARELY = 1e5  # Of numbers from one distribution, k are all g times less than the others about once in g**k draws.
 
 
 def groups(values: np.ndarray, *, allows_chance: bool) -> Iterator[np.ndarray]:
@@ -20,7 +21,7 @@ def groups(values: np.ndarray, *, allows_chance: bool) -> Iterator[np.ndarray]:
 
     The elements above a gap are a group if they are a minority, huge or like a mask. Otherwise what lies below the gap
     is the thin tail of a distribution, or rounding noise where the exact answer is zero. Zeros are set apart from a
-    single element, but not from several of a usual size, as after a ReLU.
+    single element, from a mask and from a huge minority, but not from the usual results of a ReLU.
 
     With `allows_chance`, a few small elements are no group if chance could have made them so small. One pair of normal
     numbers in eight differs tenfold.
@@ -38,11 +39,11 @@ def groups(values: np.ndarray, *, allows_chance: bool) -> Iterator[np.ndarray]:
     norm_below = np.hypot.accumulate(below[..., ::-1], -1)[..., ::-1]
     rms_below = norm_below / np.sqrt(np.maximum(count_below, 1))
     is_gap = (above > _GAP * below) & (above >= _CONTRAST * rms_below)
-    is_huge = above >= _HUGE * np.maximum(below, 1)
+    is_huge = (above >= _HUGE * np.maximum(below, 1)) & ((below > 0) | (2 * count_above < values.shape[-1]))
     if allows_chance:
         is_unlikely = above >= rms_below * _RARELY ** (1 / np.maximum(count_below, 1))
-        is_sure_mask = (above >= _SURE_NEGATIVE_MASK) & (values.real.max(-1, keepdims=True) < above)
-        is_gap &= is_unlikely | is_huge | is_sure_mask
+        may_be_mask = (above >= _LEAST_MASK) & (values.real.max(-1, keepdims=True) < above)
+        is_gap &= is_unlikely | is_huge | may_be_mask
     while is_gap.any():
         taken = np.count_nonzero(~rest, -1, keepdims=True)
         is_minority = (count_above - taken < count_below) | (count_above == 1)

@@ -157,7 +157,9 @@ class _Facts:
             edges = self.edges.get((attribute, path, index))
             statistic = statistics[index] if len(statistics) == len(arrays) else None
             seen = self.seen.get(statistic.key(attribute, path)) if statistic else None
-            if seen is not None and np.shape(seen) != rows:
+            own_axes = len(array.shape) - len(rows)
+            is_misshapen = statistic is not None and own_axes != (statistic.name == "histogram")
+            if is_misshapen or (seen is not None and np.shape(seen) != rows) or array.dtype == bool:
                 statistic = seen = None
             yield Leaf(
                 attribute,

@@ -199,6 +199,8 @@ def _check_statistic(node: _Field, array: Any) -> None:
         raise UnknownError(f"the statistic {name.value!r} in `{name.name}`")
     is_number = not isinstance(array, jax.Array) and array.dtype != bool
     name.require(is_number, f"that of numbers, which `{node['dtype'].name}` does not hold")
+    own_axes = array.ndim - node["rows"].value
+    name.require(own_axes == (name.value == "histogram"), f"that of an array with {own_axes} axes beside its rows")
     statistic["call"].index()
     if elements.value is not None:
         elements.index(_MOST_ELEMENTS)
