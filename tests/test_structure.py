@@ -27,6 +27,7 @@ LAYERS = [
     "_jaxpr",
     "_marking",
     "_sites",
+    "_optimizer",
     "_frontends",
     "_python_state",
     "_lowering",
@@ -105,6 +106,8 @@ FILES_THAT_KNOW_A_PRIMITIVE = {
     *("_marking/blockers.py", "_marking/marker.py"),
     # Those that only copy a weight.
     "_sites/weight_flow.py",
+    # Those on the way from a weight to its module, and from its adjoint to its update.
+    *("_optimizer/graph.py", "_optimizer/updates.py", "_optimizer/views.py"),
     # How a NaN passes through each operation.
     *("_nan/descriptions.py", "_nan/flow.py", "_nan/search.py"),
 }

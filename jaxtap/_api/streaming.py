@@ -19,7 +19,7 @@ from jaxtap._lowering.stream.events import Event, Listener
 from jaxtap._lowering.values import Reduce, fixed_part, reducers_in
 from jaxtap._paths import listed
 from jaxtap._sites.selection import Where
-from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, VALUES
+from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, FROM_OPTIMIZER, VALUES
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -95,6 +95,8 @@ def stream(
     """
     decorate = wraps(fn, "stream")
     query = dataclasses.replace(Query.checked(where, capture, reduce), streams=True)
+    if named := [name for name in query.attributes if name in FROM_OPTIMIZER]:
+        raise ValueError(f"A stream cannot send {named[0]!r}. Use jaxtap.watch, which also works inside jit and scan.")
     if not any(map(query.wants, ADJOINT_OF)):
         raise ValueError(f"`capture` names no kind of event. Choose from {listed(VALUES + ADJOINTS)}.")
     every = None if every is None else positive_count("every", every)

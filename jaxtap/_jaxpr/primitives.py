@@ -31,6 +31,16 @@ MOVING = frozenset(
 # Each element of their results is one of their operands', perhaps in another type or on another device.
 COPYING = MOVING | PREPARING | {lax.all_gather_p, lax.copy_p, lax.device_put_p, lax.optimization_barrier_p}
 COPYING |= {lax.reduce_precision_p, lax.sharding_constraint_p, NAME, STOP_GRADIENT}
+# The copying ones that leave each element in its place, those that may only change the shape, and those that may cut.
+PRESERVING = COPYING - MOVING - {lax.broadcast_in_dim_p} | {compat.layout_constraint_p, compat.reduced_vary_cast_p}
+RESHAPING = frozenset({lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p})
+CUTTING = frozenset({lax.broadcast_in_dim_p, lax.dynamic_slice_p, lax.rev_p, lax.slice_p, lax.split_p, lax.unstack_p})
+# Every norm and every matrix product passes through one of these.
+MIXING = frozenset(
+    {lax.abs_p, lax.conv_general_dilated_p, lax.dot_general_p, lax.integer_pow_p, lax.pow_p, lax.rsqrt_p, lax.sqrt_p}
+    | {lax.square_p}
+)
+ADD, SUBTRACT, BARRIER, DEVICE_PUT = lax.add_p, lax.sub_p, lax.optimization_barrier_p, lax.device_put_p
 SORTING = {lax.sort_p: "dimension", lax.top_k_p: "axis"}  # With the parameter that names the sorted axis.
 
 

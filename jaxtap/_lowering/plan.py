@@ -12,6 +12,7 @@ from jaxtap._errors import warn
 from jaxtap._jaxpr.constructs import Kind
 from jaxtap._jaxpr.interpreter import Position, enclosing
 from jaxtap._lowering.loop_steps import LoopSteps
+from jaxtap._lowering.optimizer_plan import plan_optimizer
 from jaxtap._lowering.query import Query
 from jaxtap._lowering.values import LeafLayout
 from jaxtap._marking import skip_reasons
@@ -63,6 +64,7 @@ class Plan:
     items: list[Item] = dataclasses.field(default_factory=list)
     masks: list[Item] = dataclasses.field(default_factory=list)  # For `ran` and `trip_counts`.
     skipped: dict[Node, dict[str, str]] = dataclasses.field(default_factory=lambda: defaultdict(dict))
+    repeats: set[Node] = dataclasses.field(default_factory=set)  # Another call has their `gradients` and `updates`.
 
     @functools.cached_property
     def _run_by_rules(self) -> dict[Hashable, list[Node]]:
@@ -128,9 +130,18 @@ def make_plan(survey: Survey, query: Query, probing: Probing | None = None) -> P
         if query.streams and query.wants_adjoint("weights") and "weights" not in node.values:
             _plan_possible_weights(plan, node)
     if not query.streams:
+        _plan_optimizer(plan)
         _plan_masks(plan)
     _report(plan, by_entry)
     return plan
+
+
+def _plan_optimizer(plan: Plan) -> None:
+    found = plan_optimizer(plan.survey, plan.query, plan.sites, plan.problem_with)
+    plan.items += [Item(node, attribute, (layout,)) for node, attribute, layout in found.layouts]
+    plan.repeats = found.repeats
+    for node, attribute, reason in found.skipped:
+        plan.skipped[node][attribute] = reason
 
 
 def _plan_masks(plan: Plan) -> None:
@@ -305,7 +316,7 @@ def _report(plan: Plan, by_entry: Mapping[Matcher, Sequence[Node]]) -> None:
     for item in plan.items:
         captured.setdefault(item.node, set()).add(item.attribute)
     for matcher, nodes in by_entry.items():
-        if not any(node in captured for node in nodes):
+        if not any(node in captured or node in plan.repeats for node in nodes):
             _refuse_empty_entry(plan, matcher, nodes)
     messages = []
     if lacking := [node for node in plan.skipped if _deserves_warning(plan, node, captured.get(node, set()))]:

@@ -14,7 +14,7 @@ from jaxtap._marking.session import Needs
 from jaxtap._paths import listed
 from jaxtap._sites.selection import Selection, Where
 from jaxtap._sites.survey import Survey
-from jaxtap._taps.contents import ADJOINT_OF, ATTRIBUTES
+from jaxtap._taps.contents import ADJOINT_OF, ATTRIBUTES, FROM_OPTIMIZER
 
 DEFAULT_MAX_BYTES = 8 * 2**30
 _DEFAULT = ("intermediates", "carries", "adjoints", "carry_adjoints", "ran", "trip_counts")
@@ -93,4 +93,6 @@ class Query:
 
     def wants(self, slot: str) -> bool:
         """Whether the value in a slot, or its adjoint, is asked for."""
+        if slot == "weights" and any(name in self.attributes for name in FROM_OPTIMIZER):
+            return True  # Their marks lead to the optimizer's arrays.
         return slot in self.attributes or ADJOINT_OF[slot] in self.attributes

@@ -14,11 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtap._jax.compat import OpenJaxpr
 from jaxtap._jax.meshes import moved_here, on_mesh_of, other_mesh
 from jaxtap._jaxpr.constructs import LOOPS, Axis, Construct, Kind
-from jaxtap._jaxpr.interpreter import Ambient, ExtraOutputs, Frame, LoopAccumulator, Position
+from jaxtap._jaxpr.interpreter import Ambient, Environment, ExtraOutputs, Frame, LoopAccumulator, Position
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.capture.kept_rows import ByKey, ChosenRows, Totals
+from jaxtap._lowering.capture.optimizer_outputs import OptimizerOutputs
 from jaxtap._lowering.capture.timing import Clock, roots
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Item, Plan
@@ -29,7 +31,7 @@ from jaxtap._marking.marks import IsBatched
 from jaxtap._reducers.binned import is_binned
 from jaxtap._sites.nodes import RecordRef
 from jaxtap._taps.assembly import Captured, Described, assembled
-from jaxtap._taps.contents import Summary
+from jaxtap._taps.contents import FROM_OPTIMIZER, Summary
 from jaxtap._taps.taps import Taps
 from jaxtap._trees import Template, one_or_tuple
 
@@ -66,20 +68,33 @@ class Capturer(Lowering):
         self.counters: dict[Position, int] = {}  # The key that counts the steps of each `while` loop.
         self.kept: dict[tuple[int, Position], Sequence[int]] = {}  # By key and loop: its steps, unless a scan's all.
         self.loops: dict[Position, bool] = {}  # Whether each runs in reverse.
-        self.outputs = [
-            self._plan_value(item) if len(item.layouts) == 1 else self._plan_sum(item) for item in plan.items
-        ]
-        self.outputs += map(self._plan_mask, plan.masks)
+        self.optimizer = OptimizerOutputs(plan, self.reducing, self.extras)
+        self.outputs = [*map(self._plan_item, plan.items), *map(self._plan_mask, plan.masks)]
+        self.holding_marks = self.holding_marks | self.optimizer.holding
+
+    def _plan_item(self, item: Item) -> _Output:
+        if item.attribute not in FROM_OPTIMIZER:
+            return self._plan_value(item) if len(item.layouts) == 1 else self._plan_sum(item)
+        record = item.layouts[0].record
+        return _Output(item, record.mark.template, self.optimizer.add(item, lambda: self._new_key(item, record)))
+
+    def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
+        super().equations(jaxpr, env, frame)
+        self.optimizer.read(env, frame)
 
     def _carry_out(self, item: Item, record: RecordRef, read: Callable[[list[Any], Ambient], Any]) -> int:
         """Carries a value out from a record, and returns its key."""
-        key = next(self.keys)
+        key = self._new_key(item, record)
 
         def action(operands: list[Any], frame: Frame) -> None:
             with hidden():
                 frame.extra_outputs[key] = read(operands, frame.ambient)
 
         self.before[record.position].append(action)
+        return key
+
+    def _new_key(self, item: Item, record: RecordRef) -> int:
+        key = next(self.keys)
         for loop, steps in zip(record.loops, self.plan.loop_steps.chosen(record, item.node.path), strict=True):
             if steps is not None:
                 self.kept[key, loop.position] = steps

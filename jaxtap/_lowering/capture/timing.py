@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from jaxtap._jaxpr.interpreter import Position, enclosing
+from jaxtap._jaxpr.interpreter import Position
 from jaxtap._lowering.plan import Item, Plan
 from jaxtap._paths import unnumbered
 from jaxtap._taps.contents import Loop, Timing
@@ -23,9 +23,7 @@ class Clock:
         """Without the `axes`. A sum is complete with its last part."""
         layout = item.layouts[-1]
         position = layout.record.position
-        around = [outer for outer in enclosing(position) if outer in self.loops]
-        if item.attribute == "trip_counts":  # It has no axis for its own loop.
-            around = around[:-1]
+        around = [loop.position for loop in layout.record.loops if loop.position in self.loops]
         if len(around) != len(layout.record.eqn_context.loops):
             return None
         chosen = [None if steps is None else tuple(steps) for steps in self.plan.chosen_steps(item)]
