@@ -19,6 +19,7 @@ from jaxtap._reducers import absmax, fits, histogram, rms, stats
 from jaxtap._reducers.rounding import rounding
 from jaxtap._taps.contents import PathMap
 from jaxtap._taps.files import load, save
+from jaxtap._taps.pooling import pool
 from jaxtap._taps.site import Site
 from jaxtap._taps.taps import Taps
 
@@ -44,6 +45,7 @@ __all__ = [
     "load",
     "patch",
     "plot",
+    "pool",
     "rms",
     "rounding",
     "save",

@@ -17,7 +17,7 @@ from jaxtap._lowering.options import Options
 from jaxtap._marking.eqn_contexts import EqnContext
 from jaxtap._marking.marks import BatchDims, IsBatched, batched_by, union
 from jaxtap._reducers import Fits, Histogram, absmax, rms, stats
-from jaxtap._reducers.binned import noting_histograms
+from jaxtap._reducers.noting import with_notes
 from jaxtap._reducers.operands import settled
 from jaxtap._reducers.rounding import Rounding
 from jaxtap._sites.nodes import RecordRef
@@ -77,7 +77,7 @@ def reduce_leaf(
     """Applies the reducer, which is the first of the options, to each example.
 
     `by_row` has more extras, with the leading axes of the array. If the array is an adjoint, `value` is what it is
-    the adjoint of; without that, the reducers that ask for `adjoint` are left out. Each histogram comes as `Binned`.
+    the adjoint of; without that, the reducers that ask for `adjoint` are left out. Built-in statistics are `Noted`.
     """
     if options is None or options.values[0] is None:
         return jnp.asarray(array) if not isinstance(array, jax.Array) else array
@@ -111,12 +111,10 @@ def _reduce_example(reduce: Any, array: Any, value: Any, extras: Extras) -> Any:
             return call_with({**extras, "adjoint": array}, reducer, value)
         return call_with(extras, reducer, array)
 
-    with noting_histograms() as made:
-        if isinstance(reduce, Mapping):
-            result = {name: call(fn) for name, fn in reduce.items() if value is not None or not asks_for_adjoint(fn)}
-        else:
-            result = call(reduce)
-    return jax.tree.map(lambda leaf: made.get(id(leaf)) or jnp.asarray(leaf), result)
+    if isinstance(reduce, Mapping):
+        used = {name: fn for name, fn in reduce.items() if value is not None or not asks_for_adjoint(fn)}
+        return with_notes(lambda: {name: call(fn) for name, fn in used.items()})
+    return with_notes(lambda: call(reduce))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -28,7 +28,7 @@ from jaxtap._lowering.stream.events import Block, Channel, Listener, send_if
 from jaxtap._lowering.stream.shards import Shards, leave_shard
 from jaxtap._lowering.values import LeafLayout, per_example, widen
 from jaxtap._marking.labels import hidden
-from jaxtap._reducers.binned import without_edges
+from jaxtap._reducers.noting import without_notes
 from jaxtap._reducers.operands import settled
 from jaxtap._taps.contents import ADJOINTS
 from jaxtap._trees import is_key
@@ -157,7 +157,7 @@ class Streamer(Lowering):
         operands = [jax.lax.stop_gradient(settled(operand)) for operand in operands]
         extras = self.extras(self.query.asked, item.node, item.attribute, ambient)
         is_paired = self.query.pairs(item.attribute)
-        leaves = without_edges(layout.leaves(operands, self.options, str(item), extras, is_paired=is_paired))
+        leaves = without_notes(layout.leaves(operands, self.options, str(item), extras, is_paired=is_paired))
         by_lane = [
             None
             if own is None
