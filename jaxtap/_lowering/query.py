@@ -14,7 +14,7 @@ from jaxtap._marking.session import Needs
 from jaxtap._paths import listed
 from jaxtap._sites.selection import Selection, Where
 from jaxtap._sites.survey import Survey
-from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES
+from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, ATTRIBUTES, FROM_OPTIMIZER
 
 DEFAULT_MAX_BYTES = 8 * 2**30
 _DEFAULT = ("intermediates", "carries", "adjoints", "carry_adjoints", "ran", "trip_counts")
@@ -113,6 +113,8 @@ class Query:
 
     def wants(self, slot: str) -> bool:
         """Whether the value in a slot, its adjoint or its tangent is asked for."""
+        if slot == "weights" and any(name in self.attributes for name in FROM_OPTIMIZER):
+            return True  # Their marks lead to the optimizer's arrays.
         return slot in self.attributes or self.wants_adjoint(slot) or self.wants_tangent(slot)
 
 
@@ -124,8 +126,8 @@ def _check_adjoints(reducers: Sequence[object], names: Sequence[str]) -> None:
             "A reducer asks for `adjoint`, so its result stands under the adjoint's attribute, but `capture` names "
             f"none. Add {listed(meant)} to `capture`."
         )
-    if all(asking) and "tangents" in names:
+    if all(asking) and (others := [name for name in ("tangents", *FROM_OPTIMIZER) if name in names]):
         raise ValueError(
-            "`capture` asks for 'tangents', but each reducer asks for `adjoint`, and so runs only on adjoints. "
+            f"`capture` asks for {listed(others)}, but each reducer asks for `adjoint`, and so runs only on adjoints. "
             "Give `reduce` a dict that also has an ordinary reducer."
         )
