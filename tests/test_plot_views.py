@@ -88,8 +88,8 @@ def test_layers_and_microbatches_have_an_axis_each(scanned_microbatches):
     assert_curve(by_microbatch["embed"], range(4), rms(X, 0))
     assert_curve(by_layer["twice"], range(3), rms(X) * np.array([2, 4, 8]))
     first, second = (" ".join(axes.get_title().split()) for axes in figure.axes[:2])
-    assert first.endswith("RMS: 2 devices or vmap lanes.")
-    assert second.endswith("RMS: 2 devices or vmap lanes; 4 steps of the loop around the gradient.")
+    assert first.endswith("RMS: 2 devices.")
+    assert second.endswith("RMS: 2 devices; 4 steps of the loop around the gradient.")
     assert [axes.get_xlabel() for axes in figure.axes[2:]] == [
         "step of the loop around the gradient",
         "step of the loop around twice",
@@ -100,7 +100,7 @@ def test_a_run_merges_microbatches_and_says_so(scanned_microbatches):
     figure = jaxtap.plot({0: scanned_microbatches, 1: jax.tree.map(lambda x: 3 * x, scanned_microbatches)})
     assert texts(figure.axes[0].get_yticklabels()) == ["embed", "twice [0]", "twice [1]", "twice [2]"]
     np.testing.assert_allclose(figure.axes[0].images[0].get_array(), [[1, 3]] * 4, rtol=1e-5)
-    assert "2 devices or vmap lanes; 4 steps of the loop around the gradient" in words(figure)
+    assert "2 devices; 4 steps of the loop around the gradient" in words(figure)
 
 
 def test_unrolled_layers_within_microbatches():

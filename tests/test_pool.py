@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from devices import first_devices, make_mesh
 from jax.sharding import AxisType
@@ -277,6 +278,23 @@ def test_rounding_is_summed(kind):
     assert_close(pooled.weight_adjoints["dense"]["kernel"], 2 * (x @ error(KERNEL)).sum(), 1e-4)
 
 
+@pytest.mark.parametrize("is_averaged", [True, False])
+def test_a_gradient_counts_once_if_the_devices_share_it(is_averaged):
+    def step(variables, x):
+        gradient = jax.grad(lambda variables: DENSE.apply(variables, x).sum())(variables)
+        gradient = jax.lax.pmean(gradient, "data") if is_averaged else gradient
+        return optax.apply_updates(variables, optax.sgd(0.1).update(gradient, optax.sgd(0.1).init(variables))[0])
+
+    x = np.array(normal(6, 2, 4))
+    parallel_step = jax.pmap(step, "data", in_axes=(None, 0), devices=first_devices(2))
+    pooled = jaxtap.pool(
+        jaxtap.transform(parallel_step, capture=["gradients", "updates"], reduce=BINS)(VARIABLES, x)[1]
+    )
+    gradient = np.repeat(x.mean(0) if is_averaged else x, 4)
+    assert_close(pooled.gradients["dense"]["kernel"], numpy_bins(gradient))
+    assert_close(pooled.updates["dense"]["kernel"], numpy_bins(-0.1 * gradient))
+
+
 def test_equal_shards_and_equal_members_of_an_ensemble_each_count():
     norm, variables = nn.RMSNorm(name="norm"), {"params": {"scale": np.ones(4, np.float32)}}
     mesh = make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
@@ -326,18 +344,27 @@ def test_a_reduced_capture_of_an_earlier_release_is_refused_and_still_logged():
     assert_close(jaxtap.pool(whole, whole).inputs["Net"], np.float32([[1, -2], [1, -2]]))
 
 
-def logged(taps):
-    class Writer:
+def logged(taps, logger=jaxtap.to_tensorboard):
+    class Target:
+        """Both a writer of CLU and a run of W&B."""
+
         def write_scalars(self, step, scalars):
             found.update(scalars)
 
+        def log(self, row, commit):
+            found.update(row)
+
+        def define_metric(self, name, **options):
+            pass
+
     found = {}
-    jaxtap.to_tensorboard(Writer())(taps, 0)
+    logger(Target())(taps, 0)
     return found
 
 
-def test_a_log_has_one_curve_for_each_layer(training):
-    curves = {tag: value for tag, value in logged(training).items() if tag.startswith("intermediates/x/rms")}
+@pytest.mark.parametrize("logger", [jaxtap.to_tensorboard, jaxtap.to_wandb])
+def test_a_log_has_one_curve_for_each_layer(training, logger):
+    curves = {tag: value for tag, value in logged(training, logger).items() if tag.startswith("intermediates/x/rms")}
     assert_close(curves, {f"intermediates/x/rms/{layer}": numpy_stats(HIDDEN[layer])["rms"] for layer in range(2)})
 
 

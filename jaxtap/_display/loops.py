@@ -38,6 +38,8 @@ class Loops:
             **dict(self._over_layers(found, taps._summary.reduced)),
             **{loop.start: Role.GRADIENTS for leaf in found for loop in _loops(leaf) if loop.around_gradient},
         }
+        # What an earlier release stored does not tell the two apart.
+        self._lanes = "devices or vmap lanes" if taps._summary.statistics is None else "vmap lanes"
         self._paths: dict[int, dict[str, None]] = collections.defaultdict(dict)
         for leaf in found:
             for loop in self.of(leaf).values():
@@ -88,12 +90,12 @@ class Loops:
 
     def merged_words(self, leaf: Leaf, kept: Sequence[int]) -> list[str]:
         """A phrase for each thing that is merged if only the `kept` axes are drawn."""
-        loops, outside = self.of(leaf), len(leaf.rows) - len(leaf.axes)
+        loops = self.of(leaf)
         merged = {axis: rows for axis, rows in enumerate(leaf.rows) if axis not in kept and rows > 1}
-        added = math.prod(rows for axis, rows in merged.items() if axis < outside)
-        lanes = math.prod(rows for axis, rows in merged.items() if axis >= outside and axis not in loops)
-        words = [f"{added} rows added outside the wrapper"] if added > 1 else []
-        words += [f"{lanes} devices or vmap lanes"] if lanes > 1 else []
+        words = []
+        for letter, name in {"o": "rows added outside the wrapper", "d": "devices", "b": self._lanes}.items():
+            count = math.prod(rows for axis, rows in merged.items() if leaf.meanings[axis] == letter)
+            words += [f"{count} {name}"] if count > 1 else []
         bound = "" if leaf.mask is None else "up to "
         return words + [f"{bound}{merged[axis]} steps of {self.name(loops[axis])}" for axis in loops if axis in merged]
 

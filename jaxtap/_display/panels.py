@@ -81,6 +81,8 @@ def arranged(series: Mapping[Key, Series], loops: Loops) -> tuple[Points, list[C
         for key in panel.curves
         if len(panel.curves) <= Curves.MOST or loops.line_axes(series[key].leaf)
     }
+    # A weight has a row for each microbatch, and its update has none.
+    shown = {key for key in shown if all(loops.curve_axes(leaf) for leaf, _ in series[key].kinds.values())}
     others = {key: each for key, each in series.items() if key[0] not in roles and key not in shown}
     leaves = [leaf for each in others.values() for leaf, _ in each.kinds.values()]
     merged = [words for leaf in leaves for words in loops.merged_words(leaf, ())]

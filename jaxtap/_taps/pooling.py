@@ -152,35 +152,41 @@ def _keeps_its_rows(leaf: Leaf, entry: _Entry) -> bool:
 
 def _pooled_arrays(found: Sequence[_Entry]) -> list[Described]:
     """`found` has one place of each capture."""
-    counted = _without_repeated_weights(found)
-    arrays = []
+    counted, arrays = _without_repeated_weights(found), []
+    # The six results of `stats` are of the same elements.
+    weighed: dict[object, tuple[np.ndarray, np.ndarray]] = {}
     for index, leaf in enumerate(found[0]):
         if leaf.statistic is None or _keeps_its_rows(leaf, found[0]):
             arrays.append(_joined([entry[index] for entry in found]))
         else:
-            arrays.append(_merged(leaf.statistic, index, counted))
+            call = leaf.statistic.call, leaf.rows
+            if call not in weighed:
+                weighed[call] = _weighed(index, counted)
+            arrays.append(_merged(leaf.statistic, index, counted, *weighed[call]))
     return arrays
 
 
-def _merged(statistic: Statistic, index: int, found: Sequence[_Entry]) -> Described:
+def _merged(
+    statistic: Statistic, index: int, found: Sequence[_Entry], times: np.ndarray, elements: np.ndarray
+) -> Described:
     first = found[0][index]
-    _check_loops([entry[index] for entry in found])
-    pieces = [_parts(entry[index], entry) for entry in found]
     has_size = all(entry[index].elements is not None for entry in found)
     if not has_size and len(found) > 1:
         raise _refusal(first, "its size was symbolic, so it cannot be weighed against that of another capture")
-    parts = Parts(*map(np.concatenate, zip(*pieces, strict=True)))
+    values = np.concatenate([_pooled_first(entry[index], entry[index].array) for entry in found])
+    own_axes = tuple(range(times.ndim, values.ndim))
+    parts = Parts(values, np.expand_dims(times, own_axes), np.expand_dims(elements, own_axes))
     means = None
     if statistic.name == "std":
         partners = [mean for entry in found if (mean := _mean_of(entry[index], entry))]
         means = np.concatenate([_pooled_first(mean, mean.array) for mean in partners])
     array = np.asarray(merge(statistic.name, parts, means))
     loops = first.meanings.count("l")
-    seen = (parts.times * parts.elements).sum(0).reshape(array.shape[:loops])
+    seen = np.asarray((times * elements).sum(0))
     # The counts are leaves of the pytree only if they must be, as in the capture.
-    is_even = first.seen is None and len(np.unique(seen)) == 1
-    elements = round(seen.max()) if is_even and has_size else None
-    pooled = Statistic(statistic.name, statistic.call, elements, 1)
+    is_even = first.seen is None and seen.size > 0 and seen.min() == seen.max()
+    count = round(seen.max()) if is_even and has_size else None
+    pooled = Statistic(statistic.name, statistic.call, count, 1)
     return Described(array, loops, "l" * loops, first.edges or (), pooled, None if is_even or not has_size else seen)
 
 
@@ -198,15 +204,20 @@ def _check_loops(found: Sequence[Leaf]) -> None:
 def _pooled_first(leaf: Leaf, array: Any) -> np.ndarray:
     """An array that begins with the rows of `leaf`, with the pooled axes joined into a first one."""
     axes = _pooled_axes(leaf)
-    moved = np.moveaxis(np.asarray(array), axes, range(len(axes)))
+    moved = np.transpose(array, [*axes, *(axis for axis in range(np.ndim(array)) if axis not in axes)])
     return moved.reshape(math.prod(moved.shape[: len(axes)]), *moved.shape[len(axes) :])
 
 
-def _parts(leaf: Leaf, entry: _Entry) -> Parts:
-    own_axes = tuple(range(len(leaf.rows), len(leaf.array.shape)))
-    elements = np.broadcast_to(np.asarray(1 if leaf.elements is None else leaf.elements, np.float64), leaf.rows)
-    times, elements = (np.expand_dims(each, own_axes) for each in (_times_counted(leaf, entry), elements))
-    return Parts(*(_pooled_first(leaf, each) for each in (leaf.array, times, elements)))
+def _weighed(index: int, found: Sequence[_Entry]) -> tuple[np.ndarray, np.ndarray]:
+    """The `times` and the `elements` of `Parts`."""
+    _check_loops([entry[index] for entry in found])
+    times, elements = [], []
+    for entry in found:
+        leaf = entry[index]
+        counts = np.asarray(1 if leaf.elements is None else leaf.elements, np.float64)
+        times.append(_pooled_first(leaf, _times_counted(leaf, entry)))
+        elements.append(_pooled_first(leaf, np.broadcast_to(counts, leaf.rows)))
+    return np.concatenate(times), np.concatenate(elements)
 
 
 def _times_counted(leaf: Leaf, entry: _Entry) -> np.ndarray:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtap._reducers import STATISTICS
-from jaxtap._taps.contents import MASKS, Contents, Statistic, Timing
+from jaxtap._taps.contents import FROM_OPTIMIZER, MASKS, Contents, Statistic, Timing
 from jaxtap._taps.leaves import arrays_in, in_given_order, name_of
 
 
@@ -161,20 +161,23 @@ class _Facts:
             is_misshapen = statistic is not None and own_axes != (statistic.name == "histogram")
             if is_misshapen or (seen is not None and np.shape(seen) != rows) or array.dtype == bool:
                 statistic = seen = None
+            # The optimizer also updates the weights of a site that did not run. Only a loop of steps can skip it too.
+            is_in_steps = own_timing is not None and any(loop.around_gradient for loop in own_timing.loops)
+            ran = None if attribute in FROM_OPTIMIZER and not is_in_steps else mask
             yield Leaf(
                 attribute,
                 path,
                 tuple(map(name_of, keys)),
                 array,
                 rows,
-                mask=mask.array if mask else None,
+                mask=ran.array if ran else None,
                 timing=own_timing,
                 axes=axes,
                 edges=edges if edges and array.shape[-1:] == (len(edges) - 1,) else None,
                 index=index,
                 statistic=statistic,
                 seen=seen,
-                mask_meanings=mask.meanings if mask else "",
+                mask_meanings=ran.meanings if ran else "",
             )
 
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 
+from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr.constructs import Axis, Kind
-from jaxtap._lowering.capture.replicas import Replicas
-from jaxtap._lowering.plan import Item, Plan
+from jaxtap._jaxpr.interpreter import Position
+from jaxtap._lowering.capture.replicas import Replicas, Varying
+from jaxtap._lowering.optimizer_plan import OptimizerLayout
+from jaxtap._lowering.plan import Item
 from jaxtap._reducers.noting import Noted, is_noted
 from jaxtap._taps.assembly import Described
 from jaxtap._taps.contents import LIKE_WEIGHTS, VALUES, Statistic
@@ -20,12 +23,13 @@ _LETTERS = {Kind.SCAN: "l", Kind.WHILE: "l", Kind.VMAP: "b", Kind.SHARD_MAP: "d"
 
 
 class Describer:
-    def __init__(self, plan: Plan) -> None:
-        self._survey = plan.survey
+    def __init__(self, jaxpr: Jaxpr, holding: Collection[Position]) -> None:
+        """`holding` has the constructs around all that is captured."""
+        self._jaxpr, self._holding = jaxpr, holding
 
     @functools.cached_property
     def _replicas(self) -> Replicas:
-        return Replicas(self._survey.jaxpr, self._survey.holding_marks)
+        return Replicas(self._jaxpr, self._holding)
 
     def __call__(self, item: Item, holes: Sequence[tuple[Any, Sequence[Axis]]]) -> list[Any]:
         """`holes` has what was made of each array of a value, and its leading axes. Each leaf becomes `Described`."""
@@ -53,8 +57,16 @@ class Describer:
         varying = record.mark.avals[index].manual_axis_type.varying | unchecked
         # A weight that has been cast to a varying type is still one array. Equal adjoints each belong to their device.
         if item.attribute in LIKE_WEIGHTS or (unchecked and item.attribute in VALUES):
-            operands = dict(zip(record.mark.present, self._replicas.at_marks[record.position], strict=False))
-            varying &= operands.get(index, varying)
+            varying &= self._varying(item, index)
         copies = math.prod(size for name, size in sizes.items() if name not in varying)
         # `pmap` is often given a stack of equal weights.
         return None if unchecked and copies == 1 else copies
+
+    def _varying(self, item: Item, index: int) -> Varying:
+        [layout] = item.layouts
+        if isinstance(layout, OptimizerLayout):
+            sources = [each for each in layout.by_leaf[index].reading.source if each is not None]
+            return Varying().union(*(self._replicas.of(each.atom, each.body.position) for each in sources))
+        record = layout.record
+        operands = dict(zip(record.mark.present, self._replicas.at_marks[record.position], strict=False))
+        return operands.get(index, Varying())  # A constant is no operand.

@@ -220,7 +220,7 @@ class Capturer(Lowering):
 
     def _taps(self, extra_outputs: ExtraOutputs, ambient: Ambient) -> Taps:
         clock = Clock(self.plan, self.loops, [output.item for output in self.outputs])
-        describe, entries, sizes = Describer(self.plan), [], {}
+        describe, entries, sizes = Describer(self.plan.survey.jaxpr, self.holding_marks), [], {}
         for output in sorted(self.outputs, key=lambda output: output.item.node.order):
             item, holes = output.item, output.assemble(extra_outputs, ambient)
             parts = describe(item, holes)

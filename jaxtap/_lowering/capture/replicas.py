@@ -6,7 +6,7 @@ alone. With `check_vma=False`, which `pmap` uses, no type records that.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 from jax import lax
@@ -28,16 +28,21 @@ _JOINING = {lax.psum_p: "axes", lax.pmax_p: "axes", lax.pmin_p: "axes", lax.all_
 class Replicas:
     """It errs only towards saying that a value varies."""
 
-    def __init__(self, jaxpr: Jaxpr, holding_marks: Collection[Position]) -> None:
+    def __init__(self, jaxpr: Jaxpr, holding: Collection[Position]) -> None:
+        """`holding` has the constructs around all that will be asked for."""
         self.at_marks: dict[Position, list[Varying]] = {}  # For each operand.
-        self._holding_marks = holding_marks
+        self._readers: dict[Position, Callable[[Atom], Varying]] = {}
+        self._holding = holding
         self._known: dict[object, list[Varying]] = {}  # Shared `jit`s within each other would take exponential time.
         self._run(jaxpr, [Varying()] * len(compat.opened(jaxpr).invars), (), Varying())
+
+    def of(self, atom: Atom, body: Position) -> Varying:
+        return self._readers[body](atom)
 
     def _run(self, jaxpr: Jaxpr, operands: Sequence[Varying], position: Position, mapped: Varying) -> list[Varying]:
         body = compat.opened(jaxpr)
         key = id(body), tuple(operands), mapped
-        if key in self._known and position[:-1] not in self._holding_marks:
+        if key in self._known and position[:-1] not in self._holding:
             return self._known[key]
         found: dict[Var, Varying] = dict(zip(body.invars, operands, strict=True))
 
@@ -46,6 +51,7 @@ class Replicas:
                 return mapped
             return Varying() if isinstance(atom, Literal) else found.get(atom, Varying())
 
+        self._readers[position] = read
         for index, eqn in enumerate(body.eqns):
             results = self._through(eqn, list(map(read, eqn.invars)), (*position, index), mapped)
             found.update(zip(eqn.outvars, results, strict=False))
@@ -57,7 +63,7 @@ class Replicas:
             self.at_marks[position] = operands
             return operands
         construct, union = construct_of(eqn), Varying().union(*operands)
-        if not mapped and position not in self._holding_marks:
+        if not mapped and position not in self._holding:
             return []
         if construct.kind in (*CALLS, Kind.CUSTOM):
             return self._run(construct.bodies[0], operands, (*position, 0), mapped)
