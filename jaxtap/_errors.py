@@ -38,6 +38,14 @@ def warn(message: str) -> None:
     warnings.warn(_printable_lines(message), JaxtapWarning, stacklevel=level)
 
 
+def warn_safely(message: str) -> None:
+    """As `warn`, for a monitor, which never ends a run."""
+    try:
+        warn(message)
+    except Warning:  # Warnings are set to be errors.
+        print(_printable_lines(message), file=sys.stderr)
+
+
 @contextlib.contextmanager
 def noting_warnings() -> Iterator[list[str]]:
     """Gives the messages that `warn` issues meanwhile, so that a kept program can issue them again."""
@@ -61,15 +69,8 @@ class SafeCallback:
         except Exception:
             if not self._has_failed:
                 self._has_failed = True
-                self._report(failure)
-
-    @staticmethod
-    def _report(failure: str) -> None:
-        trace = traceback.format_exc()
-        try:
-            warn(f"{failure}. The run goes on, and later errors are not shown.\n{trace}")
-        except Warning:  # Warnings are set to be errors, and this one would end the run.
-            print(_printable_lines(f"{failure}.\n{trace}"), file=sys.stderr)
+                trace = traceback.format_exc()
+                warn_safely(f"{failure}. The run goes on, and later errors are not shown.\n{trace}")
 
 
 def explain(error: BaseException, hint: str) -> None:
