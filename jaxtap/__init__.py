@@ -1,5 +1,6 @@
 """See inside a JAX model without editing it."""
 
+from jaxtap._api.attaching import watching
 from jaxtap._api.capturing import sites, transform
 from jaxtap._api.gradients import grad_with_taps, value_and_grad_with_taps
 from jaxtap._api.patching import patch
@@ -54,4 +55,5 @@ __all__ = [
     "transform",
     "value_and_grad_with_taps",
     "watch",
+    "watching",
 ]

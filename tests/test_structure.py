@@ -32,6 +32,8 @@ LAYERS = [
     "_lowering",
     "_api",
     "_nan",
+    "_command",
+    "__main__",
 ]
 
 
@@ -96,7 +98,7 @@ def compares_the_name_of_a_primitive(tree):
 # All other files ask `construct_of` what an equation is.
 FILES_THAT_KNOW_A_PRIMITIVE = {
     # These name them for the rest.
-    *("_jax/compat.py", "_jax/patches.py", "_jaxpr/constructs.py", "_jaxpr/primitives.py"),
+    *("_jax/compat.py", "_jax/jits.py", "_jax/patches.py", "_jaxpr/constructs.py", "_jaxpr/primitives.py"),
     # `custom_jvp`, and the classic forms of hijax primitives.
     *("_jaxpr/derivative_rules.py", "_jaxpr/hijax.py"),
     # `shard_map`, which has no jaxpr yet when Python binds it.
