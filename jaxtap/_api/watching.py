@@ -2,101 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
-import operator
-import threading
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import jax
-from jax.sharding import NamedSharding, PartitionSpec
-
-from jaxtap._api.capturing import Capture
-from jaxtap._api.invocation import Invocation
-from jaxtap._api.running import Marked, prepare, run
+from jaxtap._api.monitor import Monitor
+from jaxtap._api.stand_ins import Jitted, Watcher
+from jaxtap._api.steps import CompilerOptions, Step, static_arguments
 from jaxtap._api.wrapping import wraps
-from jaxtap._errors import SafeCallback
-from jaxtap._jax import compat
-from jaxtap._lowering.base import Lowering
-from jaxtap._lowering.options import Options
-from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Query, positive_count
-from jaxtap._lowering.stream.events import Event, Listener
-from jaxtap._lowering.stream.packed_trees import PackedTree, send_whole
 from jaxtap._lowering.values import Reduce
 from jaxtap._reducers import stats
-from jaxtap._sites.selection import Selection, Where
-from jaxtap._taps.contents import ADJOINTS
+from jaxtap._sites.selection import Where
 from jaxtap._taps.taps import Taps
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_ATTRIBUTES = ("intermediates", "weights", "adjoints", "weight_adjoints")
-_counting = threading.Lock()  # One for all runs, so that a run can be pickled.
-
-
-def _print(taps: Taps, step: int) -> None:
-    print(f"Step {step}: {taps}")
-
-
-class _StepCapture(Capture):
-    """One step may both train and evaluate, so a call that takes no gradient just has no adjoints."""
-
-    def lower(self, marked: Marked, options: Options) -> Lowering:
-        if marked.survey.differentiates:
-            return super().lower(marked, options)
-        attributes = tuple(name for name in self.query.attributes if name not in ADJOINTS)
-        return Capture(dataclasses.replace(self.query, attributes=attributes)).lower(marked, options)
-
-
-@dataclasses.dataclass(eq=False)
-class _Run:
-    """Counts the calls of one watched function, and logs those that are due."""
-
-    on_taps: SafeCallback
-    every: int
-    step: int
-    is_checked: bool = False  # Whether the tapped program has been traced once.
-    is_compiled_in: bool = False  # Whether a program calls `receive`.
-
-    def take_step(self) -> int:
-        """The number of a call that begins now."""
-        with _counting:
-            self.step += 1
-            return self.step - 1
-
-    def give_back(self, step: int) -> None:
-        """A call that has failed is not counted, unless another has begun since."""
-        with _counting:
-            if self.step == step + 1:
-                self.step = step
-
-    def is_due(self, step: int) -> bool:
-        return step % self.every == 0
-
-    def log(self, taps: Taps, step: int) -> None:
-        self.on_taps.call(f"on_taps raised at step {step}", taps, step)
-
-    def receive(self, event: Event) -> None:
-        """On the host, for each execution of a wrapper that something else has traced."""
-        packed: PackedTree = event.value
-        step = self.take_step()
-        if self.is_due(step):
-            self.log(packed.opened(), step)
-
-
-def _readable_by_all(leaf: jax.Array) -> jax.Array:
-    """With several hosts, the rows of a `vmap` or a `shard_map` would each lie on only one."""
-    if leaf.is_fully_addressable or leaf.is_fully_replicated or not isinstance(leaf.sharding, NamedSharding):
-        return leaf
-    return jax.device_put(leaf, NamedSharding(leaf.sharding.mesh, PartitionSpec()))
-
-
-def _checked_start(start: Any) -> int:
-    try:
-        return operator.index(start)
-    except TypeError:
-        raise TypeError(f"`start` must be the integer number of the first step, and is {start!r}.") from None
 
 
 def watch(
@@ -129,7 +49,8 @@ def watch(
         max_steps: As for `transform`.
 
     Returns:
-        A function with the same arguments, result, donation and shardings as `fn`.
+        A function with the same arguments, result, donation and shardings as `fn`. If `fn` is jitted, it also has its
+        attributes and compiler options, and what its `lower(...).compile()` gives is watched on the same count.
 
     Raises:
         NoMatchError: At the first call, logged or not, if an entry of `where` matches no site.
@@ -148,54 +69,18 @@ def watch(
         2 2.0
     """
     decorate = wraps(fn, "watch")
-    if on_taps is not None and not callable(on_taps):
-        raise TypeError(
-            f"`on_taps` must be a function of the taps and the step, and is a {type(on_taps).__name__}. "
-            "For a SummaryWriter, pass jaxtap.to_tensorboard(writer)."
-        )
-    query = Query.checked(where, capture, reduce, max_steps, DEFAULT_MAX_BYTES)
-    if capture is None:
-        query = dataclasses.replace(query, attributes=_ATTRIBUTES)
-    if where is None and capture is None:
-        query = dataclasses.replace(query, selection=Selection(None, with_loops=False))
-    job = _StepCapture(query)
-    calls = _Run(
-        SafeCallback(_print if on_taps is None else on_taps), positive_count("every", every), _checked_start(start)
-    )
-    listener = Listener(calls.receive)
+    monitor = Monitor(on_taps, every, start, where, capture, reduce, max_steps)
+    step = Step(fn, monitor.query)
+    watched = decorate(functools.partial(monitor.call, step))
+    if static_arguments(fn) is None:
+        return watched
 
-    def tapped(invocation: Invocation) -> tuple[Any, Taps]:
-        with invocation.keeping_effects():
-            return run(job, invocation)
+    def ahead_of_time(args: Sequence[Any], kwargs: dict[str, Any]) -> Watcher:
+        traced = step.traced(args, kwargs)
 
-    def call(args: Sequence[Any], kwargs: dict[str, Any], *, is_due: bool) -> tuple[Any, Taps | None]:
-        if is_due or not calls.is_checked:  # A bad option must not wait for the first logged step, hours later.
-            invocation = Invocation(fn, args, kwargs)
-            # A step that is not jitted cannot be checked without running its Python, so that run is the call.
-            if is_due or invocation.jitted is None:
-                return tapped(invocation)
-            prepare(job, invocation)
-        return fn(*args, **kwargs), None  # pyright: ignore[reportCallIssue]
+        def watch_compiled(compiled: Any, options: CompilerOptions) -> Callable[..., Any]:
+            return functools.partial(monitor.call, traced.compiled(compiled, options))
 
-    @decorate
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        if compat.is_tracing():
-            result, taps = tapped(Invocation(fn, args, kwargs))
-            send_whole(listener, taps)
-            calls.is_compiled_in = True
-            return result
-        if calls.is_compiled_in:
-            jax.effects_barrier()  # Earlier steps may not have been counted yet.
-        step = calls.take_step()
-        try:
-            result, taps = call(args, kwargs, is_due=calls.is_due(step))
-        except BaseException:
-            calls.give_back(step)
-            raise
-        calls.is_checked = True
-        if taps is not None and calls.is_due(step):
-            is_local = reduce is None or jax.process_count() == 1
-            calls.log(taps if is_local else jax.tree.map(_readable_by_all, taps), step)
-        return result
+        return watch_compiled
 
-    return watched
+    return functools.update_wrapper(Jitted(fn, watched, ahead_of_time), fn, updated=())

@@ -1,0 +1,1 @@
+"""The command `python -m jaxtap`. `main.py` is the entry."""
