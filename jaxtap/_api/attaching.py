@@ -20,6 +20,7 @@ from jaxtap._frontends.kept_jits import jitting_anew
 from jaxtap._jax import compat, jits
 from jaxtap._jax.jits import CompilerOptions
 from jaxtap._jax.replacing import Shared
+from jaxtap._lowering.loop_steps import MaxSteps
 from jaxtap._lowering.values import Reduce
 from jaxtap._reducers import stats
 from jaxtap._sites.selection import Where
@@ -97,7 +98,7 @@ def watching(
     where: Where = None,
     capture: str | Sequence[str] | None = None,
     reduce: Reduce = stats,
-    max_steps: int | None = None,
+    max_steps: MaxSteps = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Within a `with` block, does what `watch` does, to a training step that other code jits and calls.
 

@@ -14,7 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtap._api.steps import Args, Kwargs, Step
 from jaxtap._errors import SafeCallback
 from jaxtap._jax import compat
-from jaxtap._lowering.plan import DEFAULT_MAX_BYTES, Query, positive_count
+from jaxtap._lowering.loop_steps import MaxSteps, positive_count
+from jaxtap._lowering.query import DEFAULT_MAX_BYTES, Query
 from jaxtap._lowering.stream.events import Event, Listener
 from jaxtap._lowering.stream.packed_trees import PackedTree, send_whole
 from jaxtap._lowering.values import Reduce
@@ -63,7 +64,7 @@ def _checked_start(start: Any) -> int:
         raise TypeError(f"`start` must be the integer number of the first step, and is {start!r}.") from None
 
 
-def _query(where: Where, capture: str | Sequence[str] | None, reduce: Reduce, max_steps: int | None) -> Query:
+def _query(where: Where, capture: str | Sequence[str] | None, reduce: Reduce, max_steps: MaxSteps) -> Query:
     query = Query.checked(where, capture, reduce, max_steps, DEFAULT_MAX_BYTES)
     if capture is None:
         query = dataclasses.replace(query, attributes=_ATTRIBUTES)
@@ -81,7 +82,7 @@ class Monitor:
         where: Where,
         capture: str | Sequence[str] | None,
         reduce: Reduce,
-        max_steps: int | None,
+        max_steps: MaxSteps,
     ) -> None:
         if on_taps is not None and not callable(on_taps):
             raise TypeError(

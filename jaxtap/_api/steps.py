@@ -15,7 +15,7 @@ from jaxtap._jax import compat, jits
 from jaxtap._jax.jits import CompilerOptions
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.options import Options
-from jaxtap._lowering.plan import Query
+from jaxtap._lowering.query import Query
 from jaxtap._taps.contents import ADJOINTS
 from jaxtap._taps.taps import Taps
 

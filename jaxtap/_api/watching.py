@@ -10,6 +10,7 @@ from jaxtap._api.monitor import Monitor
 from jaxtap._api.stand_ins import Jitted, Watcher
 from jaxtap._api.steps import CompilerOptions, Step, static_arguments
 from jaxtap._api.wrapping import wraps
+from jaxtap._lowering.loop_steps import MaxSteps
 from jaxtap._lowering.values import Reduce
 from jaxtap._reducers import stats
 from jaxtap._sites.selection import Where
@@ -28,7 +29,7 @@ def watch(
     where: Where = None,
     capture: str | Sequence[str] | None = None,
     reduce: Reduce = stats,
-    max_steps: int | None = None,
+    max_steps: MaxSteps = None,
 ) -> Callable[P, R]:
     """Logs what happens inside a training step, at every n-th call. The other calls run `fn` itself.
 
