@@ -40,14 +40,24 @@ def run_alone(script):
 def test_only_what_is_listed_is_replaced_and_only_for_as_long_as_it_says():
     run_alone(f"""{CONTENTS}
 assert not replaced()
+WHILE_WATCHING = keys(patches.MAKE_JIT, patches.PMAP_CACHE)
 def fn(x, error):
-    assert replaced() == LISTED
+    assert replaced() == LISTED - WHILE_WATCHING
     if error:
         raise error
     return jaxtap.tap(x, "x")
 for error in (None, KeyError, KeyboardInterrupt):
     try:
         jaxtap.transform(jax.grad(fn))(1.0, error)
+    except (KeyError, KeyboardInterrupt):
+        pass
+    assert not replaced()
+    try:
+        with jaxtap.watching(lambda *_: None):
+            assert replaced() == WHILE_WATCHING
+            jax.jit(jax.grad(lambda x: jaxtap.tap(x, "x")))(1.0)
+            if error:
+                raise error
     except (KeyError, KeyboardInterrupt):
         pass
     assert not replaced()

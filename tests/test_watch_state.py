@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import copy
 import dataclasses
 import enum
 import functools
@@ -15,6 +16,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from flax.errors import TraceContextError
 from models import assert_close
 
 import jaxtap
@@ -77,6 +79,35 @@ def test_a_step_may_assign_a_global_a_nonlocal_and_a_slot(options):
     slots = Slots(own)
     run(step, options, slots)
     assert_close((WEIGHTS[0], own[0], slots.weights[0]), (16.0, 5.0, 81.0))
+
+
+@schedules
+def test_an_nnx_object_that_a_step_makes_and_keeps_can_be_changed_later(options):
+    kept = []
+
+    def step():
+        layer = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+        layer.bias[...] = update(jnp.ones(1))
+        kept.extend([layer, copy.deepcopy(layer)])
+
+    run(step, options)
+    for layer in kept:
+        layer.bias[...] += 1
+        layer.name = "changed"
+    assert [layer.bias[0] for layer in kept] == [3] * 8
+
+
+def test_a_trainer_whose_nnx_model_is_out_of_reach_is_pointed_to_watching():
+    count, logged = nnx.Variable(jnp.ones(())), []
+
+    def train():
+        nnx.jit(lambda count: count.set_value(jax.grad(update)(count[...]) + count[...]))(count)
+
+    with pytest.raises(TraceContextError, match=r"jaxtap\.watching"):
+        jaxtap.watch(train)()
+    with jaxtap.watching(lambda taps, _: logged.append(taps), reduce=None):
+        train()
+    assert (count[...], logged[0].intermediates["doubled"]) == (3, 2)
 
 
 @schedules
@@ -318,7 +349,7 @@ def test_a_holder_that_cannot_be_changed_is_refused_at_the_first_call(holder, wo
         state["weights"] = update(state["weights"])
         state["holder"] = holder(state["weights"])
 
-    with pytest.raises(TypeError, match=f"{words}.*watching"):
+    with pytest.raises(TypeError, match=f"{words}.*jaxtap.watching"):
         jaxtap.watch(step, every=100, start=1)()
     assert list(state) == ["weights"]
     assert state["weights"] is weights

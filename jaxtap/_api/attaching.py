@@ -74,19 +74,21 @@ def _attached() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _block(search: Search) -> Iterator[None]:
-    has_failed = False
-    _searches.append(search)
-    try:
-        with _attached:
-            yield
-    except (Exception, SystemExit) as error:
-        has_failed = not isinstance(error, SystemExit) or bool(error.code)
-        raise
-    finally:
-        _searches.remove(search)
-        search.report(has_failed=has_failed)
+@dataclasses.dataclass
+class _Block:
+    """Not from `contextmanager`, whose frame the warnings at its end would point to."""
+
+    search: Search
+
+    def __enter__(self) -> None:
+        _attached.__enter__()
+        _searches.append(self.search)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _searches.remove(self.search)
+        _attached.__exit__()
+        has_failed = bool(error.code) if isinstance(error, SystemExit) else isinstance(error, Exception)
+        self.search.report(has_failed=has_failed)
 
 
 def watching(
@@ -136,4 +138,4 @@ def watching(
             f"`step` must be the name of a function, such as 'train_step', and is {step!r}. To watch a function that "
             "you have in hand, use jaxtap.watch(fn)."
         )
-    return _block(Search(Monitor(on_taps, every, start, where, capture, reduce, max_steps), step))
+    return _Block(Search(Monitor(on_taps, every, start, where, capture, reduce, max_steps), step))

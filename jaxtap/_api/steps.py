@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -33,6 +34,15 @@ def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]] | None:
     return compat.static_arguments(jitted) if takes_same_arguments else ((), ())
 
 
+def _with_jit(fn: Any, old: Any, new: Any) -> Any:
+    """`new`, or a copy of the library's wrapper `fn` that holds it."""
+    if fn is old:
+        return new
+    wrapper = copy.copy(fn)
+    vars(wrapper).update({name: new for name, value in vars(fn).items() if value is old})
+    return wrapper
+
+
 class _StepCapture(Capture):
     def __init__(self, query: Query, compiler_options: CompilerOptions = (), marked: Marked | None = None) -> None:
         """`marked` is the program of a step that was traced ahead of time."""
@@ -58,9 +68,10 @@ class Step:
     """A function, jitted or not."""
 
     def __init__(self, fn: Callable[..., Any], query: Query) -> None:
-        options = jits.compiler_options(fn) if compat.is_jitted(fn) else ()
+        jitted, _ = jit_behind(fn)
+        options = () if jitted is None else jits.compiler_options(jitted)
         self.plain = fn
-        self.traceable = jits.without_compiler_options(fn) if options else fn
+        self.traceable = _with_jit(fn, jitted, jits.without_compiler_options(jitted)) if options else fn
         self.job = _StepCapture(query, options)
         self.is_checked = False  # Whether the tapped program has been traced once.
 

@@ -15,9 +15,9 @@ def jitting_anew() -> Iterator[None]:
     if (equinox := sys.modules.get("equinox")) is not None:
         equinox.clear_caches()  # Or `filter_jit` would give the `jit` that it has made for the same function before.
     with Replacements() as replacements:
-        if (keras_trainer := sys.modules.get("keras.src.backend.jax.trainer")) is not None:
-            trainer = keras_trainer.JAXTrainer
-            replacements.replace(trainer, "make_train_function", _forced_once(trainer.make_train_function))
+        if "keras.src.backend.jax.trainer" in sys.modules:
+            model = sys.modules["keras"].Model
+            replacements.replace(model, "make_train_function", _forced_once(model.make_train_function))
         yield
 
 

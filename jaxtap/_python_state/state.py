@@ -17,7 +17,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax.extend.core import get_opaque_trace_state
 
+from jaxtap import _frontends
 from jaxtap._frontends.values import is_stateful
 from jaxtap._jax import compat, traces
 from jaxtap._jax.trace_parts import TRACE_PARTS
@@ -40,8 +42,8 @@ def _described(holder: Any) -> str:
 def _refusal(holder: str) -> TypeError:
     return TypeError(
         f"`watch` traces a step that is not jitted, and this one leaves a traced array in {holder}, where it cannot "
-        "be replaced by its value. Keep the array in an attribute, a list or a dict. Or give `watch` the jitted "
-        "function that the step calls, since watching that leaves the Python around it alone."
+        "be replaced by its value. Keep the array in an attribute, a list or a dict. Or run the trainer within "
+        "`with jaxtap.watching():`, which watches the jitted function that the step calls and leaves the Python alone."
     )
 
 
@@ -53,10 +55,17 @@ class PythonState:
         self._before = {id(holder): (holder, places.contents(holder)) for holder in nearby(parts)}
         self._given = GivenTracers()
         self._escapes = escapes.Escapes()
+        self._outer_trace = get_opaque_trace_state(convention="nnx")
 
-    def noting_tracers(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def noting_tracers(self) -> Iterator[None]:
         """Goes around the function."""
-        return noting_tracers(self._given)
+        with noting_tracers(self._given), contextlib.ExitStack() as stack:
+            if _frontends.is_in_use("flax.nnx"):
+                from jaxtap._frontends.nnx.new_objects import handed_to
+
+                stack.enter_context(handed_to(self._outer_trace))
+            yield
 
     @contextlib.contextmanager
     def lending(self, originals: Sequence[Any], copies: Sequence[Any]) -> Iterator[None]:

@@ -20,7 +20,7 @@ from jaxtap._frontends.values import is_stateful
 from jaxtap._trees import Template, cut, flatten, is_array, is_data
 
 _CLOSURE_HINT = "jaxtap: a module that changes state cannot be closed over; pass it as an argument."
-_TRAINER_HINT = "In a trainer that holds it, try watching the jitted function that takes it."
+_TRAINER_HINT = "To watch a trainer that holds it, run that within `with jaxtap.watching():`."
 
 
 def nodes(objects: Sequence[Any]) -> list[Any]:
