@@ -120,6 +120,7 @@ def main(_: Sequence[str]) -> None:
         training(kinds)
     if "watching" in ONLY.value:
         watching.print_times(1 if QUICK.value else 6, rounds()[0])
+        watching.print_trainer_times(1 if QUICK.value else 6, rounds()[0])
         watching.print_memory()
     if "streaming" in ONLY.value:
         streaming()

@@ -8,6 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax.traverse_util import flatten_dict
 from measuring import in_turn, summary
 from workloads import VOCABULARY, WIDTH, attend, next_token_loss
@@ -129,6 +130,31 @@ def print_times(layers: int, rounds: int) -> None:
     for name, times in seconds.items():
         ratio = "1" if name == "untapped" else summary(np.divide(times, seconds["untapped"]), 2)
         print(f"| {name} | {summary(np.multiply(times, 1e3), 0)} | {ratio} |")
+
+
+def print_trainer_times(layers: int, rounds: int) -> None:
+    """`watching` with its defaults, which include the optimizer's gradients and updates."""
+    tokens, model = jax.random.randint(jax.random.key(0), (8, 128), 0, VOCABULARY), Model(layers=layers)
+    params, optimizer, logged = jax.jit(model.init)(jax.random.key(1), tokens)["params"], optax.adamw(1e-3), []
+    state = params, optimizer.init(params)
+
+    def train_step(params: Any, moments: Any) -> tuple[Any, Any]:
+        grads = jax.grad(lambda params: model.apply({"params": params}, tokens))(params)
+        updates, moments = optimizer.update(grads, moments, params)
+        return optax.apply_updates(params, updates), moments
+
+    untapped = functools.partial(jax.jit(train_step), *state)
+    print("\nA whole step of that model with AdamW.")
+    print("\n| Step | ms | Ratio | Target |\n|---|--:|--:|--:|")
+    for name, every, target in [("between two logged steps", 10**6, 1.02), ("a logged step", 1, 1.2)]:
+        with jaxtap.watching(lambda taps, _: logged.append(taps), every=every):
+            step = functools.partial(jax.jit(train_step), *state)
+            step()
+            assert logged.pop().updates
+            watched = lambda step=step: (step(), logged and logged.pop())
+            seconds = in_turn({"untapped": untapped, "watched": watched}, rounds)
+        ratio = summary(np.divide(seconds["watched"], seconds["untapped"]), 2)
+        print(f"| `watching`, {name} | {summary(np.multiply(seconds['watched'], 1e3), 0)} | {ratio} | {target} |")
 
 
 def head_gradient(loss_dtype: Any, *, by_hand: bool) -> Callable[..., Any]:

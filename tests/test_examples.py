@@ -342,6 +342,29 @@ def test_activation_patching(run, spy, monkeypatch):
         run(example, f"--corrupted={example.CLEAN.default}")
 
 
+def test_keras_fit(run, spy, tmp_path):
+    example = load("keras_fit")
+    calls = spy(example, "watch_fit")
+    printed = run(example, "--epochs=2", "--picture=run.png").out
+    [((trained, _), logged)] = calls
+    plain, (x, y) = example.make_model(), example.make_data()
+    *hidden, head = zip(plain.get_weights()[::2], plain.get_weights()[1::2], strict=True)
+
+    def loss(first_kernel):
+        h = x[: example.BATCH]
+        for kernel, bias in [(first_kernel, hidden[0][1]), *hidden[1:]]:
+            h = jax.nn.sigmoid(h @ kernel + bias)
+        return jnp.mean((h @ head[0] + head[1] - y[: example.BATCH]) ** 2)
+
+    assert list(logged) == [0, 8]
+    assert_near(logged[0].gradients["hidden_0"]["kernel"], rms(jax.jit(jax.grad(loss))(hidden[0][0])))
+    assert_close(logged[0].updates["head"]["kernel"], 0.02, 1e-3)  # Adam's first step is its learning rate.
+    plain.fit(x, y, batch_size=example.BATCH, epochs=2, shuffle=False, verbose=0)
+    assert_close(trained.get_weights(), plain.get_weights(), 1e-3)
+    assert "Step 8" in printed
+    assert Image.open(tmp_path / "run.png").width > 100
+
+
 def test_training_log(run):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

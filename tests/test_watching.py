@@ -34,6 +34,10 @@ def descend(w):
     return w - 0.25 * jax.grad(loss)(w)
 
 
+def cube(w):
+    return w**3
+
+
 def ascend(w):
     return w + jax.grad(lambda w: jaxtap.tap(w, "z").sum())(w)
 
@@ -141,8 +145,9 @@ def test_a_trainer_is_watched_also_after_an_unwatched_run(name, log):
     assert log == HALVED
 
 
-def test_the_step_is_the_first_with_a_gradient_and_a_site_and_the_log_names_it(log, caplog):
-    with caplog.at_level(logging.INFO, "jaxtap"), watching(log):
+@pytest.mark.parametrize("where", [None, "y"])
+def test_the_step_is_the_first_with_a_gradient_and_a_site_and_the_log_names_it(where, log, caplog):
+    with caplog.at_level(logging.INFO, "jaxtap"), watching(log, where=where):
         jax.jit(loss)(W)
         jax.jit(jax.grad(jnp.sum))(W)
         jax.eval_shape(jax.jit(ascend), W)
@@ -186,7 +191,8 @@ def test_step_names_the_function(name, trainer, log):
     [
         ({}, functools.partial(jax.jit(descend), W), "import its module within the block"),
         ({}, lambda: jax.jit(loss)(W), "took a gradient. Those that were called are 'loss'."),
-        ({}, lambda: jax.jit(jax.grad(jnp.sum))(W), "'sum' calls no module"),
+        ({}, lambda: jax.jit(jax.grad(jnp.sum))(W), "It calls no module"),
+        ({"where": "cubbe()"}, lambda: jax.jit(jax.grad(cube))(2.0), "Did you mean 'cube()'"),
         ({"step": "decsend"}, TRAINERS["jit"], "Did you mean 'descend'?"),
         ({"where": "yy"}, TRAINERS["jit"], "No site matches 'yy'. The nearest paths are 'y'"),
         ({"where": "yy"}, TRAINERS["compiled"], "No site matches 'yy'"),
@@ -197,6 +203,17 @@ def test_if_nothing_is_watched_one_warning_says_why(options, run, words, log):
         run()
     assert words in one_warning(caught)
     assert not log
+
+
+def test_a_long_run_is_told_early_that_nothing_is_watched(log, caplog):
+    with caplog.at_level(logging.INFO, "jaxtap"), watching(log, step="descend"):
+        step = jax.jit(ascend)
+        for _ in range(250):
+            step(W)
+        [message] = caplog.messages
+        thrice(jax.jit(descend))
+    assert message.startswith("Nothing is watched so far. No function named 'descend'")
+    assert log == HALVED
 
 
 @pytest.mark.parametrize("options", [{"step": descend}, {"every": 0}, {"capture": "adjoint"}, {"on_taps": "logs"}])

@@ -49,7 +49,7 @@ def _ahead_of_time(function: Function, args: Args, kwargs: Kwargs) -> Watcher | 
         return None
 
     def watch_compiled(compiled: Any, options: CompilerOptions) -> Callable[..., Any]:
-        step = candidate.traced and candidate.traced.compiled(compiled, options)
+        step = candidate.traced.compiled(compiled, options) if candidate.traced else candidate.step
         compiled_candidate = dataclasses.replace(candidate, step=step)
 
         def call(*args: Any, **kwargs: Any) -> Any:

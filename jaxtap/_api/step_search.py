@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import difflib
@@ -10,8 +11,8 @@ import inspect
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 
@@ -24,11 +25,20 @@ from jaxtap._jax import compat
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr.constructs import equations_within
 from jaxtap._paths import listed
+from jaxtap._sites.selection import Selection
 from jaxtap._taps.taps import Taps
 
 logger = logging.getLogger("jaxtap")
 
-_NAME_IT = "To watch another, name it with `step` (--step), or give it a block of its own."
+_PATIENCE = 100  # In calls of one function.
+_NO_SITES = (
+    "It calls no module, jax.named_scope or jaxtap.tap. Select plain functions with `where` (--where), as in "
+    "'layer()', or all of them with '*()'."
+)
+_JIT_WITHIN = (
+    "If the step is jitted earlier, as by a decorator, import its module within the block, run the script with "
+    "`python -m jaxtap`, or wrap the step in jaxtap.watch. That also takes a step that is not jitted."
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -71,22 +81,26 @@ def _takes_gradient(jaxpr: Jaxpr) -> bool:
     return any(compat.is_transform(entry) and entry.name == "transpose" for entry in entries)
 
 
+class Identity(NamedTuple):
+    """A trainer may jit its step again, as for each epoch. One with the same source and sites is the same step."""
+
+    title: str
+    paths: tuple[str, ...] = ()
+
+
 @dataclasses.dataclass(eq=False)
 class Candidate:
     """A function that could be the step."""
 
     search: Search
-    title: str
-    # Trainers jit their step again, as for each epoch. One with the same source and sites is the same step.
-    identity: Hashable = None
-    step: Step | None = None
+    identity: Identity
+    step: Step
     traced: TracedStep | None = None
     error: Exception | None = None  # Why it cannot be tapped.
     has_effects: bool = False
 
     def run(self, args: Args, kwargs: Kwargs, *, is_due: bool) -> tuple[Any, Taps | None]:
         """As `Step.run`, but if the taps fail, the step runs without them."""
-        assert self.step is not None
         if is_due or not self.step.is_checked:
             try:
                 return self.step.run(args, kwargs, is_due=is_due)
@@ -113,13 +127,13 @@ class Search:
 
     def __init__(self, monitor: Monitor, name: str | None) -> None:
         self.monitor, self._name = monitor, name
-        self._chosen: Hashable = None
-        self._title = ""
+        self._chosen: Identity | None = None
+        self._failed: set[Identity] = set()
         self._others: dict[str, None] = {}
-        self._called: dict[str, None] = {}
-        self._without_sites: dict[str, None] = {}
+        self._calls: collections.Counter[str] = collections.Counter()  # Those that were examined, by name.
         self._passed_over: weakref.WeakSet[Jaxpr] = weakref.WeakSet()
-        self._failed: set[Hashable] = set()
+        self._lack_of_sites = ""  # What to say about the first function that lacked only those.
+        self._has_hinted = False
         self._lock = threading.Lock()
 
     def step_for(self, function: Function, args: Args, kwargs: Kwargs) -> Candidate | None:
@@ -133,7 +147,7 @@ class Search:
     def examine(
         self, function: Function, args: Args, kwargs: Kwargs, *, is_ahead_of_time: bool = False
     ) -> Candidate | None:
-        self._called[function.name] = None
+        self._count(function)
         if not compat.is_jitted(function.jitted) or (self._name is not None and not function.is_named(self._name)):
             return None
         try:
@@ -142,80 +156,88 @@ class Search:
             return None
         if jaxpr in self._passed_over:
             return None
-        candidate = None
         if self._name is not None or _takes_gradient(jaxpr):
-            candidate = Candidate(self, str(function), str(function), has_effects=bool(jaxpr.effects))
+            step = Step(function.jitted, self.monitor.query)
+            candidate = Candidate(self, Identity(str(function)), step, has_effects=bool(jaxpr.effects))
             try:
-                candidate = self._with_sites(candidate, function, args, kwargs, is_ahead_of_time=is_ahead_of_time)
+                if paths := self._paths(function, step, args, kwargs):
+                    candidate.identity = Identity(str(function), paths)
+                    candidate.traced = step.traced(args, kwargs) if is_ahead_of_time else None
+                    return candidate
             except Exception as error:
                 candidate.error = error
-        if candidate is None:
-            self._passed_over.add(jaxpr)
-        return candidate
+                return candidate
+        self._passed_over.add(jaxpr)
+        return None
 
-    def _with_sites(
-        self, candidate: Candidate, function: Function, args: Args, kwargs: Kwargs, *, is_ahead_of_time: bool
-    ) -> Candidate | None:
+    def _count(self, function: Function) -> None:
+        """The warning about a missing step comes only at the end of the block, which may be days away."""
+        self._calls[function.name] += 1
+        if self._calls[function.name] == _PATIENCE and not self._has_hinted and self._has_found_nothing():
+            self._has_hinted = True
+            logger.info("Nothing is watched so far. %s", printable(self._why_nothing()))
+
+    def _paths(self, function: Function, step: Step, args: Args, kwargs: Kwargs) -> tuple[str, ...]:
+        """Those of the selected sites."""
         self_check.run_once()
-        step = Step(function.jitted, self.monitor.query)
-        sites, _ = self.monitor.query.selection.select(marked_program(step.job, step.invocation(args, kwargs)).survey)
+        survey = marked_program(step.job, step.invocation(args, kwargs)).survey
+        try:
+            sites, lack = self.monitor.query.selection.select(survey)[0], _NO_SITES
+        except NoMatchError as error:
+            if Selection(None, with_loops=False).matching(survey.sites):  # It would have been the step.
+                raise
+            sites, lack = [], str(error)
         if not sites:
-            self._without_sites[function.name] = None
-            return None
-        candidate.identity = candidate.title, tuple(site.path for site in sites)
-        candidate.step = step
-        candidate.traced = step.traced(args, kwargs) if is_ahead_of_time else None
-        return candidate
+            self._lack_of_sites = self._lack_of_sites or f"There is nothing to log in {function}. {lack}"
+        return tuple(site.path for site in sites)
 
     def accepts(self, candidate: Candidate) -> bool:
         """Is asked at each call of a candidate. The first that can be tapped becomes the step."""
-        if candidate.identity in self._failed:
+        identity = candidate.identity
+        if self._chosen not in (None, identity):
+            if not isinstance(candidate.error, NoMatchError):
+                self._others[identity.title] = None
             return False
-        if self._chosen is None and candidate.error is not None:
+        if candidate.error is not None:
             self.give_up_on(candidate)
+        if self._failed and identity in self._failed:
             return False
         with self._lock:
             if self._chosen is None:
-                self._chosen, self._title = candidate.identity, candidate.title
-                logger.info("Watching %s.", printable(candidate.title))
-        if candidate.identity == self._chosen and candidate.error is not None:
-            self.give_up_on(candidate)
-            return False
-        if candidate.identity != self._chosen and not isinstance(candidate.error, NoMatchError):
-            self._others[candidate.title] = None
-        return candidate.identity == self._chosen
+                self._chosen = identity
+                logger.info("Watching %s.", printable(identity.title))
+        return self._chosen == identity
 
     def give_up_on(self, candidate: Candidate) -> None:
         is_first, error = not self._failed, candidate.error
         self._failed.add(candidate.identity)
         if is_first:
             cause = str(error) if isinstance(error, NoMatchError) else f"{type(error).__name__}: {error}"
-            warn_safely(f"jaxtap cannot watch {candidate.title}, which runs as it is. {cause}")
+            warn_safely(f"jaxtap cannot watch {candidate.identity.title}, which runs as it is. {cause}")
 
     def report(self, *, has_failed: bool) -> None:
         """At the end of the block. If the run has failed, that is reason enough for a missing step."""
-        if self._others and not self._failed:
-            others = "; ".join(self._others)
-            warn_safely(f"jaxtap watched {self._title}, and not these other steps: {others}. {_NAME_IT}")
-        elif self._chosen is None and not self._failed and not has_failed:
+        if self._chosen is not None and self._others and not self._failed:
+            warn_safely(
+                f"jaxtap watched {self._chosen.title}, and not these other steps: {'; '.join(self._others)}. To watch "
+                "another, name it with `step` (--step), or give it a block of its own."
+            )
+        elif self._has_found_nothing() and not has_failed:
             warn_safely(f"jaxtap watched nothing. {self._why_nothing()}")
 
+    def _has_found_nothing(self) -> bool:
+        return self._chosen is None and not self._failed
+
     def _why_nothing(self) -> str:
-        if self._without_sites:
-            return (
-                f"{listed(self._without_sites)} calls no module, jax.named_scope or jaxtap.tap. Select plain functions "
-                "with `where` (--where), as in 'layer()', or all with '*()'."
-            )
-        called = f" Those that were called are {listed(self._called)}." if self._called else ""
-        advice = (
-            " If the step is jitted earlier, as by a decorator, import its module within the block, run the script "
-            "with `python -m jaxtap`, or wrap the step in jaxtap.watch. That also takes a step that is not jitted."
-        )
+        if self._lack_of_sites:
+            return self._lack_of_sites
         if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
             return "jax_disable_jit is set, and only a jitted step can be found."
+        names = [name for name, _ in self._calls.most_common()]
+        called = f" Those that were called are {listed(names)}." if names else ""
         if self._name is None:
             cause = "No function that was jitted in the block was called outside a trace and took a gradient."
-            return cause + called + advice
-        meant = difflib.get_close_matches(self._name, self._called, n=1)
-        hint = f" Did you mean {meant[0]!r}?{called}" if meant else called + advice
+            return f"{cause}{called} {_JIT_WITHIN}"
+        meant = difflib.get_close_matches(self._name, names, n=1)
+        hint = f" Did you mean {meant[0]!r}?{called}" if meant else f"{called} {_JIT_WITHIN}"
         return f"No function named {self._name!r} was jitted in the block and called outside a trace.{hint}"
