@@ -17,8 +17,10 @@ from jaxtap._lowering.patch.backward_rules import BackwardCall
 from jaxtap._lowering.stream.events import Event
 from jaxtap._nan.report import NanReport, find_nan
 from jaxtap._reducers import absmax, fits, histogram, rms, stats
+from jaxtap._reducers.rounding import rounding
 from jaxtap._taps.contents import PathMap
 from jaxtap._taps.files import load, save
+from jaxtap._taps.pooling import pool
 from jaxtap._taps.site import Site
 from jaxtap._taps.taps import Taps
 
@@ -44,7 +46,9 @@ __all__ = [
     "load",
     "patch",
     "plot",
+    "pool",
     "rms",
+    "rounding",
     "save",
     "sites",
     "stats",

@@ -24,7 +24,8 @@ def plot(taps: Taps | Mapping[int, Taps], *, labels: Iterable[object] | None = N
     A run gives a heat map of sites by training step. The colour is a site's size over its first size in the run. Yellow
     marks zero, and black a non-finite size.
 
-    Weights and their adjoints have panels of their own. Rows that no axis shows are merged by RMS, as the figure says.
+    Tangents, weights, their adjoints, gradients and updates have panels of their own. Rows that no axis shows are
+    merged by RMS, as the figure says.
 
     Args:
         taps: A capture, either whole or reduced to scalars or vectors, or a mapping from training step to captures.

@@ -14,11 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxtap._jax.compat import OpenJaxpr
 from jaxtap._jax.meshes import moved_here, on_mesh_of, other_mesh
-from jaxtap._jaxpr.constructs import LOOPS, Axis, Construct, Kind
-from jaxtap._jaxpr.interpreter import Ambient, ExtraOutputs, Frame, LoopAccumulator, Position
+from jaxtap._jaxpr.constructs import Axis, Construct, Kind
+from jaxtap._jaxpr.interpreter import Ambient, Environment, ExtraOutputs, Frame, LoopAccumulator, Position
 from jaxtap._lowering.base import Lowering
+from jaxtap._lowering.capture.describing import Describer
 from jaxtap._lowering.capture.kept_rows import ByKey, ChosenRows, Totals
+from jaxtap._lowering.capture.optimizer_outputs import OptimizerOutputs
 from jaxtap._lowering.capture.timing import Clock, roots
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Item, Plan
@@ -26,10 +29,9 @@ from jaxtap._lowering.values import LeafLayout, masked, reduce_leaf
 from jaxtap._marking.eqn_contexts import EqnContext
 from jaxtap._marking.labels import hidden
 from jaxtap._marking.marks import IsBatched
-from jaxtap._reducers.binned import is_binned
 from jaxtap._sites.nodes import RecordRef
 from jaxtap._taps.assembly import Captured, Described, assembled
-from jaxtap._taps.contents import Summary
+from jaxtap._taps.contents import FROM_OPTIMIZER, Summary
 from jaxtap._taps.taps import Taps
 from jaxtap._trees import Template, one_or_tuple
 
@@ -66,20 +68,33 @@ class Capturer(Lowering):
         self.counters: dict[Position, int] = {}  # The key that counts the steps of each `while` loop.
         self.kept: dict[tuple[int, Position], Sequence[int]] = {}  # By key and loop: its steps, unless a scan's all.
         self.loops: dict[Position, bool] = {}  # Whether each runs in reverse.
-        self.outputs = [
-            self._plan_value(item) if len(item.layouts) == 1 else self._plan_sum(item) for item in plan.items
-        ]
-        self.outputs += map(self._plan_mask, plan.masks)
+        self.optimizer = OptimizerOutputs(plan, self.reducing, self.extras)
+        self.outputs = [*map(self._plan_item, plan.items), *map(self._plan_mask, plan.masks)]
+        self.holding_marks = self.holding_marks | self.optimizer.holding
+
+    def _plan_item(self, item: Item) -> _Output:
+        if item.attribute not in FROM_OPTIMIZER:
+            return self._plan_value(item) if len(item.layouts) == 1 else self._plan_sum(item)
+        record = item.layouts[0].record
+        return _Output(item, record.mark.template, self.optimizer.add(item, lambda: self._new_key(item, record)))
+
+    def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
+        super().equations(jaxpr, env, frame)
+        self.optimizer.read(env, frame)
 
     def _carry_out(self, item: Item, record: RecordRef, read: Callable[[list[Any], Ambient], Any]) -> int:
         """Carries a value out from a record, and returns its key."""
-        key = next(self.keys)
+        key = self._new_key(item, record)
 
         def action(operands: list[Any], frame: Frame) -> None:
             with hidden():
                 frame.extra_outputs[key] = read(operands, frame.ambient)
 
         self.before[record.position].append(action)
+        return key
+
+    def _new_key(self, item: Item, record: RecordRef) -> int:
+        key = next(self.keys)
         for loop, steps in zip(record.loops, self.plan.loop_steps.chosen(record, item.node.path), strict=True):
             if steps is not None:
                 self.kept[key, loop.position] = steps
@@ -92,7 +107,7 @@ class Capturer(Lowering):
 
         def read(operands: list[Any], ambient: Ambient) -> list[Any]:
             extras = self.extras(self.query.asked, item.node, item.attribute, ambient)
-            return layout.leaves(operands, self.reducing, str(item), extras)
+            return layout.leaves(operands, self.reducing, str(item), extras, is_paired=self.query.pairs(item.attribute))
 
         def assemble(extra_outputs: ExtraOutputs, _: Ambient) -> list[Any]:
             pairs = zip(extra_outputs[key], layout.is_batched, strict=True)
@@ -108,6 +123,9 @@ class Capturer(Lowering):
         def read_part(layout: LeafLayout, operands: list[Any], _: Ambient) -> list[Any]:
             return layout.leaves(operands, None, str(item), {})
 
+        def read_values(layout: LeafLayout, operands: list[Any], _: Ambient) -> dict[int, Any]:
+            return layout.values(operands)
+
         def read_rows(layout: LeafLayout, is_batched: IsBatched, operands: list[Any], ambient: Ambient) -> Any:
             """Whether each row ran, and its step."""
             mask = layout.mask(operands, is_batched)
@@ -120,6 +138,19 @@ class Capturer(Lowering):
             for is_batched in dict.fromkeys(each.is_batched)
             if is_batched is not None and self.reducing is not None
         }
+
+        value_keys = {
+            self._carry_out(item, each.record, functools.partial(read_values, each)): each
+            for each in item.layouts
+            if self.query.pairs(item.attribute)
+        }
+
+        def site_value(extra_outputs: ExtraOutputs, index: int) -> Any:
+            """From the first part that has it. Nothing reads the others, so they are not stored."""
+            for key, each in value_keys.items():
+                if index in extra_outputs[key]:
+                    return _arranged(extra_outputs[key][index], each.record.eqn_context, each.is_batched[index])[0]
+            return None
 
         def leaf(extra_outputs: ExtraOutputs, ambient: Ambient, index: int) -> tuple[Any, Sequence[Axis]]:
             reached = {
@@ -137,12 +168,13 @@ class Capturer(Lowering):
             leading = eqn_context.leading_axes(is_batched)
             if self.reducing is None:
                 return value, leading
-            whole = sum(_bytes(part, eqn_context.axes) for part in parts)
+            paired = site_value(extra_outputs, index)
+            whole = sum(_bytes(part, eqn_context.axes) for part in jax.tree.leaves([parts, paired]))
             self.temporary[f"{item}, whose parts are stored whole until they are summed"] += whole
             (mask, step), _ = _arranged(extra_outputs[row_keys[key, is_batched]], eqn_context, is_batched)
             extras = self.extras(self.query.asked, item.node, item.attribute, ambient)
             by_row = {"step": step} if "step" in extras else {}
-            value = reduce_leaf(self.reducing, value, len(leading), str(item), extras, by_row)
+            value = reduce_leaf(self.reducing, value, len(leading), str(item), extras, by_row, paired)
             return masked(mask, value) if first.record.is_conditional else value, leading
 
         def assemble(extra_outputs: ExtraOutputs, ambient: Ambient) -> list[Any]:
@@ -188,10 +220,10 @@ class Capturer(Lowering):
 
     def _taps(self, extra_outputs: ExtraOutputs, ambient: Ambient) -> Taps:
         clock = Clock(self.plan, self.loops, [output.item for output in self.outputs])
-        entries, sizes = [], {}
+        describe, entries, sizes = Describer(self.plan), [], {}
         for output in sorted(self.outputs, key=lambda output: output.item.node.order):
             item, holes = output.item, output.assemble(extra_outputs, ambient)
-            parts = [jax.tree.map(functools.partial(_described, axes), part, is_leaf=is_binned) for part, axes in holes]
+            parts = describe(item, holes)
             value = output.template.present([jax.tree.map(lambda each: each.array, part) for part in parts])
             by_identity = {id(each.array): each for each in jax.tree.leaves(parts)}
             arrays = [by_identity.get(id(array), Described(array)) for array in jax.tree.leaves(value)]
@@ -207,12 +239,6 @@ class Capturer(Lowering):
             aliases=tuple((node.path, alias) for node in self.plan.sites if (alias := node.alias)),
         )
         return assembled(entries, summary)
-
-
-def _described(leading: Sequence[Axis], leaf: Any) -> Described:
-    letters = "".join("l" if axis.kind in LOOPS else "b" for axis in leading)
-    array, edges = (leaf.counts, leaf.edges) if is_binned(leaf) else (leaf, ())
-    return Described(array, len(leading), letters, edges)
 
 
 def _bytes(array: Any, axes: Sequence[Axis]) -> int:
