@@ -362,6 +362,15 @@ def test_keras_is_watched_after_an_earlier_fit():
     fit()
     assert_close([taps.intermediates["head"].item() for taps in logged], [1 / 2, 1 / 4])
     assert_close(model.get_weights()[0].item(), 1 / 16)
+    first = logged[0]
+    assert_close([first.gradients["head"]["kernel"].item(), first.updates["head"]["kernel"].item()], [1, -1 / 4])
+    assert not [path for path in first.intermediates if model.optimizer.name in path]
+
+
+def test_the_default_printer_pools_the_devices(capsys):
+    with jaxtap.watching():
+        jax.pmap(descend, devices=first_devices(2))(np.array([1.0, 7.0]))
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["y", "f32[]", "5", "10"]
 
 
 # The stand-in that `watch` gives.

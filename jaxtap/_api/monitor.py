@@ -19,12 +19,15 @@ from jaxtap._lowering.query import DEFAULT_MAX_BYTES, Query
 from jaxtap._lowering.stream.events import Event, Listener
 from jaxtap._lowering.stream.packed_trees import PackedTree, send_whole
 from jaxtap._lowering.values import Reduce
+from jaxtap._marking.labels import OptimizerName
+from jaxtap._sites.nodes import Node
 from jaxtap._sites.selection import Selection, Where
+from jaxtap._taps.pooling import pool
 from jaxtap._taps.taps import Taps
 
 OnTaps = Callable[[Taps, int], object]
 
-_ATTRIBUTES = ("intermediates", "weights", "adjoints", "weight_adjoints")
+_ATTRIBUTES = ("intermediates", "weights", "adjoints", "weight_adjoints", "gradients", "updates")
 _counting = threading.Lock()  # One for all runs, so that a run can be pickled.
 
 
@@ -44,8 +47,16 @@ class Runnable(Protocol):
     def run(self, args: Args, kwargs: Kwargs, *, is_due: bool) -> tuple[Any, Taps | None]: ...
 
 
+class ModelSites(Selection):
+    """Leaves out the scopes that a Keras optimizer opens, and all within them."""
+
+    def matching(self, sites: Sequence[Node]) -> list[Node]:
+        is_optimizers = lambda node: any(isinstance(each.call.name, OptimizerName) for each in node.lineage())
+        return [node for node in super().matching(sites) if not is_optimizers(node)]
+
+
 def print_taps(taps: Taps, step: int) -> None:
-    print(f"Step {step}: {taps}")
+    print(f"Step {step}: {pool(taps)}")
 
 
 def _readable_by_all(leaf: Any) -> Any:
@@ -68,8 +79,8 @@ def _query(where: Where, capture: str | Sequence[str] | None, reduce: Reduce, ma
     query = Query.checked(where, capture, reduce, max_steps, DEFAULT_MAX_BYTES)
     if capture is None:
         query = dataclasses.replace(query, attributes=_ATTRIBUTES)
-    if where is None and capture is None:
-        query = dataclasses.replace(query, selection=Selection(None, with_loops=False))
+    if where is None:
+        query = dataclasses.replace(query, selection=ModelSites(None, with_loops=capture is not None))
     return query
 
 

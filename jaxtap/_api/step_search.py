@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxtap._api import self_check
-from jaxtap._api.monitor import Monitor
+from jaxtap._api.monitor import ModelSites, Monitor
 from jaxtap._api.running import marked_program
 from jaxtap._api.steps import Args, Kwargs, Step, TracedStep
 from jaxtap._errors import NoMatchError, printable, warn_safely
@@ -25,7 +25,6 @@ from jaxtap._jax import compat
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr.constructs import equations_within
 from jaxtap._paths import listed
-from jaxtap._sites.selection import Selection
 from jaxtap._taps.taps import Taps
 
 logger = logging.getLogger("jaxtap")
@@ -184,7 +183,7 @@ class Search:
         try:
             sites, lack = self.monitor.query.selection.select(survey)[0], _NO_SITES
         except NoMatchError as error:
-            if Selection(None, with_loops=False).matching(survey.sites):  # It would have been the step.
+            if ModelSites(None, with_loops=False).matching(survey.sites):  # It would have been the step.
                 raise
             sites, lack = [], str(error)
         if not sites:

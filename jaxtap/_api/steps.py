@@ -17,7 +17,7 @@ from jaxtap._jax.jits import CompilerOptions
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.query import Query
-from jaxtap._taps.contents import ADJOINTS
+from jaxtap._taps.contents import ADJOINTS, FROM_OPTIMIZER
 from jaxtap._taps.taps import Taps
 
 Args = Sequence[Any]
@@ -60,7 +60,7 @@ class _StepCapture(Capture):
         """One step may both train and evaluate, so a call that takes no gradient just has no adjoints."""
         if marked.survey.differentiates:
             return super().lower(marked, options)
-        attributes = tuple(name for name in self.query.attributes if name not in ADJOINTS)
+        attributes = tuple(name for name in self.query.attributes if name not in (*ADJOINTS, *FROM_OPTIMIZER))
         return Capture(dataclasses.replace(self.query, attributes=attributes)).lower(marked, options)
 
 

@@ -39,13 +39,14 @@ def watch(
 
     Args:
         fn: The step, best jitted. Any JAX function, or an NNX or Equinox module, will do.
-        on_taps: Takes a `Taps` and the number of the step. By default they are printed. An exception in it costs one
-            warning, not the run.
+        on_taps: Takes a `Taps` and the number of the step. By default they are pooled and printed. An exception in it
+            costs one warning, not the run.
         every: Log the steps whose number is a multiple of this.
         start: The number of the first call.
-        where: As for `transform`. By default, every module, scope and tag.
-        capture: As for `transform`. By default, `intermediates` and `weights`, and their adjoints. A call that
-            takes no gradient is logged without adjoints, even if they are named here.
+        where: As for `transform`. By default, every module, scope and tag, but not the scopes of a Keras optimizer.
+        capture: As for `transform`. By default, `intermediates` and `weights`, their adjoints, and where there is an
+            optimizer, `gradients` and `updates`. A call that takes no gradient is logged without the last four, even if
+            they are named here.
         reduce: As for `transform`. `None` keeps whole arrays.
         max_steps: As for `transform`.
 
