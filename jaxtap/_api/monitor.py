@@ -22,7 +22,7 @@ from jaxtap._lowering.values import Reduce
 from jaxtap._marking.labels import OptimizerName
 from jaxtap._sites.nodes import Node
 from jaxtap._sites.selection import Selection, Where
-from jaxtap._taps.pooling import pool
+from jaxtap._taps.pooling import pooled_if_possible
 from jaxtap._taps.taps import Taps
 
 OnTaps = Callable[[Taps, int], object]
@@ -56,7 +56,7 @@ class ModelSites(Selection):
 
 
 def print_taps(taps: Taps, step: int) -> None:
-    print(f"Step {step}: {pool(taps)}")
+    print(f"Step {step}: {pooled_if_possible(taps)}")
 
 
 def _readable_by_all(leaf: Any) -> Any:
