@@ -32,7 +32,7 @@ def same(found, expected):
 def filled(shapes):
     """Random arrays, which takes no compilation."""
     rng = np.random.default_rng(0)
-    return jax.tree.map(lambda each: rng.normal(0, 0.5, each.shape).astype(each.dtype), shapes)
+    return jax.tree.map(lambda each: np.asarray(rng.normal(0, 0.5, each.shape), each.dtype), shapes)
 
 
 def weights_of(model, *args):
@@ -233,7 +233,7 @@ def test_unrolled_steps_each_have_an_entry():
 
 def test_a_target_network_has_no_update():
     def train(weights, target):
-        gradients, updates, new, _ = update(weights, jax.grad(lambda w: loss(w) * loss(target))(weights))
+        _, updates, new, _ = update(weights, jax.grad(lambda w: loss(w) * loss(target))(weights))
         return updates, jax.tree.map(lambda t, w: t + 0.1 * (w - t), target, new)
 
     with pytest.warns(jaxtap.JaxtapWarning, match="no optimizer"):
@@ -245,7 +245,8 @@ def test_a_target_network_has_no_update():
 def test_a_weight_behind_stop_gradient_has_a_zero_gradient_and_still_decays():
     frozen = lambda weights, x: loss(weights | jax.lax.stop_gradient({"a": weights["a"]}), x)
     taps = check(functools.partial(step, loss=frozen, optimizer=OPTIMIZERS["chain"]), W)
-    assert not taps.gradients["a"]["kernel"].any() and taps.updates["a"]["kernel"].all()
+    assert not taps.gradients["a"]["kernel"].any()
+    assert taps.updates["a"]["kernel"].all()
 
 
 def test_weights_that_the_optimizer_does_not_get_are_skipped():

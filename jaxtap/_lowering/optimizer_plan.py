@@ -9,6 +9,7 @@ from jaxtap._lowering.query import Query
 from jaxtap._lowering.values import LeafLayout
 from jaxtap._optimizer.entries import Entry, Leaf, entries, weight_names
 from jaxtap._optimizer.training import Training
+from jaxtap._optimizer.views import shape_after
 from jaxtap._paths import listed
 from jaxtap._sites.nodes import Node, RecordRef
 from jaxtap._sites.survey import Survey
@@ -70,8 +71,19 @@ def _layout(entry: Entry) -> OptimizerLayout:
     avals = dict(enumerate(record.mark.avals))
     avals |= {index: leaf.reading.source.value.atom.aval for index, leaf in entry.leaves.items()}
     mark = record.mark.replace(avals=tuple(avals.values()))
+    if any(_is_spread_otherwise(leaf, record, index) for index, leaf in entry.leaves.items()):
+        mark = mark.replace(present=())  # The mark's operands then say nothing about which devices hold the same.
     record = dataclasses.replace(record, mark=mark, eqn_context=eqn_context, loops=fullest.loops)
     return OptimizerLayout(record, (), by_leaf=entry.leaves)
+
+
+def _is_spread_otherwise(leaf: Leaf, record: RecordRef, index: int) -> bool:
+    """Whether the optimizer has only a shard of what the module has whole, as under ZeRO."""
+    reading = leaf.reading
+    meshes = [[axis for axis in axes if axis.mesh_axes] for axes in (leaf.axes, record.eqn_context.axes)]
+    shape = shape_after(reading.view, reading.shape[reading.lanes :]) or ()
+    own = tuple(size for axis, size in enumerate(shape) if axis not in leaf.batch_dims)
+    return meshes[0] != meshes[1] or own != record.mark.avals[index].shape
 
 
 def _reason(entry: Entry) -> str:

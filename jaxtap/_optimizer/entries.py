@@ -41,13 +41,10 @@ def entries(training: Training, sites: Sequence[Node], attributes: Sequence[str]
     matches = {node: _matches(training, node.values["weights"]) for node in sites}
     seen: set[Hashable] = set()
     # The calls that read the very weights that are updated come first.
-    for node in sorted(
-        sites, key=lambda node: not any(each.is_direct for leaf in matches[node].values() for each in leaf)
-    ):
-        names = _names(node)
-        keys = [
-            {(names[leaf], each.identity) for each in found} or {names[leaf]} for leaf, found in matches[node].items()
-        ]
+    direct = {node for node in sites for found in matches[node].values() if any(each.is_direct for each in found)}
+    for node in sorted(sites, key=lambda node: node not in direct):
+        named = [(name, matches[node][leaf]) for leaf, name in _names(node).items()]
+        keys = [{(name, each.identity) for each in found} or {name} for name, found in named]
         if all(not seen.isdisjoint(each) for each in keys):
             continue
         seen.update(*keys)

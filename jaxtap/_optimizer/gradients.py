@@ -29,6 +29,11 @@ def _statement(operation: Operation) -> Hashable:
     return operation.eqn_context.transposes or statement_of(operation.eqn)
 
 
+def _is_forward(value: Value) -> bool:
+    """Weights that a forward pass reads may come from an earlier gradient, as in SAM. That is not this one."""
+    return is_differentiated(value) and not (value.maker and value.maker.eqn_context.transposes)
+
+
 class Gradients:
     def __init__(
         self, operations: Sequence[Operation], updates: Sequence[Update], weights: Mapping[Value, Value]
@@ -44,7 +49,7 @@ class Gradients:
         """For the root of each weight, those of the values that come from its adjoints."""
         found: dict[Value, list[Value]] = collections.defaultdict(list)
         for value in values:
-            sources = upstream(value, lambda each: each.library)
+            sources = upstream(value, lambda each: each.library or _is_forward(each))
             for root in {self._weights[each] for each in sources if each in self._weights}:
                 found[root].append(value)
         return dict(found)
@@ -62,10 +67,9 @@ class Gradients:
     def of(self, update: Update) -> Value | None:
         root = origin_of(update.old).root
         candidates = [each for each in self._read.get(root, ()) if _fits(each, update)]
-        if len(candidates) != 1:
-            feeding = self._feeding(update)
+        if feeding := self._feeding(update):
             candidates = [each for each in candidates if each in feeding] if candidates else feeding
-        if not candidates:
+        elif not candidates:
             candidates = [each for each in self._unread.get(root, ()) if _fits(each, update)][-1:]
         return candidates[0] if len({each.unmarked() for each in candidates}) == 1 else None
 

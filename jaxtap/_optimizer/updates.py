@@ -82,12 +82,13 @@ def _keras_updates(operations: Sequence[Operation], weights: Collection[Value]) 
     for body in bodies:
         outside = [each for each in body.operations if each.library is None and not marks.is_mark(each.eqn)]
         read = [*body.results, *(operand for operation in outside for operand in operation.operands)]
-        for new in dict.fromkeys(value.unmarked() for value in read):
-            if new.maker is None or new.library is not Library.KERAS or _is_average(new):
-                continue
-            inputs = filter(_is_outside_optimizer, upstream(new, _is_outside_optimizer))
-            for old in inputs:
-                if old.body is body and old.shape == new.shape and origin_of(old).root in weights:
+        made = (value for value in map(Value.unmarked, read) if value.maker and value.library is Library.KERAS)
+        sources = {new: upstream(new, _is_outside_optimizer) for new in made if not _is_average(new)}
+        # The optimizer's state may come from the old weight too, but the new weight is then computed from that state.
+        state = {source for new in sources for source in sources[new] if source is not new}
+        for new in (each for each in sources if each not in state):
+            for old in filter(_is_outside_optimizer, sources[new]):
+                if new.maker and old.body is body and old.shape == new.shape and origin_of(old).root in weights:
                     yield Update(old, new, Difference(new, old), new.maker)
 
 
