@@ -42,7 +42,7 @@ def groups(values: np.ndarray, *, allows_chance: bool) -> Iterator[np.ndarray]:
     is_huge = (above >= _HUGE * np.maximum(below, 1)) & ((below > 0) | (2 * count_above < values.shape[-1]))
     if allows_chance:
         is_unlikely = above >= rms_below * _RARELY ** (1 / np.maximum(count_below, 1))
-        may_be_mask = (above >= _LEAST_MASK) & (values.real.max(-1, keepdims=True) < above)
+        may_be_mask = (above >= _LEAST_MASK) & (np.real(values).max(-1, keepdims=True) < above)
         is_gap &= is_unlikely | is_huge | may_be_mask
     while is_gap.any():
         taken = np.count_nonzero(~rest, -1, keepdims=True)

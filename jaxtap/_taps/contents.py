@@ -275,7 +275,7 @@ class Contents:
     ran: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     trip_counts: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     # How many elements a reducer saw in each row, where a mask decided that. See `Statistic.key`.
-    _seen: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _seen: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     _summary: Summary = dataclasses.field(default=Summary(), metadata={"static": True})
 
     def __post_init__(self) -> None:
