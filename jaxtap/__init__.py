@@ -1,5 +1,6 @@
 """See inside a JAX model without editing it."""
 
+from jaxtap._api.attaching import watching
 from jaxtap._api.capturing import sites, transform
 from jaxtap._api.gradients import grad_with_taps, value_and_grad_with_taps
 from jaxtap._api.patching import patch
@@ -19,6 +20,7 @@ from jaxtap._reducers import absmax, fits, histogram, rms, stats
 from jaxtap._reducers.rounding import rounding
 from jaxtap._taps.contents import PathMap
 from jaxtap._taps.files import load, save
+from jaxtap._taps.pooling import pool
 from jaxtap._taps.site import Site
 from jaxtap._taps.taps import Taps
 
@@ -44,6 +46,7 @@ __all__ = [
     "load",
     "patch",
     "plot",
+    "pool",
     "rms",
     "rounding",
     "save",
@@ -56,4 +59,5 @@ __all__ = [
     "transform",
     "value_and_grad_with_taps",
     "watch",
+    "watching",
 ]

@@ -28,11 +28,14 @@ LAYERS = [
     "_jaxpr",
     "_marking",
     "_sites",
+    "_optimizer",
     "_frontends",
     "_python_state",
     "_lowering",
     "_api",
     "_nan",
+    "_command",
+    "__main__",
 ]
 
 
@@ -97,7 +100,7 @@ def compares_the_name_of_a_primitive(tree):
 # All other files ask `construct_of` what an equation is.
 FILES_THAT_KNOW_A_PRIMITIVE = {
     # These name them for the rest.
-    *("_jax/compat.py", "_jax/patches.py", "_jaxpr/constructs.py", "_jaxpr/primitives.py"),
+    *("_jax/compat.py", "_jax/jits.py", "_jax/patches.py", "_jaxpr/constructs.py", "_jaxpr/primitives.py"),
     # `custom_jvp`, and the classic forms of hijax primitives.
     *("_jaxpr/derivative_rules.py", "_jaxpr/hijax.py"),
     # `shard_map`, which has no jaxpr yet when Python binds it.
@@ -106,6 +109,10 @@ FILES_THAT_KNOW_A_PRIMITIVE = {
     *("_marking/blockers.py", "_marking/marker.py"),
     # Those that only copy a value.
     *("_sites/flow.py", "_sites/forwarding.py", "_sites/weight_flow.py"),
+    # Those on the way from a weight to its module, and from its adjoint to its update.
+    *("_optimizer/graph.py", "_optimizer/updates.py", "_optimizer/views.py"),
+    # Those that give all devices the same.
+    "_lowering/capture/replicas.py",
     # How a NaN passes through each operation.
     *("_nan/descriptions.py", "_nan/flow.py", "_nan/search.py"),
 }

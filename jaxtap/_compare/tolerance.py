@@ -70,10 +70,11 @@ class Tolerance:
         with np.errstate(all="ignore"):
             error, size = np.where(same, 0, np.abs(a - b)), np.where(np.isfinite(b), np.abs(b), 0)
             passes, relative = np.ones(shape[:-1], bool), np.zeros(shape[:-1])
-            rounding = _rounding(size)
-            for group in groups(b):
+            rounding, of_zeros = _rounding(size), _norm_of_zeros(size) if unit is None else 0
+            for group in groups(b, allows_chance=self.relative is not None):
                 errors, sizes = np.where(group, error, 0), np.where(group, size, 0)
                 error_norm, norm = _norm(errors), _norm(sizes) if unit is None else unit
+                norm = np.where(norm > 0, norm, of_zeros)
                 ratio = np.where(error_norm == 0, 0, error_norm / norm)
                 rms = norm / np.sqrt(np.maximum((group & np.isfinite(b)).sum(-1), 1))
                 passes = passes & self._allows(errors, sizes, rms, ratio, rounding)
@@ -101,6 +102,11 @@ def _rounding(sizes: np.ndarray) -> np.ndarray:
         return np.zeros(())
     second_largest = np.partition(sizes, -2, axis=-1)[..., -2:-1]
     return np.minimum(_ROUNDING * second_largest, _MOST_ROUNDING)
+
+
+def _norm_of_zeros(sizes: np.ndarray) -> np.ndarray:
+    """Zeros have no size to judge an error by. They take that of the least other element, but at most 1."""
+    return np.where(sizes.any(-1), sizes.min(-1, where=sizes > 0, initial=1), 0)
 
 
 def _norm(sizes: np.ndarray) -> np.ndarray:

@@ -110,7 +110,7 @@ def _ratios(grid: np.ma.MaskedArray) -> np.ndarray:
 def _figure(parts: Sequence[_Part], steps: list[int], reduced: bool, note: str) -> Figure:
     grids = {kind: grid for part in parts for kind, grid in part.grids.items()}
     height = max(maps.height(max(len(part.lines) for part in parts)) + 1.8, 4)
-    size = (min(4 * len(grids), 10) + 1.5 * len(parts) + 1.5, height)
+    size = (min(4 * len(grids), max(10, 2.5 * len(grids))) + 1.5 * len(parts) + 1.5, height)
     figure, (row,) = pyplot.subplots(1, len(grids), figsize=size, squeeze=False, layout="constrained")
     ratios = {kind: _ratios(grid) for kind, grid in grids.items()}
     # At least tenfold, so that a healthy run stays pale, and at most a thousandfold, so that a fault shows early.

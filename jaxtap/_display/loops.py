@@ -11,8 +11,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from jaxtap._display.names import short
-from jaxtap._paths import unnumbered
-from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, VALUES, Contents, Loop
+from jaxtap._taps.contents import ADJOINT_OF, MEASURED, Contents, Loop
 from jaxtap._taps.order import is_timed
 from jaxtap._taps.rows import Leaf, leaves, sizes
 
@@ -20,7 +19,7 @@ Steps = tuple[int, ...]  # One for each of some nested loops, outermost first.
 
 
 class Role(enum.Enum):
-    """What a loop goes over. Nested loops share an axis only if they have one role."""
+    """What a loop goes over. Nested loops share an axis only if they have one role, and lie in one module."""
 
     STEPS = enum.auto()  # Time, as far as a capture can tell.
     LAYERS = enum.auto()  # Its weights differ from step to step.
@@ -32,15 +31,15 @@ class Loops:
     """The loops of one capture. Each goes by its `Loop.start` in the forward pass."""
 
     def __init__(self, taps: Contents) -> None:
-        found = [leaf for leaf in leaves(taps, (*VALUES, *ADJOINTS)) if leaf.loop_axes]
-        pairs = set(_forward_and_backward(found))
-        self._forward = {backward: forward for forward, backward in pairs}
+        found = [leaf for leaf in leaves(taps, MEASURED) if leaf.loop_axes]
+        self._forward = {backward: forward for forward, backward in _forward_and_backward(found)}
         self._roles = {
-            **dict.fromkeys(self._around_models(found, taps._summary.roots), Role.MODELS),
+            **dict.fromkeys(self._around_models(found), Role.MODELS),
             **dict(self._over_layers(found, taps._summary.reduced)),
-            **dict.fromkeys(self._around_backward_loops(found), Role.GRADIENTS),
-            **{forward: Role.GRADIENTS for forward, backward in pairs if forward == backward},
+            **{loop.start: Role.GRADIENTS for leaf in found for loop in _loops(leaf) if loop.around_gradient},
         }
+        # What an earlier release stored does not tell the two apart.
+        self._lanes = "devices or vmap lanes" if taps._summary.statistics is None else "vmap lanes"
         self._paths: dict[int, dict[str, None]] = collections.defaultdict(dict)
         for leaf in found:
             for loop in self.of(leaf).values():
@@ -72,13 +71,14 @@ class Loops:
         return f"the loop around {short(paths[0])} and {len(paths) - 1} more"
 
     def curve_axes(self, leaf: Leaf) -> list[int]:
-        """The innermost loop and those of its role around it. Failing that, the last axis from outside the wrapper."""
+        """The innermost loop and its like around it. Failing that, the last axis from outside the wrapper."""
         if not leaf.loop_axes:
             return [] if leaf.step_axis is None else [leaf.step_axis]
-        roles = {axis: self.role(loop) for axis, loop in self.of(leaf).items()}
+        loops = zip(self.of(leaf).items(), _loops(leaf), strict=True)
+        kinds = {axis: (self.role(start), loop.modules) for (axis, start), loop in loops}
         *outer, innermost = leaf.loop_axes
         axes = [innermost]
-        while outer and roles[outer[-1]] is roles[innermost]:
+        while outer and kinds[outer[-1]] == kinds[innermost] and _loops(leaf)[-1].modules is not None:
             axes.insert(0, outer.pop())
         return axes
 
@@ -90,22 +90,20 @@ class Loops:
 
     def merged_words(self, leaf: Leaf, kept: Sequence[int]) -> list[str]:
         """A phrase for each thing that is merged if only the `kept` axes are drawn."""
-        loops, outside = self.of(leaf), len(leaf.rows) - len(leaf.axes)
+        loops = self.of(leaf)
         merged = {axis: rows for axis, rows in enumerate(leaf.rows) if axis not in kept and rows > 1}
-        added = math.prod(rows for axis, rows in merged.items() if axis < outside)
-        lanes = math.prod(rows for axis, rows in merged.items() if axis >= outside and axis not in loops)
-        words = [f"{added} rows added outside the wrapper"] if added > 1 else []
-        words += [f"{lanes} devices or vmap lanes"] if lanes > 1 else []
+        words = []
+        for letter, name in {"o": "rows added outside the wrapper", "d": "devices", "b": self._lanes}.items():
+            count = math.prod(rows for axis, rows in merged.items() if leaf.meanings[axis] == letter)
+            words += [f"{count} {name}"] if count > 1 else []
         bound = "" if leaf.mask is None else "up to "
         return words + [f"{bound}{merged[axis]} steps of {self.name(loops[axis])}" for axis in loops if axis in merged]
 
-    def _around_models(self, found: Sequence[Leaf], roots: Sequence[str]) -> Iterator[int]:
-        for model in found:
-            scope, slash, name = model.path.rpartition("/")
-            if scope + slash + unnumbered(name).partition(".")[0] in roots:
-                parts = (leaf for leaf in found if leaf.path.startswith(f"{model.path}/"))
-                if any(len(part.loop_axes) > len(model.loop_axes) for part in parts):
-                    yield from self.of(model).values()
+    def _around_models(self, found: Sequence[Leaf]) -> Iterator[int]:
+        for leaf in found:
+            if _loops(leaf)[-1].modules:
+                starts = zip(self.of(leaf).values(), _loops(leaf), strict=True)
+                yield from (start for start, loop in starts if not loop.modules)
 
     def _over_layers(self, found: Sequence[Leaf], reduced: bool) -> Iterator[tuple[int, Role]]:
         """Also the loops around those, which run the whole stack again."""
@@ -116,12 +114,6 @@ class Loops:
                 for axis, loop in loops.items():
                     if varying and axis <= varying[-1]:
                         yield loop, Role.LAYERS if axis in varying else Role.MODELS
-
-    def _around_backward_loops(self, found: Sequence[Leaf]) -> Iterator[int]:
-        """With no value to tell by, a loop of an adjoint that runs forwards around one that runs backwards."""
-        for leaf in found:
-            if leaf.attribute in ADJOINTS and is_timed(leaf) and _loops(leaf)[-1].reverse:
-                yield from (loop.start for loop in _loops(leaf) if not (loop.reverse or loop.start in self._forward))
 
 
 def _loops(leaf: Leaf) -> Sequence[Loop]:

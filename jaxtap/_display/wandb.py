@@ -2,17 +2,17 @@
 
 A run has one open row, and a counter that only grows. A second value for a key replaces the first in the open row.
 Closing the row raises the counter, and the run then drops whatever the user logs with a lower `step`. The user's next
-`step` cannot be known, so taps join the open row and never close it. If it holds taps already, they wait.
+`step` cannot be known, so taps join the open row and never close it. If it holds taps already, they wait in a file.
 """
 
 from __future__ import annotations
 
 import atexit
-import collections
 import functools
 import importlib
 import inspect
 import math
+import pathlib
 import threading
 import time
 from collections.abc import Callable
@@ -21,21 +21,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxtap._display.backlog import Backlog
 from jaxtap._display.bins import filled_bins
 from jaxtap._errors import warn
+from jaxtap._taps.pooling import pooled_if_possible
 from jaxtap._taps.scalars import Number, named_numbers
 from jaxtap._taps.taps import Taps
 
 _STEP = "jaxtap/step"
+_BACKLOG = "jaxtap-waiting.jsonl"
 _MOST_BINS = 512  # What W&B takes.
-_PATIENCE = 600.0  # Seconds that a row may wait before the user is told.
+_PATIENCE = 600.0  # Seconds for which rows may be waiting before the user is told.
 
 
 def to_wandb(run: Any, *, commit: bool = False) -> Callable[[Taps, int], None]:
-    """Makes an `on_taps` for `watch` that logs `taps.scalars()`, but each result of `histogram` as one histogram.
+    """Makes an `on_taps` for `watch` that logs `pool(taps).scalars()`, with histograms as such.
 
     The charts have `jaxtap/step` as their axis. The run's own step is left to the caller: each logged step joins one
-    of the caller's rows, and those that find none are written when the run finishes or Python exits.
+    of the caller's rows, and those that find none are written when the run finishes or Python exits. Until then they
+    are in `jaxtap-waiting.jsonl` in `run.dir`, where a process that is killed leaves them.
 
     Args:
         run: What `wandb.init` returns. Finishing it is up to the caller.
@@ -62,30 +66,46 @@ class _History:
 
     def __init__(self, run: Any) -> None:
         self._run, self._lock = run, threading.Lock()
-        self._waiting: collections.deque[tuple[float, dict[str, Any]]] = collections.deque()
         self._taken: int | None = None  # The run's step when taps last joined its open row.
         self._defined: set[str] = set()
-        self._has_warned = False
+        self._behind_since, self._has_warned = time.monotonic(), False
         run.define_metric(_STEP)
         self._is_numbered = _counts_its_rows(run)
-        self._may_wait = self._is_numbered and _call_before_finish(run, self._finish)
-        if self._may_wait:
+        self._backlog: Backlog | None = None  # If rows may wait, which they may only if `_finish` is sure to run.
+        if self._is_numbered and _call_before_finish(run, self._finish):
+            self._backlog = Backlog(pathlib.Path(run.dir, _BACKLOG))
             atexit.register(self._finish)  # At exit, W&B runs no hooks.
 
     def add(self, taps: Taps, step: int, *, commit: bool) -> None:
-        row = {key: _loggable(number) for key, number in named_numbers(taps, joins_bins=True).items()}
+        numbers = named_numbers(pooled_if_possible(taps), joins_bins=True)
+        row = {key: _loggable(number) for key, number in numbers.items()}
         with self._lock:
             self._define(row)
-            self._waiting.append((time.monotonic(), {**row, _STEP: step}))
+            row[_STEP] = np.asarray(step).item()  # JSON takes no integer of NumPy's.
             if commit or not self._is_numbered:
-                self._commit_all()
-                return
-            if not self._may_wait:
+                self._commit_backlog()
+                self._commit(row)
+            elif self._backlog is None:
                 self._free_open_row()
-            if self._run.step != self._taken:
-                self._run.log(self._waiting.popleft()[1], commit=False)
-                self._taken = self._run.step
-            self._warn_of_delay()
+                self._join_open_row(row)
+            else:
+                self._queue(row, self._backlog)
+
+    def _queue(self, row: dict[str, Any], backlog: Backlog) -> None:
+        """Even a row that need not wait passes through the file, since W&B stores the open row only when it closes."""
+        is_free = self._run.step != self._taken
+        if not backlog:
+            self._behind_since = time.monotonic()
+        if is_free:
+            backlog.forget_taken()
+        backlog.add(row)
+        if is_free:
+            self._join_open_row(backlog.take())
+        self._warn_of_delay(backlog)
+
+    def _join_open_row(self, row: dict[str, Any]) -> None:
+        self._run.log(row, commit=False)
+        self._taken = self._run.step
 
     def _define(self, row: dict[str, Any]) -> None:
         """Key by key, since a pattern such as `weights/*` would also move the user's charts to this axis."""
@@ -99,16 +119,21 @@ class _History:
             self._run.log({}, commit=True)
         self._taken = None
 
-    def _commit_all(self) -> None:
-        while self._waiting:
-            self._free_open_row()
-            self._run.log(self._waiting.popleft()[1], commit=True)
+    def _commit(self, row: dict[str, Any]) -> None:
+        self._free_open_row()
+        self._run.log(row, commit=True)
 
-    def _warn_of_delay(self) -> None:
-        if self._waiting and not self._has_warned and time.monotonic() - self._waiting[0][0] > _PATIENCE:
+    def _commit_backlog(self) -> None:
+        while self._backlog:
+            self._commit(self._backlog.take())
+        if self._backlog is not None:
+            self._backlog.forget_taken()
+
+    def _warn_of_delay(self, backlog: Backlog) -> None:
+        if backlog and not self._has_warned and time.monotonic() - self._behind_since > _PATIENCE:
             self._has_warned = True
             warn(
-                f"{len(self._waiting)} logged step(s) wait for a row of the W&B run, which gets fewer rows from you "
+                f"{len(backlog)} logged step(s) wait for a row of the W&B run, which gets fewer rows from you "
                 "than from jaxtap. They will be written when it finishes. To see them at once, log as often as you "
                 "watch, or use jaxtap.to_wandb(run, commit=True) and pass no `step` to run.log."
             )
@@ -120,8 +145,8 @@ class _History:
             jax.effects_barrier()  # The taps of a traced wrapper may still be on their way.
         finally:
             with self._lock:
-                self._may_wait = False
-                self._commit_all()
+                self._commit_backlog()
+                self._backlog = None
 
 
 _histories: dict[int, _History] = {}
@@ -148,4 +173,4 @@ def _loggable(number: Number) -> Any:
     counts, edges = filled_bins(number.value, number.edges)
     starts = np.arange(0, len(counts), math.ceil(len(counts) / _MOST_BINS))
     joined = np.add.reduceat(counts, starts), np.append(edges[starts], edges[-1])
-    return importlib.import_module("wandb").Histogram(np_histogram=joined)
+    return importlib.import_module("wandb").Histogram(np_histogram=joined).to_json()

@@ -113,6 +113,8 @@ class Query:
 
     def wants(self, slot: str) -> bool:
         """Whether the value in a slot, its adjoint or its tangent is asked for."""
+        if slot == "weights" and any(name in self.attributes for name in FROM_OPTIMIZER):
+            return True  # Their marks lead to the optimizer's arrays.
         return slot in self.attributes or self.wants_adjoint(slot) or self.wants_tangent(slot)
 
 

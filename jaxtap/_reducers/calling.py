@@ -11,6 +11,7 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxtap._jax import compat
+from jaxtap._reducers.noting import note
 from jaxtap._reducers.operands import ARRAYS, Mask, checked_mask, settled
 
 _Reducer = Callable[..., Any]
@@ -21,7 +22,8 @@ def apply(name: str, reducer: _Reducer, x: Any, mask: Any, *options: Any) -> Any
     _check_array(name, x)
     if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
         return None
-    return _with_all_bits(reducer, as_array(x), _prepared(name, mask, x), options)
+    mask = _prepared(name, mask, x)
+    return note(name, _with_all_bits(reducer, as_array(x), mask, options), x, mask)
 
 
 def apply_with_adjoint(name: str, reducer: _Reducer, value: Any, adjoint: Any, mask: Any, *options: Any) -> Any:
@@ -32,7 +34,8 @@ def apply_with_adjoint(name: str, reducer: _Reducer, value: Any, adjoint: Any, m
         raise ValueError(
             f"jaxtap.{name} takes a value and an adjoint of one shape, not {np.shape(value)} and {np.shape(adjoint)}."
         )
-    return _with_all_bits(reducer, (as_array(value), as_array(adjoint)), _prepared(name, mask, value), options)
+    mask = _prepared(name, mask, value)
+    return note(name, _with_all_bits(reducer, (as_array(value), as_array(adjoint)), mask, options), value, mask)
 
 
 def _check_array(name: str, x: Any) -> None:

@@ -1,11 +1,17 @@
-"""What `compare` must know of a program: when it computes each captured value, and its outermost modules."""
+"""What a `Taps` must know of a program: when it computes each value, what its loops do, and its outermost modules."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from jaxtap._jaxpr.interpreter import Position, enclosing
+from jaxtap._jax import compat
+from jaxtap._jax.compat import Jaxpr
+from jaxtap._jaxpr.constructs import construct_of
+from jaxtap._jaxpr.interpreter import Position
 from jaxtap._lowering.plan import Item, Plan
+from jaxtap._marking.labels import Label
 from jaxtap._paths import unnumbered
 from jaxtap._taps.contents import Loop, Timing
 
@@ -15,22 +21,50 @@ class Clock:
 
     def __init__(self, plan: Plan, loops: Mapping[Position, bool], items: Sequence[Item]) -> None:
         """`loops` says where each loop is, and whether it runs in reverse."""
-        self.plan, self.loops = plan, loops
+        self.plan = plan
         positions = sorted({*loops, *(item.layouts[-1].record.position for item in items)})
         self.moments = {position: moment for moment, position in enumerate(positions)}
+        self._holds_backward_pass: dict[int, bool] = {}
+        self.loops = {position: self._loop(position, reverse) for position, reverse in loops.items()}
+
+    def _loop(self, position: Position, reverse: bool) -> Loop:
+        """A loop is around the gradient if it holds a backward pass, and nothing differentiates it."""
+        body, entries = self.plan.survey.jaxpr, {}
+        for index, body_index in zip(position[::2], (*position[1::2], 0), strict=True):
+            eqn = compat.opened(body).eqns[index]
+            body = construct_of(eqn).bodies[body_index]
+            # By identity, since the backward pass of `remat` repeats the stack that it was called under.
+            entries |= {id(entry): entry for entry in eqn.source_info.name_stack.stack}
+        is_differentiated = not _transforms(entries.values()).isdisjoint(("jvp", "transpose"))
+        calls = [entry.name.call for entry in entries.values() if isinstance(entry.name, Label)]
+        modules = sum(call is not None and call.kind == "module" for call in calls)
+        around_gradient = not is_differentiated and self._has_backward_pass(body)
+        return Loop(self.moments[position], reverse, None, around_gradient, modules)
+
+    def _has_backward_pass(self, body: Jaxpr) -> bool:
+        if id(body) not in self._holds_backward_pass:
+            self._holds_backward_pass[id(body)] = any(
+                "transpose" in _transforms(eqn.source_info.name_stack.stack)
+                or any(map(self._has_backward_pass, construct_of(eqn).bodies))
+                for eqn in compat.opened(body).eqns
+            )
+        return self._holds_backward_pass[id(body)]
 
     def timing(self, item: Item) -> Timing | None:
         """Without the `axes`. A sum is complete with its last part."""
         layout = item.layouts[-1]
         position = layout.record.position
-        around = [outer for outer in enclosing(position) if outer in self.loops]
-        if item.attribute == "trip_counts":  # It has no axis for its own loop.
-            around = around[:-1]
+        around = [loop.position for loop in layout.record.loops if loop.position in self.loops]
         if len(around) != len(layout.record.eqn_context.loops):
             return None
         chosen = [None if steps is None else tuple(steps) for steps in self.plan.chosen_steps(item)]
-        loops = [Loop(self.moments[at], self.loops[at], steps) for at, steps in zip(around, chosen, strict=True)]
+        loops = [dataclasses.replace(self.loops[at], steps=steps) for at, steps in zip(around, chosen, strict=True)]
         return Timing(None if layout.is_zero else self.moments[position], tuple(loops))
+
+
+def _transforms(entries: Iterable[Any]) -> set[str]:
+    """The names of the transformations in a name stack."""
+    return {entry.name for entry in entries if compat.is_transform(entry)}
 
 
 def roots(plan: Plan) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxtap._errors import printable
 from jaxtap._paths import listed
-from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, VALUES, Contents
+from jaxtap._taps.contents import MEASURED, VIEWS, Contents
 from jaxtap._taps.order import times
 from jaxtap._taps.printing import notebook
 from jaxtap._taps.printing.text import aligned
@@ -18,7 +18,6 @@ from jaxtap._taps.printing.tree import Cell, Line, visits, worth_showing
 from jaxtap._taps.rows import Leaf, along_steps, headline_leaves, is_complex, leaves, readable, sizes
 
 _LABELS = {"intermediates": (), "inputs": ("input",), "carries": ("carry",), "weights": ("weights",)}
-_VALUE_OF = {adjoint: value for value, adjoint in ADJOINT_OF.items()}
 _MOST_LINES, _MOST_LEAVES, _MOST_REASONS, _MOST_ARRAYS = 200, 8, 8, 64
 _MOST_NUMBERS = 8  # That a cell or a note lists one by one.
 _WIDTH = 100  # Of the notes below the table.
@@ -51,7 +50,7 @@ def markup(taps: Contents) -> str:
 
 
 def _arrays(taps: Contents) -> str:
-    found = [leaf for leaf in leaves(taps, (*VALUES, *ADJOINTS)) if leaf.numeric and not leaf.scalar]
+    found = [leaf for leaf in leaves(taps, MEASURED) if leaf.numeric and not leaf.scalar]
     found = [leaf for leaf in found if readable(leaf.array)]
     if not found:
         return ""
@@ -74,18 +73,17 @@ def _arrays(taps: Contents) -> str:
 def _tree(taps: Contents) -> tuple[str, Line, list[str]]:
     """The title, the root line, and the headings of the columns that hold something."""
     root, reduced = Line(), taps._summary.reduced
-    headings = {"value": "value", "adjoint": "adjoint"} if reduced else {"value": "value rms", "adjoint": "adjoint rms"}
-    paths = itertools.chain(taps._summary.paths, *(getattr(taps, name) for name in (*VALUES, *ADJOINTS)))
+    headings = {kind: kind if reduced else f"{kind} rms" for _, kind in VIEWS.values()}
+    paths = itertools.chain(taps._summary.paths, *(getattr(taps, name) for name in MEASURED))
     sites = {path: root.at(path) for path in paths}
     places = {path: place for place, path in enumerate(sites)}
     results: set[Line] = set()
     kept_steps: dict[str, tuple[int, ...]] = {}
     faults: list[tuple[list[int], Line]] = []  # Each with the time of its first row that is not finite.
-    for leaf in headline_leaves(taps, (*VALUES, *ADJOINTS)):
-        slot = _VALUE_OF.get(leaf.attribute, leaf.attribute)
+    for leaf in headline_leaves(taps, MEASURED):
+        slot, kind = VIEWS[leaf.attribute]
         keys = (*_LABELS.get(slot, (slot,)), *leaf.keys)
         line = sites[leaf.path].children.setdefault(keys, Line(f"[{'/'.join(keys) or 'output'}]"))
-        kind = "adjoint" if leaf.attribute in ADJOINTS else "value"
         if len(bad := _fill(line, kind, headings[kind], leaf, reduced)):
             faults.append((min(times(leaf, places[leaf.path], bad).tolist()), line))
         if slot in ("intermediates", "carries"):
