@@ -7,6 +7,7 @@ import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 import optax
 import pytest
@@ -463,3 +464,79 @@ def test_an_optimizer_within_the_loss_is_part_of_the_model():
     with pytest.warns(jaxtap.JaxtapWarning, match="computed from the stored"):
         (gradients, updates, *_), taps = captured(functools.partial(step, loss=adapted), W, where="a")
     same([dict(taps.gradients), dict(taps.updates)], [{"Net#0/a": gradients["a"]}, {"Net#0/a": updates["a"]}])
+
+
+def test_the_gradient_of_sam_is_its_second():
+    def sam(weights):
+        nearby = jax.tree.map(lambda w, g: w + 0.01 * g, weights, jax.grad(loss)(weights))
+        return update(weights, jax.grad(loss)(nearby))
+
+    check(sam, W, where="Net#0/*")
+
+
+def test_nnx_variables_that_are_refs():
+    @jax.jit
+    def train(model, optimizer):
+        graph, weights = nnx.split(nnx.with_vars(model, ref=False))
+        gradients = jax.grad(lambda weights: jnp.sum(nnx.merge(graph, weights)(X) ** 2))(weights)
+        optimizer.update(model, gradients)
+        return nnx.to_pure_dict(gradients)
+
+    with nnx.var_defaults(ref=True):
+        model = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param)
+    gradients, taps = jaxtap.transform(train, capture=BOTH)(model, optimizer)
+    same(taps.gradients["Linear"], gradients)
+    same(taps.updates["Linear"], jax.tree.map(lambda g: -0.5 * g, gradients))
+
+
+KERAS = {
+    "AdamW": lambda: keras.optimizers.AdamW(0.1, weight_decay=0.5, global_clipnorm=0.1),
+    "average": lambda: keras.optimizers.SGD(0.1, use_ema=True),
+    "Ftrl": lambda: keras.optimizers.Ftrl(0.1),
+    "loss scale": lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1), initial_scale=1.0),
+}
+
+
+@pytest.mark.parametrize("name", KERAS)
+def test_keras_fit(name):
+    head = keras.layers.Dense(3, name="head", kernel_initializer=keras.initializers.Constant(W["a"]["kernel"]))
+    model, logged = keras.Sequential([keras.Input((3,)), head]), []
+    model.compile(KERAS[name](), "mse")
+    with jaxtap.watching(lambda taps, _: logged.append(taps), reduce=None):
+        model.fit(X, X, shuffle=False, verbose=0)
+    error = 2 * (X @ W["a"]["kernel"] - X) / X.size
+    kernel, bias = head.get_weights()
+    same(logged[0].gradients["head"], {"kernel": X.T @ error, "bias": error.sum(0)})
+    same(logged[0].updates["head"], {"kernel": kernel - W["a"]["kernel"], "bias": bias})
+
+
+def watched(fn, *args):
+    logged = []
+    return jaxtap.watch(jax.jit(fn), lambda taps, _: logged.append(taps), where="a")(*args), logged[0]
+
+
+def test_watch_has_them_by_default_and_changes_no_bit():
+    train = functools.partial(step, optimizer=OPTIMIZERS["chain"])
+    found, taps = watched(train, W)
+    gradients, updates, *_ = expected = jax.jit(train)(W)
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+    same(taps.gradients["a"]["kernel"]["absmax"], np.abs(gradients["a"]["kernel"]).max())
+    same(taps.updates["a"]["bias"]["mean"], updates["a"]["bias"].mean())
+
+
+def test_watch_has_none_without_an_optimizer():
+    _, taps = watched(descend, W)
+    assert taps.weight_adjoints
+    assert (taps.gradients, taps.updates, taps.skipped) == ({}, {}, {})
+
+
+def test_pool_joins_optimizer_steps_and_keeps_layers():
+    train, weights = layered(1)
+
+    def twice(weights):
+        return jax.lax.scan(lambda w, x: ((result := train(w, x))[2], result[1]), weights, X.reshape(2, 2, 3))[1]
+
+    updates, taps = captured(twice, weights, reduce=jaxtap.rms)
+    expected = np.sqrt(np.mean(updates["layers"]["dense"]["kernel"] ** 2, (0, 1, 3)))
+    same(jaxtap.pool(taps).updates["dense"]["kernel"], expected)

@@ -33,7 +33,7 @@ COPYING = MOVING | PREPARING | {lax.all_gather_p, lax.copy_p, lax.device_put_p, 
 COPYING |= {lax.reduce_precision_p, lax.sharding_constraint_p, NAME, STOP_GRADIENT}
 # The copying ones that leave each element in its place, those that may only change the shape, and those that may cut.
 PRESERVING = COPYING - MOVING - {lax.broadcast_in_dim_p} | {compat.layout_constraint_p, compat.reduced_vary_cast_p}
-RESHAPING = frozenset({lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p})
+RESHAPING = frozenset({lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p, primitives.get_p})
 CUTTING = frozenset({lax.broadcast_in_dim_p, lax.dynamic_slice_p, lax.rev_p, lax.slice_p, lax.split_p, lax.unstack_p})
 # Every norm and every matrix product passes through one of these.
 MIXING = frozenset(
