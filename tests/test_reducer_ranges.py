@@ -11,10 +11,9 @@ import pytest
 from devices import make_mesh
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from test_reducers import KEEP, LARGEST, REDUCERS, X, assert_near, by_numpy, everything, with_neighbours
+from test_reducers import KEEP, LARGEST, REDUCERS, X, assert_near, by_numpy, everything
 
 import jaxtap
-from jaxtap._reducers import octaves
 
 POWERS = 2.0 ** np.arange(-126, 129)
 OCTAVES = np.concatenate([-POWERS[::-1], POWERS])
@@ -24,16 +23,6 @@ eagerly = everything.__wrapped__
 
 def in_octaves(x):
     return np.histogram(np.asarray(x).astype(np.float64), OCTAVES)[0]
-
-
-@pytest.mark.parametrize(
-    "count", [binned, jax.jit(lambda x, mask: octaves.by_comparing(x, mask))], ids=["cpu", "others"]
-)
-def test_without_edges_each_finite_float_is_counted_by_its_power_of_two(count):
-    x = with_neighbours([*OCTAVES, 0, -0.0, 1e-42, np.nan, -np.nan])
-    keep = np.arange(x.size) % 5 > 0
-    assert count(x, mask=None).sum() == np.isfinite(x).sum()
-    assert count(x, mask=keep).tolist() == in_octaves(x[keep]).tolist()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "int8", "bool"])

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from models import assert_close
 
 import jaxtap
-from jaxtap._reducers import one_pass
+from jaxtap._reducers import groups
 
 EDGES = [-2.0, -0.5, 0.0, 1.0, 3.0]
 X = np.random.default_rng(0).normal(0.5, 2, (8, 4, 12)).astype(np.float32)
@@ -185,7 +185,7 @@ MIDDLING = np.tile(X, (8, 4, 1)) * np.linspace(0.5, 2, 64, dtype=np.float32)[:, 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("mask", [None, np.tile(KEEP, (8, 4, 1))], ids=["whole", "masked"])
 def test_stats_in_one_pass_and_where_that_would_be_wrong(dtype, mask):
-    assert one_pass.group_axis(jnp.asarray(MIDDLING, dtype)) is not None
+    assert groups.group_axis(jnp.asarray(MIDDLING, dtype)) is not None
     sizes = 10.0 ** np.arange(-34, 37, 2) if dtype != "float16" else [1]
     spoiled = [np.where(MIDDLING.max() == MIDDLING, bad, MIDDLING) for bad in (np.nan, -np.inf)]
     for x in (*(size * MIDDLING for size in sizes), MIDDLING + 2, MIDDLING + 100, 0 * MIDDLING, *spoiled):
@@ -207,7 +207,7 @@ def test_stats_in_one_pass_under_vmap_and_grad():
 def test_stats_in_one_pass_gather_nothing(axis_type, spec):
     with jax.set_mesh(make_mesh((2, 2), ("a", "b"), axis_types=(axis_type,) * 2)):
         x, keep = jax.device_put((MIDDLING, MIDDLING > -1), spec)
-        assert one_pass.group_axis(x) is not None
+        assert groups.group_axis(x) is not None
         compiled = jax.jit(lambda x, keep: jaxtap.stats(x, mask=keep)).lower(x, keep).compile()
         assert_near(compiled(x, keep), by_numpy(MIDDLING, MIDDLING > -1)["stats"])
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
@@ -275,11 +275,6 @@ def test_vmap():
 def test_each_lane_of_a_vmap_has_its_own_range():
     x = X * np.array([1e-30, 1, 1e30, 0], np.float32)[:, None]
     assert_near(jax.vmap(jax.vmap(jaxtap.rms))(x), np.sqrt(np.mean(x.astype(np.float64) ** 2, -1)))
-
-
-def test_only_the_cpu_branches_on_the_data():
-    text = lambda platform: jax.export.export(jax.jit(jaxtap.rms), platforms=[platform])(X).mlir_module()
-    assert text("cuda").count("stablehlo.case") == text("cpu").count("stablehlo.case") - 1
 
 
 def test_strict_promotion():

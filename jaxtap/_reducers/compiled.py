@@ -12,59 +12,74 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxtap._reducers import counts, octaves, one_pass, sums
-from jaxtap._reducers.one_pass import Statistics
-from jaxtap._reducers.operands import Mask, aligned, is_wide_integer
+from jaxtap._reducers import counts, groups, octaves, one_pass, sums
+from jaxtap._reducers.operands import Mask, Statistics, aligned, is_wide_integer
 
 _Reducer = Callable[[jax.Array, Mask], Any]
 
 
 @jax.jit
 def rms(x: jax.Array, mask: Mask) -> jax.Array:
-    return _in_one_go(sums.root_mean_square, x, mask)
+    in_one_pass = _with_derivative_of(lambda x, mask: _three_passes(x, mask)["rms"], one_pass.root_mean_square)
+    return _by_platform(x, mask, cpu=sums.root_mean_square, default=in_one_pass)
 
 
 @jax.jit
 def absmax(x: jax.Array, mask: Mask) -> jax.Array:
-    return counts.largest(x, mask)
+    return _by_platform(x, mask, cpu=counts.largest, default=one_pass.largest)
 
 
 @jax.jit
 def stats(x: jax.Array, mask: Mask) -> Statistics:
-    return _in_one_go(_three_passes, x, mask, on_cpu=None if one_pass.group_axis(x) is None else _one_pass)
+    on_cpu = _three_passes if groups.group_axis(x) is None else _with_derivative_of(_three_passes, _in_groups)
+    return _by_platform(x, mask, cpu=on_cpu, default=_with_derivative_of(_three_passes, one_pass.statistics))
 
 
 @jax.jit(static_argnums=2)
 def histogram(x: jax.Array, mask: Mask, edges: tuple[float, ...]) -> jax.Array:
-    return _in_one_go(functools.partial(counts.bins, edges=edges), x, mask)
+    on_cpu = functools.partial(counts.bins, edges=edges, along_any_axis=True)
+    return _by_platform(x, mask, cpu=on_cpu, default=functools.partial(on_cpu, along_any_axis=False))
 
 
 @jax.jit
 def octave_histogram(x: jax.Array, mask: Mask) -> jax.Array:
-    return _in_one_go(octaves.by_comparing, x, mask, on_cpu=octaves.by_exponent)
+    return _by_platform(x, mask, default=octaves.by_scattering, tpu=octaves.by_matching)
 
 
 @jax.jit(static_argnums=2)
 def fits(x: jax.Array, mask: Mask, dtype: np.dtype) -> Statistics:
     info = jnp.finfo(dtype)
     # Half of the smallest number is a tie, which rounds to zero.
-    underflow, overflow = counts.outside(x, mask, float(info.smallest_subnormal) / 2, float(info.max))
+    limits = {"low": float(info.smallest_subnormal) / 2, "high": float(info.max)}
+    on_cpu, elsewhere = (functools.partial(outside, **limits) for outside in (counts.outside, one_pass.outside))
+    underflow, overflow = _by_platform(x, mask, cpu=on_cpu, default=elsewhere)
     return {"underflow": underflow, "overflow": overflow}
 
 
-def _in_one_go(reducer: _Reducer, x: jax.Array, mask: Mask, *, on_cpu: _Reducer | None = None) -> Any:
-    """Runs a reducer that reads `x` several times, or on the CPU perhaps another in its place.
+def _by_platform(x: jax.Array, mask: Mask, **reducers: _Reducer) -> Any:
+    """Runs the reducer that is named after the platform, or else `default`.
 
-    XLA's scheduler for the CPU interleaves the passes with the model, and so keeps the logits alive through the
+    XLA's scheduler for the CPU interleaves a reducer with the model, and so keeps the logits alive through the
     backward pass. It runs a call that is not inlined in one go.
     """
     if mask is not None:
         mask = aligned(mask, x)  # Inside the call, XLA would gather the mask first.
-    jitted = jax.jit(reducer)
-    for_cpu = jitted if on_cpu is None else jax.jit(on_cpu)
-    return lax.platform_dependent(
-        cpu=lambda: set_xla_metadata(for_cpu(x, mask), inlineable="false"), default=lambda: jitted(x, mask)
-    )
+    branches: dict[str, _Reducer] = {platform: jax.jit(reducer) for platform, reducer in reducers.items()}
+    on_cpu = branches.get("cpu", branches["default"])
+    branches["cpu"] = lambda x, mask: set_xla_metadata(on_cpu(x, mask), inlineable="false")
+    return lax.platform_dependent(x, mask, **branches)
+
+
+def _with_derivative_of(differentiable: _Reducer, reducer: _Reducer) -> _Reducer:
+    """`reducer`, whose derivative is taken from another that gives the same results."""
+
+    def jvp(primals: tuple[jax.Array, Mask], tangents: tuple[jax.Array, Mask]) -> Any:
+        _, tangent = jax.jvp(lambda x: differentiable(x, primals[1]), primals[:1], tangents[:1])
+        return wrapped(*primals), tangent
+
+    wrapped = jax.custom_jvp(reducer)
+    wrapped.defjvp(jvp)
+    return wrapped
 
 
 def _three_passes(x: jax.Array, mask: Mask) -> Statistics:
@@ -76,11 +91,5 @@ def _three_passes(x: jax.Array, mask: Mask) -> Statistics:
     return {"mean": mean, "std": std, "rms": root, "absmax": peak, "zeros": zeros, "nonfinite": nonfinite}
 
 
-@jax.custom_jvp
-def _one_pass(x: jax.Array, mask: Mask) -> Statistics:
-    return one_pass.statistics(x, mask, lambda: _three_passes(x, mask))
-
-
-@_one_pass.defjvp
-def _one_pass_jvp(primals: tuple[jax.Array, Mask], tangents: tuple[jax.Array, Mask]) -> Any:
-    return jax.jvp(lambda x: _three_passes(x, primals[1]), primals[:1], tangents[:1])
+def _in_groups(x: jax.Array, mask: Mask) -> Statistics:
+    return groups.statistics(x, mask, lambda: _three_passes(x, mask))

@@ -19,48 +19,58 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jaxtap._jax.layouts import lanes_outermost
 from jaxtap._reducers.operands import Mask, blank, divisor, is_wide_integer, parts, spread, widen
 
 _Operand = tuple[jax.Array, Callable[..., jax.Array]]
 
 _LONGEST_BLOCK = 2**32 - 1  # What a uint32 can count.
+_SHORT_BLOCK = 2**13
 _FEW_BLOCKS = 4096
-_EDGES_AT_ONCE = 6  # With fewer the array is read more often, and with more the CPU runs out of registers.
+# With fewer the array is read more often. With more the CPU runs out of registers, and a GPU's code compiles slowly.
+_EDGES_AT_ONCE = 6
 
 
 def largest(x: jax.Array, mask: Mask) -> jax.Array:
     """The largest magnitude."""
-    x = _real(widen(blank(x, mask)))
+    x = as_real(widen(blank(x, mask)))
     bits = _bits(blocks(x))
     # Read as signed, the largest bits are those of the most positive value; as unsigned, of the most negative one.
     high, low = reduce_blocks(x, (bits, lax.max), (_as_unsigned(bits), lax.max))
-    return _peak(x, lax.max(high, _without_sign(lax.bitcast_convert_type(low, bits.dtype))))
+    return peak(x, lax.max(high, _without_sign(lax.bitcast_convert_type(low, bits.dtype))))
 
 
 def extremes(x: jax.Array, mask: Mask) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The largest magnitude, and the fractions of elements that are zero and that are not finite."""
-    real = _real(widen(blank(x, mask)))
-    magnitudes, sizes = magnitude_bits(blocks(real)), _sizes(x, mask)
+    real = as_real(widen(blank(x, mask)))
+    magnitudes, sizes = magnitude_bits(blocks(real)), blocks(_sizes(x, mask))
     infinity = np.array(np.inf, real.dtype).view(sizes.dtype)
-    peak, zeros, nonfinite = reduce_blocks(x, (magnitudes, lax.max), count(sizes == 0), count(sizes >= infinity))
-    return _peak(real, peak), fraction(zeros, x, mask), fraction(nonfinite, x, mask)
+    bits, zeros, nonfinite = reduce_blocks(x, (magnitudes, lax.max), count(sizes == 0), count(sizes >= infinity))
+    return peak(real, bits), fraction(zeros, x, mask), fraction(nonfinite, x, mask)
 
 
 def outside(x: jax.Array, mask: Mask, low: float, high: float) -> tuple[jax.Array, jax.Array]:
     """The fractions of elements whose size is above zero but at most `low`, and above `high`."""
-    sizes, dtype = _sizes(x, mask), jnp.finfo(widen(x).dtype).dtype
-    low_bits, high_bits, infinity = _round_down(np.array([low, high, np.inf]), dtype).view(sizes.dtype)
-    under, over = (sizes > 0) & (sizes <= low_bits), (sizes > high_bits) & (sizes <= infinity)
-    under, over = reduce_blocks(x, count(under), count(over))
+    under, over = reduce_blocks(x, *[count(blocks(test)) for test in are_outside(x, mask, low, high)])
     return fraction(under, x, mask), fraction(over, x, mask)
 
 
-def bins(x: jax.Array, mask: Mask, edges: Sequence[float]) -> jax.Array:
-    """Counts the elements that reach each edge. A bin holds those that reach its left edge and not its right one."""
-    is_whole = all(cut == 1 for cut in cuts(x)) and not jax.typeof(x).sharding.mesh.explicit_axes
-    if x.ndim > 1 and is_whole:  # Short rows are slow, and no device would have to gather.
-        return bins(x.ravel(), None if mask is None else spread(mask, x).ravel(), edges)
-    comparisons = _comparisons(blocks(x), np.array(edges))
+def are_outside(x: jax.Array, mask: Mask, low: float, high: float) -> tuple[jax.Array, jax.Array]:
+    sizes, dtype = _sizes(x, mask), jnp.finfo(widen(x).dtype).dtype
+    low_bits, high_bits, infinity = _round_down(np.array([low, high, np.inf]), dtype).view(sizes.dtype)
+    return (sizes > 0) & (sizes <= low_bits), (sizes > high_bits) & (sizes <= infinity)
+
+
+def bins(x: jax.Array, mask: Mask, edges: Sequence[float], *, along_any_axis: bool) -> jax.Array:
+    """Counts the elements that reach each edge. A bin holds those that reach its left edge and not its right one.
+
+    The edges form a table, with a row for each operand of the reduction. Its columns are the second axis, so that one
+    short block meets them all while it is in the cache, and the array comes from memory once.
+    """
+    if x.ndim == 0 or (x.ndim > 1 and is_whole(x)):  # Short rows are slow, and no device would have to gather.
+        x, mask = x.ravel(), None if mask is None else spread(mask, x).ravel()
+    pieces = _shortened(cuts(x, along_any_axis=along_any_axis), x)
+    comparisons = _comparisons(blocks(lanes_outermost(x), pieces)[:, None], np.array(edges))
 
     def rows(thresholds: list[int], columns: int) -> int:
         return max(math.ceil(len(thresholds) / columns), 1)
@@ -68,16 +78,26 @@ def bins(x: jax.Array, mask: Mask, edges: Sequence[float]) -> jax.Array:
     columns = next(n for n in itertools.count(1) if sum(rows(each, n) for _, _, each in comparisons) <= _EDGES_AT_ONCE)
     tests, used = [], []
     for values, reaches, thresholds in comparisons:
-        # An operand compares with a row of the table. The table repeats edges to fill up, and those counts are dropped.
+        # The table repeats edges to fill up, and those counts are dropped.
         table = np.resize(np.array(thresholds, values.dtype), (rows(thresholds, columns), columns))
         used += range(len(tests) * columns, len(tests) * columns + len(thresholds))
-        tests += [reaches(values[None], row.reshape(-1, *[1] * values.ndim)) for row in table]
+        tests += [reaches(values, row.reshape(1, -1, *[1] * (values.ndim - 2))) for row in table]
     if mask is not None:
-        seen = blocks(spread(mask, x))[None]
+        seen = blocks(spread(mask, x), pieces)[:, None]
         tests = [test & seen for test in tests]
-    reached = jnp.concatenate(reduce_blocks(x, *map(count, tests)))[np.array(used, int)]
+    reached = jnp.concatenate(reduce_blocks(x, *map(count, tests)), axis=1)
+    reached = jnp.moveaxis(reached, 1, 0)[np.array(used, int)]
     reached = jnp.pad(reached, [(0, len(edges) - len(used))] + [(0, 0)] * x.ndim)
     return (reached[:-1] - reached[1:]).astype(count_dtype(x)).sum(range(1, reached.ndim))
+
+
+def _shortened(pieces: Sequence[int], x: jax.Array) -> list[int]:
+    """The same cuts, with the first axis halved for as long as that is possible and the blocks do not get too short."""
+    first, *others = pieces
+    if isinstance(x.size, int):
+        while x.shape[0] % (2 * first) == 0 and x.size >= 2 * first * math.prod(others) * _SHORT_BLOCK:
+            first *= 2
+    return [first, *others]
 
 
 def _comparisons(x: jax.Array, edges: np.ndarray) -> list[tuple[jax.Array, Callable[..., jax.Array], list[int]]]:
@@ -90,7 +110,7 @@ def _comparisons(x: jax.Array, edges: np.ndarray) -> list[tuple[jax.Array, Calla
         least = [*np.ceil(edges[:-1]).tolist(), math.floor(last) + 1 if math.isfinite(last) else last]
         reachable = [int(max(each, limits.min)) for each in least if each <= limits.max]
         return [(x, operator.ge, reachable[: len(edges) // 2]), (x, operator.ge, reachable[len(edges) // 2 :])]
-    x = _real(widen(x))
+    x = as_real(widen(x))
     signed = _bits(x)
     unsigned, sign = _as_unsigned(signed), 1 << (8 * x.dtype.itemsize - 1)
     # Rounding to the nearest would put float32(0.7), which is less than 0.7, into the bin that starts at 0.7.
@@ -119,7 +139,7 @@ def count_dtype(x: jax.Array) -> np.dtype:
     return integer if is_small or integer == np.int64 else np.dtype(np.float32)
 
 
-def _real(x: jax.Array) -> jax.Array:
+def as_real(x: jax.Array) -> jax.Array:
     return jnp.abs(x) if jnp.iscomplexobj(x) else x
 
 
@@ -140,22 +160,22 @@ def magnitude_bits(x: jax.Array) -> jax.Array:
 
 
 def _sizes(x: jax.Array, mask: Mask) -> jax.Array:
-    """In blocks, the bits of each magnitude, or of the larger part of a complex number. A hidden element has -1."""
-    sizes = functools.reduce(lax.max, [magnitude_bits(part) for part in parts(blocks(widen(x)))])
-    return sizes if mask is None else jnp.where(blocks(spread(mask, x)), sizes, -1)
+    """The bits of each magnitude, or of the larger part of a complex number. A hidden element has -1."""
+    sizes = functools.reduce(lax.max, [magnitude_bits(part) for part in parts(widen(x))])
+    return sizes if mask is None else jnp.where(spread(mask, x), sizes, -1)
 
 
 @jax.custom_jvp
-def _peak(x: jax.Array, bits: jax.Array) -> jax.Array:
-    """The largest magnitude in `x`, given the bits of the largest in each block."""
+def peak(x: jax.Array, bits: jax.Array) -> jax.Array:
+    """The largest magnitude in `x`, given bits of magnitudes among which it is."""
     return lax.bitcast_convert_type(bits.max(initial=0), x.dtype)
 
 
-@_peak.defjvp
+@peak.defjvp
 def _peak_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-    x, peak = primals[0], _peak(*primals)
-    ties = (jnp.abs(x) == peak).astype(x.dtype)
-    return peak, (tangents[0] * jnp.sign(x) * ties).sum() / jnp.maximum(ties.sum(), 1)
+    x, size = primals[0], peak(*primals)
+    ties = (jnp.abs(x) == size).astype(x.dtype)
+    return size, (tangents[0] * jnp.sign(x) * ties).sum() / jnp.maximum(ties.sum(), 1)
 
 
 def count(test: jax.Array) -> _Operand:
@@ -167,13 +187,13 @@ def fraction(counts: jax.Array, x: jax.Array, mask: Mask) -> jax.Array:
     return counts.astype(total.dtype).sum() / total
 
 
-def blocks(x: jax.Array) -> jax.Array:
+def blocks(x: jax.Array, pieces: Sequence[int] | None = None) -> jax.Array:
     """Splits each axis in two: which block, and where in it. A block lies on one device, and a uint32 can count it.
 
     A reduction with several operands cannot become an all-reduce, so XLA would gather its results if it crossed
-    devices. It runs within the blocks instead, and ordinary reductions combine those.
+    devices. It runs within the blocks instead, and ordinary reductions combine those. `pieces` stands in for `cuts(x)`.
     """
-    shape = [n for size, cut in zip(x.shape, cuts(x), strict=True) for n in (cut, size // cut)]
+    shape = [n for size, cut in zip(x.shape, pieces or cuts(x), strict=True) for n in (cut, size // cut)]
     sharding = jax.typeof(x).sharding
     if not sharding.mesh.explicit_axes:
         return x.reshape(shape)
@@ -181,8 +201,17 @@ def blocks(x: jax.Array) -> jax.Array:
     return lax.reshape(x, shape, out_sharding=sharding.update(spec=spec))
 
 
-def cuts(x: jax.Array) -> list[int]:
-    """Into how many blocks each axis is cut."""
+def is_whole(x: jax.Array) -> bool:
+    """Whether the array is one block, and so certain to be on one device."""
+    return all(cut == 1 for cut in cuts(x)) and not jax.typeof(x).sharding.mesh.explicit_axes
+
+
+def cuts(x: jax.Array, *, along_any_axis: bool = True) -> list[int]:
+    """Into how many blocks each axis is cut.
+
+    A GPU is fast only on blocks that are in one piece in its memory. Without `along_any_axis` they are, and if
+    automatic sharding splits another axis than the first, XLA gathers the blocks' results.
+    """
     sharding = jax.typeof(x).sharding
     mesh = sharding.mesh
     pieces, lengths = [], []
@@ -197,7 +226,7 @@ def cuts(x: jax.Array) -> list[int]:
     so_far = 1
     for axis, length in enumerate(lengths):
         cut = math.gcd(length, devices)
-        if axis == 0 or so_far * cut <= _FEW_BLOCKS:
+        if axis == 0 or (along_any_axis and so_far * cut <= _FEW_BLOCKS):
             so_far, pieces[axis], lengths[axis] = so_far * cut, pieces[axis] * cut, length // cut
 
     for axis, length in enumerate(lengths):

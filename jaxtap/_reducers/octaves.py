@@ -7,10 +7,13 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import PartitionSpec
 
 from jaxtap._reducers import counts
 from jaxtap._reducers.operands import Mask, is_wide_integer, spread, widen
+
+_MOST_COPIES, _ELEMENTS_PER_COPY = 256, 2**15
 
 
 @functools.cache
@@ -23,28 +26,50 @@ def edges(dtype: np.dtype) -> tuple[float, ...]:
     return (*(-edge for edge in reversed(positive)), *positive)
 
 
-def by_comparing(x: jax.Array, mask: Mask) -> jax.Array:
-    """Counts as for any other edges."""
-    return counts.bins(_magnitudes(x), mask, edges(x.dtype))
+def by_scattering(x: jax.Array, mask: Mask) -> jax.Array:
+    """Adds one to each element's bin.
 
-
-def by_exponent(x: jax.Array, mask: Mask) -> jax.Array:
-    """Reads each element's bin from its bits, which on the CPU takes a tenth of the time."""
-    dtype = counts.count_dtype(x)
-    # A wide integer could round into the next bin, and a float stops counting at 2**24.
-    if is_wide_integer(x) or dtype == np.float32:
-        return by_comparing(x, mask)
-    bins = len(edges(x.dtype)) - 1
-    values = widen(_magnitudes(x))
-    info, sizes = jnp.finfo(values.dtype), counts.magnitude_bits(values)
-    # A bin includes its left edge, so -2 is with -1.5, and 2 is not with 1.5.
-    offsets = jnp.where(jnp.signbit(values), -(jnp.maximum(sizes - 1, 0) >> info.nmant), sizes >> info.nmant)
-    is_counted = jnp.isfinite(values) if mask is None else jnp.isfinite(values) & spread(mask, x)
-    indices = jnp.where(is_counted, bins // 2 + offsets, bins).astype(np.int32)
+    A GPU's threads would queue for the few bins that most elements fall in, and a uint32 could overflow. So a large
+    array counts into several copies of the histogram, with neighbouring elements in different ones.
+    """
+    indices, bins = _indices(x, mask), len(edges(x.dtype)) - 1
+    copies = _MOST_COPIES
+    while copies > 1 and isinstance(x.size, int) and x.size < copies * _ELEMENTS_PER_COPY:
+        copies //= 2
     sharding = jax.typeof(x).sharding
-    whole = sharding.update(spec=PartitionSpec()) if sharding.mesh.explicit_axes else None
-    totals = jnp.zeros(bins, dtype, out_sharding=whole)
-    return totals.at[indices].add(1, mode="drop", wrap_negative_indices=False, out_sharding=whole)
+    own, whole = (sharding, sharding.update(spec=PartitionSpec())) if sharding.mesh.explicit_axes else (None, None)
+    position = jnp.zeros_like(indices)  # In the flattened array. It may wrap, since `copies` is a power of two.
+    for axis, size in enumerate(x.shape):
+        position = position * jnp.asarray(size).astype(np.int32)
+        position += lax.broadcasted_iota(np.int32, x.shape, axis, out_sharding=own)
+    slots = indices * copies + (position & (copies - 1))
+    totals = jnp.zeros(bins * copies, np.uint32, out_sharding=whole)
+    totals = totals.at[slots].add(1, mode="drop", wrap_negative_indices=False, out_sharding=whole)
+    return totals.reshape(bins, copies).astype(counts.count_dtype(x)).sum(1)
+
+
+def by_matching(x: jax.Array, mask: Mask) -> jax.Array:
+    """Counts the elements that have each index. A TPU would scatter them one at a time."""
+    indices, bins = counts.blocks(_indices(x, mask), counts.cuts(x, along_any_axis=False)), len(edges(x.dtype)) - 1
+    matches = indices[..., None] == np.arange(bins, dtype=np.int32).reshape(*[1] * indices.ndim, -1)
+    by_block = matches.sum(range(1, indices.ndim, 2), dtype=np.uint32)
+    return by_block.astype(counts.count_dtype(x)).sum(range(x.ndim))
+
+
+def _indices(x: jax.Array, mask: Mask) -> jax.Array:
+    """Each element's bin, which is read from its bits. One that is not counted gets the index after the last."""
+    bins = len(edges(x.dtype)) - 1
+    # A bin includes its left edge, so -2 is with -1.5, and 2 is not with 1.5.
+    if is_wide_integer(x):  # As a float, it could round into the next bin.
+        digits = 8 * x.dtype.itemsize - lax.clz(jnp.where(x < 0, ~x, x)).astype(np.int32)
+        octave = digits + np.finfo(np.float32).maxexp - 2
+        offsets = jnp.where(x < 0, -octave, jnp.where(x > 0, octave, 0))
+    else:
+        values = widen(_magnitudes(x))
+        info, sizes = jnp.finfo(values.dtype), counts.magnitude_bits(values)
+        offsets = jnp.where(jnp.signbit(values), -(jnp.maximum(sizes - 1, 0) >> info.nmant), sizes >> info.nmant)
+    is_counted = jnp.isfinite(x) if mask is None else jnp.isfinite(x) & spread(mask, x)
+    return jnp.where(is_counted, bins // 2 + offsets, bins).astype(np.int32)
 
 
 def _magnitudes(x: jax.Array) -> jax.Array:

@@ -13,6 +13,7 @@ from jax.core import Tracer
 from jax.sharding import PartitionSpec
 
 Mask = jax.Array | None
+Statistics = dict[str, jax.Array]
 
 ARRAYS = (jax.Array, np.ndarray, np.generic, int, float, complex)
 

@@ -1,4 +1,4 @@
-"""Means and mean squares over the whole range of a float.
+"""Means and mean squares over the whole range of a float, from plain sums, which are fast on the CPU.
 
 The square of 1e-30 is zero in float32, and the sum of four times 1e38 is infinite. So such sums are taken of the
 array times a power of two, which changes no digit.
@@ -16,9 +16,6 @@ from jax import lax
 from jaxtap._jax.batching import lane_max
 from jaxtap._reducers.operands import Mask, blank, divisor, parts, spread, widen
 
-# By the width of the float: the least mean square that has lost nothing, and the scales below it and after an overflow.
-_RESCALING = {32: (2.0**-100, 2.0**70, 2.0**-85), 64: (2.0**-900, 2.0**600, 2.0**-600)}
-
 
 def root_mean_square(x: jax.Array, mask: Mask) -> jax.Array:
     """Sums the squares as they are, and again with a scale if that went out of range."""
@@ -26,20 +23,27 @@ def root_mean_square(x: jax.Array, mask: Mask) -> jax.Array:
     total = _total([_square(widen(array)) for array in arrays])
     if not _has_wide_range(x):
         return _root(total / count)
-    least, up, down = (np.array(value, total.dtype) for value in _RESCALING[jnp.finfo(total.dtype).bits])
-    scale = jnp.where(total < least * count, up, jnp.where(total == np.inf, down, 1))
+    scale = scale_for(total, count)
 
     def again() -> jax.Array:
         # Without `abs`, XLA may turn `(zeros * 1e38) * scale` into `zeros * (1e38 * scale)`, which is NaN.
         return _total([_square(jnp.abs(_read(array, scale)) * scale) for array in arrays])
 
-    def again_if_needed() -> jax.Array:
-        # With an answer for each lane of a `vmap`, the `cond` would run both branches and copy the array.
-        return lax.cond(lane_max(scale != 1), again, lambda: total)
+    # With an answer for each lane of a `vmap`, the `cond` would run both branches and copy the array.
+    scaled = lax.cond(lane_max(scale != 1), again, lambda: total)
+    return unscale(_root(scaled / count), scale)
 
-    # A GPU would wait for the host to choose a branch, so there the second pass always runs.
-    scaled = lax.platform_dependent(cpu=again_if_needed, default=again)
-    return _unscale(_root(scaled / count), scale)
+
+def rescaling(dtype: np.dtype) -> np.ndarray:
+    """The least mean square that has lost nothing, the scale for one below it, and the scale after an overflow."""
+    is_double = jnp.finfo(dtype).bits == 64
+    return np.array([2.0**-900, 2.0**600, 2.0**-600] if is_double else [2.0**-100, 2.0**70, 2.0**-85], dtype)
+
+
+def scale_for(total: jax.Array, count: jax.Array) -> jax.Array:
+    """The scale that keeps a sum of `count` squares in range, given that sum without a scale."""
+    least, up, down = rescaling(total.dtype)
+    return jnp.where(total < least * count, up, jnp.where(total == np.inf, down, 1))
 
 
 def moments(x: jax.Array, mask: Mask, peak: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -57,22 +61,26 @@ def moments(x: jax.Array, mask: Mask, peak: jax.Array) -> tuple[jax.Array, jax.A
         squares.append(_square(deviation))
     variance = _total(squares) / count
     rms = _root(variance + _total([_square(mean) for mean in means]))
-    means = [_unscale(mean, scale) for mean in means]
+    means = [unscale(mean, scale) for mean in means]
     mean = lax.complex(*means) if jnp.iscomplexobj(x) else means[0]
-    return mean, _unscale(_root(variance), scale), _unscale(rms, scale)
+    return mean, unscale(_root(variance), scale), unscale(rms, scale)
 
 
 def integer_moments(x: jax.Array, mask: Mask) -> tuple[jax.Array, jax.Array]:
     """The mean and standard deviation of integers whose last digits a float would lose."""
-    count, seen = divisor(x, mask), blank(x, mask)
-    # Large values of both signs may cancel, and leave only those digits.
-    low = lax.rem(seen, lax.full_like(seen, 2 ** (4 * x.dtype.itemsize)))
-    mean = (widen(seen - low).sum() + widen(low).sum()) / count
+    count = divisor(x, mask)
+    mean = _total(digits(blank(x, mask))) / count
     # The distances from the least value are exact as unsigned integers, even if the subtraction wraps.
     top = np.array(np.iinfo(x.dtype).max, x.dtype)
     least = (x if mask is None else jnp.where(spread(mask, x), x, top)).min(initial=top)
     distances = lax.bitcast_convert_type(x - least, f"uint{8 * x.dtype.itemsize}")
     return mean, moments(distances, mask, jnp.ones_like(count))[1]
+
+
+def digits(x: jax.Array) -> list[jax.Array]:
+    """The high and the low half of integers, as exact floats. Large values of both signs may leave only the low."""
+    low = lax.rem(x, lax.full_like(x, 2 ** (4 * x.dtype.itemsize)))
+    return [widen(x - low), widen(low)]
 
 
 def _has_wide_range(x: jax.Array) -> bool:
@@ -94,7 +102,7 @@ def _scale(size: jax.Array) -> jax.Array:
     return lax.select(size == 0, lax.full_like(scale, 1), scale)
 
 
-def _unscale(value: jax.Array, scale: jax.Array) -> jax.Array:
+def unscale(value: jax.Array, scale: jax.Array) -> jax.Array:
     """Undoes the scale. The mean of many times the largest float may have been rounded up, and must stay finite."""
     largest = jnp.finfo(value.dtype).max
     return lax.select(lax.is_finite(value), lax.clamp(-largest, value / scale, largest), value)
