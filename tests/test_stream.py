@@ -1,6 +1,7 @@
 """`stream` against loops written out in Python and gradients taken by hand."""
 
 import functools
+import re
 
 import flax.linen as nn
 import jax
@@ -320,6 +321,27 @@ def test_two_vmaps_give_their_axes_outermost_first(log):
     [event] = log.of()
     assert_near(event.value, (xs + 1).sum(0).T)
     assert event.ran.shape == (4, 3)
+
+
+@pytest.mark.parametrize("in_loop", [False, True])
+def test_a_tpu_sends_one_operand_for_each_dtype_and_no_empty_one(log, in_loop):
+    def body(x, _):
+        tap({"halves": x.astype(jnp.bfloat16), "none": jnp.ones((0, 2), np.int8), "x": x, "twice": 2 * x}, "site")
+        return x + 1, None
+
+    def fn(x):
+        return (lax.scan(body, x, length=2) if in_loop else body(x, None))[0]
+
+    streamed = jax.jit(jaxtap.stream(fn, log, where="site"))
+    text = streamed.trace(V).lower(lowering_platforms=("tpu",)).as_text()
+    sent = re.findall(r"stablehlo\.send.*: \(tensor<(\d+)x(\w+)>", text)
+    assert len(sent) == text.count("stablehlo.send")
+    assert sorted(dtype for size, dtype in sent if size != "0") == ["bf16", "f32", "i1", "i32"]
+    assert len(sent) == 4
+    streamed(V)
+    last = log.of()[-1].value
+    assert_near([last["halves"].astype(np.float32), last["x"], last["twice"] / 2], [V + in_loop] * 3)
+    assert (last["none"].shape, last["none"].dtype, last["halves"].dtype) == ((0, 2), np.int8, jnp.bfloat16)
 
 
 def test_vmap_does_not_grow_the_program(log):

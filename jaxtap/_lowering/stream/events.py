@@ -23,6 +23,7 @@ from jaxtap._jax.batching import lane_max
 from jaxtap._jax.meshes import other_mesh, replicated
 from jaxtap._jaxpr.effect import tap_effect
 from jaxtap._jaxpr.effect_rules import keep_effects_for_good
+from jaxtap._lowering.stream.packing import PackedTree
 from jaxtap._lowering.stream.shards import Shards, in_each_shard
 from jaxtap._trees import Template
 
@@ -175,10 +176,17 @@ def is_send(eqn: JaxprEqn) -> bool:
 class _Receiver:
     channels: tuple[Channel, ...]
 
-    def __call__(self, is_sender: Any, *operands: Any) -> None:
+    def __call__(self, message: PackedTree | tuple[Any, ...]) -> None:
+        is_packed = isinstance(message, PackedTree)
+        is_sender, *operands = jax.tree.map(np.asarray, message).opened() if is_packed else message
         for channel, block in zip(self.channels, _by_channel(self.channels, operands), strict=True):
             if is_sender and block[0]:
                 channel.receive(*block)
+
+
+def _message(is_sender: Any, operands: Sequence[Any]) -> PackedTree | tuple[Any, ...]:
+    """What the host is called with. An eager call has no program to send from, and would only copy the arrays."""
+    return PackedTree.of((jnp.asarray(is_sender), *operands)) if compat.is_staging() else (is_sender, *operands)
 
 
 def _gathered(value: Any) -> Any:
@@ -188,13 +196,14 @@ def _gathered(value: Any) -> Any:
 
 def _callback(*operands: Any, channels: tuple[Channel, ...], in_order: bool) -> list[Any]:
     if in_order:
-        io_callback(_Receiver(channels), None, True, *operands, ordered=True)
+        io_callback(_Receiver(channels), None, _message(True, operands), ordered=True)
         return []
     mesh = jax.sharding.get_abstract_mesh()
     unmapped = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes) if mesh.manual_axes else ()
 
     def call_host(*operands: Any) -> None:
-        jax.debug.callback(_Receiver(channels), jax.lax.axis_index(unmapped) == 0 if unmapped else True, *operands)
+        is_sender = jax.lax.axis_index(unmapped) == 0 if unmapped else True
+        jax.debug.callback(_Receiver(channels), _message(is_sender, operands))
 
     if compat.is_staging() and not mesh.manual_axes:  # XLA would gather them too, but with a warning for each.
         operands = tuple(map(_gathered, operands))

@@ -2,55 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtap._jax.compat import TreeDef
-from jaxtap._jax.meshes import moved_here, replicated
 from jaxtap._lowering.stream.events import Block, Channel, Listener, send
+from jaxtap._lowering.stream.packing import PackedTree
 from jaxtap._marking.labels import hidden
-from jaxtap._trees import cut, is_array, is_key
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class PackedTree:
-    """A pytree as one vector for each dtype. Each array of a callback costs a transfer, and taps have hundreds."""
-
-    vectors: Mapping[str, Any]
-    structure: TreeDef = dataclasses.field(metadata={"static": True})
-    leaves: tuple[tuple[str, tuple[int, ...]], ...] = dataclasses.field(metadata={"static": True})  # Dtype and shape.
-
-    @classmethod
-    def of(cls, tree: Any) -> PackedTree:
-        arrays, structure = jax.tree.flatten(tree)
-        parts: dict[str, list[jax.Array]] = {}
-        arrays = list(map(_plain, arrays))
-        for array in arrays:
-            parts.setdefault(array.dtype.name, []).append(array.ravel())
-        vectors = {dtype: jnp.concatenate(each) for dtype, each in parts.items()}
-        return cls(vectors, structure, tuple((array.dtype.name, array.shape) for array in arrays))
-
-    def opened(self) -> Any:
-        """The pytree. An axis that the vectors have gained leads in each leaf."""
-        offsets, arrays = dict.fromkeys(self.vectors, 0), []
-        for dtype, shape in self.leaves:
-            start, offsets[dtype] = offsets[dtype], offsets[dtype] + math.prod(shape)
-            part = self.vectors[dtype][..., start : offsets[dtype]]
-            arrays.append(part.reshape((*part.shape[:-1], *shape)))
-        return self.structure.unflatten(arrays)
-
-
-def _plain(array: jax.Array) -> jax.Array:
-    """An array that can be joined with any other of its dtype."""
-    array = moved_here(array)
-    return replicated(jax.random.key_data(array) if is_key(jax.typeof(array)) else jax.lax.stop_gradient(array))
+from jaxtap._trees import cut, is_array
 
 
 def send_whole(listener: Listener, tree: Any) -> None:
