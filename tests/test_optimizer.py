@@ -366,6 +366,21 @@ def test_an_nnx_optimizer_with_scanned_layers():
     same(by_name(taps.updates), jax.tree.map(lambda g: -0.5 * g, gradients))
 
 
+class NnxState(nnx.Module):
+    def __init__(self):
+        self.model = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+        self.optimizer = nnx.Optimizer(self.model, optax.sgd(0.5), wrt=nnx.Param)
+
+    def apply_gradients(self, gradients):
+        self.optimizer.update(self.model, gradients)
+
+
+def test_a_method_that_only_runs_the_optimizer_has_no_entry():
+    train = nnx.jit(lambda state: state.apply_gradients(nnx.grad(lambda model: model(X).sum())(state.model)))
+    _, taps = jaxtap.transform(train, capture=BOTH)(NnxState())
+    same(list(taps.updates.values()), [{"kernel": -0.5 * X.T @ np.ones((4, 3)), "bias": np.full(3, -2.0)}])
+
+
 def test_equinox():
     model = filled(eqx.filter_eval_shape(eqx.nn.Linear, 3, 3, key=jax.random.key(0)))
     train = functools.partial(step, loss=lambda model, x: jnp.sum(jax.vmap(model)(x) ** 2), add=eqx.apply_updates)

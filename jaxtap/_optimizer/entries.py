@@ -39,17 +39,26 @@ class Entry:
 def entries(training: Training, sites: Sequence[Node], attributes: Sequence[str]) -> Iterator[Entry]:
     """Nothing comes for a call if another call of its module has an entry for the same weights."""
     matches = {node: _matches(training, node.values["weights"]) for node in sites}
-    seen: set[Hashable] = set()
-    # The calls that read the very weights that are updated come first.
     direct = {node for node in sites for found in matches[node].values() if any(each.is_direct for each in found)}
-    for node in sorted(sites, key=lambda node: node not in direct):
-        named = [(name, matches[node][leaf]) for leaf, name in _names(node).items()]
-        keys = [{(name, each.identity) for each in found} or {name} for name, found in named]
+    # A method such as a train state's `apply_gradients` reads all weights, but only to hand them to the optimizer.
+    updating = {node for node in sites for found in matches[node].values() if _is_updated_within(node, found)}
+    seen: set[Hashable] = set()
+    for node in sorted(sites, key=lambda node: (node in updating, node not in direct)):
+        names = _names(node)
+        keys = [_keys(None if node in updating else names[leaf], found) for leaf, found in matches[node].items()]
         if all(not seen.isdisjoint(each) for each in keys):
             continue
-        seen.update(*keys)
+        seen.update(*keys, *(_keys(None, found) for found in matches[node].values()))
         for attribute in attributes:
             yield _entry(training, node, attribute, matches[node])
+
+
+def _keys(name: Hashable, matches: Sequence[Match]) -> set[Hashable]:
+    return {(name, each.identity) for each in matches} or {name}
+
+
+def _is_updated_within(node: Node, matches: Sequence[Match]) -> bool:
+    return any(scope.call is node.call for each in matches for scope in each.update.operation.eqn_context.scopes)
 
 
 def _matches(training: Training, record: RecordRef) -> dict[int, list[Match]]:
