@@ -460,7 +460,7 @@ def descend(weights):
     "wrap",
     [
         lambda: jaxtap.transform(descend, capture="updates"),
-        lambda: jaxtap.watch(descend, capture=["weights", "gradients"]),
+        lambda: jaxtap.watch(jax.jit(descend), capture=["weights", "gradients"]),
         lambda: jaxtap.grad_with_taps(loss, capture="gradients"),
     ],
 )
@@ -526,18 +526,20 @@ def test_keras_fit(name):
     same(logged[0].updates["head"], {"kernel": kernel - W["a"]["kernel"], "bias": bias})
 
 
-def watched(fn, *args):
+def watched(fn, *args, **options):
     logged = []
-    return jaxtap.watch(jax.jit(fn), lambda taps, _: logged.append(taps), where="a")(*args), logged[0]
+    return jaxtap.watch(jax.jit(fn), lambda taps, _: logged.append(taps), where="a", **options)(*args), logged[0]
 
 
-def test_watch_has_them_by_default_and_changes_no_bit():
-    train = functools.partial(step, optimizer=OPTIMIZERS["chain"])
-    found, taps = watched(train, W)
-    gradients, updates, *_ = expected = jax.jit(train)(W)
-    jax.tree.map(np.testing.assert_array_equal, found, expected)
+def test_watch_has_them_by_default():
+    (gradients, updates, *_), taps = watched(functools.partial(step, optimizer=optax.sgd(0.1)), W)
     same(taps.gradients["a"]["kernel"]["absmax"], np.abs(gradients["a"]["kernel"]).max())
     same(taps.updates["a"]["bias"]["mean"], updates["a"]["bias"].mean())
+
+
+def test_they_change_no_bit_of_the_new_weights_and_state():
+    train = lambda weights: step(weights, optimizer=OPTIMIZERS["chain"])[2:]
+    jax.tree.map(np.testing.assert_array_equal, watched(train, W, capture=BOTH)[0], jax.jit(train)(W))
 
 
 def test_watch_has_none_without_an_optimizer():

@@ -18,7 +18,6 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxtap._optimizer.graph import Operation, Value, upstream
-from jaxtap._optimizer.libraries import statement_of
 from jaxtap._optimizer.updates import Update, is_differentiated
 from jaxtap._optimizer.views import Transposed, View, move_to, origin_of, simplified
 from jaxtap._trees import is_inexact
@@ -26,7 +25,7 @@ from jaxtap._trees import is_inexact
 
 def _statement(operation: Operation) -> Hashable:
     """A whole backward pass counts as one."""
-    return operation.eqn_context.transposes or statement_of(operation.eqn)
+    return operation.eqn_context.transposes or operation.statement
 
 
 def _is_forward(value: Value) -> bool:
@@ -58,9 +57,8 @@ class Gradients:
     def _unread(self) -> dict[Value, list[Value]]:
         makers = [value.maker for values in self._read.values() for value in values if value.maker]
         statements = set(map(_statement, makers))
-        operations = (
-            operation for body in dict.fromkeys(each.body for each in makers) for operation in body.operations
-        )
+        bodies = dict.fromkeys(maker.body for maker in makers)
+        operations = (operation for body in bodies for operation in body.operations)
         results = (result for each in operations if _statement(each) in statements for result in each.results)
         return self._by_weight(each for each in results if each.shape in self._shapes)
 

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from jax.extend.core import JaxprEqn
 
-from jaxtap._jax import compat
+from jaxtap._jax import compat, origins
 from jaxtap._jax.compat import Atom, Jaxpr
 from jaxtap._jaxpr.constructs import CALLS, Construct, Kind, construct_of
 from jaxtap._jaxpr.interpreter import Position
@@ -99,6 +99,12 @@ class Operation:
     def is_mixing(self) -> bool:
         """Whether it may be part of a norm or a matrix product. Optax writes a first moment as `g ** 1`."""
         return self.eqn.primitive in MIXING and self.eqn.params.get("y") != 1
+
+    @functools.cached_property
+    def statement(self) -> Hashable:
+        """The same for the operations that one `jax.tree.map` makes for the leaves of a tree."""
+        own = tuple((id(code), offset) for code, offset in origins.frames(self.eqn))
+        return own, self.body.caller and self.body.caller.statement
 
     @functools.cached_property
     def bodies(self) -> list[Body]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import itertools
 import os
-from collections.abc import Hashable
 from types import CodeType
 
 from jax.extend.core import JaxprEqn
@@ -57,15 +56,11 @@ class Optimizers:
         names = code.co_varnames[: code.co_argcount]
         if names[1:3] == ("state", "params") and (names[0] == "updates" or code.co_name == "update_fn"):
             return True
-        is_flax = caller is not None and caller.co_filename.startswith(self._flax)
-        return is_flax and caller.co_qualname in ("Optimizer.update", "TrainState.apply_gradients")
+        if caller is None or not caller.co_filename.startswith(self._flax):
+            return False
+        return caller.co_qualname in ("Optimizer.update", "TrainState.apply_gradients")
 
 
 def is_moving_average(eqn: JaxprEqn) -> bool:
     """Whether a Keras optimizer made an equation for the average that it keeps of each weight."""
     return any(code.co_name == "_update_model_variables_moving_average" for code in origins.callers(eqn))
-
-
-def statement_of(eqn: JaxprEqn) -> Hashable:
-    """The same for the equations that one `jax.tree.map` makes for the leaves of a tree."""
-    return tuple((id(code), offset) for code, offset in origins.frames(eqn))

@@ -74,9 +74,12 @@ class Training:
         return dict(zip(record.mark.present, operands, strict=False))
 
     @functools.cached_property
-    def _updates(self) -> list[Update]:
+    def _roots(self) -> set[Value]:
         weights = (weight for node in self._nodes for weight in self.leaves_of(node.values["weights"]).values())
-        self._roots = {origin_of(weight).root for weight in weights}
+        return {origin_of(weight).root for weight in weights}
+
+    @functools.cached_property
+    def _updates(self) -> list[Update]:
         return find_updates(self._operations, self._roots)
 
     @functools.cached_property
@@ -125,7 +128,7 @@ class Training:
         return root not in self._roots and (root, True) in self._by_root
 
     def reading(self, match: Match, attribute: str) -> Reading | str:
-        """Or the reason why there is none."""
+        """How to get a weight's entry under `attribute`, or the reason why it has none."""
         if self._is_followed(match.update):
             return reasons.SEVERAL_UPDATES
         reading = self._gradient(match) if attribute == "gradients" else self._update(match)

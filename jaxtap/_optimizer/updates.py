@@ -16,7 +16,7 @@ from typing import NamedTuple
 from jaxtap._jaxpr.primitives import ADD, COPYING, SUBTRACT
 from jaxtap._marking import marks
 from jaxtap._optimizer.graph import Operation, Value, upstream
-from jaxtap._optimizer.libraries import Library, is_moving_average, statement_of
+from jaxtap._optimizer.libraries import Library, is_moving_average
 from jaxtap._optimizer.views import alternatives_of, origin_of
 
 
@@ -69,8 +69,8 @@ def _added_updates(operations: Sequence[Operation], weights: Collection[Value]) 
         return any(each.library is Library.OPTAX for each in sources)
 
     # `optax.masked` hands some gradients back as they are. The statement that adds the other updates adds those too.
-    statements = {statement_of(each.operation.eqn) for each in sums.values() if is_from_optimizer(each.amount.value)}
-    return [each for each in sums.values() if statement_of(each.operation.eqn) in statements]
+    statements = {each.operation.statement for each in sums.values() if is_from_optimizer(each.amount.value)}
+    return [each for each in sums.values() if each.operation.statement in statements]
 
 
 def is_differentiated(value: Value) -> bool:

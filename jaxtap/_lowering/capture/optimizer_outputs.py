@@ -77,7 +77,7 @@ class OptimizerOutputs:
             indices = np.asarray(range(row.length) if kept is None else kept, np.int32)
             if kept is not None:
                 array = jnp.take(array, indices, axis)
-            steps.append(indices.reshape(-1, *[1] * (leading - axis - 1)))
+            steps.append(jnp.expand_dims(indices, tuple(range(1, leading - axis))))
 
         extras, by_row = self._extras(self._plan.query.asked, item.node, item.attribute, ambient), {}
         if "step" in extras:
