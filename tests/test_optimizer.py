@@ -20,7 +20,7 @@ import jaxtap
 
 BOTH = ["gradients", "updates"]
 X = np.linspace(-1, 2, 12, dtype=np.float32).reshape(4, 3)
-ADAM = optax.adam(0.1)
+ADAM, MOMENTUM = optax.adam(0.1), optax.sgd(0.1, momentum=0.9, nesterov=True)
 
 
 def same(found, expected):
@@ -84,7 +84,7 @@ def loss_of(model):
 loss = loss_of(Net())
 
 
-def update(weights, gradients, optimizer=ADAM, add=apply_updates):
+def update(weights, gradients, optimizer=MOMENTUM, add=apply_updates):
     updates, state = optimizer.update(gradients, optimizer.init(weights), weights)
     return gradients, updates, add(weights, updates), state
 
@@ -413,7 +413,7 @@ def test_an_optimizer_outside_a_shard_map_has_no_rows():
 @pytest.mark.parametrize("axis", [0, -1, None])
 def test_under_vmap_each_lane_has_a_row(axis):
     weights = W if axis is None else jax.tree.map(lambda w: np.stack([w, 2 * w, -w], axis), W)
-    check(jax.vmap(step, (axis, 0)), weights, np.stack([X, X + 1, -X]))
+    check(jax.vmap(functools.partial(step, optimizer=ADAM), (axis, 0)), weights, np.stack([X, X + 1, -X]))
 
 
 def test_a_vmap_over_learning_rates_shares_the_gradient():
@@ -507,9 +507,10 @@ def test_nnx_variables_that_are_refs():
 
 KERAS = {
     "AdamW": lambda: keras.optimizers.AdamW(0.1, weight_decay=0.5, global_clipnorm=0.1),
-    "average": lambda: keras.optimizers.SGD(0.1, use_ema=True),
     "Ftrl": lambda: keras.optimizers.Ftrl(0.1),
-    "loss scale": lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1), initial_scale=1.0),
+    "loss scale": lambda: keras.optimizers.LossScaleOptimizer(
+        keras.optimizers.SGD(0.1, use_ema=True), initial_scale=1.0
+    ),
 }
 
 
