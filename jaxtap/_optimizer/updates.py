@@ -101,7 +101,8 @@ def _is_average(value: Value) -> bool:
         maker = each.maker
         return maker is not None and not (maker.bodies or maker.is_identity or maker.eqn.primitive in COPYING)
 
-    return any(each.maker and is_moving_average(each.maker.eqn) for each in upstream(value, is_computed))
+    computed = filter(is_computed, upstream(value, is_computed))
+    return any(each.maker and is_moving_average(each.maker.eqn) for each in computed)
 
 
 def as_taken(updates: Sequence[Update], operations: Sequence[Operation]) -> dict[Update, Update]:
