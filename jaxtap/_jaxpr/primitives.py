@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import primitives
+from jax.extend.core import JaxprEqn, primitives
 from jax.nn import softmax
 
 from jaxtap._jax import compat, origins
@@ -47,3 +47,11 @@ def cast_weakly(value: Any, aval: Any) -> Any:
         return value
     params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
     return lax.convert_element_type_p.bind(value, **params)
+
+
+def only_pins_precision(eqn: JaxprEqn) -> bool:
+    """Whether an equation is the `reduce_precision` that `remat` puts on a saved array, which changes no value."""
+    if eqn.primitive is not lax.reduce_precision_p:
+        return False
+    limits = jax.numpy.finfo(eqn.invars[0].aval.dtype)  # pyright: ignore[reportAttributeAccessIssue]
+    return (eqn.params["exponent_bits"], eqn.params["mantissa_bits"]) == (limits.nexp, limits.nmant)
