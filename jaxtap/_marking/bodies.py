@@ -151,7 +151,9 @@ def mark_op(
     if call.kind == "op" and marker.task.needs.inputs:
         closed_over = construct.consts  # By a custom function. Those are no inputs.
         args = [*args[:closed_over], *marked("inputs", args[closed_over:])]
-    return marked("intermediates", evaluate(args))
+    with call.scope():  # By which `costs` knows the op's equations, and their derivatives.
+        results = evaluate(args)
+    return marked("intermediates", results)
 
 
 class _Bodies(Interpreter):
