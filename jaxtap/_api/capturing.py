@@ -19,9 +19,9 @@ from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import make_plan
 from jaxtap._lowering.query import DEFAULT_MAX_BYTES, Query
 from jaxtap._lowering.values import Reduce
+from jaxtap._sites.parents import find_parents
 from jaxtap._sites.selection import Selection, Where, describe
-from jaxtap._taps.printing.site_table import SiteList
-from jaxtap._taps.site import Site
+from jaxtap._taps.site_list import SiteList
 from jaxtap._taps.taps import Taps
 
 P = ParamSpec("P")
@@ -120,7 +120,7 @@ def _transform(fn: Callable[..., Any], query: Query) -> Callable[..., tuple[Any,
     return tapped
 
 
-def sites(fn: Callable[P, Any], *, where: Where = None) -> Callable[P, list[Site]]:
+def sites(fn: Callable[P, Any], *, where: Where = None) -> Callable[P, SiteList]:
     """Lists the sites of a function. It only traces, so arguments may be `jax.ShapeDtypeStruct`s.
 
     Args:
@@ -128,7 +128,8 @@ def sites(fn: Callable[P, Any], *, where: Where = None) -> Callable[P, list[Site
         where: Which sites, as for `transform`. Ops and calls are listed only if a pattern asks: `"@*"`, `"*()"`.
 
     Returns:
-        A function that takes what `fn` takes, and returns a list of `Site` that prints as a table.
+        A function that takes what `fn` takes, and returns a list of `Site` that prints as a table. The list also has
+        `parents`, which says which sites feed each, and `graph()`, which draws that.
 
     Raises:
         NoMatchError: At the call, if an entry of `where` matches no site.
@@ -142,8 +143,9 @@ def sites(fn: Callable[P, Any], *, where: Where = None) -> Callable[P, list[Site
     selection = Selection(where)
 
     @wraps(fn, "sites")
-    def list_sites(*args: Any, **kwargs: Any) -> list[Site]:
+    def list_sites(*args: Any, **kwargs: Any) -> SiteList:
         _, survey = survey_call(Invocation(fn, args, kwargs), selection.needs)
-        return SiteList(map(describe, selection.select(survey)[0]))
+        nodes = selection.select(survey)[0]
+        return SiteList(map(describe, nodes), functools.partial(find_parents, survey, nodes))
 
     return list_sites

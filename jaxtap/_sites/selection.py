@@ -23,9 +23,11 @@ Where = Entry | Iterable[Entry] | None
 
 def describe(node: Node) -> Site:
     record = node.values.get(node.call.main_slot)
-    shape = None if record is None or record.problem else _shape(record)
+    shape = dtype = None
+    if record is not None and not record.problem:
+        shape, dtype = _shape(record), record.mark.template.present([aval.dtype for aval in record.mark.avals])
     source = (node.eqn and user_line(node.eqn, with_column=True)) or definition(node.call.module_type)
-    return Site(node.path, node.call.kind, node.call.module_type, shape, source)
+    return Site(node.path, node.call.kind, node.call.module_type, shape, source, dtype)
 
 
 def _shape(record: RecordRef) -> Any:

@@ -15,6 +15,7 @@ class Site:
         shape: The value with a shape in place of each array, as `Taps` would hold it. The axis of a `while` loop
             has the size `None`. It is `None` as a whole if the site cannot be captured.
         source: The user's file, line and function.
+        dtype: As `shape`, with a dtype in place of each array.
     """
 
     path: str
@@ -22,3 +23,4 @@ class Site:
     module_type: type | None
     shape: Any = dataclasses.field(hash=False)
     source: str
+    dtype: Any = dataclasses.field(default=None, hash=False)

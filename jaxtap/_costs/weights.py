@@ -1,0 +1,94 @@
+"""Adds up the weights of modules so that each stored array counts once.
+
+What a module gets may be a copy or a part of what the function was given: cast, gathered from its shards, a row of a
+scanned stack, or `stack[i]`. So each weight is followed back to the stored array, and counts as a *share* of that.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Hashable, Iterable
+from fractions import Fraction
+from typing import NamedTuple
+
+import jax
+from jax.core import AbstractValue, ShapedArray
+from jax.extend.core import Literal
+
+from jaxtap._jaxpr.constructs import Kind
+from jaxtap._jaxpr.primitives import COPYING
+from jaxtap._sites.dataflow import Array, Operation, Role
+
+
+class Weight(NamedTuple):
+    stored: Array
+    part: tuple[Hashable, ...]  # Equal for the same part of the stored array, and empty for all of it.
+    share: Fraction
+
+
+def bytes_of(aval: AbstractValue) -> int:
+    return aval.size * aval.dtype.itemsize if isinstance(aval, ShapedArray) else 0
+
+
+def traced_back(array: Array) -> Weight:
+    part, share = (), Fraction(1)
+    while (source := _copied_from(array)) is not None:
+        if array.role is Role.RESULT and array.operation is not None:
+            eqn = array.operation.eqn
+            taken, whole = _size(array.aval), _size(eqn.invars[0].aval)
+            if taken < whole and len(eqn.outvars) == 1 and all(isinstance(atom, Literal) for atom in eqn.invars[1:]):
+                part += (str(eqn.params), str(eqn.invars[1:]))
+            elif taken < whole:  # An index that a loop computes takes another part at each step.
+                part += (array,)
+                share *= _steps_around(array.operation) if eqn.invars[1:] else 1
+            share *= Fraction(taken, whole) if taken < whole else 1
+        array = source
+    return Weight(array, part, share)
+
+
+def total_bytes(weights: Iterable[Weight]) -> int:
+    shares: dict[Array, Fraction] = collections.defaultdict(Fraction)
+    for weight in set(weights):
+        shares[weight.stored] += weight.share
+    return sum(int(min(share, 1) * bytes_of(stored.aval) * _rows(stored)) for stored, share in shares.items())
+
+
+def _size(aval: AbstractValue) -> int:
+    return math.prod(getattr(aval, "shape", ()))
+
+
+def _copied_from(array: Array) -> Array | None:
+    """A weight that a training loop carries is the one that the loop began with."""
+    if array.role in (Role.RECORDED, Role.ROW, Role.CARRY, Role.LAST_CARRY):
+        return array.sources[0]
+    if array.role is not Role.RESULT or array.operation is None or array.operation.eqn.primitive not in COPYING:
+        return None
+    floats = [each for each in array.sources if _is_float(each.aval)]
+    return floats[0] if floats and floats == array.sources[:1] else None
+
+
+def _is_float(aval: AbstractValue) -> bool:
+    return isinstance(aval, ShapedArray) and jax.dtypes.issubdtype(aval.dtype, jax.numpy.inexact)
+
+
+def _steps_around(operation: Operation) -> int:
+    axes = operation.eqn_context.axes
+    return math.prod(axis.size or 0 for axis in axes if axis.kind is Kind.SCAN)
+
+
+def _rows(stored: Array) -> int:
+    """How many different arrays a weight is that the body of a scan computes from its rows."""
+    if stored.operation is None or not stored.operation.eqn_context.loops:
+        return 1
+    scans: set[Operation] = set()
+    seen, waiting = {stored}, [stored]
+    while waiting:
+        array = waiting.pop()
+        if array.role is Role.ROW and array.operation is not None:
+            scans.add(array.operation)
+        if array.role is not Role.CARRY and array.operation is not None and array.operation.eqn_context.loops:
+            waiting += set(array.sources) - seen
+            seen.update(array.sources)
+    around = {body.operation for body in stored.operation.bodies_around()}
+    return math.prod(scan.construct.axis.size or 0 for scan in scans & around if scan.construct.axis)

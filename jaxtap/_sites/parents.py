@@ -1,0 +1,47 @@
+"""Finds which sites feed which, in one pass over a program's arrays."""
+
+from collections.abc import Sequence
+
+from jaxtap._sites.dataflow import Array, Dataflow, Role
+from jaxtap._sites.nodes import Node
+from jaxtap._sites.survey import Survey
+from jaxtap._taps.parents import Parents
+
+_MOST_COPIED = 8  # A larger set is referred to, or each array of a residual stream would list all earlier layers.
+
+
+def find_parents(survey: Survey, nodes: Sequence[Node]) -> Parents:
+    flow = Dataflow(survey.jaxpr)
+    site_at: dict[Array, int] = {}
+    for index, node in enumerate(nodes):
+        if record := node.values.get(node.call.main_slot):
+            site_at.update(dict.fromkeys(flow.recorded.get(record.position, ()), index))
+
+    feeds: list[set[int]] = [set() for _ in nodes]  # As `Parents` takes them: the sites, and then the junctions.
+    reaching: dict[Array, frozenset[int]] = {}
+    carries: dict[Array, int] = {}
+    for array in flow.arrays:
+        if array.role is Role.CARRY:  # What a step ends with is not known yet.
+            carries[array] = len(feeds)
+            feeds.append(set())
+            reaching[array] = frozenset({carries[array]})
+            continue
+        found = frozenset().union(*(reaching[source] for source in _inputs(array)))
+        if array in site_at:
+            feeds[site_at[array]] |= found
+            found = frozenset({site_at[array]})
+        elif len(found) > _MOST_COPIED:
+            feeds.append(set(found))
+            found = frozenset({len(feeds) - 1})
+        reaching[array] = found
+    for carry, junction in carries.items():
+        feeds[junction].update(*(reaching[source] for source in carry.sources))
+    aliases = {node.path: alias for node in nodes if (alias := node.alias)}
+    return Parents([node.path for node in nodes], feeds, aliases)
+
+
+def _inputs(array: Array) -> list[Array]:
+    """A result of a `cond` or a `while` also depends on the predicate."""
+    if array.role in (Role.CHOICE, Role.LAST_CARRY) and array.operation is not None:
+        return [*array.sources, *array.operation.operands]
+    return array.sources
