@@ -1,6 +1,7 @@
 """See inside a JAX model without editing it."""
 
 from jaxtap._api.capturing import sites, transform
+from jaxtap._api.costing import costs
 from jaxtap._api.gradients import grad_with_taps, value_and_grad_with_taps
 from jaxtap._api.patching import patch
 from jaxtap._api.streaming import stream
@@ -17,6 +18,7 @@ from jaxtap._lowering.stream.events import Event
 from jaxtap._nan.report import NanReport, find_nan
 from jaxtap._reducers import absmax, fits, histogram, rms, stats
 from jaxtap._taps.contents import PathMap
+from jaxtap._taps.cost import Cost
 from jaxtap._taps.files import load, save
 from jaxtap._taps.site import Site
 from jaxtap._taps.taps import Taps
@@ -26,6 +28,7 @@ __version__ = "0.2.0"
 __all__ = [
     "BackwardCall",
     "Comparison",
+    "Cost",
     "Difference",
     "Event",
     "JaxtapWarning",
@@ -36,6 +39,7 @@ __all__ = [
     "Taps",
     "absmax",
     "compare",
+    "costs",
     "find_nan",
     "fits",
     "grad_with_taps",
