@@ -6,13 +6,14 @@ import importlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from jaxtap._taps.costs import Costs
 from jaxtap._taps.taps import Taps
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def plot(taps: Taps | Mapping[int, Taps], *, labels: Iterable[object] | None = None) -> Figure:
+def plot(taps: Taps | Mapping[int, Taps] | Costs, *, labels: Iterable[object] | None = None) -> Figure:
     """Draws the size of values and adjoints: the RMS, or the magnitude of the reducer's result.
 
     One capture gives a curve for each role, such as `h/*/attn`, against the layer, on a log scale. Each loop has a
@@ -25,6 +26,8 @@ def plot(taps: Taps | Mapping[int, Taps], *, labels: Iterable[object] | None = N
     marks zero, and black a non-finite size.
 
     Weights and their adjoints have panels of their own. Rows that no axis shows are merged by RMS, as the figure says.
+
+    The result of `costs` gives bars of FLOPs and of bytes for each site.
 
     Args:
         taps: A capture, either whole or reduced to scalars or vectors, or a mapping from training step to captures.
@@ -47,8 +50,10 @@ def plot(taps: Taps | Mapping[int, Taps], *, labels: Iterable[object] | None = N
         importlib.import_module("matplotlib")
     except ImportError as error:
         raise ImportError("jaxtap.plot needs matplotlib. Install it, or install jaxtap's `plot` extra.") from error
-    from jaxtap._display import curves, heat_map, vectors  # They import matplotlib.
+    from jaxtap._display import cost_bars, curves, heat_map, vectors  # They import matplotlib.
 
+    if isinstance(taps, Costs):
+        return cost_bars.draw(taps, labels)
     if isinstance(taps, Taps):
         if labels is not None or vectors.is_all_there_is(taps):
             return vectors.draw(taps, labels)
