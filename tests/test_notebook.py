@@ -90,7 +90,7 @@ def test_a_vector_statistic_shows_through_treescope(dtype):
 
 def test_sites_and_comparisons_have_the_same_view():
     lines = visible(tree(jaxtap.sites(lambda x: jaxtap.tap(x, "x"))(jnp.ones(2))))
-    assert cells(lines["x"])[:3] == ["tag", "", "(2,)"]
+    assert cells(lines["x"])[:3] == ["tag", "", "f32[2]"]
     lines = visible(tree(jaxtap.compare({"M/a": 1.0, "M/b": 3.0}, {"a": 1.0, "b": 2.0, "c": 1.0})))
     assert {name: cells(line) for name, line in lines.items()} == {
         "M": ["", ""],

@@ -30,6 +30,7 @@ LAYERS = [
     "_frontends",
     "_python_state",
     "_lowering",
+    "_costs",
     "_api",
     "_nan",
 ]
@@ -105,6 +106,8 @@ FILES_THAT_KNOW_A_PRIMITIVE = {
     *("_marking/blockers.py", "_marking/marker.py"),
     # Those that only copy a weight.
     "_sites/weight_flow.py",
+    # Products, and those that only copy an array.
+    *("_costs/flops.py", "_costs/saved.py", "_costs/weights.py", "_jax/kernels.py", "_sites/dataflow.py"),
     # How a NaN passes through each operation.
     *("_nan/descriptions.py", "_nan/flow.py", "_nan/search.py"),
 }

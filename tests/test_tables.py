@@ -162,7 +162,7 @@ def test_a_site_with_a_large_state_and_a_long_path_takes_one_line():
     assert max(len(header), len(line)) <= 120
     path, kind, shape, source = re.split(r"  +", line)
     assert re.fullmatch(r"…(/adaptive_step_controller)+/state\\n", path)
-    assert (kind, shape) == ("tag", "200 arrays: (2,), (2,), (2,) …")
+    assert (kind, shape) == ("tag", "200 arrays: f32[2], f32[2] …")
     assert re.fullmatch(r"test_tables\.py:\d+", source)
 
 
