@@ -34,6 +34,7 @@ def test_the_printed_report_names_the_shard():
     assert report in {report}
     unnamed = find_nan(jax.pmap(log, devices=first_devices(4)))(negative_at(5).reshape(4, 2))
     assert "in 'log', on shard 2, at index [1]." in str(unnamed)
+    assert unnamed.shard == {"pmap": 2}
 
 
 def test_a_nan_from_outside_has_no_shard():

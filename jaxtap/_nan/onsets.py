@@ -16,6 +16,9 @@ from jaxtap._jaxpr.interpreter import Position
 
 _PARTS = 8  # Into how many groups one is cut.
 
+# The axis of a `pmap` that was given no `axis_name`: in a report, and within JAX.
+UNNAMED_PMAP, _JAXS_PMAP_AXIS = "pmap", "_internal_pmap_axis_name"
+
 
 @dataclasses.dataclass(frozen=True)
 class Onset:
@@ -38,7 +41,8 @@ class Onset:
 
     @property
     def shard(self) -> dict[str, int]:
-        return dict(zip(self.mesh_axes, self._first, strict=False))
+        names = [UNNAMED_PMAP if axis == _JAXS_PMAP_AXIS else axis for axis in self.mesh_axes]
+        return dict(zip(names, self._first, strict=False))
 
     @property
     def index(self) -> tuple[int, ...]:

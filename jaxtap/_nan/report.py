@@ -27,7 +27,7 @@ from jaxtap._nan.descriptions import Descriptions
 from jaxtap._nan.flow import Test, holds, is_finite, is_not_finite, is_ref, on_host
 from jaxtap._nan.labelled import first_label
 from jaxtap._nan.nan_outputs import with_nan_outputs
-from jaxtap._nan.onsets import Onset
+from jaxtap._nan.onsets import UNNAMED_PMAP, Onset
 from jaxtap._nan.search import Search, Silent
 from jaxtap._sites.selection import Selection, Where
 from jaxtap._sites.survey import Survey
@@ -67,7 +67,8 @@ class NanReport:
         index: That of the first such element that reaches the function's result. It is an index into the result of
             the operation on one shard, after one axis for each `vmap` that batches it. For an argument or a constant,
             the index in that array.
-        shard: The index along each mesh axis that a `shard_map` or `pmap` around the operation maps over.
+        shard: The index along each mesh axis that a `shard_map` or `pmap` around the operation maps over. A
+            `pmap` without an `axis_name` has the key `"pmap"`.
     """
 
     direction: str
@@ -238,9 +239,8 @@ def _at_index(onset: Onset) -> str:
 
 
 def _along(entry: tuple[str, int]) -> str:
-    """`pmap` makes up a private name for an axis that was given none."""
     axis, index = entry
-    return str(index) if str(axis).startswith("_") else f"{axis}={index}"
+    return str(index) if axis == UNNAMED_PMAP else f"{axis}={index}"
 
 
 def _onset_report(subject: str, onset: Onset, descriptions: Descriptions, survey: Survey) -> NanReport:
