@@ -145,6 +145,11 @@ def test_the_gradient_of_a_penalty_is_part_of_the_forward_pass():
     assert costs.total.saved_bytes == saved_by_jax(penalty, W, H)
 
 
+def test_remat_within_a_penalty_recomputes_once_for_each_gradient():
+    penalty = lambda w, h: jnp.sum(jax.grad(lambda h: jax.checkpoint(layer)(w, h).sum())(h) ** 2)
+    assert flops(jaxtap.costs(jax.grad(penalty))(W, H).total) == (2 * PRODUCT, 3 * PRODUCT, 2 * PRODUCT)
+
+
 def test_a_forward_derivative_around_a_gradient_leaves_the_passes_as_they_are():
     curvature = lambda w, h: jax.jvp(lambda w: jax.grad(lambda w: layer(w, h).sum())(w), (w,), (w,))
     assert flops(jaxtap.costs(curvature)(W, H).total) == (2 * PRODUCT, 2 * PRODUCT, 0)
@@ -330,6 +335,10 @@ def test_a_kernel_without_an_estimate_is_skipped(name):
     assert [line.split()[0] for line in str(costs).splitlines() if " ≥ " in line] == ["fused", "total"]
 
 
+def test_a_check_of_equinox_is_no_kernel():
+    assert not jaxtap.costs(lambda h: eqx.error_if(h, h.sum() < 0, "negative"))(H).skipped
+
+
 # Weights.
 
 
@@ -417,6 +426,18 @@ def test_ops_and_calls_have_costs_and_the_total_is_that_of_the_function():
 def test_a_jitted_function_that_is_called_twice_has_two_costs():
     costs = jaxtap.costs(jax.grad(lambda *args: twice(jax.jit(layer))(*args).sum()))(STACK, H)
     assert {path: cost.flops for path, cost in costs.items()} == {"layer#0": PRODUCT, "layer#1": PRODUCT}
+
+
+def test_a_jaxpr_that_is_evaluated_twice_has_two_costs():
+    def loss(w, h):
+        traced = jax.make_jaxpr(dense)(w, h)
+        evaluate = lambda h: jax.core.eval_jaxpr(traced.jaxpr, traced.consts, w, h)[0]
+        return evaluate(2 * evaluate(h)).sum()
+
+    assert list(map(flops, jaxtap.costs(jax.grad(loss))(W, H).values())) == [
+        (PRODUCT, PRODUCT, 0),
+        (PRODUCT, 2 * PRODUCT, 0),
+    ]
 
 
 def test_the_result_is_a_read_only_mapping_that_can_be_stored():

@@ -467,3 +467,17 @@ def test_port_check(run, spy):
     calls = spy(example, "first_mismatch")
     assert "First mismatch: Port/block0/norm" in run(example).out
     assert [(port.epsilon, path) for (port, _, _), path in calls] == [(1e-6, "Port/block0/norm"), (1e-5, None)]
+
+
+def test_remat_costs(run):
+    printed = run(load("remat_costs"), "--blocks=2", "--model_width=1024", "--tokens=4096").out
+    rows = {name: [int(n.replace(",", "")) for n in rest] for name, *rest in map(str.split, printed.splitlines()[2:])}
+    dense, scores, activation = 2 * 4096 * 1024**2 / 1e9, 4 * 4096**2 * 1024 / 1e9, 4 * 4096 * 1024 / 1e6
+    attention = 4 * dense + scores
+    assert rows["block1/attn"][::2] == [
+        round(flops) for flops in (3 * attention, 3 * attention + scores, 4 * attention)
+    ]
+    # The second policy saves the queries, keys, values and result. The third saves only what the next block takes.
+    assert rows["block0/attn"][3::2] == [round(4 * activation), 0]
+    assert rows["block0"][5] == round(activation)
+    assert rows["total"][1] > rows["total"][3] > rows["total"][5]

@@ -7,6 +7,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxtap._jax.kernels import is_kernel, ragged_dot_general_p, scaled_dot_p
+from jaxtap._jax.sources import directories, user_line
 from jaxtap._jaxpr.constructs import Construct, equations_within
 from jaxtap._marking.unreachable import may_defer_a_body
 
@@ -23,7 +24,13 @@ def flops_of(eqn: JaxprEqn, construct: Construct) -> int | None:
         inner.primitive in _PRODUCTS for body in construct.bodies for inner, _ in equations_within(body)
     )
     computes_out_of_sight = bool(eqn.outvars) and (is_kernel(eqn) or may_defer_a_body(eqn))
-    return None if hides_products or computes_out_of_sight else 0
+    return None if hides_products or (computes_out_of_sight and not _only_raises(eqn)) else 0
+
+
+def _only_raises(eqn: JaxprEqn) -> bool:
+    """Whether it is the callback of Equinox's `error_if`, which each diffrax solve has."""
+    files = tuple(f"{directory}_errors.py" for directory in directories(["equinox"]))
+    return user_line(eqn, outside=("jax", "jaxtap")).startswith(files)
 
 
 def _multiply_adds(eqn: JaxprEqn) -> int:

@@ -60,7 +60,7 @@ def _size(aval: AbstractValue) -> int:
 
 def _copied_from(array: Array) -> Array | None:
     """A weight that a training loop carries is the one that the loop began with."""
-    if array.role in (Role.RECORDED, Role.ROW, Role.CARRY, Role.LAST_CARRY):
+    if array.role in (Role.RECORDED, Role.ROW, Role.CARRY):
         return array.sources[0]
     if array.role is not Role.RESULT or array.operation is None or array.operation.eqn.primitive not in COPYING:
         return None

@@ -11,7 +11,7 @@ from matplotlib import pyplot, ticker
 from jaxtap._display.names import AS_TEXT, short, wrapped
 from jaxtap._errors import printable
 from jaxtap._taps.costs import Costs
-from jaxtap._taps.printing.cost_table import HEADINGS, unit_of
+from jaxtap._taps.printing.cost_table import HEADINGS, unit_of, with_prefix
 from jaxtap._taps.printing.tree import Cell, Line, Visit
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def draw(costs: Costs, labels: object) -> Figure:
         raise ValueError("`labels` is for one capture of vectors, not for costs. Leave it out.")
     table = costs._table()
     visits, notes = table.shown(_MOST_BARS)
-    visits = _without_whole_model(visits, table.total) or [Visit("total", table.total, (), "")]
+    visits = visits or [Visit("total", table.total, (), "")]
     panels: dict[str, list[str]] = {}
     for field in table.fields:  # Saved bytes grow with the batch and weights do not, so each has its own scale.
         panels.setdefault("FLOPs" if unit_of(field) == "FLOP" else f"{HEADINGS[field]}, in bytes", []).append(field)
@@ -48,11 +48,6 @@ def draw(costs: Costs, labels: object) -> Figure:
     return figure
 
 
-def _without_whole_model(visits: list[Visit], total: Line) -> list[Visit]:
-    """A site that costs all that the function does would only shorten the other bars."""
-    return [visit for visit in visits if not (visit.line.children and visit.line.cells == total.cells)]
-
-
 def _label(visit: Visit) -> str:
     counts = [note for note in visit.line.notes if note.startswith("each")]
     return visit.drawn + short(visit.name) + "".join(f" ({count})" for count in counts)
@@ -65,9 +60,10 @@ def _draw_bars(axes: Axes, lines: Sequence[Line], fields: Sequence[str]) -> None
         sizes = np.array([cell.size or 0 for cell in cells], float)
         axes.barh(range(len(lines)), sizes, left=ends, color=_COLOURS[field], label=HEADINGS[field])
         ends, is_bound = ends + sizes, is_bound | [cell.flagged for cell in cells]
-    for row in np.flatnonzero(is_bound):
-        axes.annotate("≥", (ends[row], row), xytext=(2, 0), textcoords="offset points", va="center")
-    axes.set_xlim(0, 1.06 * max(ends.max(), 1))
+    for row in np.flatnonzero(is_bound | (ends > 0)):  # A layer's bar is short beside the whole model's.
+        text = "≥ " * int(is_bound[row]) + with_prefix(int(ends[row]), "").strip()
+        axes.annotate(text, (ends[row], row), xytext=(2, 0), textcoords="offset points", va="center", fontsize=7)
+    axes.set_xlim(0, 1.22 * max(ends.max(), 1))
     axes.xaxis.set_major_locator(ticker.MaxNLocator(5))
     axes.xaxis.set_major_formatter(ticker.EngFormatter())
     axes.grid(axis="x", alpha=0.3)

@@ -32,7 +32,7 @@ class Role(enum.Enum):
     RECORDED = enum.auto()  # The same array before a record.
     ROW = enum.auto()  # Of an array that a scan runs over. That array.
     CARRY = enum.auto()  # At the start of a step. The first carry, and the one that a step ends with.
-    LAST_CARRY = enum.auto()  # The same two.
+    LAST_CARRY = enum.auto()  # The same, without the first if the loop is sure to take a step.
     CHOICE = enum.auto()  # A result of a `cond`. That of each branch.
 
 
@@ -180,7 +180,8 @@ class Dataflow:
         if loop.kind is Kind.WHILE:
             arguments = [*operands[: loop.condition_consts], *carry]
             operation.operands = self._read(loop.bodies[1], arguments, Body(operation, 1))
-        lasts = [self._add(Role.LAST_CARRY, array.aval, operation, array.sources) for array in carry]
+        first_source = 1 if loop.axis is not None and loop.axis.size else 0
+        lasts = [self._add(Role.LAST_CARRY, array.aval, operation, array.sources[first_source:]) for array in carry]
         return [*lasts, *results[loop.carried :]]
 
 

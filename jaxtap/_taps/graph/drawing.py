@@ -101,7 +101,7 @@ def draw(sites: Sequence[Site], parents: Mapping[str, Sequence[str]], taps: Taps
     names = {node: f"site{index}" for index, node in enumerate(whole.nodes())}
     graph = Graph(
         "sites",
-        graph_attr={"fontname": _FONT, "fontsize": "10", "labeljust": "l", "ranksep": "0.25", "newrank": "true"},
+        graph_attr={"fontname": _FONT, "fontsize": "10", "labeljust": "l", "ranksep": "0.25"},
         node_attr={"fontname": _FONT, "fontsize": "10", "shape": "box", "height": "0.3", "style": "rounded"},
         edge_attr={"fontname": _FONT, "fontsize": "8", "color": "#666666", "fontcolor": "#666666", "arrowsize": "0.6"},
     )
@@ -131,6 +131,8 @@ def _node_attributes(node: Shape, scales: Sequence[_Colours]) -> dict[str, str]:
         kind = f"{node.repeats} blocks, {len(node.sites)} sites"
     elif len(node.sites) > 1:
         kind = f"{len(node.sites)} sites"
+    elif kind == node.name:
+        kind = ""
     found = [scale.size_of(node) for scale in scales]
     numbers = [f"{scale.kind} {size:.3g}" for scale, size in zip(scales, found, strict=True) if size is not None]
     attributes = {"label": _label(node.name, kind, "   ".join(numbers))}

@@ -137,12 +137,17 @@ class CostTable:
 
 
 def _folded(parent: Line) -> Line:
-    """One line for each run of blocks with equal costs."""
+    """One line for each run of blocks with equal costs, and one for a module that only wraps another."""
     children = {}
     for run in runs(parent, lambda line: (*line.cells.values(), *line.notes)):
         line = children[run[0].name] = _folded(run[0])
         if len(run) > 1:
-            line.name, line.notes = run_name(run), [f"each of {len(run)}", *line.notes]
+            line.name = run_name(run) + line.name.removeprefix(run[0].name)
+            line.notes = [f"each of {len(run)}", *line.notes]
+    if len(children) == 1 and parent.cells and not parent.notes:
+        [only] = children.values()
+        if only.cells == parent.cells and not only.notes:
+            return dataclasses.replace(only, name=f"{parent.name}/{only.name}")
     return dataclasses.replace(parent, children=children)
 
 
