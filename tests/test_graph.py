@@ -155,7 +155,7 @@ def test_sizes_become_colours():
     chain = lambda x: tap(tap(tap(x, "small") * 10, "middle") * 10, "large").sum() + tap(x / 0, "broken")[:0].sum()
     _, taps = jax.jit(jaxtap.grad_with_taps(chain, reduce=jaxtap.rms))(jnp.ones(2))
     nodes = re.findall(
-        r'value (\S+) +adjoint (\S+)" fillcolor="#(\w+):#(\w+)"', jaxtap.sites(chain)(X).graph(taps).source
+        r'value (\S+) +adjoint (\S+)" fillcolor="#(\w+);0.5:#(\w+)"', jaxtap.sites(chain)(X).graph(taps).source
     )
     assert [node[:2] for node in nodes] == [("1", "100"), ("10", "10"), ("100", "1"), ("inf", "0")]
     values, adjoints = ([sum(bytes.fromhex(node[column])) for node in nodes[:3]] for column in (2, 3))

@@ -12,13 +12,13 @@ from collections.abc import Hashable, Iterable
 from fractions import Fraction
 from typing import NamedTuple
 
-import jax
 from jax.core import AbstractValue, ShapedArray
 from jax.extend.core import Literal
 
 from jaxtap._jaxpr.constructs import Kind
 from jaxtap._jaxpr.primitives import COPYING
 from jaxtap._sites.dataflow import Array, Operation, Role
+from jaxtap._trees import is_inexact
 
 
 class Weight(NamedTuple):
@@ -64,12 +64,8 @@ def _copied_from(array: Array) -> Array | None:
         return array.sources[0]
     if array.role is not Role.RESULT or array.operation is None or array.operation.eqn.primitive not in COPYING:
         return None
-    floats = [each for each in array.sources if _is_float(each.aval)]
+    floats = [each for each in array.sources if is_inexact(each.aval)]
     return floats[0] if floats and floats == array.sources[:1] else None
-
-
-def _is_float(aval: AbstractValue) -> bool:
-    return isinstance(aval, ShapedArray) and jax.dtypes.issubdtype(aval.dtype, jax.numpy.inexact)
 
 
 def _steps_around(operation: Operation) -> int:

@@ -138,7 +138,7 @@ def _node_attributes(node: Shape, scales: Sequence[_Colours]) -> dict[str, str]:
     attributes = {"label": _label(node.name, kind, "   ".join(numbers))}
     if numbers:
         colours = [scale.colour(size) for scale, size in zip(scales, found, strict=True)]
-        attributes |= {"style": "striped" if len(colours) > 1 else "filled", "fillcolor": ":".join(colours)}
+        attributes |= {"style": "rounded,filled", "fillcolor": ";0.5:".join(colours)}  # Two fill a half each.
     if len(node.sites) > 1:
         attributes["penwidth"] = "2"
     elif last.shape is None:
