@@ -428,16 +428,27 @@ def test_a_jitted_function_that_is_called_twice_has_two_costs():
     assert {path: cost.flops for path, cost in costs.items()} == {"layer#0": PRODUCT, "layer#1": PRODUCT}
 
 
-def test_a_jaxpr_that_is_evaluated_twice_has_two_costs():
-    def loss(w, h):
+def test_a_jaxpr_that_is_evaluated_twice_has_two_costs_or_is_skipped():
+    def loss(w, h, between):
         traced = jax.make_jaxpr(dense)(w, h)
         evaluate = lambda h: jax.core.eval_jaxpr(traced.jaxpr, traced.consts, w, h)[0]
-        return evaluate(2 * evaluate(h)).sum()
+        return evaluate(between(evaluate(h))).sum()
 
-    assert list(map(flops, jaxtap.costs(jax.grad(loss))(W, H).values())) == [
-        (PRODUCT, PRODUCT, 0),
-        (PRODUCT, 2 * PRODUCT, 0),
-    ]
+    costs = jaxtap.costs(jax.grad(loss))(W, H, jnp.sin)
+    assert list(map(flops, costs.values())) == [(PRODUCT, PRODUCT, 0), (PRODUCT, 2 * PRODUCT, 0)]
+    with pytest.warns(jaxtap.JaxtapWarning, match="'Dense#0', 'Dense#1'"):
+        costs = jaxtap.costs(jax.grad(loss))(W, H, lax.stop_gradient)
+    assert (list(costs), flops(costs.total)) == ([], (2 * PRODUCT, PRODUCT, 0))
+
+
+def test_a_scope_within_a_kernel_is_skipped_and_not_given_zeros():
+    def kernel(w, h, out):
+        out[...] = layer(w[...], h[...])
+
+    estimate = pl.CostEstimate(flops=1000, transcendentals=0, bytes_accessed=0)
+    with pytest.warns(jaxtap.JaxtapWarning, match="'layer'.*pallas_call"):
+        costs = jaxtap.costs(pl.pallas_call(kernel, H, cost_estimate=estimate))(W, H)
+    assert (list(costs), costs.total.flops) == ([], 1000)
 
 
 def test_the_result_is_a_read_only_mapping_that_can_be_stored():

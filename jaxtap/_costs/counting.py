@@ -16,7 +16,7 @@ from jaxtap._costs.weights import Weight, bytes_of, total_bytes, traced_back
 from jaxtap._errors import warn
 from jaxtap._jaxpr.constructs import Kind
 from jaxtap._lowering.loop_steps import LoopSteps
-from jaxtap._marking import marks
+from jaxtap._marking import marks, skip_reasons
 from jaxtap._sites.dataflow import Body, Dataflow, Operation, Role
 from jaxtap._sites.nodes import LoopRef, Node
 from jaxtap._sites.survey import Survey
@@ -72,12 +72,13 @@ class _Counter:
             totals[node, "weight_bytes"] = total_bytes(weights)
         return totals
 
-    def unseen(self, nodes: Sequence[Node]) -> list[Node]:
-        """The sites without marks in which no operation is known to lie."""
+    def unknown(self, nodes: Sequence[Node]) -> dict[Node, str]:
+        """The sites whose operations are not known, each with the reason."""
         doubtful = [node for node in nodes if node.problem or (node.finished and _main_problem(node))]
         operations = self._flow.operations if doubtful else ()
         seen = {node for operation in operations for node in self._sites.around(operation)}
-        return [node for node in doubtful if node not in seen]
+        unseen = {node: _main_problem(node) or "" for node in doubtful if node not in seen}
+        return unseen | dict.fromkeys(filter(self._sites.is_ambiguous, nodes), skip_reasons.REPEATED)
 
     def _count_flops(self) -> None:
         for operation in self._flow.operations:
@@ -177,16 +178,16 @@ def count_costs(survey: Survey, nodes: Sequence[Node], steps: LoopSteps) -> Cost
     """The costs of some of a program's sites. It warns of all that they lack."""
     counter = _Counter(survey, steps)
     totals = counter.count()
-    unseen = counter.unseen(nodes)
-    for node in unseen:
-        counter.skipped[node.path].update(dict.fromkeys(FIELDS, _main_problem(node) or ""))
+    unknown = counter.unknown(nodes)
+    for node, reason in unknown.items():
+        counter.skipped[node.path].update(dict.fromkeys(FIELDS, reason))
 
     def cost(node: Node | None) -> Cost:
         return Cost(*(totals[node, field] for field in FIELDS))
 
     aliases = {node.path: alias for node in nodes if (alias := node.alias)}
     costs = Costs(
-        PathMap({node.path: cost(node) for node in nodes if node not in unseen}, aliases),
+        PathMap({node.path: cost(node) for node in nodes if node not in unknown}, aliases),
         cost(None),
         PathMap(counter.skipped, aliases),
         frozenset((node and node.path, field) for node, field in counter.lower_bounds),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxtap._jaxpr.constructs import LOOPS
@@ -44,6 +44,11 @@ class Sites:
         labelled = [node for node in self.around(loop) if node.call.kind == "loop" and node not in taken]
         return labelled[-1] if labelled else next((node for node in self._survey.loops if node.eqn is loop.eqn), None)
 
+    def is_ambiguous(self, node: Node) -> bool:
+        """Whether its backward pass cannot be told from that of another evaluation of its jaxpr."""
+        nodes = self._by_call[node.call]
+        return node.ambiguous and len({position for position, _ in _adjoint_records(nodes)}) != len(nodes)
+
     def _evaluation(self, call: Call | None, operation: Operation) -> Node:
         """A jaxpr that is evaluated twice gives a call two nodes. Their records tell which an operation is part of."""
         nodes = self._by_call[call]
@@ -56,8 +61,13 @@ class Sites:
         return next((node for node in nodes if _is_before_result(operation.position, node)), nodes[-1])
 
 
-def _adjoint_records(nodes: Iterable[Node]) -> list[tuple[Position, Node]]:
-    return [(record.position, node) for node in nodes for record in node.adjoints.get(node.call.main_slot, ())]
+def _adjoint_records(nodes: Sequence[Node]) -> list[tuple[Position, Node]]:
+    """Where the survey cannot tell whose each is, their order does: a backward pass takes the last call first."""
+    records = [(record.position, node) for node in nodes for record in node.adjoints.get(node.call.main_slot, ())]
+    positions = sorted({position for position, _ in records})
+    if any(node.ambiguous for node in nodes) and len(positions) == len(nodes):
+        return list(zip(positions, reversed(nodes), strict=True))
+    return records
 
 
 def _is_before_result(position: Position, node: Node) -> bool:
