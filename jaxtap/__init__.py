@@ -2,6 +2,7 @@
 
 from jaxtap._api.attaching import watching
 from jaxtap._api.capturing import sites, transform
+from jaxtap._api.costing import costs
 from jaxtap._api.gradients import grad_with_taps, value_and_grad_with_taps
 from jaxtap._api.patching import patch
 from jaxtap._api.streaming import stream
@@ -19,6 +20,7 @@ from jaxtap._nan.report import NanReport, find_nan
 from jaxtap._reducers import absmax, fits, histogram, rms, stats
 from jaxtap._reducers.rounding import rounding
 from jaxtap._taps.contents import PathMap
+from jaxtap._taps.cost import Cost
 from jaxtap._taps.files import load, save
 from jaxtap._taps.pooling import pool
 from jaxtap._taps.site import Site
@@ -29,6 +31,7 @@ __version__ = "0.2.0"
 __all__ = [
     "BackwardCall",
     "Comparison",
+    "Cost",
     "Difference",
     "Event",
     "JaxtapWarning",
@@ -39,6 +42,7 @@ __all__ = [
     "Taps",
     "absmax",
     "compare",
+    "costs",
     "find_nan",
     "fits",
     "grad_with_taps",

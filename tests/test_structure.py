@@ -32,6 +32,7 @@ LAYERS = [
     "_frontends",
     "_python_state",
     "_lowering",
+    "_costs",
     "_api",
     "_nan",
     "_command",
@@ -113,6 +114,8 @@ FILES_THAT_KNOW_A_PRIMITIVE = {
     *("_optimizer/graph.py", "_optimizer/updates.py", "_optimizer/views.py"),
     # Those that give all devices the same.
     "_lowering/capture/replicas.py",
+    # Products, and those that only copy an array.
+    *("_costs/flops.py", "_costs/saved.py", "_costs/weights.py", "_jax/kernels.py", "_sites/dataflow.py"),
     # How a NaN passes through each operation.
     *("_nan/descriptions.py", "_nan/flow.py", "_nan/search.py"),
 }
