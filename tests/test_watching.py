@@ -12,6 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from devices import first_devices, make_mesh
 from flax import nnx
@@ -365,6 +366,26 @@ def test_keras_is_watched_after_an_earlier_fit():
     first = logged[0]
     assert_close([first.gradients["head"]["kernel"].item(), first.updates["head"]["kernel"].item()], [1, -1 / 4])
     assert not [path for path in first.intermediates if model.optimizer.name in path]
+
+
+def test_a_method_that_runs_the_optimizer_is_no_default_site():
+    class State(nnx.Module):
+        def __init__(self):
+            self.teacher, self.student = (nnx.Linear(2, 1, rngs=nnx.Rngs(seed)) for seed in range(2))
+            self.optimizer = nnx.Optimizer(self.student, optax.sgd(0.5), wrt=nnx.Param)
+
+        def apply_gradients(self, grads):
+            self.optimizer.update(self.student, grads)
+
+    def step(state):
+        target = state.teacher(W)
+        state.apply_gradients(nnx.grad(lambda student: (student(W) - target).sum())(state.student))
+
+    logged = []
+    with jaxtap.watching(lambda taps, _: logged.append(taps), reduce=None):
+        nnx.jit(step)(State())
+    assert list(logged[0].weights) == ["State/teacher", "State/student"]
+    assert logged[0].updates["student"]["kernel"].ravel().tolist() == [-2, -4]
 
 
 def test_the_default_printer_pools_the_devices(capsys):

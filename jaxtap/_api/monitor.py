@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxtap._api.model_sites import ModelSites
 from jaxtap._api.steps import Args, Kwargs, Step
 from jaxtap._errors import SafeCallback
 from jaxtap._jax import compat
@@ -19,9 +20,7 @@ from jaxtap._lowering.query import DEFAULT_MAX_BYTES, Query
 from jaxtap._lowering.stream.events import Event, Listener
 from jaxtap._lowering.stream.packed_trees import PackedTree, send_whole
 from jaxtap._lowering.values import Reduce
-from jaxtap._marking.labels import OptimizerName
-from jaxtap._sites.nodes import Node
-from jaxtap._sites.selection import Selection, Where
+from jaxtap._sites.selection import Where
 from jaxtap._taps.pooling import pooled_if_possible
 from jaxtap._taps.taps import Taps
 
@@ -45,14 +44,6 @@ def is_in_step() -> bool:
 
 class Runnable(Protocol):
     def run(self, args: Args, kwargs: Kwargs, *, is_due: bool) -> tuple[Any, Taps | None]: ...
-
-
-class ModelSites(Selection):
-    """Leaves out the scopes that a Keras optimizer opens, and all within them."""
-
-    def matching(self, sites: Sequence[Node]) -> list[Node]:
-        is_optimizers = lambda node: any(isinstance(each.call.name, OptimizerName) for each in node.lineage())
-        return [node for node in super().matching(sites) if not is_optimizers(node)]
 
 
 def print_taps(taps: Taps, step: int) -> None:
@@ -80,7 +71,7 @@ def _query(where: Where, capture: str | Sequence[str] | None, reduce: Reduce, ma
     if capture is None:
         query = dataclasses.replace(query, attributes=_ATTRIBUTES)
     if where is None:
-        query = dataclasses.replace(query, selection=ModelSites(None, with_loops=capture is not None))
+        query = dataclasses.replace(query, selection=ModelSites(with_loops=capture is not None))
     return query
 
 

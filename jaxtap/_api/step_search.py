@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxtap._api import self_check
-from jaxtap._api.monitor import ModelSites, Monitor
+from jaxtap._api.model_sites import ModelSites
+from jaxtap._api.monitor import Monitor
 from jaxtap._api.running import marked_program
 from jaxtap._api.steps import Args, Kwargs, Step, TracedStep
 from jaxtap._errors import NoMatchError, printable, warn_safely
@@ -183,7 +184,7 @@ class Search:
         try:
             sites, lack = self.monitor.query.selection.select(survey)[0], _NO_SITES
         except NoMatchError as error:
-            if ModelSites(None, with_loops=False).matching(survey.sites):  # It would have been the step.
+            if ModelSites(with_loops=False).select(survey)[0]:  # It would have been the step.
                 raise
             sites, lack = [], str(error)
         if not sites:
@@ -193,13 +194,15 @@ class Search:
     def accepts(self, candidate: Candidate) -> bool:
         """Is asked at each call of a candidate. The first that can be tapped becomes the step."""
         identity = candidate.identity
+        if identity is self._chosen and not self._failed:
+            return True
         if self._chosen not in (None, identity):
             if not isinstance(candidate.error, NoMatchError):
                 self._others[identity.title] = None
             return False
         if candidate.error is not None:
             self.give_up_on(candidate)
-        if self._failed and identity in self._failed:
+        if identity in self._failed:
             return False
         with self._lock:
             if self._chosen is None:

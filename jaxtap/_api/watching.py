@@ -43,7 +43,7 @@ def watch(
             costs one warning, not the run.
         every: Log the steps whose number is a multiple of this.
         start: The number of the first call.
-        where: As for `transform`. By default, every module, scope and tag, but not the scopes of a Keras optimizer.
+        where: As for `transform`. By default, every module, scope and tag, but not those of the optimizer.
         capture: As for `transform`. By default, `intermediates` and `weights`, their adjoints, and where there is an
             optimizer, `gradients` and `updates`. A call that takes no gradient is logged without the last four, even if
             they are named here.
