@@ -320,7 +320,8 @@ def test_keras_fit(run, spy, tmp_path):
     plain.fit(x, y, batch_size=example.BATCH, epochs=2, shuffle=False, verbose=0)
     assert_close(trained.get_weights(), plain.get_weights(), 1e-3)
     assert "Step 8" in printed
-    assert Image.open(tmp_path / "run.png").width > 100
+    with Image.open(tmp_path / "run.png") as picture:
+        assert picture.width > 100
 
 
 def test_training_log(run):
