@@ -63,6 +63,11 @@ def test_the_paths_are_those_of_the_scopes_that_keras_opens():
     assert "net/attention/query" in found
 
 
+def test_a_layers_source_is_the_users_line_or_its_own_call():
+    sources = {site.path: site.source for site in jaxtap.sites(Tied())(X)}
+    assert all(__file__ in source and source.endswith("(Tied.call)") for source in sources.values())
+
+
 def test_a_model_that_is_called_without_state_is_a_site_beside_its_layers():
     model = sequential(dense("a"))
     weights = values_of(model.trainable_variables)
@@ -129,6 +134,17 @@ def test_patch_edits_a_layers_value_input_and_gradient():
     assert_close(jaxtap.patch(model, inputs={"last": lambda x: 2 * x})(X), expected)
     total = lambda x: model(x).sum()
     assert_close(jax.grad(jaxtap.patch(total, adjoints={"first": jnp.negative}))(X), -jax.grad(total)(X))
+
+
+def test_patch_edits_a_layers_weights_and_gives_it_a_backward_rule():
+    model = sequential(dense("first"), dense("last"))
+    loss, weights = stateless_loss(model, X), values_of(model.trainable_variables)
+    doubled = {"last": lambda own: own | {"kernel": 2 * own["kernel"]}}
+    by_hand = lambda weights: loss([*weights[:2], 2 * weights[2], weights[3]])
+    assert_close(jaxtap.patch(lambda: (model(X) ** 2).sum(), weights=doubled)(), by_hand(weights))
+    assert_close(jaxtap.patch(jax.grad(loss), weights=doubled)(weights), jax.grad(by_hand)(weights))
+    frozen = jaxtap.patch(loss, backward={"last": lambda call, adjoint: (call.pullback(adjoint)[0], None)})
+    assert_close(jax.grad(frozen)(weights), [*jax.grad(loss)(weights)[:2], jnp.zeros((3, 3)), jnp.zeros(3)])
 
 
 class Unmasking(layers.Layer):

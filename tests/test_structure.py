@@ -15,6 +15,7 @@ from jaxtap._jaxpr import primitives
 PACKAGE = pathlib.Path(jaxtap.__file__).parent
 # Each may import only those before it.
 LAYERS = [
+    "_libraries",
     "_errors",
     "_paths",
     "_jax",
@@ -106,12 +107,12 @@ FILES_THAT_KNOW_A_PRIMITIVE = {
     *("_marking/batch_dims_first.py", "_marking/live.py", "_marking/own_operations.py"),
     # `stop_gradient`.
     *("_marking/blockers.py", "_marking/marker.py"),
-    # Those that only copy a weight.
-    "_sites/weight_flow.py",
     # Those on the way from a weight to its module, and from its adjoint to its update.
     *("_optimizer/graph.py", "_optimizer/updates.py", "_optimizer/views.py"),
     # Those that give all devices the same.
     "_lowering/capture/replicas.py",
+    # Those that only copy a value.
+    *("_sites/flow.py", "_sites/forwarding.py", "_sites/weight_flow.py"),
     # How a NaN passes through each operation.
     *("_nan/descriptions.py", "_nan/flow.py", "_nan/search.py"),
 }
