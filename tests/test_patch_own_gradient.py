@@ -16,7 +16,7 @@ from flax import nnx
 from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from models import XS, W, X, assert_close, compilations, energy, normal, scoped
+from models import XS, W, X, assert_close, checking_leaks, compilations, energy, normal, scoped
 from stepping import step_through
 
 import jaxtap
@@ -220,6 +220,23 @@ def test_an_edit_applies_once_under_any_nest_of_derivatives(derive):
     assert_same(patch(derive(field), intermediates={"h": edit}), derive(functools.partial(field, edit=edit)), W, X[0])
 
 
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.jit], ids=["bare", "jit"])
+def test_a_scope_around_an_inner_gradient_is_edited_beside_a_site_within(around):
+    def loss(w, edit=lambda h: h):
+        return energy(edit(scoped("forces", jax.grad(field, 1))(w, X, edit)))
+
+    patched = patch(jax.grad(around(loss)), intermediates={"forces": jnp.cos, "h": jnp.cos})
+    assert_same(patched, jax.grad(functools.partial(loss, edit=jnp.cos)), W)
+
+
+def test_a_patched_step_leaks_no_tracer():
+    step = jax.grad(lambda x: scoped("wave", jnp.sin)(tap(x, "x")))
+    edits = {"intermediates": {"x": jnp.cos}}
+    edits["backward"] = {"wave": lambda call, adjoint, taps: (adjoint * taps.intermediates["x"], None)}
+    with checking_leaks():
+        assert_near(patch(jax.jit(step), read="x", **edits)(1.0), -np.cos(1) * np.sin(1))
+
+
 def test_gradients_flow_into_a_closure_and_a_replacement():
     by_hand = lambda v: energy(jax.grad(field)(W, X, lambda h: h * v[0]) + jax.grad(field)(W, X, lambda h: h * v[1]))
     scaled = lambda edits: patch(jax.grad(lambda w, x: field(w, x, lambda h: h * tap(X, "gain"))), intermediates=edits)
@@ -251,6 +268,13 @@ def test_a_replacement_has_rows_for_the_loops_and_lanes_outside_the_gradient():
     edit = lambda h, batch, example, layer: jnp.where(layer == 0, jnp.asarray(rows)[batch, example, 0], h)
     patched = patch(microbatches, intermediates={"h": rows}, steps=[0])
     assert_same(patched, functools.partial(microbatches, edit=edit), W, XS)
+
+
+def test_a_replacement_for_per_example_gradients_over_an_explicit_mesh_axis():
+    step = jax.vmap(jax.grad(lambda w, x: (tap(x, "x") * w).sum()), (None, 0))
+    with jax.set_mesh(make_mesh((2,), ("data",), (AxisType.Explicit,))):
+        found = patch(jax.jit(step), intermediates={"x": XS[1]})(jnp.ones(3), jax.device_put(XS[0], P("data")))
+    assert_near(found, XS[1])
 
 
 def test_a_custom_rule_runs_when_jax_would_run_it():

@@ -61,8 +61,8 @@ class Query:
             check_names(reducer, "`reduce`", names=REDUCER_NAMES)
         if max_bytes is not None and not (isinstance(max_bytes, numbers.Real) and max_bytes >= 0):
             raise ValueError(f"`max_bytes` must be a number of bytes or None, and is {max_bytes!r}.")
-        _check_adjoints(reducers, names)
         attributes = tuple(name for name in ATTRIBUTES if name in names)
+        _check_adjoints(reducers, attributes)
         step_options = StepOptions.checked(steps, max_steps)
         return cls(Selection(where), attributes, capture is not None, reduce, max_bytes, step_options)
 

@@ -24,12 +24,16 @@ class Step(NamedTuple):
     outward: int  # 0 is the innermost.
 
 
-class Lane(NamedTuple):
-    """The index of the example, in the one `vmap` that batches the fetch."""
+class Lanes(NamedTuple):
+    """One array of a replacement, of which each example takes its own part."""
+
+    entry: int
+    array: int  # Its index among the replacement's.
+    axes: tuple[int, ...]  # One for each `vmap` that batches the fetch.
 
 
 class Wanted(NamedTuple):
-    value: Step | Lane | ReadLeaf
+    value: Step | Lanes | ReadLeaf
     is_batched: IsBatched = ()  # By each of the `vmap`s that are yet to come, outermost first.
 
 

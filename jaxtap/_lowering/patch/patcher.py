@@ -144,9 +144,9 @@ class Patcher(Supplier):
                 supplies = self.supplies(target, record, mark, frame)
                 new = self.edits.options.call(target.name, edited, old, supplies)
             else:
-                lane = functools.partial(self.lane, len(record.mark.sizes) - len(mark.sizes), frame)
-                replacement = Replacement(target, record, self.steps(record, frame), lane)
-                new = replacement(mark, old, frame.ambient.operands[target.index])
+                value, answer = frame.ambient.operands[target.index], functools.partial(self.answer, frame=frame)
+                further = len(record.mark.sizes) - len(mark.sizes)
+                new = Replacement(value, target, record, further, self.steps(record, frame), answer)(mark, old)
         return list(map(batch_dims_back, new, batch_dims))
 
     def _tap(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from jaxtap._jax.batching import select_leading
 from jaxtap._jaxpr.constructs import LOOPS, Axis, Kind
 from jaxtap._jaxpr.interpreter import Value
 from jaxtap._lowering.patch.chosen_steps import is_chosen, place_among
+from jaxtap._lowering.patch.fetching import Lanes, Wanted
 from jaxtap._lowering.patch.fitting import conformed, new_leaves
 from jaxtap._lowering.patch.plan import Target
 from jaxtap._marking.marks import MarkParams, batched_by
@@ -28,7 +30,8 @@ class _Leading(NamedTuple):
 
     kind: Kind
     size: int | None
-    index: Callable[[], Value | int] | None  # `None` if the leaf has the axis at its gate too.
+    index: Callable[[], Value | int] | None  # `None` for a `vmap`.
+    further: int | None = None  # For a `vmap` that the gate has not been through yet: its level, from the outermost.
 
 
 def _shard_index(axis: Axis, aval: ShapedArray) -> Value | int:
@@ -43,22 +46,23 @@ def _shard_index(axis: Axis, aval: ShapedArray) -> Value | int:
 class Replacement:
     """An edit that is a value, at one gate."""
 
+    value: Any
     target: Target
     record: RecordRef  # Of the gate in the whole program, where more `vmap`s may be around it.
+    further: int  # How many more.
     steps: Sequence[Value]
-    lane: Callable[[int], Value]  # The index of the example, in one of those further `vmap`s.
+    answer: Callable[[Wanted, Callable[[], Value]], Value]  # Reaches beyond those further `vmap`s.
 
-    def __call__(self, mark: MarkParams, leaves: Sequence[Value], replacement: Any) -> list[Value]:
+    def __call__(self, mark: MarkParams, leaves: Sequence[Value]) -> list[Value]:
         """The leaves have their lanes in front."""
-        rows = new_leaves(mark, replacement, str(self.target), is_replacement=True)
+        rows = new_leaves(mark, self.value, str(self.target), is_replacement=True)
         return [
             old if rows[leaf] is None else self._row(rows[leaf], old, self._axes(mark, leaf, jax.typeof(old)))
             for leaf, old in zip(mark.present, leaves, strict=True)
         ]
 
     def _axes(self, mark: MarkParams, leaf: int, aval: ShapedArray) -> list[_Leading]:
-        whole = self.record.mark
-        further = len(whole.sizes) - len(mark.sizes)
+        whole, further = self.record.mark, self.further
         outer_dims = whole.batch_dims[whole.present.index(leaf)][:further] if further else ()
         is_batched = batched_by((*outer_dims, *mark.batch_dims[mark.present.index(leaf)]))
         levels, loops, own_sizes = iter(range(len(is_batched))), iter(range(len(self.target.steps))), iter(aval.shape)
@@ -71,7 +75,7 @@ class Replacement:
             elif not is_batched[level := next(levels)]:
                 continue
             elif level < further:
-                axes.append(_Leading(axis.kind, whole.sizes[level], lambda level=level: self.lane(level)))
+                axes.append(_Leading(axis.kind, whole.sizes[level], None, further=level))
             else:
                 axes.append(_Leading(axis.kind, next(own_sizes), None))
         return axes
@@ -98,18 +102,33 @@ class Replacement:
                     "steps=[0]. To put it at every step, give it without that axis."
                 )
 
+    def _own_example(self, rows: Value, axes: Sequence[_Leading]) -> Value:
+        """The rows without the axes of the further `vmap`s. `axes` are their first ones."""
+        further = {position: axis.further for position, axis in enumerate(axes) if axis.further is not None}
+        differing = {position: level for position, level in further.items() if rows.shape[position] > 1}
+        shape = [size for position, size in enumerate(rows.shape) if position not in further]
+        if differing:
+            array = list(map(id, jax.tree.leaves(self.value))).index(id(rows))
+            is_batched = tuple(level in differing.values() for level in range(self.further))
+            kept = [size for position, size in enumerate(rows.shape) if position not in differing]
+            wanted = Wanted(Lanes(self.target.index, array, tuple(differing)), is_batched)
+            rows = self.answer(wanted, functools.partial(jnp.zeros, kept, rows.dtype))
+        return rows.reshape(shape)
+
     def _row(self, rows: Any, old: Value, axes: Sequence[_Leading]) -> Value:
         """Past its last row, a `while` loop goes unedited."""
         aval, what = jax.typeof(old), str(self.target)
         if not (is_array(rows) or is_number(rows)):
             return conformed(rows, aval, what)  # Raises.
-        own = aval.shape[sum(axis.index is None for axis in axes) :]
+        own = aval.shape[sum(axis.index is None and axis.further is None for axis in axes) :]
         self._check_rows(np.shape(rows), axes, own)
         if np.size(rows) == 0:
             return old
+        axes = axes[len(axes) + len(own) - np.ndim(rows) :]  # It is the same all along the first ones.
+        if any(axis.further is not None for axis in axes):
+            rows, axes = self._own_example(rows, axes), [axis for axis in axes if axis.further is None]
         is_covered, position = is_chosen(self.target.steps, self.steps), 0
-        absent = len(axes) + len(own) - np.ndim(rows)  # It is the same all along these first axes.
-        for axis in axes[absent:]:
+        for axis in axes:
             if axis.index is None:
                 position += 1
                 continue

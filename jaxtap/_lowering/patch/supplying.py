@@ -25,7 +25,7 @@ from jaxtap._jaxpr.interpreter import (
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.patch.edits import Supplies
-from jaxtap._lowering.patch.fetching import Lane, Step, Wanted, wanted_at
+from jaxtap._lowering.patch.fetching import Lanes, Step, Wanted, wanted_at
 from jaxtap._lowering.patch.places import Places
 from jaxtap._lowering.patch.plan import EditPlan, Target
 from jaxtap._lowering.patch.reads import ReadLeaf, Source
@@ -96,21 +96,22 @@ class Supplier(Lowering):
         wanted = wanted_at(eqn, self.edits.depth)
         if wanted is None:
             return super().equation(eqn, args, frame)
-        return [compat.placed_like(self._answer(wanted, lambda: args[0], frame), jax.typeof(args[0]))]
+        return [compat.placed_like(self.answer(wanted, lambda: args[0], frame), jax.typeof(args[0]))]
 
     def _note(self, source: Source, mark: MarkParams, operands: list[Value], frame: Frame) -> None:
         with hidden():
             frame.extra_outputs[source.key] = source.noted(mark, operands)
 
-    def _answer(self, wanted: Wanted, like: Callable[[], Value], frame: Frame) -> Value:
+    def answer(self, wanted: Wanted, like: Callable[[], Value], frame: Frame) -> Value:
+        """`like` makes a value of the answer's type."""
         steps = frame.ambient.steps
         match wanted.value:
             case Step(outward) if outward < len(steps):
                 return steps[-1 - outward]
             case Step(outward):
                 wanted = Wanted(Step(outward - len(steps)))
-            case Lane() if not any(wanted.is_batched):
-                return jnp.arange(len(like()), dtype=np.int32)
+            case Lanes(entry, array, axes) if not any(wanted.is_batched):
+                return jnp.moveaxis(jax.tree.leaves(frame.ambient.operands[entry])[array], axes, range(len(axes)))
             case ReadLeaf(source) as leaf:
                 for noted in reversed(self._noted):
                     if source.key in noted:
@@ -121,7 +122,7 @@ class Supplier(Lowering):
     def steps(self, record: RecordRef, frame: Frame) -> tuple[Value, ...]:
         """Those of all loops around a record."""
         outward = reversed(range(len(record.eqn_context.loops)))
-        return tuple(self._answer(Wanted(Step(each)), _index, frame) for each in outward)
+        return tuple(self.answer(Wanted(Step(each)), _index, frame) for each in outward)
 
     def supplies(self, target: Target, record: RecordRef, mark: MarkParams, frame: Frame) -> Supplies:
         """For an edit at a gate. `record` is that of the gate in the whole program."""
@@ -132,12 +133,8 @@ class Supplier(Lowering):
         read = []
         for leaf in target.reading.leaves:
             with hidden():
-                read.append(self._answer(Wanted(leaf, leaf.lanes(further)), leaf.zeros, frame))
+                read.append(self.answer(Wanted(leaf, leaf.lanes(further)), leaf.zeros, frame))
         return Supplies(extras, () if target.is_at_every_step else steps, read)
-
-    def lane(self, further: int, frame: Frame, level: int) -> Value:
-        """The index of the example in one of the `vmap`s around the piece, of which there are `further`."""
-        return self._answer(Wanted(Lane(), tuple(each == level for each in range(further))), _index, frame)
 
 
 def _index() -> Value:
