@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import inspect
 import sys
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,6 +12,8 @@ from collections.abc import Callable, Iterator
 from jaxtap._libraries import FRAMEWORKS
 
 _noted: contextvars.ContextVar[list[str]] = contextvars.ContextVar("noted")
+# The command sets it. Many training scripts ignore all warnings, and nothing would say why no log is written.
+bypassing_filters = threading.Event()
 
 
 class NoMatchError(ValueError):
@@ -41,10 +44,11 @@ def warn(message: str) -> None:
 
 def warn_safely(message: str) -> None:
     """As `warn`, for a monitor, which never ends a run."""
-    try:
-        warn(message)
-    except Warning:  # Warnings are set to be errors.
-        print(_printable_lines(message), file=sys.stderr)
+    if not bypassing_filters.is_set():
+        with contextlib.suppress(Warning):  # Warnings may be set to be errors.
+            warn(message)
+            return
+    print(f"JaxtapWarning: {_printable_lines(message)}", file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -92,8 +92,9 @@ def test_ctrl_c_passes_through_and_leaves_whole_logs():
 
 
 def test_a_log_that_cannot_be_written_costs_one_warning_and_a_late_thread_is_watched():
+    damage = "warnings.simplefilter('ignore'); os.rmdir('logs'); open('logs', 'w')"
     late = "threading.Thread(target=lambda: (threading.main_thread().join(), print(train(2)))).start()"
-    pathlib.Path("train.py").write_text(f"import os, threading{STEP}os.rmdir('logs'); open('logs', 'w'); {late}")
+    pathlib.Path("train.py").write_text(f"import os, threading, warnings{STEP}{damage}; {late}")
     result = run(*JAXTAP, "--save", "run", "--logdir", "logs", "train.py")
     assert (result.returncode, result.stdout) == (0, "1.0\n")
     assert result.stderr.count("JaxtapWarning") == 1

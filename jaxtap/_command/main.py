@@ -12,7 +12,7 @@ from jaxtap._api.attaching import watching
 from jaxtap._api.step_search import logger
 from jaxtap._command import outputs, programs
 from jaxtap._command.programs import UsageError
-from jaxtap._errors import printable
+from jaxtap._errors import bypassing_filters, printable
 from jaxtap._jax.environment import reading_environment_at_import
 
 _USAGE = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGUMENT ...]"
@@ -80,6 +80,7 @@ def _announce_on_stderr() -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False  # Or a script that sets up logging would show each line twice.
+    bypassing_filters.set()
 
 
 def main() -> None:
