@@ -7,6 +7,7 @@ import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 import optax
 import pytest
@@ -19,7 +20,7 @@ import jaxtap
 
 BOTH = ["gradients", "updates"]
 X = np.linspace(-1, 2, 12, dtype=np.float32).reshape(4, 3)
-ADAM = optax.adam(0.1)
+ADAM, MOMENTUM = optax.adam(0.1), optax.sgd(0.1, momentum=0.9, nesterov=True)
 
 
 def same(found, expected):
@@ -83,7 +84,7 @@ def loss_of(model):
 loss = loss_of(Net())
 
 
-def update(weights, gradients, optimizer=ADAM, add=apply_updates):
+def update(weights, gradients, optimizer=MOMENTUM, add=apply_updates):
     updates, state = optimizer.update(gradients, optimizer.init(weights), weights)
     return gradients, updates, add(weights, updates), state
 
@@ -365,6 +366,21 @@ def test_an_nnx_optimizer_with_scanned_layers():
     same(by_name(taps.updates), jax.tree.map(lambda g: -0.5 * g, gradients))
 
 
+class NnxState(nnx.Module):
+    def __init__(self):
+        self.model = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+        self.optimizer = nnx.Optimizer(self.model, optax.sgd(0.5), wrt=nnx.Param)
+
+    def apply_gradients(self, gradients):
+        self.optimizer.update(self.model, gradients)
+
+
+def test_a_method_that_only_runs_the_optimizer_has_no_entry():
+    train = nnx.jit(lambda state: state.apply_gradients(nnx.grad(lambda model: model(X).sum())(state.model)))
+    _, taps = jaxtap.transform(train, capture=BOTH)(NnxState())
+    same(list(taps.updates.values()), [{"kernel": -0.5 * X.T @ np.ones((4, 3)), "bias": np.full(3, -2.0)}])
+
+
 def test_equinox():
     model = filled(eqx.filter_eval_shape(eqx.nn.Linear, 3, 3, key=jax.random.key(0)))
     train = functools.partial(step, loss=lambda model, x: jnp.sum(jax.vmap(model)(x) ** 2), add=eqx.apply_updates)
@@ -397,7 +413,7 @@ def test_an_optimizer_outside_a_shard_map_has_no_rows():
 @pytest.mark.parametrize("axis", [0, -1, None])
 def test_under_vmap_each_lane_has_a_row(axis):
     weights = W if axis is None else jax.tree.map(lambda w: np.stack([w, 2 * w, -w], axis), W)
-    check(jax.vmap(step, (axis, 0)), weights, np.stack([X, X + 1, -X]))
+    check(jax.vmap(functools.partial(step, optimizer=ADAM), (axis, 0)), weights, np.stack([X, X + 1, -X]))
 
 
 def test_a_vmap_over_learning_rates_shares_the_gradient():
@@ -444,7 +460,7 @@ def descend(weights):
     "wrap",
     [
         lambda: jaxtap.transform(descend, capture="updates"),
-        lambda: jaxtap.watch(descend, capture=["weights", "gradients"]),
+        lambda: jaxtap.watch(jax.jit(descend), capture=["weights", "gradients"]),
         lambda: jaxtap.grad_with_taps(loss, capture="gradients"),
     ],
 )
@@ -463,3 +479,82 @@ def test_an_optimizer_within_the_loss_is_part_of_the_model():
     with pytest.warns(jaxtap.JaxtapWarning, match="computed from the stored"):
         (gradients, updates, *_), taps = captured(functools.partial(step, loss=adapted), W, where="a")
     same([dict(taps.gradients), dict(taps.updates)], [{"Net#0/a": gradients["a"]}, {"Net#0/a": updates["a"]}])
+
+
+def test_the_gradient_of_sam_is_its_second():
+    def sam(weights):
+        nearby = jax.tree.map(lambda w, g: w + 0.01 * g, weights, jax.grad(loss)(weights))
+        return update(weights, jax.grad(loss)(nearby))
+
+    check(sam, W, where="Net#0/*")
+
+
+def test_nnx_variables_that_are_refs():
+    @jax.jit
+    def train(model, optimizer):
+        graph, weights = nnx.split(nnx.with_vars(model, ref=False))
+        gradients = jax.grad(lambda weights: jnp.sum(nnx.merge(graph, weights)(X) ** 2))(weights)
+        optimizer.update(model, gradients)
+        return nnx.to_pure_dict(gradients)
+
+    with nnx.var_defaults(ref=True):
+        model = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param)
+    gradients, taps = jaxtap.transform(train, capture=BOTH)(model, optimizer)
+    same(taps.gradients["Linear"], gradients)
+    same(taps.updates["Linear"], jax.tree.map(lambda g: -0.5 * g, gradients))
+
+
+KERAS = {
+    "AdamW": lambda: keras.optimizers.AdamW(0.1, weight_decay=0.5, global_clipnorm=0.1),
+    "Ftrl": lambda: keras.optimizers.Ftrl(0.1),
+    "loss scale": lambda: keras.optimizers.LossScaleOptimizer(
+        keras.optimizers.SGD(0.1, use_ema=True), initial_scale=1.0
+    ),
+}
+
+
+@pytest.mark.parametrize("name", KERAS)
+def test_keras_fit(name):
+    head = keras.layers.Dense(3, name="head", kernel_initializer=keras.initializers.Constant(W["a"]["kernel"]))
+    model, logged = keras.Sequential([keras.Input((3,)), head]), []
+    model.compile(KERAS[name](), "mse")
+    with jaxtap.watching(lambda taps, _: logged.append(taps), reduce=None):
+        model.fit(X, X, shuffle=False, verbose=0)
+    error = 2 * (X @ W["a"]["kernel"] - X) / X.size
+    kernel, bias = head.get_weights()
+    same(logged[0].gradients["head"], {"kernel": X.T @ error, "bias": error.sum(0)})
+    same(logged[0].updates["head"], {"kernel": kernel - W["a"]["kernel"], "bias": bias})
+
+
+def watched(fn, *args, **options):
+    logged = []
+    return jaxtap.watch(jax.jit(fn), lambda taps, _: logged.append(taps), where="a", **options)(*args), logged[0]
+
+
+def test_watch_has_them_by_default():
+    (gradients, updates, *_), taps = watched(functools.partial(step, optimizer=optax.sgd(0.1)), W)
+    same(taps.gradients["a"]["kernel"]["absmax"], np.abs(gradients["a"]["kernel"]).max())
+    same(taps.updates["a"]["bias"]["mean"], updates["a"]["bias"].mean())
+
+
+def test_they_change_no_bit_of_the_new_weights_and_state():
+    train = lambda weights: step(weights, optimizer=OPTIMIZERS["chain"])[2:]
+    jax.tree.map(np.testing.assert_array_equal, watched(train, W, capture=BOTH)[0], jax.jit(train)(W))
+
+
+def test_watch_has_none_without_an_optimizer():
+    _, taps = watched(descend, W)
+    assert taps.weight_adjoints
+    assert (taps.gradients, taps.updates, taps.skipped) == ({}, {}, {})
+
+
+def test_pool_joins_optimizer_steps_and_keeps_layers():
+    train, weights = layered(1)
+
+    def twice(weights):
+        return jax.lax.scan(lambda w, x: ((result := train(w, x))[2], result[1]), weights, X.reshape(2, 2, 3))[1]
+
+    updates, taps = captured(twice, weights, reduce=jaxtap.rms)
+    expected = np.sqrt(np.mean(updates["layers"]["dense"]["kernel"] ** 2, (0, 1, 3)))
+    same(jaxtap.pool(taps).updates["dense"]["kernel"], expected)
