@@ -88,8 +88,8 @@ def test_layers_and_microbatches_have_an_axis_each(scanned_microbatches):
     assert_curve(by_microbatch["embed"], range(4), rms(X, 0))
     assert_curve(by_layer["twice"], range(3), rms(X) * np.array([2, 4, 8]))
     first, second = (" ".join(axes.get_title().split()) for axes in figure.axes[:2])
-    assert first.endswith("RMS: 2 devices or vmap lanes.")
-    assert second.endswith("RMS: 2 devices or vmap lanes; 4 steps of the loop around the gradient.")
+    assert first.endswith("RMS: 2 devices.")
+    assert second.endswith("RMS: 2 devices; 4 steps of the loop around the gradient.")
     assert [axes.get_xlabel() for axes in figure.axes[2:]] == [
         "step of the loop around the gradient",
         "step of the loop around twice",
@@ -100,7 +100,7 @@ def test_a_run_merges_microbatches_and_says_so(scanned_microbatches):
     figure = jaxtap.plot({0: scanned_microbatches, 1: jax.tree.map(lambda x: 3 * x, scanned_microbatches)})
     assert texts(figure.axes[0].get_yticklabels()) == ["embed", "twice [0]", "twice [1]", "twice [2]"]
     np.testing.assert_allclose(figure.axes[0].images[0].get_array(), [[1, 3]] * 4, rtol=1e-5)
-    assert "2 devices or vmap lanes; 4 steps of the loop around the gradient" in words(figure)
+    assert "2 devices; 4 steps of the loop around the gradient" in words(figure)
 
 
 def test_unrolled_layers_within_microbatches():
@@ -111,6 +111,13 @@ def test_unrolled_layers_within_microbatches():
 def test_adjoints_alone_tell_layers_from_microbatches():
     (by_layer,) = panels(jaxtap.plot(microbatches(scanned, where="twice", capture="adjoints")))
     assert_curve(by_layer["twice"], range(3), [4, 2, 1])
+
+
+def test_values_alone_tell_layers_from_microbatches():
+    figure = jaxtap.plot(microbatches(scanned, where="twice", capture="intermediates"))
+    (by_layer,) = panels(figure)
+    assert_curve(by_layer["twice"], range(3), rms(X) * np.array([2, 4, 8]))
+    assert "4 steps of the loop around the gradient" in words(figure)
 
 
 def test_calls_of_a_model_are_not_layers():
@@ -135,13 +142,31 @@ class Stack(nn.Module):
         return nn.scan(Layer, variable_axes={"params": 0}, length=2)(name="layers")(x, None)[0]
 
 
-@pytest.mark.parametrize("options", [{}, {"where": "layers", "capture": ("intermediates", "weights")}])
+@pytest.mark.parametrize(
+    "options", [{}, {"where": "layers"}, {"where": "layers", "capture": ("intermediates", "weights")}]
+)
 def test_the_layers_of_a_model_in_a_sampler_are_not_time_steps(options):
     variables = {"params": {"layers": {"gain": jnp.array([2.0, 3.0])}}}
     taps = jaxtap.transform(lambda x: scan(lambda x: Stack().apply(variables, x), x, 3), **options)(ONE)[1]
     figure = jaxtap.plot(taps)
     assert_curve(next(iter(panels(figure)[0].values())), [0, 1], rms([1, 6, 36]) * np.array([2, 6]))
     assert "Merged by RMS: 3 steps of" in words(figure)
+
+
+def test_the_time_steps_within_scanned_layers_share_no_axis_with_them():
+    class Recurrent(nn.Module):
+        def __call__(self, x, _):
+            return scan(doubled, x, 3), None
+
+    class Deep(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.scan(Recurrent, length=2)(name="layers")(x, None)[0]
+
+    figure = jaxtap.plot(jaxtap.transform(Deep().apply, where="twice")({}, ONE)[1])
+    (by_step,) = panels(figure)
+    assert_curve(next(iter(by_step.values())), range(3), rms([1, 8]) * np.array([2, 4, 8]))
+    assert "Merged by RMS: 2 steps of" in words(figure)
 
 
 def test_two_loops_share_an_axis_only_as_one_part_of_two_layers():
