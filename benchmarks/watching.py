@@ -149,8 +149,9 @@ def print_trainer_times(layers: int, rounds: int) -> None:
     for name, every, target in [("between two logged steps", 10**6, 1.02), ("a logged step", 1, 1.2)]:
         with jaxtap.watching(lambda taps, _: logged.append(taps), every=every):
             step = functools.partial(jax.jit(train_step), *state)
-            step()
-            assert logged.pop().updates
+            jax.block_until_ready([untapped(), step(), step()])  # Compiles the programs with taps and without.
+            assert logged[0].updates
+            logged.clear()
             watched = lambda step=step: (step(), logged and logged.pop())
             seconds = in_turn({"untapped": untapped, "watched": watched}, rounds)
         ratio = summary(np.divide(seconds["watched"], seconds["untapped"]), 2)
