@@ -383,14 +383,15 @@ def test_no_temporary_of_the_size_of_the_value(reducer, dtype):
     assert jax.jit(reducer).lower(x).compile().memory_analysis().temp_size_in_bytes < x.size * x.dtype.itemsize / 8
 
 
-def test_stats_of_bfloat16_logits_add_no_memory_to_a_gradient():
+@pytest.mark.parametrize("reduce", [jaxtap.stats, jaxtap.absmax, jaxtap.fits(jnp.float16), jaxtap.histogram()])
+def test_reducing_bfloat16_logits_adds_no_memory_to_a_gradient(reduce):
     def loss(weights, hidden):
         logits = jaxtap.tap(hidden @ weights, "logits")
         return -jax.nn.log_softmax(logits.astype(jnp.float32))[..., 0].mean()
 
     args = jax.ShapeDtypeStruct((256, 32000), jnp.bfloat16), jax.ShapeDtypeStruct((8, 512, 256), jnp.bfloat16)
     memory = lambda step: jax.jit(step).lower(*args).compile().memory_analysis().temp_size_in_bytes
-    assert memory(jaxtap.grad_with_taps(loss, reduce=jaxtap.stats)) < 1.05 * memory(jax.grad(loss))
+    assert memory(jaxtap.grad_with_taps(loss, reduce=reduce)) < 1.05 * memory(jax.grad(loss))
 
 
 @pytest.mark.parametrize("edges", [10, [1], [0, 0], [2, 1], [0, np.nan], [[0, 1]], "auto"])

@@ -120,7 +120,7 @@ def test_lanes_have_their_own_ranges_and_are_outermost_on_a_gpu():
     by_lane = jax.vmap(on_this_machine, in_axes=1)
     assert_near(lowered_for("cuda", by_lane)(x), by_numpy_per_row(x.swapaxes(0, 1)))
     assert "LayoutConstraint" in text_for("cuda", by_lane, x)
-    assert "LayoutConstraint" not in text_for("cuda", on_this_machine, x) + text_for("cpu", by_lane, x)
+    assert "LayoutConstraint" not in text_for("cuda", jaxtap.stats, x) + text_for("cpu", by_lane, x)
 
 
 def test_gradients():

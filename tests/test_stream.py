@@ -324,7 +324,7 @@ def test_two_vmaps_give_their_axes_outermost_first(log):
 
 
 @pytest.mark.parametrize("in_loop", [False, True])
-def test_a_tpu_sends_one_operand_for_each_dtype_and_no_empty_one(log, in_loop):
+def test_a_callback_takes_one_operand_for_each_dtype_and_no_empty_one(log, in_loop):
     def body(x, _):
         tap({"halves": x.astype(jnp.bfloat16), "none": jnp.ones((0, 2), np.int8), "x": x, "twice": 2 * x}, "site")
         return x + 1, None
@@ -333,11 +333,9 @@ def test_a_tpu_sends_one_operand_for_each_dtype_and_no_empty_one(log, in_loop):
         return (lax.scan(body, x, length=2) if in_loop else body(x, None))[0]
 
     streamed = jax.jit(jaxtap.stream(fn, log, where="site"))
-    text = streamed.trace(V).lower(lowering_platforms=("tpu",)).as_text()
-    sent = re.findall(r"stablehlo\.send.*: \(tensor<(\d+)x(\w+)>", text)
-    assert len(sent) == text.count("stablehlo.send")
-    assert sorted(dtype for size, dtype in sent if size != "0") == ["bf16", "f32", "i1", "i32"]
-    assert len(sent) == 4
+    [operands] = re.findall(r"custom_call @\w+callback.* : \((.*)\) ->", streamed.lower(V).as_text())
+    sent = re.findall(r"tensor<(\w+)>", operands)  # A TPU sends each by itself.
+    assert sorted(re.sub(r"^[1-9]\d*x", "", each) for each in sent) == ["bf16", "f32", "i1", "i32"]
     streamed(V)
     last = log.of()[-1].value
     assert_near([last["halves"].astype(np.float32), last["x"], last["twice"] / 2], [V + in_loop] * 3)

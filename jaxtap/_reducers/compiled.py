@@ -43,7 +43,9 @@ def histogram(x: jax.Array, mask: Mask, edges: tuple[float, ...]) -> jax.Array:
 
 @jax.jit
 def octave_histogram(x: jax.Array, mask: Mask) -> jax.Array:
-    return _by_platform(x, mask, default=octaves.by_scattering, tpu=octaves.by_matching)
+    return _by_platform(
+        x, mask, cpu=octaves.by_scattering_in_parts, tpu=octaves.by_matching, default=octaves.by_scattering
+    )
 
 
 @jax.jit(static_argnums=2)

@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxtap._jax.layouts import lanes_outermost
+from jaxtap._jax.layouts import row_major, row_major_under_vmap
 from jaxtap._reducers.operands import Mask, blank, divisor, is_wide_integer, parts, spread, widen
 
 _Operand = tuple[jax.Array, Callable[..., jax.Array]]
@@ -69,8 +69,9 @@ def bins(x: jax.Array, mask: Mask, edges: Sequence[float], *, along_any_axis: bo
     """
     if x.ndim == 0 or (x.ndim > 1 and is_whole(x)):  # Short rows are slow, and no device would have to gather.
         x, mask = x.ravel(), None if mask is None else spread(mask, x).ravel()
+    x = row_major(x) if x.ndim > 1 else row_major_under_vmap(x)
     pieces = _shortened(cuts(x, along_any_axis=along_any_axis), x)
-    comparisons = _comparisons(blocks(lanes_outermost(x), pieces)[:, None], np.array(edges))
+    comparisons = _comparisons(blocks(x, pieces)[:, None], np.array(edges))
 
     def rows(thresholds: list[int], columns: int) -> int:
         return max(math.ceil(len(thresholds) / columns), 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jaxtap._reducers import counts
 from jaxtap._reducers.operands import Mask, is_wide_integer, spread, widen
 
 _MOST_COPIES, _ELEMENTS_PER_COPY = 256, 2**15
+_LARGE, _MOST_PARTS = 2**22, 64
 
 
 @functools.cache
@@ -46,6 +48,22 @@ def by_scattering(x: jax.Array, mask: Mask) -> jax.Array:
     totals = jnp.zeros(bins * copies, np.uint32, out_sharding=whole)
     totals = totals.at[slots].add(1, mode="drop", wrap_negative_indices=False, out_sharding=whole)
     return totals.reshape(bins, copies).astype(counts.count_dtype(x)).sum(1)
+
+
+def by_scattering_in_parts(x: jax.Array, mask: Mask) -> jax.Array:
+    """For the CPU, which stores all the indices that it scatters: twice the bytes of bfloat16 logits."""
+    if not isinstance(x.size, int) or x.size < _LARGE or counts.count_dtype(x) == np.float32:
+        return by_scattering(x, mask)
+    blocks = counts.blocks(lax.stop_gradient(x))  # A part of each block keeps all devices busy.
+    seen = None if mask is None else counts.blocks(spread(mask, x))
+    axis = max(range(1, blocks.ndim, 2), key=lambda axis: math.gcd(blocks.shape[axis], _MOST_PARTS))
+    length = blocks.shape[axis] // math.gcd(blocks.shape[axis], _MOST_PARTS)
+
+    def count_part(start: jax.Array) -> jax.Array:
+        take = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=length, axis=axis)
+        return by_scattering(*jax.tree.map(take, (blocks, seen)))
+
+    return lax.map(count_part, np.arange(0, blocks.shape[axis], length, dtype=np.int32)).sum(0)
 
 
 def by_matching(x: jax.Array, mask: Mask) -> jax.Array:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxtap._jax.layouts import lanes_outermost
+from jaxtap._jax.layouts import row_major_under_vmap
 from jaxtap._reducers import counts, sums
 from jaxtap._reducers.operands import Mask, Statistics, blank, divisor, is_wide_integer, parts, spread, widen
 
@@ -25,7 +25,7 @@ def root_mean_square(x: jax.Array, mask: Mask) -> jax.Array:
     count = divisor(x, mask)
     _, up, down = sums.rescaling(count.dtype)
     # Without `abs`, XLA may turn `(zeros * 1e38) * scale` into `zeros * (1e38 * scale)`, which is NaN.
-    sizes = [jnp.abs(part) for part in parts(widen(blank(lanes_outermost(x), mask)))]
+    sizes = [jnp.abs(part) for part in parts(widen(blank(row_major_under_vmap(x), mask)))]
     plain, raised, lowered = _totals([_sum([lax.square(size * scale) for size in sizes]) for scale in (1, up, down)])
     scale = sums.scale_for(plain, count)
     total = jnp.where(scale == 1, plain, jnp.where(scale == up, raised, lowered))
@@ -47,9 +47,9 @@ def outside(x: jax.Array, mask: Mask, low: float, high: float) -> Sequence[jax.A
 def _totals(arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """The sum of each array, from one pass over the array that they are all made of."""
     if counts.is_whole(arrays[0]):
-        # Separate sums would each end in a kernel of their own. But only those share an all-reduce.
+        # One reduction takes fewer kernels than several. But across devices XLA would gather its results.
         return counts.reduce_together([(array, lax.add) for array in arrays], range(arrays[0].ndim))
-    return [array.sum() for array in arrays]
+    return [array.sum() for array in arrays]  # XLA joins these in one pass, and in one all-reduce.
 
 
 class _Summary(NamedTuple):
@@ -72,7 +72,7 @@ class _Summary(NamedTuple):
 
 def statistics(x: jax.Array, mask: Mask) -> Statistics:
     """Across devices, XLA gathers one summary from each."""
-    elements = _of_each_element(lanes_outermost(x), mask)
+    elements = _of_each_element(row_major_under_vmap(x), mask)
     nothing = jax.tree.map(lambda leaf: np.zeros((), leaf.dtype), elements)
     whole: _Summary = lax.reduce(elements, nothing, _merge, range(x.ndim))
     count = jnp.maximum(whole.count, 1)
