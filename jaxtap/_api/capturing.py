@@ -6,8 +6,6 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
-import jax
-
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
 from jaxtap._api.running import Job, Marked, run
@@ -101,7 +99,7 @@ class Capture(Job):
         self.options, self.asked = (query.reduce,), query.asked
 
     def key(self, marked: Marked) -> Hashable:
-        return self.query.key(marked.survey), jax.debug_nans.value  # The built-in reducers read this setting.
+        return self.query.key(marked.survey)
 
     def lower(self, marked: Marked, options: Options) -> Lowering:
         return Capturer(make_plan(marked.survey, self.query, marked.probing), options)

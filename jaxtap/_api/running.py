@@ -17,10 +17,12 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import jax
 from jax.core import Tracer
 
 from jaxtap._api.headroom import with_headroom
 from jaxtap._api.invocation import Invocation
+from jaxtap._api.nan_checks import execute
 from jaxtap._api.pipeline import survey_call
 from jaxtap._errors import noting_warnings, warn
 from jaxtap._jax import compat
@@ -108,8 +110,7 @@ def run(job: Job, invocation: Invocation) -> tuple[Any, ...]:
                 _lower(job, marked, invocation, Options(job.options), *invocation.arrays)
             )
         else:
-            executable, consts = _executable(job, marked, invocation)
-            outputs, packed, *added = executable(consts, invocation.arrays)
+            outputs, packed, *added = execute(lambda: _executable(job, marked, invocation), invocation.arrays)
     return invocation.result(outputs, packed), *added
 
 
@@ -144,7 +145,8 @@ def _lower(job: Job, marked: Marked, invocation: Invocation, options: Options, *
 
 def _executable(job: Job, marked: Marked, invocation: Invocation) -> tuple[Executable, list[Value]]:
     options, key = Options(job.options), job.key(marked) if marked.is_kept else None
-    key = key and (key, job.asked, compat.derivative_order())
+    # The built-in reducers read `debug_nans`.
+    key = key and (key, job.asked, compat.derivative_order(), jax.debug_nans.value)
     for kept in list(marked.lowerings):
         if kept.key == key and kept.fits(options):
             for message in kept.warnings:
