@@ -1,6 +1,7 @@
 """The histogram without edges, 64 bits, large integers and `jax_debug_nans`, against NumPy and exact arithmetic."""
 
 import bisect
+import functools
 import re
 import statistics
 
@@ -59,6 +60,16 @@ def test_without_edges_a_sharded_value_is_not_gathered(axis_type):
     assert whole.tolist() == in_octaves(X[np.broadcast_to(KEEP, X.shape)]).tolist()
     assert rows.tolist() == [in_octaves(row).tolist() for row in X]
     assert shards.tolist() == [in_octaves(half).tolist() for half in np.split(X, 2)]
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_without_edges_a_large_value_is_counted_in_parts(axis_type):
+    x = np.random.default_rng(0).standard_normal((4, 2**20), np.float32)
+    with jax.set_mesh(make_mesh((4,), ("a",), axis_types=(axis_type,))):
+        sharded = jax.device_put(x, P(None, "a"))
+        compiled = jax.jit(lambda x: binned(x, mask=x < 1)).lower(sharded).compile()
+        assert compiled(sharded).tolist() == in_octaves(x[x < 1]).tolist()
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
 
 
@@ -125,5 +136,44 @@ def test_under_debug_nans_a_watched_step_raises_for_its_own_nans_only():
         with pytest.raises(Exception, match="nan") as raised:
             watched(0 * x)
     assert raised.typename.endswith("FloatingPointError")  # With JAX 0.10, its internal one gets out.
-    assert np.isnan(logged[0]["stats"]["std"])
-    assert (logged[1]["stats"]["std"], logged[1]["stats"]["nonfinite"]) == (np.inf, 0.5)
+    assert len(logged) == 2
+    assert_near(logged[1], by_numpy(np.array([-np.inf, -np.inf, 2, 3])))
+
+
+def with_hidden_nan(x):
+    logits = jaxtap.tap(jnp.where(x > 1, x, -jnp.inf), "logits")
+    return jnp.exp(logits).sum() + jnp.where(x > 0, jaxtap.tap(x / x, "ratio"), 0).sum()
+
+
+@pytest.mark.parametrize("reduce", [None, jaxtap.stats])
+def test_under_debug_nans_taps_are_as_without_it(reduce):
+    x, events = jnp.arange(4.0), []
+    expected = {"logits": np.array([-np.inf, -np.inf, 2, 3]), "ratio": np.array([np.nan, 1, 1, 1])}
+    if reduce is not None:
+        expected = {path: by_numpy(value)["stats"] for path, value in expected.items()}
+    with jax.debug_nans(True):
+        _, taps = jaxtap.transform(jax.jit(with_hidden_nan), reduce=reduce)(x)
+        jaxtap.stream(jax.jit(with_hidden_nan), events.append, reduce=reduce)(x)
+        jax.effects_barrier()
+    assert_near(dict(taps.intermediates), expected)
+    assert_near({event.path: event.value for event in events}, expected)
+
+
+def test_under_debug_nans_a_gradient_call_keeps_its_nan_statistics():
+    loss = lambda x: jnp.exp(jaxtap.tap(jnp.where(x > 1, x, -jnp.inf), "logits")).sum()
+    with jax.debug_nans(True):
+        _, taps = jaxtap.grad_with_taps(loss, reduce=jaxtap.stats)(jnp.arange(4.0))
+        with pytest.raises(Exception, match=r"invalid value \(nan\)"):
+            jaxtap.grad_with_taps(lambda x: 0 * jnp.sqrt(jaxtap.tap(x, "x")), reduce=jaxtap.stats)(0.0)
+    assert np.isnan(taps.intermediates["logits"]["std"])
+
+
+@pytest.mark.parametrize("wrap", [jaxtap.transform, functools.partial(jaxtap.stream, on_event=id)])
+def test_under_debug_nans_the_error_names_the_operation_of_the_function(wrap):
+    def step(x):
+        return jnp.log(jnp.exp(jaxtap.tap(jnp.where(x > 1, x, -jnp.inf), "logits")) - 1)
+
+    for fn in (step, jax.jit(step, donate_argnums=0)):
+        with jax.debug_nans(True), pytest.raises(Exception, match="log") as raised:
+            wrap(fn, reduce=jaxtap.stats)(jnp.arange(4.0))
+        assert raised.typename.endswith("FloatingPointError")
