@@ -171,7 +171,8 @@ def test_one_operation_reads_the_array_and_nothing_branches_on_it(name, platform
     text = text_for(platform, REDUCERS.get(name, jaxtap.histogram()), np.zeros(1001, np.float32))
     operand_types = re.findall(r'stablehlo\.(?:reduce\(|scatter"\().*?: \((tensor[^)]*)\)', text, re.DOTALL)
     assert sum("1001x" in types for types in operand_types) == 1
-    assert text.count("stablehlo.case") <= 1  # That of the platform, whose index is a constant.
+    only_by_platform = text_for(platform, lambda x: jax.lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos), 1.0)
+    assert text.count("stablehlo.case") == only_by_platform.count("stablehlo.case")
     assert "stablehlo.while" not in text
 
 

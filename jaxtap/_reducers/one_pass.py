@@ -26,10 +26,15 @@ def root_mean_square(x: jax.Array, mask: Mask) -> jax.Array:
     _, up, down = sums.rescaling(count.dtype)
     # Without `abs`, XLA may turn `(zeros * 1e38) * scale` into `zeros * (1e38 * scale)`, which is NaN.
     sizes = [jnp.abs(part) for part in parts(widen(blank(row_major_under_vmap(x), mask)))]
-    plain, raised, lowered = _totals([_sum([lax.square(size * scale) for size in sizes]) for scale in (1, up, down)])
+    plain, raised, lowered = _totals([_sum([_square(size * scale) for size in sizes]) for scale in (1, up, down)])
     scale = sums.scale_for(plain, count)
     total = jnp.where(scale == 1, plain, jnp.where(scale == up, raised, lowered))
     return sums.unscale(lax.sqrt(total / count), scale)
+
+
+def _square(size: jax.Array) -> jax.Array:
+    """Without the minimum, which changes no result, XLA squares a scalar's constant factor first, and it overflows."""
+    return lax.square(jnp.minimum(size, jnp.finfo(size.dtype).max))
 
 
 def largest(x: jax.Array, mask: Mask) -> jax.Array:
@@ -62,7 +67,7 @@ class _Summary(NamedTuple):
     peak: jax.Array  # The bits of the largest magnitude.
     zeros: jax.Array
     nonfinite: jax.Array
-    count: jax.Array
+    size: jax.Array  # How many elements are seen.
     exponent: jax.Array  # That of the largest part, with the float's bias.
     totals: list[jax.Array]  # Of the real and imaginary parts, or of the high and low digits of wide integers.
     centers: list[jax.Array]  # For the real and imaginary parts.
@@ -75,7 +80,7 @@ def statistics(x: jax.Array, mask: Mask) -> Statistics:
     elements = _of_each_element(row_major_under_vmap(x), mask)
     nothing = jax.tree.map(lambda leaf: np.zeros((), leaf.dtype), elements)
     whole: _Summary = lax.reduce(elements, nothing, _merge, range(x.ndim))
-    count = jnp.maximum(whole.count, 1)
+    count = jnp.maximum(whole.size, 1)
     scale = _scale(jnp.maximum(whole.exponent, 1), count.dtype)
 
     totals = [_sum(whole.totals)] if is_wide_integer(x) else whole.totals
@@ -125,10 +130,10 @@ def _of_each_element(x: jax.Array, mask: Mask) -> _Summary:
 
 def _merge(a: _Summary, b: _Summary) -> _Summary:
     """The update of Chan, Golub and LeVeque. It is applied to scalars."""
-    exponent, count = lax.max(a.exponent, b.exponent), a.count + b.count
+    exponent, count = lax.max(a.exponent, b.exponent), a.size + b.size
     a, b = _rescaled(a, exponent), _rescaled(b, exponent)
     share = 1 / jnp.maximum(count, 1)
-    weight_a, weight_b = a.count * share, b.count * share
+    weight_a, weight_b = a.size * share, b.size * share
 
     centers, offsets, squares = [], [], a.squares + b.squares
     for center_a, offset_a, center_b, offset_b in zip(a.centers, a.offsets, b.centers, b.offsets, strict=True):
@@ -136,7 +141,7 @@ def _merge(a: _Summary, b: _Summary) -> _Summary:
         from_a, from_b = (center_a - center) + offset_a, (center_b - center) + offset_b
         centers.append(center)
         offsets.append(weight_a * from_a + weight_b * from_b)
-        squares += lax.square(from_b - from_a) * (a.count * weight_b)
+        squares += lax.square(from_b - from_a) * (a.size * weight_b)
 
     totals = list(map(lax.add, a.totals, b.totals))
     extremes = lax.max(a.peak, b.peak), a.zeros + b.zeros, a.nonfinite + b.nonfinite
@@ -145,7 +150,7 @@ def _merge(a: _Summary, b: _Summary) -> _Summary:
 
 def _rescaled(summary: _Summary, exponent: jax.Array) -> _Summary:
     """The same for a larger exponent."""
-    dtype = summary.count.dtype
+    dtype = summary.size.dtype
     bias = jnp.finfo(dtype).maxexp - 1
     factor = _float_with(jnp.maximum(summary.exponent - exponent + bias, 0), dtype)
     totals, centers, offsets = jax.tree.map(factor.__mul__, (summary.totals, summary.centers, summary.offsets))
