@@ -26,7 +26,7 @@ def rms(x: jax.Array, mask: Mask) -> jax.Array:
 
 @jax.jit
 def absmax(x: jax.Array, mask: Mask) -> jax.Array:
-    return _by_platform(x, mask, cpu=counts.largest, default=one_pass.largest)
+    return _by_platform(x, mask, may_fuse=_is_huge(x), cpu=counts.largest, default=one_pass.largest)
 
 
 @jax.jit
@@ -54,21 +54,27 @@ def fits(x: jax.Array, mask: Mask, dtype: np.dtype) -> Statistics:
     # Half of the smallest number is a tie, which rounds to zero.
     limits = {"low": float(info.smallest_subnormal) / 2, "high": float(info.max)}
     on_cpu, elsewhere = (functools.partial(outside, **limits) for outside in (counts.outside, one_pass.outside))
-    underflow, overflow = _by_platform(x, mask, cpu=on_cpu, default=elsewhere)
+    underflow, overflow = _by_platform(x, mask, may_fuse=_is_huge(x), cpu=on_cpu, default=elsewhere)
     return {"underflow": underflow, "overflow": overflow}
 
 
-def _by_platform(x: jax.Array, mask: Mask, **reducers: _Reducer) -> Any:
+def _is_huge(x: jax.Array) -> bool:
+    """Whether the array may fit only because XLA never stores it. A single pass can leave it so."""
+    return isinstance(x.size, int) and x.size >= 2**31
+
+
+def _by_platform(x: jax.Array, mask: Mask, *, may_fuse: bool = False, **reducers: _Reducer) -> Any:
     """Runs the reducer that is named after the platform, or else `default`.
 
     XLA's scheduler for the CPU interleaves a reducer with the model, and so keeps the logits alive through the
-    backward pass. It runs a call that is not inlined in one go.
+    backward pass. It runs a call that is not inlined in one go, but must store the array for it, unless it `may_fuse`.
     """
     if mask is not None:
         mask = aligned(mask, x)  # Inside the call, XLA would gather the mask first.
     branches: dict[str, _Reducer] = {platform: jax.jit(reducer) for platform, reducer in reducers.items()}
     on_cpu = branches.get("cpu", branches["default"])
-    branches["cpu"] = lambda x, mask: set_xla_metadata(on_cpu(x, mask), inlineable="false")
+    if not may_fuse:
+        branches["cpu"] = lambda x, mask: set_xla_metadata(on_cpu(x, mask), inlineable="false")
     return lax.platform_dependent(x, mask, **branches)
 
 
