@@ -120,7 +120,7 @@ def test_lanes_have_their_own_ranges_and_are_outermost_on_a_gpu():
     by_lane = jax.vmap(on_this_machine, in_axes=1)
     assert_near(lowered_for("cuda", by_lane)(x), by_numpy_per_row(x.swapaxes(0, 1)))
     assert "LayoutConstraint" in text_for("cuda", by_lane, x)
-    assert "LayoutConstraint" not in text_for("cuda", on_this_machine, x) + text_for("cpu", by_lane, x)
+    assert "LayoutConstraint" not in text_for("cuda", jaxtap.stats, x) + text_for("cpu", by_lane, x)
 
 
 def test_gradients():
@@ -171,7 +171,8 @@ def test_one_operation_reads_the_array_and_nothing_branches_on_it(name, platform
     text = text_for(platform, REDUCERS.get(name, jaxtap.histogram()), np.zeros(1001, np.float32))
     operand_types = re.findall(r'stablehlo\.(?:reduce\(|scatter"\().*?: \((tensor[^)]*)\)', text, re.DOTALL)
     assert sum("1001x" in types for types in operand_types) == 1
-    assert text.count("stablehlo.case") <= 1  # That of the platform, whose index is a constant.
+    only_by_platform = text_for(platform, lambda x: jax.lax.platform_dependent(x, cpu=jnp.sin, default=jnp.cos), 1.0)
+    assert text.count("stablehlo.case") == only_by_platform.count("stablehlo.case")
     assert "stablehlo.while" not in text
 
 
