@@ -1,5 +1,6 @@
 """`patch` against the same programs edited by hand."""
 
+import dataclasses
 import functools
 import re
 
@@ -789,3 +790,30 @@ def test_a_replicated_value_in_shard_map_takes_a_replacement_and_must_stay_repli
     assert jaxtap.patch(loss, intermediates={"scale": jnp.full(2, 10.0)})(jnp.float32(1), ONE_TWO) == 30
     with pytest.raises(ValueError, match=r"'scale' varies over \['data'\]"):
         jaxtap.patch(loss, intermediates={"scale": lambda w: w + jax.lax.axis_index("data")})(jnp.float32(1), ONE_TWO)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["bare", "jit"])
+def test_a_replacement_that_changes_a_constant_is_refused_at_each_call(wrap):
+    class Masked(nn.Module):
+        def __call__(self, x):
+            return 2 * x, np.ones(4, np.float32)
+
+    fn = wrap(lambda x: sum(Masked().apply({}, x)))
+    assert_near(patch(fn, intermediates={Masked: (XS, jnp.ones(4))})(XS), XS + 1)
+    with pytest.raises(ValueError, match=r"'Masked' changes leaf 1"):
+        patch(fn, intermediates={Masked: (XS, jnp.zeros(4))})(XS)
+
+
+def test_an_edit_of_inputs_leaves_the_static_fields_of_a_pytree_concrete():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Padded:
+        rows: jax.Array
+        length: jax.Array = dataclasses.field(metadata={"static": True})
+
+    class Trim(nn.Module):
+        def __call__(self, padded):
+            return padded.rows[: int(padded.length)]
+
+    length, negated = jnp.array(2), functools.partial(jax.tree.map, jnp.negative)
+    assert_near(patch(lambda x: Trim().apply({}, Padded(x, length)), inputs={Trim: negated})(XS), -XS[:2])

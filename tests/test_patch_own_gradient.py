@@ -339,6 +339,28 @@ def test_a_rule_supplies_a_derivative_that_the_step_could_not_take():
     assert patch(jax.grad(lambda x: 3 * halve(x)), backward={"halve": rule})(6.0) == 3 / 8
 
 
+def test_such_a_rule_leaves_the_other_gradients_of_the_step_as_they_are():
+    opaque = scoped("opaque", lambda x: jax.pure_callback(np.sin, x, x))
+    other = jax.jit(jax.grad(jnp.square))
+    patched = patch(lambda x: (jax.grad(opaque)(x), other(x)), backward={"opaque": lambda call, g: (3 * g, None)})
+    found, _ = jaxtap.transform(patched, capture="intermediates")(jnp.float32(6))
+    assert found == (3, 12)
+
+
+def test_a_new_number_as_a_replacement_needs_no_new_trace():
+    traces = []
+    step = jax.jit(lambda x: traces.append(x) or jax.grad(lambda x: x * tap(x, "gain"))(x))
+    assert [patch(step, intermediates={"gain": gain})(5.0) for gain in (1.0, 2.0, 0.0)] == [1, 2, 0]
+    assert len(traces) == 2
+
+
+@pytest.mark.parametrize("make", [linen_layer, haiku_layer, nnx_layer, equinox_layer])
+def test_weights_that_are_numpy_arguments_are_edited(make):
+    layer, w = make(), np.asarray(W, np.float64)
+    patched = patch(lambda w, x: layer(w, np.sort(x)), weights={"layer": quantized_matrices})
+    assert_near(patched(w, np.asarray(X)), np.sort(X) @ quantized(W))
+
+
 def test_an_error_of_the_function_stays_its_own_beside_a_rule():
     with pytest.raises(TypeError, match="scalar-output"):
         patch(jax.grad(scoped("wave", jnp.sin)), backward={"wave": doubled})(X)

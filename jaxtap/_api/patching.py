@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
@@ -35,6 +36,16 @@ class _Patch(Job):
         self.leaves_dead_code = any(entry.reads for entry in query.entries)  # What an edit could read, and does not.
 
     def mark(self, invocation: Invocation) -> Marked:
+        marked = self._mark(invocation)
+        # NumPy computes with its own arrays out of JAX's sight, so such a weight is traced, as `jit` would trace it.
+        unfollowed = self.query.unfollowed_weights(marked.survey)
+        untraced = set(range(len(invocation.leaves))).difference(invocation.traced)
+        if weights := [index for index in untraced if _numpy_type(invocation.leaves[index]) in unfollowed]:
+            invocation.also_trace(weights)
+            return self._mark(invocation)
+        return marked
+
+    def _mark(self, invocation: Invocation) -> Marked:
         try:
             return super().mark(invocation)
         except Exception as error:
@@ -61,6 +72,10 @@ class _Patch(Job):
         patcher = Patcher(edits, places_in_program(edits.plan, survey, nodes))
         outputs, packed, _ = patcher(program, arrays, edits.args)
         return outputs, packed
+
+
+def _numpy_type(leaf: Any) -> Hashable:
+    return (leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)) if isinstance(leaf, np.ndarray) else None
 
 
 def _checked(keyword: str, edits: Mapping[Any, Any] | None) -> list[tuple[Entry, Any]]:

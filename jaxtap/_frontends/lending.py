@@ -10,6 +10,8 @@ from typing import Any
 
 import jax
 
+from jaxtap._trees import flatten
+
 Container = list[Any] | dict[Any, Any]
 
 
@@ -17,11 +19,19 @@ Container = list[Any] | dict[Any, Any]
 def lending(
     arguments: Iterable[Any], aliased: Callable[[Any], Any], is_opaque: Callable[[Any], bool]
 ) -> Iterator[None]:
-    """Within it, each item of the containers among the arguments is `aliased(item)`."""
+    """Within it, each item of the containers among the arguments is `aliased(item)`. Static fields stay as they are."""
+    arguments = list(arguments)
+    containers = _containers_in(arguments, is_opaque)
+    leaves = flatten(arguments, is_opaque)[0] if containers else []
+    identities = set(map(id, leaves))
+
+    def holds_leaves(item: Any) -> bool:
+        return any(map(holds_leaves, item)) if isinstance(item, tuple) else id(item) in identities
+
     with contextlib.ExitStack() as undo:
-        for container in _containers_in(arguments, is_opaque):
+        for container in containers:
             for key, item in _items(container):
-                if (alias := aliased(item)) is not item:
+                if holds_leaves(item) and (alias := aliased(item)) is not item:
                     _put(container, key, alias)
                     undo.callback(_give_back, container, key, alias, item)
         yield

@@ -137,6 +137,7 @@ class _HoldingConstant(PassThroughTrace):
 @contextlib.contextmanager
 def holding_constant() -> Iterator[_HoldingConstant]:
     """Goes around a function that is being differentiated, so that JAX needs the derivative of nothing in it."""
+    session.begin_marking()  # Its derivatives are wrong, so no cache may reuse the trace.
     trace = _HoldingConstant()
     with traces.under(trace):
         yield trace

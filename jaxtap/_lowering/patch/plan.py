@@ -82,6 +82,12 @@ class EditQuery:
     def read_sites(self, survey: Survey) -> list[Node]:
         return self.read.select(survey)[0] if self.read else []
 
+    def unfollowed_weights(self, survey: Survey) -> set[Hashable]:
+        """The shapes and dtypes of the weights that are to be edited, and have no gate."""
+        nodes = (node for entry in self.entries if entry.keyword == "weights" for node in entry.select(survey))
+        marks = (node.values["weights"].mark for node in nodes if "weights" in node.values)
+        return {(mark.avals[leaf].shape, mark.avals[leaf].dtype) for mark in marks for leaf in mark.borrowed}
+
     def key(self, survey: Survey) -> Hashable:
         """What a plan depends on, with the sites that the patterns select now."""
         entries = tuple((each.keyword, each.select(survey), each.is_function, each.asked) for each in self.entries)

@@ -33,6 +33,7 @@ from jaxtap._marking import session
 from jaxtap._marking.labels import hidden
 from jaxtap._marking.marks import MarkParams
 from jaxtap._sites.nodes import RecordRef
+from jaxtap._trees import is_number
 
 # Gives what is wanted from beyond the program that is being edited. The second argument makes a value of its type.
 Outside = Callable[[Wanted, Callable[[], Value]], Value]
@@ -52,7 +53,9 @@ class Edits:
 
 
 def _replacements(edits: Sequence[Any]) -> dict[int, Any]:
-    return {index: edit for index, edit in enumerate(edits) if not callable(edit)}
+    """A number becomes an array, which a kept program takes as an operand."""
+    values = {index: edit for index, edit in enumerate(edits) if not callable(edit)}
+    return {index: jnp.asarray(value) if is_number(value) else value for index, value in values.items()}
 
 
 class Supplier(Lowering):
