@@ -119,7 +119,8 @@ class EarlyEdits:
     def _check(self, target: Target, node: Node, slot: str, nodes: Mapping[Node, Node], bypassed: str) -> None:
         first, second = node.call, nodes[node].call
         is_same_call = first.serials.get(self.edits.depth) == second.serials.get(self.edits.depth)
-        has_same_leaves = all(self.first_drafts.get(each, each).places == each.places for each in second.drafts)
+        replaced = self.first_drafts.keys() & second.drafts
+        has_same_leaves = all(self.first_drafts[each].places == each.places for each in replaced)
         if not (is_same_call and has_same_leaves and _types(node, slot) == _types(nodes[node], slot)):
             _refuse_other_trace(node)
         if (second, slot) not in self.seen:
