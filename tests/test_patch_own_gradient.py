@@ -327,6 +327,31 @@ def test_an_edit_runs_once_for_each_site_and_a_new_vector_needs_no_new_trace(key
     assert_near(patched(jnp.cos), by_hand(jnp.cos))
 
 
+def test_a_kept_step_takes_the_custom_derivative_of_each_edit():
+    def rounded(slope):
+        estimator = jax.custom_vjp(lambda x: jnp.round(x))
+        estimator.defvjp(lambda x: (jnp.round(x), None), lambda _, g: (slope * g,))
+        return lambda h: estimator(h)
+
+    step, slopes = jax.jit(jax.grad(lambda x: tap(x, "h"))), [1.0, 2.0, 3.0, jnp.float32(4), 1.0]
+    assert [patch(step, intermediates={"h": rounded(slope)})(0.3) for slope in slopes] == slopes
+
+
+@pytest.mark.parametrize("around", ["vmap", "shard_map"])
+def test_a_collective_in_an_edit_works_at_each_call(around):
+    traces = []
+
+    def step(w, x):
+        traces.append(x)
+        return jax.grad(lambda x: energy(tap(x, "h")))(x)
+
+    mapped = jax.vmap(step, (None, 0), axis_name="data") if around == "vmap" else in_shard_map(step)
+    patched = patch(jax.jit(mapped), intermediates={"h": lambda h: h - lax.pmean(h, "data")})
+    for _ in range(2):
+        assert_near(patched(W, X), jax.grad(lambda x: energy(x - x.mean(0)))(X))
+    assert len(traces) == 2
+
+
 def test_a_function_that_differentiates_no_edited_site_is_traced_once():
     traces = []
     patch(lambda x: traces.append(x) or jax.grad(energy)(tap(x, "x")), intermediates={"x": jnp.sin})(X)

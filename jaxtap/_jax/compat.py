@@ -251,6 +251,22 @@ def on_abstract_mesh(mesh: Any) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if is_set else jax.sharding.use_abstract_mesh(mesh)
 
 
+def named_axes() -> Any:
+    """Those of the running `vmap`s and `shard_map`s, which collectives may use, and whether types track them."""
+    return core.trace_ctx.axis_env, config._check_vma.value
+
+
+@contextlib.contextmanager
+def with_named_axes(axes: Any) -> Iterator[None]:
+    previous, (environment, check_vma) = core.trace_ctx.axis_env, axes
+    core.trace_ctx.set_axis_env(environment)
+    try:
+        with config._check_vma(check_vma):
+            yield
+    finally:
+        core.trace_ctx.set_axis_env(previous)
+
+
 def _on_mesh_of(aval: Any) -> contextlib.AbstractContextManager[object]:
     """An argument may be sharded though no mesh is set, and then JAX leaves a new array without one."""
     is_needed = aval.sharding.mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty

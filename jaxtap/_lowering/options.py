@@ -35,13 +35,15 @@ class OptionCall:
     arguments: Template
     avals: tuple[Any, ...]
     mesh: AbstractMesh
+    named_axes: Hashable
+    order: int  # How many differentiations it is within, the function's own too.
 
     def trace(self, values: Sequence[Any]) -> Traced:
         # A later call traces it outside the program. The jitted functions that it calls must find the same context.
-        with jax.sharding.use_abstract_mesh(self.mesh):
+        with jax.sharding.use_abstract_mesh(self.mesh), compat.with_named_axes(self.named_axes):
             staged = stage(lambda *leaves: cut(self.fn(values, *self.arguments.fill(leaves)), is_array), self.avals)
         staged = _without_literals(staged)
-        rest, order = staged.avals[1], compat.derivative_order()
+        rest, order = staged.avals[1], self.order
         return Traced(staged, (jaxpr_key(staged.jaxpr, order), rest.structure, value_key(rest.leaves, order)))
 
 
@@ -109,8 +111,9 @@ class Recorder(Options):
         leaves, arguments = cut(args, is_array)
         avals, mesh = tuple(map(jax.typeof, leaves)), jax.sharding.get_abstract_mesh()
         self._counts[name] += 1
-        key = name, self._counts[name], arguments.structure, value_key(arguments.leaves, 0), avals, mesh
-        option_call = OptionCall(key, fn, arguments, avals, mesh)
+        context = mesh, compat.named_axes(), compat.derivative_order()
+        key = name, self._counts[name], arguments.structure, value_key(arguments.leaves, 0), avals, context
+        option_call = OptionCall(key, fn, arguments, avals, *context)
         traced = self.options.traced(option_call)
         variables = traced.staged.jaxpr.invars[: len(traced.staged.consts)]
         if not all(isinstance(var.aval, ShapedArray) for var in variables):  # A ref or a hijax value is an object.
