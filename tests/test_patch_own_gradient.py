@@ -352,6 +352,16 @@ def test_a_collective_in_an_edit_works_at_each_call(around):
     assert len(traces) == 2
 
 
+def test_the_weights_of_a_module_that_is_an_argument_are_edited_beside_inputs():
+    class Head(eqx.Module):
+        def __call__(self, x, embed):
+            return x @ embed.weight.T
+
+    step = jax.grad(lambda w: energy(Head()(X, eqx.nn.Embedding(weight=w))))
+    edit = lambda weights, inputs: {"args/1/weight": quantized(weights["args/1/weight"]) * inputs[0].std()}
+    assert_same(patch(step, weights={Head: edit}), jax.grad(lambda w: energy(X @ quantized(w).T * X.std())), W)
+
+
 def test_a_function_that_differentiates_no_edited_site_is_traced_once():
     traces = []
     patch(lambda x: traces.append(x) or jax.grad(energy)(tap(x, "x")), intermediates={"x": jnp.sin})(X)

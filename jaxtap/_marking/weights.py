@@ -137,7 +137,8 @@ class ModuleWeights:
 
     def _can_be_gated(self, array: Any) -> bool:
         """NumPy computes with its own arrays out of JAX's sight. The value of a ref is read within the call."""
-        return isinstance(array, jax.Array) and not compat.is_literal(array) and not self.region.has_made(array)
+        is_older = self.region.ledger.computed_at(array) < self.region.start  # So is the alias of an input.
+        return isinstance(array, jax.Array) and not compat.is_literal(array) and is_older
 
     def gate(self, opening: MarkParams, claim: Callable[[Value], Value]) -> None:
         """`claim` gives what stands in for an array, without the gate of the call around this one."""
