@@ -362,6 +362,20 @@ def test_the_weights_of_a_module_that_is_an_argument_are_edited_beside_inputs():
     assert_same(patch(step, weights={Head: edit}), jax.grad(lambda w: energy(X @ quantized(w).T * X.std())), W)
 
 
+def test_an_edit_is_no_part_of_the_module_that_is_running():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            h = tap(x, "h")
+            return nn.Dense(3, use_bias=False)(h)
+
+    step = jax.grad(lambda w: energy(Model().apply({"params": {"Dense_0": {"kernel": w}}}, X @ w)))
+    adapter = lambda h: nn.Dense(3, use_bias=False).apply({"params": {"kernel": W.T}}, h)
+    assert_same(patch(step, intermediates={"h": adapter}), jax.grad(lambda w: energy(X @ w @ W.T @ w)), W)
+    with pytest.raises(ValueError, match=r"(?s)hk\.transform.*'layer'"):
+        patch(step_of(haiku_layer()), intermediates={"layer": lambda h: hk.dropout(hk.next_rng_key(), 0.5, h)})(W, X)
+
+
 def test_a_function_that_differentiates_no_edited_site_is_traced_once():
     traces = []
     patch(lambda x: traces.append(x) or jax.grad(energy)(tap(x, "x")), intermediates={"x": jnp.sin})(X)

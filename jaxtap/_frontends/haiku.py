@@ -1,6 +1,7 @@
 """Haiku, through its method interceptors."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -90,6 +91,15 @@ def _seeing_transformed_functions() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _in_frames(frames: Any) -> Iterator[None]:
+    previous, base.frame_stack._storage = base.frame_stack._storage, frames
+    try:
+        yield
+    finally:
+        base.frame_stack._storage = previous
+
+
 class _Haiku(FrontEnd):
     base, has_setup = hk.Module, True
 
@@ -111,6 +121,9 @@ class _Haiku(FrontEnd):
             with replacing_scopes(scopes, Label(_name(module), role=role)):
                 return run(*args, **kwargs)
         return observe(self, module, name, context.orig_method, run, args, kwargs, scopes)
+
+    def here(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        return functools.partial(_in_frames, base.frame_stack._storage.copy())
 
     def address(self, module: hk.Module, session: Session) -> Address:
         return (_name(module),)

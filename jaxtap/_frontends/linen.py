@@ -94,6 +94,15 @@ def _seeing_applied_functions() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _as_parent(module: nn.Module | None) -> Iterator[None]:
+    linen_module._context.module_stack.append(module)
+    try:
+        yield
+    finally:
+        linen_module._context.module_stack.pop()
+
+
 class _Linen(FrontEnd):
     base, has_setup = nn.Module, True
 
@@ -101,6 +110,9 @@ class _Linen(FrontEnd):
     def intercepting(self) -> Iterator[None]:
         with nn.intercept_methods(self.intercept), _seeing_applied_functions:
             yield
+
+    def here(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        return functools.partial(_as_parent, linen_module._context.module_stack[-1])
 
     def intercept(self, run: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module, name = context.module, context.method_name

@@ -75,6 +75,10 @@ class FrontEnd:
         """On exit, variables that were changed in place are as they were, and `assignments` has the changes."""
         return contextlib.nullcontext()
 
+    def here(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """Opens a context in which the library takes the module that is running now for the running one again."""
+        return contextlib.nullcontext
+
     def filtered_jit(self, fn: Any) -> Any:
         """The `jax.jit` function behind the library's own `jit`, if `fn` is from that and traces arrays alone."""
 

@@ -20,6 +20,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import Primitive
 
+from jaxtap import _frontends
 from jaxtap._jax import compat, traces
 from jaxtap._jax.origins import LiveOperation, Operation
 from jaxtap._jax.traces import Params, PassThroughTrace, Recording
@@ -74,6 +75,15 @@ class EarlyEdits:
         }
         self.first_drafts: dict[Draft, Draft] = {}  # For each of the second trace's that it has stood in for.
         self.seen: set[tuple[Call, str]] = set()  # The slots whose marks have been in a piece, not yet differentiated.
+        self._callers = [front_end.here() for front_end in _frontends.loaded()]
+
+    @contextlib.contextmanager
+    def outside_model(self) -> Iterator[None]:
+        """An edit runs while the model does, but adds no submodule to it, and draws none of its keys."""
+        with contextlib.ExitStack() as stack:
+            for caller in self._callers:
+                stack.enter_context(caller())
+            yield
 
     def node_of(self, call: Call) -> Node | None:
         serial = call.serials.get(self.edits.depth)
@@ -258,7 +268,7 @@ class EditingTrace(PassThroughTrace):
         piece = Staged(settled(jaxpr), consts, jax.tree.structure(([0] * len(recording.results),)))
         places = self._places(piece)
         # Nothing in an edit is a site of this wrapper's, or of one within it. Custom rules run only afterwards.
-        with session.muted(self._early.edits.depth):
+        with session.muted(self._early.edits.depth), self._early.outside_model():
             edited = stage(functools.partial(self._patched, piece, places), [])
         with source_info_util.set_name_stack(self._prefix):
             results, noted = edited()
