@@ -376,6 +376,19 @@ def test_an_edit_is_no_part_of_the_module_that_is_running():
         patch(step_of(haiku_layer()), intermediates={"layer": lambda h: hk.dropout(hk.next_rng_key(), 0.5, h)})(W, X)
 
 
+def test_an_edit_has_the_precision_that_the_step_sets_at_each_call():
+    @jax.jit
+    def step(w, x):
+        with jax.default_matmul_precision("high"):
+            return jax.grad(field)(w, x)
+
+    seen = []
+    patched = patch(step, intermediates={"h": lambda h: seen.append(jax.default_matmul_precision.value) or h @ W})
+    for _ in range(2):
+        patched(W, X)
+    assert seen == ["high", "high"]
+
+
 def test_a_function_that_differentiates_no_edited_site_is_traced_once():
     traces = []
     patch(lambda x: traces.append(x) or jax.grad(energy)(tap(x, "x")), intermediates={"x": jnp.sin})(X)

@@ -56,7 +56,7 @@ class StepSelection:
         if outside := [index for index in self.parts if not -length <= index < length]:
             raise ValueError(
                 f"`steps` has the index {outside[0]}, but {scan} has {length} steps. "
-                "Change `steps`, or leave this site out with `where`."
+                "Change `steps`, or do not select this site."
             )
         return tuple(index % length for index in self.parts)
 

@@ -36,11 +36,16 @@ class OptionCall:
     avals: tuple[Any, ...]
     mesh: AbstractMesh
     named_axes: Hashable
+    precision: str | None  # Of matrix products, which the function may have set.
     order: int  # How many differentiations it is within, the function's own too.
 
     def trace(self, values: Sequence[Any]) -> Traced:
         # A later call traces it outside the program. The jitted functions that it calls must find the same context.
-        with jax.sharding.use_abstract_mesh(self.mesh), compat.with_named_axes(self.named_axes):
+        with (
+            jax.sharding.use_abstract_mesh(self.mesh),
+            compat.with_named_axes(self.named_axes),
+            jax.default_matmul_precision(self.precision),
+        ):
             staged = stage(lambda *leaves: cut(self.fn(values, *self.arguments.fill(leaves)), is_array), self.avals)
         staged = _without_literals(staged)
         rest, order = staged.avals[1], self.order
@@ -111,7 +116,7 @@ class Recorder(Options):
         leaves, arguments = cut(args, is_array)
         avals, mesh = tuple(map(jax.typeof, leaves)), jax.sharding.get_abstract_mesh()
         self._counts[name] += 1
-        context = mesh, compat.named_axes(), compat.derivative_order()
+        context = mesh, compat.named_axes(), jax.default_matmul_precision.value, compat.derivative_order()
         key = name, self._counts[name], arguments.structure, value_key(arguments.leaves, 0), avals, context
         option_call = OptionCall(key, fn, arguments, avals, *context)
         traced = self.options.traced(option_call)
