@@ -114,6 +114,47 @@ def test_fit_gives_the_weights_that_the_model_itself_uses():
     assert_close([found["tied"]["scale"], kernel], gradient[:2])
 
 
+class Encoding:
+    def encode(self, x):
+        return self(self.scaled(x)) @ self.inner.layers[0].kernel.value.T
+
+    def scaled(self, x):
+        return x * self.scale
+
+
+class Encoder(Encoding, Tied):
+    def loss_of(self, weights, x):
+        with keras.StatelessScope(list(zip(self.trainable_variables, weights, strict=True))):
+            return jnp.sum(self.encode(x) ** 2)
+
+
+def test_a_method_of_the_users_has_the_weights_that_it_uses_and_changes_no_path():
+    model = Encoder()
+    weights = [2 * weight for weight in values_of(model.trainable_variables)]
+    model.scale.value.delete()  # As by a step that donates it.
+    loss = lambda weights: model.loss_of(weights, X)
+
+    def with_penalty(weights):
+        weights = [weight + 0 for weight in weights]
+        return loss(weights) + weights[0].sum()
+
+    _, taps = jax.jit(jaxtap.grad_with_taps(with_penalty, capture=[*WEIGHTS, "intermediates"]))(weights)
+    found, gradient = taps.weight_adjoints, jax.jit(jax.grad(loss))(weights)
+    assert list(found["tied.encode"]) == ["inner/up/kernel", "scale"]
+    kernels = [found[path]["inner/up/kernel"] for path in ("tied.encode", "tied")]
+    kernels += [found[path]["kernel"] for path in ("inner#0/up", "inner#1/up")]
+    assert_close([found["tied.encode"]["scale"] + found["tied"]["scale"], sum(kernels)], gradient[:2], 1e-4)
+    assert list(taps.intermediates) == paths(loss, weights)
+    assert len(found) == 4
+    assert not taps.skipped
+
+
+@pytest.mark.parametrize(("method", "path"), [("scaled", "tied.scaled"), ("call", "tied")])
+def test_a_method_that_is_wrapped_itself_has_its_weights(method, path):
+    _, taps = jax.eval_shape(jaxtap.transform(getattr(Encoder(), method), capture="weights"), X)
+    assert "scale" in taps.weights[path]
+
+
 def test_variables_of_one_name_are_numbered():
     class Twice(layers.Layer):
         def build(self, _):

@@ -335,6 +335,33 @@ def test_what_cannot_be_pooled_is_refused_with_the_cause(training):
         jaxtap.pool(jax.tree.map(lambda rows: rows[0], training))
 
 
+def stacked(*captures):
+    return jax.tree.map(lambda *rows: np.stack(rows), *captures)
+
+
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_stacked_captures_are_pooled_only_if_their_sizes_are_equal(around, tmp_path):
+    measure = around(jaxtap.transform(tagged, reduce=jaxtap.rms))
+    one, other, large = (measure(np.float32(x))[1] for x in ([1], [7], [0, 0, 0]))
+    assert jaxtap.pool(stacked(one, other)).intermediates["x"] == 5
+    mixed = stacked(one, other, large)
+    for copy in (mixed, jax.device_put(mixed), saved_and_loaded(mixed, tmp_path), pickle.loads(pickle.dumps(mixed))):
+        with pytest.raises(ValueError, match=r"different sizes.*pool\(\*captures\)"):
+            jaxtap.pool(copy)
+    assert logged(mixed) == {"intermediates/x/0": 1, "intermediates/x/1": 7, "intermediates/x/2": 0}
+    assert_close(jaxtap.pool(one, large, measure(np.float32([7]))[1]).intermediates["x"], 10**0.5)
+
+
+@pytest.mark.parametrize("other", [[[1, 1], [1, 1]], [[1, 0], [1, 0]]], ids=["another mask", "the same mask"])
+def test_a_difference_of_masked_captures_is_saved_and_logged_but_not_pooled(other, tmp_path):
+    masked = lambda x: jaxtap.rms(x, mask=x > 0)
+    difference = jax.tree.map(np.subtract, *(capture(np.float32(x), masked, MAPPED) for x in ([[3, 0], [4, 0]], other)))
+    with pytest.raises(ValueError, match="changed the counts"):
+        jaxtap.pool(difference)
+    for copy in (difference, saved_and_loaded(difference, tmp_path)):
+        assert logged(copy) == {"intermediates/x/0": 2, "intermediates/x/1": 3}
+
+
 def test_a_reduced_capture_of_an_earlier_release_is_refused_and_still_logged():
     old = jaxtap.load(DATA / "reduced_0.2.safetensors")
     with pytest.raises(ValueError, match=r"earlier release.*Capture it again"):

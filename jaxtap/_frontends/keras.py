@@ -5,6 +5,8 @@ which is wrapped while any thread traces. A layer is so seen however it was reac
 
 `stateless_call`, which `fit` uses, goes to the model's `call` directly and opens no scope. That is a site too, since
 the model may use weights itself. But as in Keras's own scopes, its name is not in the paths of its layers.
+
+A method that a user has added, such as `encode`, opens no scope either. It is a site only for the weights that it uses.
 """
 
 import contextlib
@@ -14,7 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-from keras import Layer, Operation
+from keras import Layer, Model, Operation
 from keras.src.backend import name_scope
 from keras.src.backend.common.keras_tensor import any_symbolic_tensors
 from keras.src.backend.common.stateless_scope import get_stateless_scope
@@ -26,9 +28,12 @@ from jaxtap._frontends import keras_masks, keras_state
 from jaxtap._frontends.attributes import nested, subclasses
 from jaxtap._frontends.observe import Assignments, FrontEnd, joined_keys, observe
 from jaxtap._frontends.values import is_stateful
+from jaxtap._frontends.whole_models import running_method, wants_weights
 from jaxtap._jax.replacing import Replacements, Shared
 from jaxtap._marking.labels import Address, OptimizerName
 from jaxtap._marking.session import Session, sessions
+
+_CALLS = ("call", "quantized_call")
 
 
 def _is_observed(operation: object) -> bool:
@@ -45,6 +50,34 @@ def _array(variable: Variable) -> Any:
     scope = get_stateless_scope()
     array = None if scope is None else scope.get_current_value(variable)
     return variable._value if array is None else array
+
+
+def _without_donated(arrays: dict[str, Any]) -> dict[str, Any]:
+    """A training loop may have donated the arrays of the variables, and pass their successors as arguments."""
+    return {path: each for path, each in arrays.items() if not _is_deleted(each)}
+
+
+def _is_deleted(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.is_deleted()
+
+
+def _methods(cls: type) -> Iterator[tuple[str, Callable[..., Any]]]:
+    """The functions that a class defines or mixes in."""
+    for owner in cls.__mro__:
+        if owner is cls or not (issubclass(owner, Layer) or owner in Layer.__mro__):
+            for name, value in list(vars(owner).items()):
+                if inspect.isfunction(value) and inspect.getattr_static(cls, name) is value:
+                    yield name, value
+
+
+def _is_added(name: str, method: Callable[..., Any]) -> bool:
+    """Whether a method is the user's own idea, and not one that Keras calls, such as `build` or `train_step`."""
+    is_from_keras = (method.__module__ or "").startswith("keras.")
+    return not (is_from_keras or name.startswith("__") or hasattr(Model, name))
+
+
+class _RunningMethods(list[tuple[int, int]]):
+    """For each added method that is running, the identities of its layer and of its `StatelessScope`."""
 
 
 def _by_name(items: list[Any]) -> dict[str, Any]:
@@ -104,9 +137,11 @@ class _Keras(FrontEnd):
             replacements.replace(name_scope, "__init__", _naming_scopes(name_scope.__init__))
             replacements.replace(Operation, "__call__", self._observing(Operation.__call__, is_direct=False))
             for cls in (Layer, *subclasses(Layer)):
-                for name in vars(cls).keys() & {"call", "quantized_call"}:
-                    if inspect.isfunction(vars(cls)[name]):
-                        replacements.replace(cls, name, self._observing(vars(cls)[name], is_direct=True))
+                for name, method in _methods(cls):
+                    if name in _CALLS:
+                        replacements.replace(cls, name, self._observing(method, is_direct=True))
+                    elif _is_added(name, method):
+                        replacements.replace(cls, name, self._giving_weights(name, method))
             keras_masks.share_with_aliases(replacements)
             yield
 
@@ -123,6 +158,37 @@ class _Keras(FrontEnd):
             return observe(self, layer, "__call__", layer.call, run, args, kwargs, is_beside=is_direct)
 
         return wrapper
+
+    def _giving_weights(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def wrapper(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # A constructor may call a method before that of `Layer` has run.
+            has_weights = wants_weights() and _is_observed(layer) and hasattr(layer, "_layers")
+            if not has_weights or in_symbolic_scope() or _running_layers():
+                return method(layer, *args, **kwargs)
+            running, identities = sessions()[-1].state(_RunningMethods), (id(layer), id(get_stateless_scope()))
+            if identities in running:  # It is a helper of another.
+                return method(layer, *args, **kwargs)
+            variables = map(_without_donated, (self.possible_weights(layer), self.other_variables(layer)))
+            running.append(identities)
+            try:
+                with running_method(f"{layer.name}.{name}", type(layer), *variables):
+                    return method(layer, *args, **kwargs)
+            finally:
+                running.pop()
+
+        return wrapper
+
+    def bound_method(self, fn: Any) -> tuple[Any, Any] | None:
+        """Hides the layer of a method that is not to be looked up again, as after `model.step = watch(model.step)`."""
+        if not (inspect.ismethod(fn) and self.owns_methods(fn.__self__)):
+            return None
+        name = getattr(fn, "__name__", "")
+        is_wrapped = name in _CALLS or _is_added(name, fn)
+        return None if is_wrapped and name not in vars(fn.__self__) else (fn, None)
+
+    def owns_methods(self, value: object) -> bool:
+        return isinstance(value, Layer) and not is_stateful(value)
 
     def deferring(self, assignments: Assignments) -> contextlib.AbstractContextManager[None]:
         return keras_state.deferring(assignments)

@@ -6,6 +6,8 @@
 
 Such a function gets a call that has weights and nothing else, and is a site only if it has any. Its result is out of
 reach, and may hold a weight. So it runs on aliases of the weights, and their gate outlasts the call.
+
+A Keras model's own methods, such as `encode`, get such a call too. They read its variables, and so have no aliases.
 """
 
 import contextlib
@@ -30,11 +32,18 @@ class _State:
 
 def whole_model_call(name: str, module_type: type | None = None) -> Call | None:
     """`None` if no weights are wanted, or if a call around this one has them."""
+    if not wants_weights():
+        return None
+    innermost = session.listening()[-1]
+    return None if innermost.running or innermost.state(_State).is_running else _call(name, module_type)
+
+
+def wants_weights() -> bool:
     sessions = session.listening()
-    if not sessions or not sessions[-1].needs.weights:
-        return None
-    if sessions[-1].running or sessions[-1].state(_State).is_running:
-        return None
+    return bool(sessions) and sessions[-1].needs.weights
+
+
+def _call(name: str, module_type: type | None) -> Call:
     return Call("module", name, module_type=module_type, is_beside=True, is_whole_model=True)
 
 
@@ -55,12 +64,28 @@ def running_whole_model(
 ) -> Iterator[None]:
     """The arguments are those of an `Opening`."""
     state = session.listening()[-1].state(_State)
-    others = {f"variables/{path}" if path in weights else path: array for path, array in other_variables.items()}
-    with call.scope():
-        request(call, "weights", Opening(own, floats(weights), floats(others), None), phase="opening")
+    with _gating(call, own, weights, other_variables, are_aliases=True):
         state.is_running = True
         try:
             yield
         finally:
             state.is_running = False
+
+
+def running_method(
+    name: str, module_type: type, weights: dict[str, Any], other_variables: dict[str, Any]
+) -> contextlib.AbstractContextManager[None]:
+    """For a method that is no site otherwise. It has those of the weights that it uses itself."""
+    session.begin_marking()
+    return _gating(_call(name, module_type), {}, weights, other_variables, are_aliases=False)
+
+
+@contextlib.contextmanager
+def _gating(
+    call: Call, own: dict[str, Any], weights: dict[str, Any], other_variables: dict[str, Any], *, are_aliases: bool
+) -> Iterator[None]:
+    others = {f"variables/{path}" if path in weights else path: array for path, array in other_variables.items()}
+    with call.scope():
+        request(call, "weights", Opening(own, floats(weights), floats(others), None, are_aliases), phase="opening")
+        yield
         request(call, "weights", own)

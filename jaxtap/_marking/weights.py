@@ -40,6 +40,7 @@ class Opening(NamedTuple):
     possible_weights: dict[str, Any]  # Those to gate, by their paths from the module.
     other_variables: dict[str, Any]  # The same for those that are weights only if they are differentiated.
     given: list[Any] | None  # Its arguments and variables, if it may also have kept values from its `setup`.
+    are_aliases: bool = False  # Whether no other code holds `possible_weights`, so that the gate may outlast the call.
 
 
 @dataclasses.dataclass(eq=False)
@@ -123,6 +124,7 @@ class ModuleWeights:
                 self._paths.setdefault(id(array), path)
         self._optional = set(map(id, opening.other_variables.values()))
         self._optional.difference_update(map(id, opening.possible_weights.values()))
+        self._are_aliases = opening.are_aliases
         self._gated: dict[int, tuple[Value, Value]] = {}  # Each array before its gate and after it.
         self._read: set[int] = set()  # Also by its submodules.
         self._read_after_gate: set[int] = set()
@@ -160,10 +162,8 @@ class ModuleWeights:
                 self.region.lend(array, after)
 
     def _is_gated_for_good(self, array: Value) -> bool:
-        """The function that a library applies runs on aliases, which no other code holds."""
-        call = self.region.scope.call
-        is_alias = self.region.ledger.made_at(array) != NOT_MADE and id(array) not in self._optional
-        return call is not None and call.is_whole_model and is_alias
+        """An array that could get no alias is still the caller's."""
+        return self._are_aliases and self.region.ledger.made_at(array) != NOT_MADE and id(array) not in self._optional
 
     def before_gate(self, array: Value) -> Value | None:
         """What stood in for an array before this call gated it, unless another gate has followed."""

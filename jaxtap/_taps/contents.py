@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 
 from jaxtap._errors import NoMatchError
 from jaxtap._paths import compile_pattern, listed, nearest, unnumbered
@@ -42,9 +43,30 @@ VIEWS = {
 
 
 class _Names(tuple[tuple[str, ...], tuple[tuple[str, str], ...]]):
-    """Paths, and aliases. `origin` is left out of equality, so that `jax.tree.map` takes values with their adjoints."""
+    """Paths, and aliases. `origin` is left out of equality, so that `jax.tree.map` takes values with their adjoints.
+
+    `jax.tree.map(stack, small, large)` gives a result with all the static facts of `small`, and `pool` would then weigh
+    both rows by its batch size. JAX shows jaxtap the two only once, as it compares their names. So that is noted here.
+    """
 
     origin: Origin | None = None
+    # JAX also compares the structures of traced results, in its caches. Those are not being mapped over.
+    is_concrete = False
+    is_mixed = False  # Whether it has met one with other `Summary.statistics`.
+
+    def __eq__(self, other: object) -> bool:
+        if self.is_concrete and self.origin and isinstance(other, _Names) and other.origin:
+            self.is_mixed |= self.origin.statistics() != other.origin.statistics()
+        return super().__eq__(other) is True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+
+def _is_concrete(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and not isinstance(leaf, jax.core.Tracer)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -56,6 +78,7 @@ class PathMap(Mapping[str, T]):
     # Each path that it lacks, with its alias or else itself. The `Taps` that holds it fills them in.
     _skipped: Mapping[str, str] = types.MappingProxyType({})
     _origin: Origin | None = None  # The `Taps` that holds it fills this in too.
+    _is_mixed = False  # See `_Names`.
 
     def __init__(
         self, items: Mapping[str, T] | Iterable[tuple[str, T]] = (), aliases: Mapping[str, str] | None = None
@@ -145,6 +168,8 @@ class PathMap(Mapping[str, T]):
         children = [(jax.tree_util.DictKey(path), value) for path, value in self._items.items()]
         names = _Names((tuple(self._items), tuple(self._aliases.items())))
         names.origin = self._origin
+        if self._origin and self._origin.summary.statistics:
+            names.is_concrete = all(map(_is_concrete, jax.tree.leaves(self._items)))
         return children, names
 
     @classmethod
@@ -152,6 +177,8 @@ class PathMap(Mapping[str, T]):
         paths, aliases = names
         rebuilt = cls(zip(paths, values, strict=True), dict(aliases))
         rebuilt._origin = getattr(names, "origin", None)  # `jax.export` gives a plain list.
+        if getattr(names, "is_mixed", False):
+            rebuilt._is_mixed = True
         return rebuilt
 
 
@@ -216,7 +243,8 @@ class Summary:
     roots: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     # Each path that has an alias, with it. Unlike a `PathMap`, this has those of skipped sites too.
     aliases: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
-    # Attribute, path, and an entry for each array leaf, where any has one. None in what an earlier release stored.
+    # Attribute, path, and an entry for each array leaf, where any has one. None in what an earlier release stored,
+    # and in what `jax.tree.map` has made of captures that differ in them.
     statistics: tuple[tuple[str, str, tuple[Statistic | None, ...]], ...] | None = dataclasses.field(
         default=None, compare=False
     )
@@ -240,6 +268,9 @@ class Origin:
 
     attribute: str
     summary: Summary
+
+    def statistics(self) -> dict[str, tuple[Statistic | None, ...]]:
+        return {path: each for name, path, each in self.summary.statistics or () if name == self.attribute}
 
     def summary_as(self, attribute: str) -> Summary:
         """That of a capture which holds only this attribute, under the given name."""
@@ -279,6 +310,8 @@ class Contents:
     _summary: Summary = dataclasses.field(default=Summary(), metadata={"static": True})
 
     def __post_init__(self) -> None:
+        if any(getattr(getattr(self, attribute), "_is_mixed", False) for attribute in MEASURED):
+            object.__setattr__(self, "_summary", dataclasses.replace(self._summary, statistics=None))
         lacking: dict[str, dict[str, str]] = {}
         aliases = dict(self._summary.aliases) if self._summary.skipped else {}
         for path, attribute, _ in self._summary.skipped:

@@ -16,7 +16,7 @@ from jaxtap._errors import printable
 from jaxtap._taps.assembly import Captured, Described, assembled
 from jaxtap._taps.contents import ATTRIBUTES
 from jaxtap._taps.leaves import as_array, children, name_of
-from jaxtap._taps.rows import Leaf, leaves, readable
+from jaxtap._taps.rows import Leaf, are_counts, leaves, readable
 from jaxtap._taps.summary_json import statistic_from_json, summary_from_json, timing_from_json, to_json
 from jaxtap._taps.taps import Taps
 from jaxtap._taps.tensors import to_tensor
@@ -82,6 +82,8 @@ def _store(leaf: Leaf, name: str, tensors: dict[str, np.ndarray]) -> dict[str, A
         node["devices"] = [place for place, letter in enumerate(leaf.axes) if letter == "d"]
     if leaf.edges is not None:
         node["edges"] = list(map(repr, leaf.edges))  # As text, since JSON has no infinity.
+    if not are_counts(leaf.seen):  # It is then like the result of any other reducer.
+        return node
     if leaf.statistic is not None:
         node["statistic"] = to_json(leaf.statistic)
     if leaf.seen is not None:  # Nor would they take a tensor that no node names.

@@ -14,7 +14,7 @@ from jaxtap._taps.assembly import Captured, Described, assembled
 from jaxtap._taps.contents import ATTRIBUTES, LIKE_WEIGHTS, MASKS, Statistic, Timing
 from jaxtap._taps.leaves import with_arrays
 from jaxtap._taps.merging import Parts, merge
-from jaxtap._taps.rows import Leaf, leaves, readable
+from jaxtap._taps.rows import Leaf, are_counts, leaves, readable
 from jaxtap._taps.taps import Taps
 
 _Place = tuple[str, str]  # An attribute and a path.
@@ -43,7 +43,8 @@ def pool(taps: Taps, *more: Taps) -> Taps:
 
     Raises:
         TypeError: If an argument is not a `Taps`.
-        ValueError: If the captures do not match, are traced, or were stored by a release without `pool`.
+        ValueError: If the captures do not match, are traced, or were stored by a release without `pool`. Also for
+            one that `jax.tree.map` has made from captures of different sizes.
 
     Example:
         >>> measure = jaxtap.transform(lambda x: jaxtap.tap(x, "x"), reduce=jaxtap.stats)
@@ -95,8 +96,9 @@ def _entries(taps: Taps) -> dict[_Place, _Entry]:
     """The arrays of a capture on the host, to which they all come together."""
     if taps._summary.reduced and taps._summary.statistics is None:
         raise _CannotPoolError(
-            "Cannot pool a capture that an earlier release of jaxtap stored: it does not say which reducers made it, "
-            "from how many elements, or what its loops go over. Capture it again."
+            "Cannot pool a capture that does not say which reducers made it, and from how many elements. If "
+            "`jax.tree.map` made it from captures of different sizes, pass those instead: jaxtap.pool(*captures). "
+            "Or an earlier release of jaxtap stored it. Capture it again in that case."
         )
     found = sorted(leaves(taps, ATTRIBUTES), key=lambda leaf: leaf.index)
     for leaf in found:
@@ -107,6 +109,9 @@ def _entries(taps: Taps) -> dict[_Place, _Entry]:
     entries: dict[_Place, list[Leaf]] = {}
     fetched = jax.device_get([(leaf.array, leaf.mask, leaf.seen) for leaf in found])
     for leaf, (array, mask, seen) in zip(found, fetched, strict=True):
+        # The difference of two captures with one mask has seen no element, and is still not zero.
+        if seen is not None and (not are_counts(seen) or np.any(array[seen == 0])):
+            raise _refusal(leaf, "`jax.tree.map` has changed the counts of its mask. Pool a capture before you map it")
         on_host = dataclasses.replace(leaf, array=array, mask=mask, seen=seen)
         entries.setdefault((leaf.attribute, leaf.path), []).append(on_host)
     return dict(entries)

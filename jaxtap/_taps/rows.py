@@ -114,6 +114,12 @@ def is_complex(array: Any) -> bool:
     return "complex" in str(array.dtype)
 
 
+def are_counts(seen: Any) -> bool:
+    """Whether a `Leaf.seen` still holds counts. It is a leaf of the pytree, so a user may have mapped over it."""
+    counts = np.asarray(0 if seen is None else seen)
+    return not is_complex(counts) and bool(np.all((counts >= 0) & (counts.astype(np.float64) < 2.0**63)))
+
+
 def readable(array: Any) -> bool:
     """Whether this process can read the numbers in `array`."""
     if isinstance(array, jax.core.Tracer):

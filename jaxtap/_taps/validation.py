@@ -187,7 +187,7 @@ def _dict_values(field: _Field) -> list[_Field]:
 
 def _check_loop_axes(node: _Field, loops: _Field) -> None:
     axes = node["axes"]
-    pooled = sum(loop.get("around_gradient", False) for loop in loops.value) if node.has("statistic") else 0
+    pooled = sum(loop.get("around_gradient", False) for loop in loops.value)
     counts = len(loops.value), len(loops.value) - pooled
     axes.require(axes.value.count("l") in counts, f"a string with one l for each of `{loops.name}`")
 
