@@ -74,6 +74,33 @@ def test_a_function_that_linen_applies_has_the_weights_that_it_reads(wrap):
     assert_close(dict(taps.weight_adjoints), {"Embed": {"embedding": first}, "Embed.apply": {"embedding": last}})
 
 
+def test_a_function_that_linen_applies_has_the_variables_of_any_collection():
+    class Low(nn.Module):
+        def setup(self):
+            self.low = self.variable("lora", "low")
+
+    loss = lambda variables: energy(Low().apply(variables, method=lambda module: X * module.low.value))
+    variables = {"lora": {"low": normal(0, 3)}}
+    _, taps = jaxtap.grad_with_taps(loss, capture=BOTH)(variables)
+    assert_close(dict(taps.weight_adjoints), {"Low.apply": jax.grad(loss)(variables)["lora"]})
+
+
+@pytest.mark.parametrize("is_lifted", [False, True])
+def test_a_transformed_function_within_another_has_its_own_parameters(is_lifted):
+    inner = hk.without_apply_rng(hk.transform(lambda x: jnp.sin(x * parameter("inner"))))
+
+    @hk.transform
+    def outer(given):
+        params = hk.lift(inner.init)(None, X) if is_lifted else given
+        return inner.apply(params, X * parameter("outer"))
+
+    own, given = {"~": {"outer": normal(0, 3)}}, {"~": {"inner": normal(1, 3)}}
+    loss = lambda own, given: energy(outer.apply(own | {"lifted/~": given["~"]} if is_lifted else own, None, given))
+    gradients, taps = jaxtap.transform(jax.grad(loss, (0, 1)), capture=BOTH)(own, given)
+    assert_close(dict(taps.weight_adjoints), {"~#0": gradients[0]["~"], "~#1": gradients[1]["~"]})
+    assert not taps.skipped
+
+
 class Adapter(nn.Module):
     base: nn.Module
 

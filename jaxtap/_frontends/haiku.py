@@ -7,6 +7,7 @@ from typing import Any
 import haiku as hk
 from haiku._src import base
 from haiku._src.base import current_frame
+from haiku._src.lift import LiftingModule
 from haiku._src.module import NameScopeModule
 
 from jaxtap._frontends.attributes import nested
@@ -75,8 +76,9 @@ def _seeing_transformed_functions() -> Iterator[None]:
     @contextlib.contextmanager
     def as_call(call: Call, params: Any, state: Any, **options: Any) -> Iterator[Any]:
         params = {owner: with_own_arrays(call, dict(arrays)) for owner, arrays in params.items()}
+        own = dict(params.get(_TOP, {}))
         with (
-            running_whole_model(call, dict(params.get(_TOP, {})), _by_path(params), _by_path(state or {})),
+            running_whole_model(call, own, _by_path(params), _by_path(state or {}), are_aliases=True),
             original(params=params, state=state, **options) as context,
         ):
             yield context
@@ -119,7 +121,8 @@ class _Haiku(FrontEnd):
         return hk.running_init()
 
     def weights(self, module: hk.Module) -> dict[str, Any]:
-        return _below(module, _params(), with_submodules=False)
+        """`hk.lift` only fetches the parameters for the function that uses them."""
+        return {} if isinstance(module, LiftingModule) else _below(module, _params(), with_submodules=False)
 
     def possible_weights(self, module: hk.Module) -> dict[str, Any]:
         return by_path(self.variables(module))

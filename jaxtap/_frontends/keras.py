@@ -28,7 +28,7 @@ from jaxtap._frontends import keras_masks, keras_state
 from jaxtap._frontends.attributes import nested, subclasses
 from jaxtap._frontends.observe import Assignments, FrontEnd, joined_keys, observe
 from jaxtap._frontends.values import is_stateful
-from jaxtap._frontends.whole_models import running_method, wants_weights
+from jaxtap._frontends.whole_models import running_whole_model, whole_model_call
 from jaxtap._jax.replacing import Replacements, Shared
 from jaxtap._marking.labels import Address, OptimizerName
 from jaxtap._marking.session import Session, sessions
@@ -163,16 +163,17 @@ class _Keras(FrontEnd):
         @functools.wraps(method)
         def wrapper(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
             # A constructor may call a method before that of `Layer` has run.
-            has_weights = wants_weights() and _is_observed(layer) and hasattr(layer, "_layers")
-            if not has_weights or in_symbolic_scope() or _running_layers():
+            if not _is_observed(layer) or not hasattr(layer, "_layers") or in_symbolic_scope():
                 return method(layer, *args, **kwargs)
             running, identities = sessions()[-1].state(_RunningMethods), (id(layer), id(get_stateless_scope()))
-            if identities in running:  # It is a helper of another.
+            is_helper = identities in running
+            call = None if is_helper else whole_model_call(f"{layer.name}.{name}", type(layer))
+            if call is None:
                 return method(layer, *args, **kwargs)
-            variables = map(_without_donated, (self.possible_weights(layer), self.other_variables(layer)))
+            weights, others = map(_without_donated, (self.possible_weights(layer), self.other_variables(layer)))
             running.append(identities)
             try:
-                with running_method(f"{layer.name}.{name}", type(layer), *variables):
+                with running_whole_model(call, {}, weights, others, are_aliases=False):
                     return method(layer, *args, **kwargs)
             finally:
                 running.pop()

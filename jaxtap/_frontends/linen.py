@@ -67,12 +67,13 @@ def _is_probing() -> bool:
 
 
 def _run_applied(run: Callable[..., Any], module: nn.Module, /, variables: Any, *args: Any, **kwargs: Any) -> Any:
-    has_params = isinstance(variables, Mapping) and "params" in variables
-    call = whole_model_call(f"{_name(module)}.apply", type(module)) if has_params else None
+    call = whole_model_call(f"{_name(module)}.apply", type(module)) if isinstance(variables, Mapping) else None
     if call is None:
         return run(variables, *args, **kwargs)
-    variables = {**variables, "params": with_own_arrays(call, variables["params"])}
-    with running_whole_model(call, {}, _arrays_by_path(variables["params"]), _other_variables(variables)):
+    if "params" in variables:
+        variables = {**variables, "params": with_own_arrays(call, variables["params"])}
+    weights = _arrays_by_path(variables.get("params", {}))
+    with running_whole_model(call, {}, weights, _other_variables(variables), are_aliases=True):
         return run(variables, *args, **kwargs)
 
 

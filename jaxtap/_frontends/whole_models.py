@@ -11,7 +11,6 @@ A Keras model's own methods, such as `encode`, get such a call too. They read it
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,31 +24,18 @@ from jaxtap._marking.labels import Call
 from jaxtap._marking.weights import Opening
 
 
-@dataclasses.dataclass
-class _State:
-    is_running: bool = False
-
-
 def whole_model_call(name: str, module_type: type | None = None) -> Call | None:
-    """`None` if no weights are wanted, or if a call around this one has them."""
-    if not wants_weights():
-        return None
-    innermost = session.listening()[-1]
-    return None if innermost.running or innermost.state(_State).is_running else _call(name, module_type)
-
-
-def wants_weights() -> bool:
+    """`None` if no weights are wanted, or if a module around this call has them."""
     sessions = session.listening()
-    return bool(sessions) and sessions[-1].needs.weights
-
-
-def _call(name: str, module_type: type | None) -> Call:
+    if not sessions or not sessions[-1].needs.weights or sessions[-1].running:
+        return None
+    session.begin_marking()
     return Call("module", name, module_type=module_type, is_beside=True, is_whole_model=True)
 
 
 def with_own_arrays(call: Call, weights: Any) -> Any:
     """The weights for the function to run on."""
-    is_probed = session.begin_marking()[-1].needs.derivatives
+    is_probed = session.listening()[-1].needs.derivatives
 
     def own(leaf: Any) -> Any:
         may_have_adjoint = isinstance(leaf, Tracer) or (is_probed and isinstance(leaf, jax.Array))
@@ -60,30 +46,9 @@ def with_own_arrays(call: Call, weights: Any) -> Any:
 
 @contextlib.contextmanager
 def running_whole_model(
-    call: Call, own: dict[str, Any], weights: dict[str, Any], other_variables: dict[str, Any]
-) -> Iterator[None]:
-    """The arguments are those of an `Opening`."""
-    state = session.listening()[-1].state(_State)
-    with _gating(call, own, weights, other_variables, are_aliases=True):
-        state.is_running = True
-        try:
-            yield
-        finally:
-            state.is_running = False
-
-
-def running_method(
-    name: str, module_type: type, weights: dict[str, Any], other_variables: dict[str, Any]
-) -> contextlib.AbstractContextManager[None]:
-    """For a method that is no site otherwise. It has those of the weights that it uses itself."""
-    session.begin_marking()
-    return _gating(_call(name, module_type), {}, weights, other_variables, are_aliases=False)
-
-
-@contextlib.contextmanager
-def _gating(
     call: Call, own: dict[str, Any], weights: dict[str, Any], other_variables: dict[str, Any], *, are_aliases: bool
 ) -> Iterator[None]:
+    """The arguments are those of an `Opening`."""
     others = {f"variables/{path}" if path in weights else path: array for path, array in other_variables.items()}
     with call.scope():
         request(call, "weights", Opening(own, floats(weights), floats(others), None, are_aliases), phase="opening")

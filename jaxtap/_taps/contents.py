@@ -55,8 +55,9 @@ class _Names(tuple[tuple[str, ...], tuple[tuple[str, str], ...]]):
     is_mixed = False  # Whether it has met one with other `Summary.statistics`.
 
     def __eq__(self, other: object) -> bool:
-        if self.is_concrete and self.origin and isinstance(other, _Names) and other.origin:
-            self.is_mixed |= self.origin.statistics() != other.origin.statistics()
+        ours, theirs = self.origin, getattr(other, "origin", None)
+        if self.is_concrete and ours and theirs and ours.summary is not theirs.summary:
+            self.is_mixed |= ours.statistics() != theirs.statistics()
         return super().__eq__(other) is True
 
     def __ne__(self, other: object) -> bool:
