@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+from jax.core import Tracer
 from keras import Layer, Model, Operation
 from keras.src.backend import name_scope
 from keras.src.backend.common.keras_tensor import any_symbolic_tensors
@@ -58,7 +59,7 @@ def _without_donated(arrays: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_deleted(array: Any) -> bool:
-    return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.is_deleted()
+    return isinstance(array, jax.Array) and not isinstance(array, Tracer) and array.is_deleted()
 
 
 def _methods(cls: type) -> Iterator[tuple[str, Callable[..., Any]]]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 from jaxtap._errors import NoMatchError
 from jaxtap._paths import compile_pattern, listed, nearest, unnumbered
@@ -67,7 +68,7 @@ class _Names(tuple[tuple[str, ...], tuple[tuple[str, str], ...]]):
 
 
 def _is_concrete(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and not isinstance(leaf, jax.core.Tracer)
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and not isinstance(leaf, Tracer)
 
 
 @jax.tree_util.register_pytree_with_keys_class
