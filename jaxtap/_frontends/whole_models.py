@@ -6,10 +6,11 @@
 
 Such a function gets a call that has weights and nothing else, and is a site only if it has any. Its result is out of
 reach, and may hold a weight. So it runs on aliases of the weights, and their gate outlasts the call.
+
+A Keras model's own methods, such as `encode`, get such a call too. They read its variables, and so have no aliases.
 """
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,24 +24,18 @@ from jaxtap._marking.labels import Call
 from jaxtap._marking.weights import Opening
 
 
-@dataclasses.dataclass
-class _State:
-    is_running: bool = False
-
-
 def whole_model_call(name: str, module_type: type | None = None) -> Call | None:
-    """`None` if no weights are wanted, or if a call around this one has them."""
+    """`None` if no weights are wanted, or if a module around this call has them."""
     sessions = session.listening()
-    if not sessions or not sessions[-1].needs.weights:
+    if not sessions or not sessions[-1].needs.weights or sessions[-1].running:
         return None
-    if sessions[-1].running or sessions[-1].state(_State).is_running:
-        return None
+    session.begin_marking()
     return Call("module", name, module_type=module_type, is_beside=True, is_whole_model=True)
 
 
 def with_own_arrays(call: Call, weights: Any) -> Any:
     """The weights for the function to run on."""
-    is_probed = session.begin_marking()[-1].needs.derivatives
+    is_probed = session.listening()[-1].needs.derivatives
 
     def own(leaf: Any) -> Any:
         may_have_adjoint = isinstance(leaf, Tracer) or (is_probed and isinstance(leaf, jax.Array))
@@ -51,16 +46,11 @@ def with_own_arrays(call: Call, weights: Any) -> Any:
 
 @contextlib.contextmanager
 def running_whole_model(
-    call: Call, own: dict[str, Any], weights: dict[str, Any], other_variables: dict[str, Any]
+    call: Call, own: dict[str, Any], weights: dict[str, Any], other_variables: dict[str, Any], *, are_aliases: bool
 ) -> Iterator[None]:
     """The arguments are those of an `Opening`."""
-    state = session.listening()[-1].state(_State)
     others = {f"variables/{path}" if path in weights else path: array for path, array in other_variables.items()}
     with call.scope():
-        request(call, "weights", Opening(own, floats(weights), floats(others), None), phase="opening")
-        state.is_running = True
-        try:
-            yield
-        finally:
-            state.is_running = False
+        request(call, "weights", Opening(own, floats(weights), floats(others), None, are_aliases), phase="opening")
+        yield
         request(call, "weights", own)
