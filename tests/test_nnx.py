@@ -594,6 +594,16 @@ def test_a_method_from_its_class_is_reported_only_if_weights_go_missing():
     assert list(taps.weight_adjoints) == ["Scaled/linear"]
 
 
+def test_a_wrapper_may_take_the_place_of_the_method_that_it_wraps():
+    class Model(nnx.Module):
+        def step(self, x):
+            return jaxtap.tap(2 * x, "double")
+
+    model = Model()
+    model.step = jaxtap.transform(model.step)
+    assert model.step(3.0)[1].intermediates["double"] == 6
+
+
 def test_a_method_that_is_bound_through_super_is_not_replaced_by_the_subclasses():
     class Doubled(Scaled):
         def loss(self, x):

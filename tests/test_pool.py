@@ -395,6 +395,13 @@ def test_a_log_has_one_curve_for_each_layer(training, logger):
     assert_close(curves, {f"intermediates/x/rms/{layer}": numpy_stats(HIDDEN[layer])["rms"] for layer in range(2)})
 
 
+def test_a_capture_that_has_been_through_a_jit_is_not_pooled_with_the_size_of_another():
+    passed_on = jax.jit(lambda taps: taps)
+    small, large = (passed_on(capture(np.ones(size, np.float32), jaxtap.rms)) for size in (1, 2))
+    with pytest.raises(ValueError, match="argument of a `jit`"):
+        jaxtap.pool(small, large)
+
+
 def test_captures_of_other_batch_sizes_have_one_structure_and_those_of_other_steps_do_not(tmp_path):
     small, large = (capture(np.ones(size, np.float32), jaxtap.rms) for size in (1, 2))
     assert jax.tree.map(np.add, small, large).intermediates["x"] == 2

@@ -272,7 +272,8 @@ class Invocation:
         fn, *args = parts[: len(parts) - len(self.keywords)]
         kwargs = dict(zip(self.keywords, parts[len(args) + 1 :], strict=True))
         try:
-            return getattr(args[0], self.method)(*args[1:], **kwargs) if self.method else fn(*args, **kwargs)
+            # On the class, since the instance may hold this very wrapper under the method's name.
+            return (getattr(type(args[0]), self.method) if self.method else fn)(*args, **kwargs)
         except _NEEDS_CONCRETE as error:
             explain(error, _CONCRETE_HINT)
             raise

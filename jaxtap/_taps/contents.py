@@ -67,6 +67,10 @@ class _Names(tuple[tuple[str, ...], tuple[tuple[str, str], ...]]):
     __hash__ = tuple.__hash__
 
 
+def _is_traced(leaf: object) -> bool:
+    return isinstance(leaf, Tracer)
+
+
 def _is_concrete(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic) and not isinstance(leaf, Tracer)
 
@@ -179,7 +183,9 @@ class PathMap(Mapping[str, T]):
         paths, aliases = names
         rebuilt = cls(zip(paths, values, strict=True), dict(aliases))
         rebuilt._origin = getattr(names, "origin", None)  # `jax.export` gives a plain list.
-        if getattr(names, "is_mixed", False):
+        # A `jit` that is given a capture reuses its trace for those of other sizes.
+        is_argument = getattr(names, "is_concrete", False) and any(map(_is_traced, jax.tree.leaves(rebuilt._items)))
+        if is_argument or getattr(names, "is_mixed", False):
             rebuilt._is_mixed = True
         return rebuilt
 

@@ -97,8 +97,8 @@ def _entries(taps: Taps) -> dict[_Place, _Entry]:
     if taps._summary.reduced and taps._summary.statistics is None:
         raise _CannotPoolError(
             "Cannot pool a capture that does not say which reducers made it, and from how many elements. If "
-            "`jax.tree.map` made it from captures of different sizes, pass those instead: jaxtap.pool(*captures). "
-            "Or an earlier release of jaxtap stored it. Capture it again in that case."
+            "`jax.tree.map` made it from captures of different sizes, or it was an argument of a `jit`, pass the "
+            "originals: jaxtap.pool(*captures). If an earlier release of jaxtap stored it, capture it again."
         )
     found = sorted(leaves(taps, ATTRIBUTES), key=lambda leaf: leaf.index)
     for leaf in found:
