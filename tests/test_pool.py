@@ -364,7 +364,7 @@ def test_a_difference_of_masked_captures_is_saved_and_logged_but_not_pooled(othe
 
 def test_a_reduced_capture_of_an_earlier_release_is_refused_and_still_logged():
     old = jaxtap.load(DATA / "reduced_0.2.safetensors")
-    with pytest.raises(ValueError, match=r"earlier release.*Capture it again"):
+    with pytest.raises(ValueError, match=r"earlier release.*capture it again"):
         jaxtap.pool(old)
     assert logged(old) == {"intermediates/x/0": 5, "intermediates/x/1": 2}
     whole = pickle.loads((DATA / "taps_0.2.pickle").read_bytes())
