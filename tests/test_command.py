@@ -93,9 +93,10 @@ def test_ctrl_c_passes_through_and_leaves_whole_logs():
 
 def test_a_log_that_cannot_be_written_costs_one_warning_and_a_late_thread_is_watched():
     damage = "warnings.simplefilter('ignore'); os.rmdir('logs'); open('logs', 'w')"
-    late = "threading.Thread(target=lambda: (threading.main_thread().join(), print(train(2)))).start()"
-    pathlib.Path("train.py").write_text(f"import os, threading, warnings{STEP}{damage}; {late}")
-    result = run(*JAXTAP, "--save", "run", "--logdir", "logs", "train.py")
+    work = "threading.main_thread().join(), print(sys.modules['__main__'].train(2))"
+    late = f"threading.Thread(target=lambda: ({work})).start(); sys.exit()"
+    pathlib.Path("package/__main__.py").write_text(f"import os, sys, threading, warnings{STEP}{damage}; {late}")
+    result = run(*JAXTAP, "--save", "run", "--logdir", "logs", "-m", "package")
     assert (result.returncode, result.stdout) == (0, "1.0\n")
     assert result.stderr.count("JaxtapWarning") == 1
     assert "cannot write step 0" in result.stderr
@@ -155,9 +156,12 @@ def refusal(monkeypatch, capsys):
         ("-m package.trian", "Did you mean 'package.train'?"),
         ("-m pakcage.train", "Did you mean 'package.train'?"),
         ("-m package/train.py", "leave out -m"),
+        ("-m package", "without a __main__.py. Did you mean 'package.train'?"),
+        ("python3 package/train.py", "Leave out 'python3'"),
         ("--every 0 package/train.py", "at least 1"),
         ("--start x package/train.py", "whole number"),
-        ("--evry 2 package/train.py", "--evry"),
+        ("--evry 2 package/train.py", "Did you mean '--every'?"),
+        ("--batch=2 package/train.py", "come after it"),
         ("--save package/train.py", "give the script"),
         ("--save package/train.py/run package/train.py", "train.py' is a file. Give --save another folder"),
         ("--logdir gs://bucket/logs package/train.py", "a folder on this machine"),

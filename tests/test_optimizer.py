@@ -146,6 +146,15 @@ def test_clipping_outside_the_optimizer_comes_before_the_gradient(clip):
     check(lambda weights: update(weights, clip(jax.grad(loss)(weights)), optimizer), W)
 
 
+def test_gradients_that_are_clipped_for_each_example():
+    def private_step(weights):
+        leaves, structure = jax.tree.flatten(jax.vmap(jax.grad(loss), (None, 0))(weights, X))
+        clipped, _ = optax.per_example_global_norm_clip(leaves, 0.1)
+        return update(weights, structure.unflatten(clipped), optax.adamw(0.1))
+
+    check(private_step, W)
+
+
 def test_transformations_that_are_chained_by_hand_are_one_optimizer():
     def chained(weights):
         gradients = jax.grad(loss)(weights)

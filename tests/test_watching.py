@@ -166,6 +166,14 @@ def test_a_function_becomes_the_step_at_its_first_call_that_takes_a_gradient(log
     assert log == {0: [8, 16], 1: []}
 
 
+def test_a_step_that_is_jitted_again_is_watched_though_it_evaluates_first(log):
+    with watching(log, every=1):
+        for _ in range(2):
+            step = jax.jit(lambda w, is_training: descend(w) if is_training else loss(w), static_argnums=1)
+            step(W, False), step(W, True)
+    assert log == {0: [8, 16], 1: [8, 16]}
+
+
 def test_other_candidates_are_named_in_one_warning(log):
     def train():
         first, second, third = jax.jit(descend), jax.jit(ascend), jax.pmap(jax.grad(loss), devices=first_devices(2))
@@ -193,6 +201,7 @@ def test_step_names_the_function(name, trainer, log):
         ({}, functools.partial(jax.jit(descend), W), "import its module within the block"),
         ({}, lambda: jax.jit(loss)(W), "took a gradient. Those that were called are 'loss'."),
         ({}, lambda: jax.jit(jax.grad(jnp.sum))(W), "It calls no module"),
+        ({}, lambda: jax.pmap(descend).lower(W).compile()(W), "call the pmapped function itself"),
         ({"where": "cubbe()"}, lambda: jax.jit(jax.grad(cube))(2.0), "Did you mean 'cube()'"),
         ({"step": "decsend"}, TRAINERS["jit"], "Did you mean 'descend'?"),
         ({"where": "yy"}, TRAINERS["jit"], "No site matches 'yy'. The nearest paths are 'y'"),
@@ -239,6 +248,16 @@ def test_a_step_that_cannot_be_tapped_runs_as_it_is(trainer, start, log):
 def test_a_step_whose_tapped_program_fails_runs_as_it_is(log):
     with pytest.warns(jaxtap.JaxtapWarning, match="runs as it is"), watching(log, reduce=fails_on_the_device):
         assert TRAINERS["jit"]().tolist() == [0.5, 1]
+
+
+def test_a_step_with_a_callback_runs_as_it_is_if_its_tapped_program_does_not_compile(log):
+    calls = []
+    step = lambda w: jax.debug.callback(lambda: calls.append(None)) or descend(w)
+    unknown_to_xla = lambda value: jax.ffi.ffi_call("unregistered", value)(value)
+    with pytest.warns(jaxtap.JaxtapWarning, match="runs as it is"), watching(log, reduce=unknown_to_xla):
+        assert jax.jit(step)(W).tolist() == [2, 4]
+    jax.effects_barrier()
+    assert len(calls) == 1
 
 
 def test_no_warning_ends_the_run_where_warnings_are_errors(capsys):

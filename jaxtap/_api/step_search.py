@@ -37,7 +37,12 @@ _NO_SITES = (
 )
 _JIT_WITHIN = (
     "If the step is jitted earlier, as by a decorator, import its module within the block, run the script with "
-    "`python -m jaxtap`, or wrap the step in jaxtap.watch. That also takes a step that is not jitted."
+    "`python -m jaxtap`, or wrap the step in jaxtap.watch. That also takes a step that is not jitted. If a scan or a "
+    "vmap calls the step, put a jit around that."
+)
+_PMAP_AHEAD_OF_TIME = (
+    "What pmap(...).lower(...).compile() gives is out of reach: call the pmapped function itself, or wrap it in "
+    "jaxtap.watch before `lower`."
 )
 
 
@@ -117,9 +122,9 @@ class Candidate:
     def _has_run(self, error: Exception, arguments: Any) -> bool:
         """Whether the failed call has left traces, so that it cannot be made again."""
         arrays = (leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array))
-        # On its quickest path, JAX reports the failure of a callback as a `ValueError`.
-        was_running = isinstance(error, jax.errors.JaxRuntimeError) or "callback" in str(error).lower()
-        return (self.has_effects and was_running) or any(array.is_deleted() for array in arrays)
+        # The type tells nothing: it is the same if the compiler fails, and on JAX's quickest path it is `ValueError`.
+        has_called_back = self.has_effects and "callback" in str(error).lower()
+        return has_called_back or any(array.is_deleted() for array in arrays)
 
 
 class Search:
@@ -133,16 +138,20 @@ class Search:
         self._calls: collections.Counter[str] = collections.Counter()  # Those that were examined, by name.
         self._passed_over: weakref.WeakSet[Jaxpr] = weakref.WeakSet()
         self._lack_of_sites = ""  # What to say about the first function that lacked only those.
+        self._lowered = ""  # The first candidate that was lowered ahead of time.
         self._has_hinted = False
         self._lock = threading.Lock()
 
     def step_for(self, function: Function, args: Args, kwargs: Kwargs) -> Candidate | None:
         """What to run for a call, if it is one of the step."""
-        # Other static arguments may make a function take a gradient, so until there is a step, each call is examined.
-        if function.search is not self or (function.candidate is None and self._chosen is None):
+        if function.search is not self or (function.candidate is None and self._may_become_step(function)):
             function.candidate, function.search = self.examine(function, args, kwargs), self
         candidate = function.candidate
         return candidate if candidate is not None and self.accepts(candidate) else None
+
+    def _may_become_step(self, function: Function) -> bool:
+        """Other static arguments may make a function take a gradient, so each call of such a one is examined."""
+        return self._chosen is None or self._chosen.title == str(function)
 
     def examine(
         self, function: Function, args: Args, kwargs: Kwargs, *, is_ahead_of_time: bool = False
@@ -162,7 +171,9 @@ class Search:
             try:
                 if paths := self._paths(function, step, args, kwargs):
                     candidate.identity = Identity(str(function), paths)
-                    candidate.traced = step.traced(args, kwargs) if is_ahead_of_time else None
+                    if is_ahead_of_time:
+                        self._lowered = self._lowered or str(function)
+                        candidate.traced = step.traced(args, kwargs)
                     return candidate
             except Exception as error:
                 candidate.error = error
@@ -231,6 +242,8 @@ class Search:
         return self._chosen is None and not self._failed
 
     def _why_nothing(self) -> str:
+        if self._lowered:
+            return f"{self._lowered} was lowered ahead of time, but no call of it was seen. {_PMAP_AHEAD_OF_TIME}"
         if self._lack_of_sites:
             return self._lack_of_sites
         if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]

@@ -6,6 +6,7 @@ import argparse
 import atexit
 import contextlib
 import logging
+import re
 import sys
 
 from jaxtap._api.attaching import watching
@@ -85,7 +86,11 @@ def _announce_on_stderr() -> None:
 
 def main() -> None:
     parser = _parser()
-    options = parser.parse_args()
+    options, unknown = parser.parse_known_args()
+    if unknown:
+        option = unknown[0].partition("=")[0]
+        meant = programs.suggestion(option, re.findall(r"--\w+", parser.format_help()))
+        parser.error(f"there is no option {option!r}.{meant or ' Those of the script come after it.'}")
     program = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not program:
         parser.error("give the script to run, as in: jaxtap --every 100 train.py")
@@ -102,6 +107,10 @@ def main() -> None:
         stack.enter_context(
             watching(output.write, step=options.step, every=options.every, start=options.start, where=options.where)
         )
-        with reading_environment_at_import():
-            run()
+        try:
+            with reading_environment_at_import():
+                run()
+        except SystemExit as end:
+            if end.code not in (0, None):  # As under `absl.app`, a script may also end well by `sys.exit`.
+                raise
         atexit.register(stack.pop_all().close)  # Python first waits for the script's threads, which may still train.

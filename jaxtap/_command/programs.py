@@ -10,17 +10,19 @@ import importlib.util
 import os
 import pathlib
 import pkgutil
+import re
 import runpy
 import sys
 import types
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 
 class UsageError(Exception):
     """What is wrong with the command line, found before the program starts."""
 
 
-def _suggestion(wanted: str, names: Iterable[str]) -> str:
+def suggestion(wanted: str, names: Iterable[str]) -> str:
     return "".join(f" Did you mean {name!r}?" for name in difflib.get_close_matches(wanted, names, n=1))
 
 
@@ -36,7 +38,7 @@ def script(name: str) -> Callable[[], object]:
         raise UsageError(f"There is no script {name!r}.{_meant_by_script(path)}")
     if path.is_dir() and not (path / "__main__.py").is_file():
         scripts = sorted(map(str, path.glob("*.py")))
-        raise UsageError(f"{name!r} is a folder without a __main__.py.{_suggestion(str(path / 'train.py'), scripts)}")
+        raise UsageError(f"{name!r} is a folder without a __main__.py.{suggestion(str(path / 'train.py'), scripts)}")
     if not os.access(path, os.R_OK):
         raise UsageError(f"The script {name!r} may not be read.")
     if path.suffix == ".pyc" or pkgutil.get_importer(name) is not None:  # Also a folder or a zip file.
@@ -47,22 +49,34 @@ def script(name: str) -> Callable[[], object]:
 
 
 def _meant_by_script(path: pathlib.Path) -> str:
+    if re.fullmatch(r"python[\d.]*", str(path)):
+        return f" Leave out {str(path)!r}: jaxtap takes its place."
     _search_first(os.getcwd())
     nearby = [*path.parent.glob("*.py"), *pathlib.Path().glob(f"*/{pathlib.Path(path.name).stem}.py")]
-    if suggestion := _suggestion(str(path), map(str, nearby)):
-        return suggestion
+    if meant := suggestion(str(path), map(str, nearby)):
+        return meant
     is_module = all(part.isidentifier() for part in str(path).split(".")) and _missing_part(str(path)) is None
     return f" To run the module, write -m {path}." if is_module else f" The working directory is {os.getcwd()!r}."
 
 
-def _run_source(file: str) -> None:
-    """Unlike `runpy.run_path`, it leaves `sys.argv[0]` as given, and `__main__` in place for threads and `atexit`."""
-    loader = importlib.machinery.SourceFileLoader("__main__", file)
-    main = types.ModuleType("__main__")
-    vars(main).update(__file__=file, __cached__=None, __loader__=loader, __builtins__=builtins)
-    code = compile(loader.get_data(file), file, "exec", dont_inherit=True)
+def _run_as_main(code: types.CodeType, main: types.ModuleType) -> None:
+    """Unlike `runpy`, it leaves `sys.argv` and `__main__` in place for threads and `atexit`."""
+    vars(main).update(__name__="__main__", __builtins__=builtins)
     sys.modules["__main__"] = main
     exec(code, vars(main))
+
+
+def _run_source(file: str) -> None:
+    loader = importlib.machinery.SourceFileLoader("__main__", file)
+    main = types.ModuleType("__main__")
+    vars(main).update(__file__=file, __cached__=None, __loader__=loader)
+    _run_as_main(compile(loader.get_data(file), file, "exec", dont_inherit=True), main)
+
+
+def _run_module(name: str) -> None:
+    spec: Any = importlib.util.find_spec(name)  # This imports the packages around it.
+    sys.argv[0] = spec.origin
+    _run_as_main(spec.loader.get_code(spec.name), importlib.util.module_from_spec(spec))
 
 
 def _missing_part(name: str) -> tuple[str, Sequence[str] | None] | None:
@@ -82,12 +96,19 @@ def _missing_part(name: str) -> tuple[str, Sequence[str] | None] | None:
 
 def module(name: str) -> Callable[[], object]:
     _search_first(os.getcwd())
-    if (missing := _missing_part(name)) is None:
-        return functools.partial(runpy.run_module, name, run_name="__main__", alter_sys=True)
+    main = f"{name}.__main__"
+    if (missing := _missing_part(main)) is None:
+        return functools.partial(_run_module, main)
+    absent, folders = missing
+    if absent == main and not folders:  # It is no package.
+        return functools.partial(_run_module, name)
     if os.path.isfile(name):
         raise UsageError(f"There is no module {name!r}. To run that script, leave out -m.")
-    absent, folders = missing
+    modules = [each.name for each in pkgutil.iter_modules(folders)]
+    if absent == main:
+        meant = suggestion(f"{name}.train", (f"{name}.{each}" for each in modules))
+        raise UsageError(f"{name!r} is a package without a __main__.py.{meant}")
     package, dot, part = absent.rpartition(".")
-    close = difflib.get_close_matches(part, [each.name for each in pkgutil.iter_modules(folders)], n=1)
+    close = difflib.get_close_matches(part, modules, n=1)
     meant = "".join(f" Did you mean {package + dot + each + name.removeprefix(absent)!r}?" for each in close)
     raise UsageError(f"There is no module {name!r}.{meant}")

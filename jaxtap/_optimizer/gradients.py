@@ -3,7 +3,8 @@
 It is the one that comes from the weight's adjoints, however the step has summed, averaged or clipped those. Two kinds
 of weights need another way:
 
-- One behind `stop_gradient` or a custom rule has no adjoint. Its gradient is the input that its update comes from.
+- One behind `stop_gradient` or a custom rule has no adjoint, and one whose adjoint goes through a matrix product, as
+  in DP-SGD, is not followed there. Its gradient is the input that its update comes from.
 - `optax.set_to_zero` never reads its gradient. That is then what the adjoint had become when the other gradients were
   finished: the last value that comes from it in the statements that made those.
 """
@@ -87,10 +88,10 @@ def _is_gradient(value: Value) -> bool:
     root = origin_of(value).root
     if root.maker is None and root.index is not None:  # A weight or the optimizer's state.
         return False
-    sources = upstream(value, lambda each: each.library or is_differentiated(each))
-    if any(map(is_differentiated, sources)):
+    is_start = lambda each: each.library or is_differentiated(each)
+    if any(map(is_differentiated, upstream(value, is_start, mixes=True))):
         return True
-    zeros = (each.maker for each in sources if each.maker and _is_zeros(each.maker))
+    zeros = (each.maker for each in upstream(value, is_start) if each.maker and _is_zeros(each.maker))
     return any(not maker.body.optimizers.is_initial_state(maker.eqn) for maker in zeros)
 
 

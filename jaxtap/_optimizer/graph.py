@@ -170,16 +170,16 @@ class Body:
                     yield from body.undifferentiated()
 
 
-def upstream(start: Value, stops: Callable[[Value], object]) -> dict[Value, Value | None]:
+def upstream(start: Value, stops: Callable[[Value], object], *, mixes: bool = False) -> dict[Value, Value | None]:
     """The values whose elements go into those of `start`, each with the next on its way there.
 
     A clipped gradient is `g * limit / norm`, where the norm is that of all gradients. It comes from `g` alone, since
-    the walk passes through no norm and no matrix product. It also ends at the values for which `stops` holds.
+    the walk passes through no norm and no matrix product, unless it `mixes`. It also ends where `stops` holds.
     """
     found: dict[Value, Value | None] = {start: None}
     waiting = [start]
     for value in waiting:
-        if stops(value) or (value.maker and value.maker.is_mixing):
+        if stops(value) or (not mixes and value.maker and value.maker.is_mixing):
             continue
         for source in value.sources():
             if source not in found and is_inexact(source.atom.aval):
