@@ -407,6 +407,25 @@ def test_a_method_that_runs_the_optimizer_is_no_default_site():
     assert logged[0].updates["student"]["kernel"].ravel().tolist() == [-2, -4]
 
 
+@pytest.mark.parametrize(
+    "jit",
+    [
+        lambda trainer: functools.partial(eqx.filter_jit(type(trainer).train), trainer),
+        lambda trainer: jax.jit(trainer.train),
+        lambda trainer: jax.pmap(trainer.train, devices=first_devices(2)),
+    ],
+    ids=["equinox", "bound", "pmap"],
+)
+def test_a_method_that_is_the_step_is_no_default_site(jit, log):
+    class Trainer(eqx.Module):
+        def train(self, w):
+            return descend(w)
+
+    with watching(log):
+        thrice(jit(Trainer()))
+    assert log == HALVED
+
+
 def test_the_default_printer_pools_the_devices(capsys):
     with jaxtap.watching():
         jax.pmap(descend, devices=first_devices(2))(np.array([1.0, 7.0]))

@@ -32,11 +32,18 @@ def _running_an_optimizer(survey: Survey) -> set[str]:
 
 
 class ModelSites(Selection):
-    def __init__(self, *, with_loops: bool) -> None:
+    def __init__(self, *, with_loops: bool, step: str = "") -> None:
+        """`step` is the qualified name of the watched function."""
         super().__init__(None, with_loops=with_loops)
+        self._step = step
 
     def select(self, survey: Survey) -> tuple[list[Node], dict[Matcher, list[Node]]]:
         if survey not in _optimizer_paths:
             _optimizer_paths[survey] = _in_keras_optimizer(survey) | _running_an_optimizer(survey)
         left_out = _optimizer_paths[survey]
-        return [node for node in self.matching(survey.sites) if node.path not in left_out], {}
+        sites = self.matching(survey.sites)
+        return [node for node in sites if node.path not in left_out and not self._is_step(node)], {}
+
+    def _is_step(self, node: Node) -> bool:
+        """The step may be a module's method. Its call begins before jaxtap traces, so it would only be skipped."""
+        return node.call.is_unseen and f".{self._step}".endswith(f".{node.call.name}")

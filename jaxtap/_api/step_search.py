@@ -25,6 +25,7 @@ from jaxtap._errors import NoMatchError, printable, warn_safely
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr.constructs import equations_within
+from jaxtap._lowering.query import Query
 from jaxtap._paths import listed
 from jaxtap._taps.taps import Taps
 
@@ -166,7 +167,7 @@ class Search:
         if jaxpr in self._passed_over:
             return None
         if self._name is not None or _takes_gradient(jaxpr):
-            step = Step(function.jitted, self.monitor.query)
+            step = Step(function.jitted, self._query_for(function))
             candidate = Candidate(self, Identity(str(function)), step, has_effects=bool(jaxpr.effects))
             try:
                 if paths := self._paths(function, step, args, kwargs):
@@ -181,6 +182,13 @@ class Search:
         self._passed_over.add(jaxpr)
         return None
 
+    def _query_for(self, function: Function) -> Query:
+        query = self.monitor.query
+        if not isinstance(query.selection, ModelSites):
+            return query
+        selection = ModelSites(with_loops=query.selection.with_loops, step=function.qualified_name)
+        return dataclasses.replace(query, selection=selection)
+
     def _count(self, function: Function) -> None:
         """The warning about a missing step comes only at the end of the block, which may be days away."""
         self._calls[function.name] += 1
@@ -193,7 +201,7 @@ class Search:
         self_check.run_once()
         survey = marked_program(step.job, step.invocation(args, kwargs)).survey
         try:
-            sites, lack = self.monitor.query.selection.select(survey)[0], _NO_SITES
+            sites, lack = step.job.query.selection.select(survey)[0], _NO_SITES
         except NoMatchError as error:
             if ModelSites(with_loops=False).select(survey)[0]:  # It would have been the step.
                 raise
