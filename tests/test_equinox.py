@@ -364,3 +364,15 @@ def test_a_bound_method_can_be_redirected():
         replacements.redirect(held, lambda flatten, *args: 2 * flatten(*args))
         assert held("module") == ["module", "module"]
     assert held("module") == ["module"]
+
+
+def test_a_method_that_takes_its_own_gradient_gives_no_warning():
+    class Model(eqx.Module):
+        gain: jax.Array
+
+        @eqx.filter_value_and_grad
+        def loss(self, x):
+            return jaxtap.tap(self.gain * x, "scaled") ** 2
+
+    _, taps = jaxtap.transform(lambda model, x: model.loss(x), where="scaled")(Model(jnp.array(2.0)), 3.0)
+    assert taps.adjoints["scaled"] == 12

@@ -25,7 +25,7 @@ from jaxtap._jax import compat
 from jaxtap._jax.replacing import Replacements, Shared
 from jaxtap._marking.labels import Address, Call
 from jaxtap._marking.session import Method, Methods, Session, sessions
-from jaxtap._trees import flatten
+from jaxtap._trees import flatten, is_number
 
 
 def _is_method(name: str, attribute: Any) -> bool:
@@ -158,6 +158,8 @@ class AttributeFrontEnd(FrontEnd):
         for attribute in dir(method) if not inspect.isfunction(method) or vars(method) else ():
             if not attribute.startswith("__"):  # Such as the `cache_clear` of `functools.cache`.
                 setattr(wrapper, attribute, getattr(method, attribute, None))
+        if any(map(is_number, jax.tree.leaves(method))):  # Equinox would take it for a closure over weights, and warn.
+            wrapper.__dict__["__wrapped__"] = inspect.unwrap(method)
         wrapper.__dict__["__isabstractmethod__"] = getattr(method, "__isabstractmethod__", False)
         return wrapper
 
