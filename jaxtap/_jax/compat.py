@@ -420,6 +420,11 @@ def producer_of(unknown: Any) -> tuple[object, dict[str, Any]]:
     return (recipe.primitive, recipe.params) if isinstance(recipe, partial_eval.JaxprEqnRecipe) else (None, {})
 
 
+def operands_of(unknown: Any) -> list[Any]:
+    """The operands of that primitive."""
+    return list(unknown.recipe.in_tracers)
+
+
 def keep_for_its_effect(trace: Any, operands: Sequence[Any], recipe: Any) -> None:
     """Makes a partial evaluation keep an equation whose results nothing uses."""
     # It holds on to the operands of effects, and `jax.checking_leaks` would take that for a leak.

@@ -26,9 +26,16 @@ def anchored(steps: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(marks.lone_gate(_CALL, step, "step") for step in steps)
 
 
-def _is_step(unknown: Any) -> bool:
+def _is_anchored(unknown: Any) -> bool:
     primitive, params = compat.producer_of(unknown)
     return primitive is marks.gate_p and params["mark"].phase == "step"
+
+
+def _are_steps(unknown: Sequence[Any]) -> bool:
+    """The call's rules take the anchored steps. Its function closes over them as they were before their gates."""
+    anchors = list(filter(_is_anchored, unknown))
+    steps = {id(step) for anchor in anchors for step in (anchor, *compat.operands_of(anchor))}
+    return steps.issuperset(map(id, unknown))
 
 
 def hoisting_results(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -37,7 +44,7 @@ def hoisting_results(original: Callable[..., Any]) -> Callable[..., Any]:
     def process(trace: Any, primitive: Any, function: Any, *rest: Any, **params: Any) -> Any:
         results, (*rules, operands) = original(trace, primitive, function, *rest, **params), rest
         unknown = [each for each in operands if compat.is_unknown(each, trace)]
-        if not unknown or not all(map(_is_step, unknown)):
+        if not unknown or not _are_steps(unknown):
             return results
         staged = stage(function.call_wrapped, list(map(jax.typeof, operands)))
         silent = without(marks.is_mark, staged.jaxpr)
