@@ -14,6 +14,7 @@ from jax import lax
 from jax._src.ad_checkpoint import saved_residuals
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
+from jax.experimental.ode import odeint
 from jax.sharding import PartitionSpec as P
 
 import jaxtap
@@ -213,6 +214,19 @@ def test_a_saved_carry_is_charged_to_the_site_that_computes_it():
     assert costs["layer"] == costs["scan"] == jaxtap.Cost(3 * PRODUCT, 6 * PRODUCT, 3 * PRODUCT, 3 * ACTIVATION, 0)
 
 
+@pytest.mark.parametrize("kind", ["custom_jvp", "custom_vjp"])
+def test_a_custom_call_that_no_step_changes_is_computed_and_saved_once(kind):
+    prepare = getattr(jax, kind)(lambda h: layer(h.T @ h, h.T @ h))
+    if kind == "custom_jvp":
+        prepare.defjvp(lambda primals, tangents: (prepare(*primals), jnp.zeros((16, 16))))
+    else:
+        prepare.defvjp(lambda h: (prepare(h), None), lambda _, g: (None,))
+    loss = lambda h, frozen: lax.fori_loop(0, 5, lambda _, h: h @ prepare(frozen), h).sum()
+    costs = jaxtap.costs(jax.grad(loss))(H, H)
+    assert costs["layer"] == jaxtap.Cost(2 * PRODUCT, 0, 0, WEIGHT)
+    assert costs.total == jaxtap.Cost(9 * PRODUCT, 5 * PRODUCT, 0, saved_by_jax(loss, H, H))
+
+
 def test_what_is_computed_before_the_gradient_is_not_saved_by_it():
     step = lambda w, h: jax.grad(lambda w, h: (h @ w).sum())(2 * w, jnp.sin(h))
     assert jaxtap.costs(step)(W, H).total == jaxtap.Cost(PRODUCT, PRODUCT)
@@ -256,7 +270,7 @@ def test_each_site_takes_the_dearest_branch_within_it():
     assert costs["cheap"] == jaxtap.Cost(PRODUCT // 2, PRODUCT // 2, 0, ACTIVATION)
     assert costs.total == costs["either"]
     assert flops(costs.total) == flops(costs["dear"])
-    assert 4 <= costs.total.saved_bytes - 3 * ACTIVATION < 8  # The index of the branch is saved too.
+    assert costs.total.saved_bytes == 3 * ACTIVATION + 4  # The index of the branch is saved too.
 
 
 def iterate(w, h):
@@ -375,9 +389,10 @@ def dense(w, h):
         (scanned(lambda w, h: dense(w.astype(jnp.bfloat16), h)), 3, 3),
         (scanned(lambda w, h: dense(w * 2, h)), 3, 3),
         (lambda stack, h: jax.vmap(dense, (0, None))(stack, h), 3, 3),
+        (lambda stack, h: jax.vmap(lambda h: lax.cond(h[0] > 0, dense, lambda _, h: h, stack[0], h))(h), 1, 1),
         (lambda stack, h: lax.scan(lambda w, _: (w - dense(w, h).sum(), None), stack[0], length=5), 1, 1),
     ],
-    ids=["recurrent", "indexed", "sliced twice", "cast", "computed", "ensemble", "trained"],
+    ids=["recurrent", "indexed", "sliced twice", "cast", "computed", "ensemble", "branch of each example", "trained"],
 )
 def test_weights_count_as_they_are_stored(model, first, total):
     costs = jaxtap.costs(model, where=nn.Dense)(STACK, H)
@@ -402,6 +417,20 @@ def test_an_nnx_training_step_is_counted_and_changes_nothing():
 
     assert jaxtap.costs(step)(model, optimizer, H)["Sequential"] == jaxtap.Cost(PRODUCT, PRODUCT, 0, ACTIVATION, WEIGHT)
     assert model.layers[0].kernel[...] is before
+
+
+def test_a_haiku_model_counts_the_weights_that_its_function_reads_itself():
+    import haiku as hk
+
+    @hk.transform
+    def model(tokens):
+        embed = hk.Embed(16, 16)
+        x = hk.layer_stack(3)(lambda x: hk.remat(hk.Linear(16, with_bias=False))(x))(embed(tokens))
+        return jnp.sum(x @ embed.embeddings.T * hk.get_parameter("scale", (16,), init=jnp.ones))
+
+    tokens = jax.ShapeDtypeStruct((8,), jnp.int32)
+    total = jaxtap.costs(jax.grad(model.apply))(shapes_of(model, tokens), None, tokens).total
+    assert (*flops(total), total.weight_bytes) == (4 * PRODUCT, 8 * PRODUCT, 0, 4 * WEIGHT + 16 * 4)
 
 
 def test_an_equinox_model_as_shapes():
@@ -439,6 +468,13 @@ def test_a_jaxpr_that_is_evaluated_twice_has_two_costs_or_is_skipped():
     with pytest.warns(jaxtap.JaxtapWarning, match="'Dense#0', 'Dense#1'"):
         costs = jaxtap.costs(jax.grad(loss))(W, H, lax.stop_gradient)
     assert (list(costs), flops(costs.total)) == ([], (2 * PRODUCT, PRODUCT, 0))
+
+
+def test_a_backward_rule_may_evaluate_and_differentiate_one_jaxpr_by_turns():
+    loss = lambda w, h: odeint(lambda h, _, w: layer(w, h), h, jnp.arange(2.0), w).sum()
+    costs = jaxtap.costs(jax.grad(loss), where="backward/layer*", max_steps=1)(W, H)
+    # It evaluates the layer, and then takes its gradient twice to choose a step size, and six times in a step.
+    assert [cost.backward_flops // PRODUCT for cost in costs.values()] == [1, 3, 3, 18]
 
 
 def test_a_scope_within_a_kernel_is_skipped_and_not_given_zeros():

@@ -27,7 +27,6 @@ from jaxtap._taps.printing.cost_table import reasons
 
 Account = tuple[Node | None, str]  # A site, or `None` for the whole program, and a field of `Cost`.
 
-_SOLVERS = ("custom_linear_solve", "custom_root")
 _UNKNOWN_LENGTH = "its while loop has no fixed length, so one step is counted; pass max_steps=N to count N"
 
 
@@ -160,18 +159,24 @@ def _main_problem(node: Node) -> str | None:
 
 def _is_copy(operation: Operation) -> bool:
     """Whether the program has an operation a second time only for the sake of marks."""
-    if any(_is_left_over(body.operation) for body in operation.bodies_around()):
+    around = [body.operation for body in operation.bodies_around()]
+    if any(map(_is_left_over, around)):
         return True
-    # A call's weights are prepared again behind their gate, and a custom call is hoisted without its marks.
-    is_repeated = operation.eqn_context.hidden and not operation.eqn_context.transposes
-    return is_repeated and not any(body.operation.construct.solver for body in operation.bodies_around())
+    # Such as the preparation of a weight, which runs again behind that weight's gate.
+    is_hidden = operation.eqn_context.hidden and not operation.eqn_context.transposes
+    return is_hidden and not any(map(_replaces_a_left_over, around))
 
 
 def _is_left_over(operation: Operation) -> bool:
-    """Linearization leaves a `while` loop behind beside its new one, and a solver's rule solves once for the marks."""
+    """Whether differentiation has kept a `while` loop or a custom call for its marks, and computes its results anew."""
+    kind = operation.construct.kind
+    return kind in (Kind.WHILE, Kind.CUSTOM) and bool(operation.eqn_context.passes) and operation.is_unused
+
+
+def _replaces_a_left_over(operation: Operation) -> bool:
+    """A solver's rule solves again without marks, and a custom call is hoisted out of a scan without them."""
     construct = operation.construct
-    is_solve = construct.kind is Kind.CUSTOM and construct.name in _SOLVERS
-    return (is_solve or construct.kind is Kind.WHILE) and bool(operation.eqn_context.passes) and operation.is_unused
+    return construct.solver is not None or (construct.has_user_rules and operation.eqn_context.hidden)
 
 
 def count_costs(survey: Survey, nodes: Sequence[Node], steps: LoopSteps) -> Costs:

@@ -54,25 +54,37 @@ class Sites:
         nodes = self._by_call[call]
         if len(nodes) == 1:
             return nodes[0]
-        if operation.eqn_context.transposes:
-            begun = [each for each in _adjoint_records(nodes) if each[0] <= operation.position]
-            if begun:
-                return max(begun, key=lambda each: each[0])[1]
-        return next((node for node in nodes if _is_before_result(operation.position, node)), nodes[-1])
+        if running := next((node for node in nodes if _is_before_result(operation, node)), None):
+            return running
+        begun = [each for each in _adjoint_records(nodes) if each[0] <= operation.position]
+        return max(begun, key=lambda each: each[0])[1] if begun else nodes[-1]
 
 
 def _adjoint_records(nodes: Sequence[Node]) -> list[tuple[Position, Node]]:
-    """Where the survey cannot tell whose each is, their order does: a backward pass takes the last call first."""
+    """Where the survey cannot tell whose each is, their order does: a backward pass takes the latest call first."""
     records = [(record.position, node) for node in nodes for record in node.adjoints.get(node.call.main_slot, ())]
     positions = sorted({position for position, _ in records})
-    if any(node.ambiguous for node in nodes) and len(positions) == len(nodes):
-        return list(zip(positions, reversed(nodes), strict=True))
-    return records
+    if not any(node.ambiguous for node in nodes) or len(positions) != len(nodes):
+        return records
+    waiting, paired = list(nodes), []
+    for position in positions:
+        node = next((node for node in reversed(waiting) if _result_position(node) < position), waiting[0])
+        waiting.remove(node)
+        paired.append((position, node))
+    return paired
 
 
-def _is_before_result(position: Position, node: Node) -> bool:
+def _result_position(node: Node) -> Position:
     record = node.values.get(node.call.main_slot)
-    return record is not None and position <= record.position
+    return record.position if record else ()
+
+
+def _is_before_result(operation: Operation, node: Node) -> bool:
+    """And in the same pass. A backward rule may evaluate and differentiate a jaxpr by turns, as `odeint`'s does."""
+    record = node.values.get(node.call.main_slot)
+    if record is None or record.eqn_context.transposes != operation.eqn_context.transposes:
+        return False
+    return operation.position <= record.position
 
 
 class Phase(enum.StrEnum):

@@ -16,7 +16,7 @@ from jax.core import AbstractValue, ShapedArray
 from jax.extend.core import Literal
 
 from jaxtap._jaxpr.constructs import Kind
-from jaxtap._jaxpr.primitives import COPYING
+from jaxtap._jaxpr.primitives import COPYING, SELECT
 from jaxtap._sites.dataflow import Array, Operation, Role
 from jaxtap._trees import is_inexact
 
@@ -64,6 +64,9 @@ def _copied_from(array: Array) -> Array | None:
         return array.sources[0]
     if array.role is not Role.RESULT or array.operation is None or array.operation.eqn.primitive not in COPYING:
         return None
+    if array.operation.eqn.primitive is SELECT:  # A `cond` within a `vmap` selects between two copies of each operand.
+        cases = array.sources[1:]
+        return cases[0] if len(set(map(traced_back, cases))) == 1 else None
     floats = [each for each in array.sources if is_inexact(each.aval)]
     return floats[0] if floats and floats == array.sources[:1] else None
 

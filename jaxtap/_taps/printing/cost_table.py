@@ -79,7 +79,7 @@ class CostTable:
             line = self._root.at(path)
             line.cells = self._cells(path, cost)
             if path in overlapping and cost != Cost() and path not in skipped:
-                line.notes.append("with any sites in it")
+                line.notes.append("includes any sites in it")
         for path in skipped:
             self._root.at(path).flagged = True
             self._root.at(path).notes.append("skipped")
