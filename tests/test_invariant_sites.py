@@ -94,3 +94,11 @@ def test_a_second_derivative_keeps_the_rule_of_a_function_that_no_step_changes(g
     cube = lambda w: lax.scan(lambda h, _: (h * rounded(w), None), 1.0, length=3)[0]
     second, taps = gradient(jax.grad(cube), where="y", capture="intermediates")(2.25)
     assert_close((second, dict(taps.intermediates)), (12, {"y": np.full(3, 2)}))
+
+
+def test_a_frozen_custom_call_has_a_row_and_may_have_an_edit_for_each_step():
+    loss = lambda h, w: lax.scan(lambda h, _: (h * with_vjp(site)(w), None), h, length=3)[0].sum()
+    grad, taps = jaxtap.transform(jax.grad(loss), where="y", capture="intermediates")(V, V)
+    assert_close((grad, taps.intermediates["y"]), (V**3, np.stack([2 * V] * 3)))
+    edited = jaxtap.patch(jax.grad(loss), intermediates={"y": lambda y, step: y * (step[0] + 1)})
+    assert_close(edited(V, V), 6 * V**3)

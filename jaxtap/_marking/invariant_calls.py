@@ -46,6 +46,8 @@ def hoisting_results(original: Callable[..., Any]) -> Callable[..., Any]:
         unknown = [each for each in operands if compat.is_unknown(each, trace)]
         if not unknown or not _are_steps(unknown):
             return results
+        if not any(compat.is_unknown(each, trace) for each in results):  # JAX 0.10 splits a `custom_jvp` call itself.
+            return results
         staged = stage(function.call_wrapped, list(map(jax.typeof, operands)))
         silent = without(marks.is_mark, staged.jaxpr)
         if silent.effects:  # They must not happen twice.
