@@ -380,23 +380,41 @@ def dense(w, h):
     return nn.Dense(16, use_bias=False).apply({"params": {"kernel": w}}, h)
 
 
-@pytest.mark.parametrize(
-    ("model", "first", "total"),
-    [
-        (lambda stack, h: lax.fori_loop(0, 5, lambda _, h: dense(stack[0], h), h), 1, 1),
-        (lambda stack, h: lax.fori_loop(0, 3, lambda i, h: dense(stack[i], h), h), 3, 3),
-        (lambda stack, h: twice(dense)(stack, twice(dense)(stack, h)), 1, 2),
-        (scanned(lambda w, h: dense(w.astype(jnp.bfloat16), h)), 3, 3),
-        (scanned(lambda w, h: dense(w * 2, h)), 3, 3),
-        (lambda stack, h: jax.vmap(dense, (0, None))(stack, h), 3, 3),
-        (lambda stack, h: jax.vmap(lambda h: lax.cond(h[0] > 0, dense, lambda _, h: h, stack[0], h))(h), 1, 1),
-        (lambda stack, h: lax.scan(lambda w, _: (w - dense(w, h).sum(), None), stack[0], length=5), 1, 1),
-    ],
-    ids=["recurrent", "indexed", "sliced twice", "cast", "computed", "ensemble", "branch of each example", "trained"],
-)
+STORAGES = {
+    "recurrent": (lambda stack, h: lax.fori_loop(0, 5, lambda _, h: dense(stack[0], h), h), 1, 1),
+    "indexed": (lambda stack, h: lax.fori_loop(0, 3, lambda i, h: dense(stack[i], h), h), 3, 3),
+    "sliced twice": (lambda stack, h: twice(dense)(stack, twice(dense)(stack, h)), 1, 2),
+    "cast": (scanned(lambda w, h: dense(w.astype(jnp.bfloat16), h)), 3, 3),
+    "beside a larger": (lambda stack, h: dense(lax.optimization_barrier((stack, stack[0]))[1], h), 1, 1),
+    "computed": (scanned(lambda w, h: dense(w * 2, h)), 3, 3),
+    "added": (scanned(lambda w, h: dense(jnp.eye(16) + w, h)), 3, 3),
+    "ensemble": (lambda stack, h: jax.vmap(dense, (0, None))(stack, h), 3, 3),
+    "branch": (lambda stack, h: jax.vmap(lambda h: lax.cond(h[0] > 0, dense, lambda _, h: h, stack[0], h))(h), 1, 1),
+    "trained": (lambda stack, h: lax.scan(lambda w, _: (w - dense(w, h).sum(), None), stack[0], length=5), 1, 1),
+}
+
+
+@pytest.mark.parametrize(("model", "first", "total"), STORAGES.values(), ids=STORAGES)
 def test_weights_count_as_they_are_stored(model, first, total):
     costs = jaxtap.costs(model, where=nn.Dense)(STACK, H)
     assert (next(iter(costs.values())).weight_bytes, costs.total.weight_bytes) == (first * WEIGHT, total * WEIGHT)
+
+
+def test_weights_that_the_function_makes_and_trains_count_once():
+    import optax
+
+    model, optimizer = nn.Dense(16), optax.sgd(0.1)
+
+    def train(scale, h):
+        def step(variables, _=None):
+            gradient = jax.grad(lambda variables: jnp.sin(model.apply(variables, h)).sum())(variables)
+            return optax.apply_updates(variables, optimizer.update(gradient, optimizer.init(variables))[0]), None
+
+        variables, _ = lax.scan(step, {"params": {"kernel": scale * jnp.eye(16), "bias": jnp.zeros(16)}}, length=3)
+        return model.apply(step(variables)[0], h)
+
+    assert jaxtap.costs(train)(f32(), H).total.weight_bytes == WEIGHT + 16 * 4
+    assert jaxtap.costs(jax.vmap(train, (0, None)))(f32(5), H).total.weight_bytes == 5 * (WEIGHT + 16 * 4)
 
 
 def test_a_normalized_weight_is_not_counted_beside_its_source():

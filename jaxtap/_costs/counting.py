@@ -12,12 +12,12 @@ import jax
 from jaxtap._costs.flops import flops_of
 from jaxtap._costs.places import Passes, Sites
 from jaxtap._costs.saved import maker_of, saved_arrays
-from jaxtap._costs.weights import Weight, bytes_of, total_bytes, traced_back
+from jaxtap._costs.weights import Weight, as_stored, bytes_of, total_bytes
 from jaxtap._errors import warn
 from jaxtap._jaxpr.constructs import Kind
 from jaxtap._lowering.loop_steps import LoopSteps
 from jaxtap._marking import marks, skip_reasons
-from jaxtap._sites.dataflow import Body, Dataflow, Operation, Role
+from jaxtap._sites.dataflow import Array, Body, Dataflow, Operation, Role
 from jaxtap._sites.nodes import LoopRef, Node
 from jaxtap._sites.survey import Survey
 from jaxtap._taps.contents import PathMap
@@ -126,6 +126,7 @@ class _Counter:
 
     def _weights(self) -> dict[Node | None, list[Weight]]:
         found: dict[Node | None, list[Weight]] = collections.defaultdict(list)
+        stored: set[Array] = set()
         for site in self._survey.sites:
             record = site.values.get("weights")
             arrays = self._flow.recorded.get(record.position) if record else None
@@ -137,7 +138,8 @@ class _Counter:
             holders = (None, *self._sites.around(arrays[0].operation))
             for leaf, array in zip(record.mark.present, arrays, strict=True):
                 if leaf not in record.omitted:
-                    weight = traced_back(array)
+                    weight = as_stored(array, stored)
+                    stored.add(weight.stored)
                     # A caller that computes this one from its own weights, as `WeightNorm` does, has counted those.
                     for node in (site,) if leaf in record.counted_above else holders:
                         found[node].append(weight)

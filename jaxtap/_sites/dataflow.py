@@ -113,9 +113,7 @@ class Dataflow:
             return [arrays[atom] if isinstance(atom, Var) else self._add(Role.GIVEN, atom.aval) for atom in atoms]
 
         used = last_uses(opened)
-        if (
-            body is not None and body.operation.construct.kind is not Kind.BRANCH
-        ):  # A branch gets what any branch reads.
+        if body is not None and body.operation.construct.kind is not Kind.BRANCH:  # It gets what any branch reads.
             body.operation.ignored += [arrays[var] for var in opened.invars if var not in used]
         for index, (eqn, eqn_context) in enumerate(zip(opened.eqns, locate(opened, outer), strict=True)):
             operation = Operation(eqn, construct_of(eqn), eqn_context, (*position, index), body)
