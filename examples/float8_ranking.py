@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, FlaxGPT2LMHeadModel, PreTrainedTokenizer
 
 import jaxtap
 
-SENTENCE = flags.DEFINE_string("sentence", "The quick brown fox jumps over the lazy", "The text to run the model on.")
+SAMPLE = flags.DEFINE_string("sample", "The quick brown fox jumps over the lazy", "The text to run the model on.")
 
 
 def load() -> tuple[FlaxGPT2LMHeadModel, PreTrainedTokenizerBase]:
@@ -38,9 +38,9 @@ def estimate(model: FlaxGPT2LMHeadModel, ids: jax.Array) -> tuple[jax.Array, Map
 
 def main(_: Sequence[str]) -> None:
     model, tokenizer = load()
-    ids = tokenizer.encode(SENTENCE.value)
+    ids = tokenizer.encode(SAMPLE.value)
     if not 2 <= len(ids) <= model.config.n_positions:
-        raise app.UsageError(f"--sentence needs 2 to {model.config.n_positions} tokens, and has {len(ids)}.")
+        raise app.UsageError(f"--sample needs 2 to {model.config.n_positions} tokens, and has {len(ids)}.")
     loss, changes = estimate(model, jnp.array(ids))
     print(f"loss {loss:.4f}; its change if one layer's result were float8, the largest first:")
     by_layer = {path.partition("transformer/")[2]: float(change) for path, change in changes.items()}

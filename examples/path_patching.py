@@ -12,8 +12,8 @@ from transformers import AutoTokenizer, FlaxGPT2LMHeadModel
 
 import jaxtap
 
-CLEAN = flags.DEFINE_string("clean", "When Mary and John went out, John gave a drink to", "The prompt.")
-CORRUPTED = flags.DEFINE_string("corrupted", "When Mary and John went out, Mary gave a drink to", "One as long.")
+ORIGINAL = flags.DEFINE_string("original", "When Mary and John went out, John gave a drink to", "The clean prompt.")
+SWAPPED = flags.DEFINE_string("swapped", "When Mary and John went out, Mary gave a drink to", "The corrupted one.")
 SENDER = flags.DEFINE_list("sender", ["4", "7"], "The block and the head whose result comes from the corrupted prompt.")
 RECEIVER = flags.DEFINE_list("receiver", ["5", "1"], "The block and the head whose queries see that result.")
 
@@ -61,7 +61,7 @@ def main(_: Sequence[str]) -> None:
     files = ["config.json", "model.safetensors", "tokenizer*.json"]
     folder = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
     model, tokenizer = FlaxGPT2LMHeadModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-    clean, corrupted = tokenizer.encode(CLEAN.value), tokenizer.encode(CORRUPTED.value)
+    clean, corrupted = tokenizer.encode(ORIGINAL.value), tokenizer.encode(SWAPPED.value)
     if not clean or len(clean) != len(corrupted):
         raise app.UsageError(f"The prompts need the same, nonzero number of tokens: {len(clean)}, {len(corrupted)}.")
     sender, receiver = parse_head(model, SENDER), parse_head(model, RECEIVER)

@@ -13,8 +13,8 @@ from transformers.models.gpt2.modeling_flax_gpt2 import FlaxConv1D
 
 import jaxtap
 
-TEXT = flags.DEFINE_string("text", "A journey of a thousand miles begins with a single step.", "The text to learn.")
-STEPS = flags.DEFINE_integer("steps", 5, "How many steps to train for.", lower_bound=1)
+LINE = flags.DEFINE_string("line", "A journey of a thousand miles begins with a single step.", "The text to learn.")
+UPDATES = flags.DEFINE_integer("updates", 5, "How many steps to train for.", lower_bound=1)
 LEARNING_RATE = 1e-3
 
 
@@ -55,10 +55,10 @@ def finetune(model: FlaxGPT2LMHeadModel, ids: jax.Array, steps: int) -> tuple[An
 def main(_: Sequence[str]) -> None:
     files = ["config.json", "model.safetensors", "tokenizer*.json"]
     folder = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
-    model, ids = FlaxGPT2LMHeadModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder).encode(TEXT.value)
+    model, ids = FlaxGPT2LMHeadModel.from_pretrained(folder), AutoTokenizer.from_pretrained(folder).encode(LINE.value)
     if not 2 <= len(ids) <= model.config.n_positions:
-        raise app.UsageError(f"--text needs 2 to {model.config.n_positions} tokens, and has {len(ids)}.")
-    for step, loss in enumerate(finetune(model, jnp.array(ids), STEPS.value)[1]):
+        raise app.UsageError(f"--line needs 2 to {model.config.n_positions} tokens, and has {len(ids)}.")
+    for step, loss in enumerate(finetune(model, jnp.array(ids), UPDATES.value)[1]):
         print(f"step {step}: loss {loss:.4f}")
 
 

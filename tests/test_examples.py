@@ -1,6 +1,7 @@
 """Runs each example, and holds its numbers against an answer that jaxtap did not produce."""
 
 import functools
+import importlib
 import json
 import pathlib
 import re
@@ -44,7 +45,8 @@ def assert_is_a_picture(path):
 
 
 def test_every_example_has_a_test():
-    assert [path.name for path in EXAMPLES.glob("*.py") if f"test_{path.stem}" not in globals()] == []
+    tests = globals() | vars(importlib.import_module("test_patch_examples"))
+    assert [path.name for path in EXAMPLES.glob("*.py") if f"test_{path.stem}" not in tests] == []
 
 
 def test_every_example_can_be_imported_beside_the_others():

@@ -41,7 +41,7 @@ def gpt2(params, ids, queries=lambda index, h, q: q):
 def test_quantized_finetuning(run, spy):
     example = load("quantized_finetuning")
     calls = spy(example, "finetune")
-    printed = run(example, "--steps=1").out
+    printed = run(example, "--updates=1").out
     [((model, ids, _), (trained, [found_loss]))] = calls
 
     def rounded(path, weight):
