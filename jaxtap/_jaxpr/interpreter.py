@@ -41,7 +41,7 @@ class Ambient(NamedTuple):
     arguments: Sequence[Value] = ()  # The arrays of the wrapped call, if an option asks for them.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Frame:
     """Where the interpreter is."""
 

@@ -22,6 +22,7 @@ from jaxtap._jaxpr.interpreter import Position, last_uses
 from jaxtap._marking import skip_reasons
 from jaxtap._marking.labels import Call, Label
 from jaxtap._marking.marks import record_p
+from jaxtap._trees import changed
 
 
 class Scope(NamedTuple):
@@ -115,7 +116,7 @@ class EqnContext:
                 recomputed = True
             elif not (marked or hidden or _is_library_scope(entry, eqn, depth == len(stack) - 1)):
                 scopes.append(Scope(entry, not (passes or problem), vmaps, depth))
-        return dataclasses.replace(
+        return changed(
             self,
             scopes=tuple(scopes),
             axes=tuple(axes),

@@ -250,7 +250,12 @@ class Marker:
         operands = list(map(read, args))
         if construct.bodies and (self._weights.by_region or self.task.needs.inputs):
             self._note_out_of_reach(set(map(id, constants_in(construct))))
-        results = list(self._evaluated(evaluate, operands))
+        try:
+            results = list(evaluate(operands))
+        except Exception:
+            if self.task.probes is not None:
+                self.task.probes.has_failed = True
+            raise
         # A primitive that does nothing returns its operand, and the user must get back their own object.
         originals = dict(zip(map(id, operands), args, strict=True))
         made = [result for result in results if isinstance(result, Tracer) and id(result) not in originals]
@@ -271,14 +276,6 @@ class Marker:
         """A `jit` keeps a concrete array that it closes over to itself, so no substitute reaches that use."""
         for lender in (*self._weights.by_region.values(), *self._scopes):
             lender.note_out_of_reach(constants)
-
-    def _evaluated(self, evaluate: Evaluate, operands: list[Value]) -> Sequence[Value]:
-        try:
-            return evaluate(operands)
-        except Exception:
-            if self.task.probes is not None:
-                self.task.probes.has_failed = True
-            raise
 
     def constant(self, constant: Any, stage: Callable[[Any], Value]) -> Value:
         """The traced value of a concrete one."""

@@ -28,7 +28,7 @@ from jaxtap._jaxpr.effect import tap_effect
 from jaxtap._jaxpr.interpreter import replaced
 from jaxtap._marking import session, skip_reasons
 from jaxtap._marking.labels import Call
-from jaxtap._trees import Template, is_inexact, one_or_tuple
+from jaxtap._trees import Template, changed, is_inexact, one_or_tuple
 
 # For each enclosing `vmap`, outermost first: the axis of an operand that it maps, or `None`.
 BatchDims = tuple[int | None, ...]
@@ -121,7 +121,7 @@ class MarkParams:
         return [index for index, each in enumerate(batch_dims) if not any(batched_by(each))]
 
     def replace(self, **changes: Any) -> MarkParams:
-        return dataclasses.replace(self, **changes)
+        return changed(self, **changes)
 
     def lacking(self, reason: str) -> MarkParams:
         """The parameters for a value with a part that cannot be captured, such as a ref or a hijax value."""
