@@ -1,7 +1,7 @@
 """Gets each example's gradient norm from one backward pass, without forming a gradient for each example.
 
-The formula holds only if each dense layer sees one vector for each example. For a sequence, a kernel's gradient is a sum
-of outer products over the tokens, and its norm is no product of two norms. Use `jax.vmap(jax.grad(loss))` there.
+The formula holds only if each dense layer sees one vector for each example. For a sequence, a kernel's gradient is a
+sum of outer products over the tokens, and its norm is no product of two norms. Use `jax.vmap(jax.grad(loss))` there.
 """
 
 from collections.abc import Sequence

@@ -20,7 +20,7 @@ from matplotlib import pyplot
 import jaxtap
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "BUILD.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "BUILD.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 GUIDE = ROOT / "docs/interpretability.md"  # It is slow, so only test_guides.py runs it.
 DOCUMENTED = [file for file in sorted(ROOT.glob("jaxtap/**/*.py")) if ">>> " in file.read_text("utf-8")]
 
@@ -136,3 +136,9 @@ def test_every_page_and_example_is_listed():
     readme, examples = (ROOT / "README.md").read_text("utf-8"), (ROOT / "docs/examples.md").read_text("utf-8")
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
     assert [file.name for file in ROOT.glob("examples/*.py") if f"(../examples/{file.name})" not in examples] == []
+
+
+def test_the_page_for_maintainers_lists_every_package():
+    table = (ROOT / "docs/interpreter.md").read_text("utf-8").split("| Package | Job |")[1].split("\n\n")[0]
+    listed = {name for row in table.splitlines()[1:] for name in re.findall(r"`(\w+)`", row.split("|")[1])}
+    assert listed == {file.parent.name for file in ROOT.glob("jaxtap/*/__init__.py")}
