@@ -123,7 +123,7 @@ def test_the_reference_has_every_public_name_with_its_arguments_or_attributes(na
     if inspect.isfunction(public):
         signature = re.search(rf"`{name}\((.*?)\)`", reference, re.S)
         assert signature
-        assert re.findall(r"(?:^|,)\s*(\w+)", signature[1]) == list(inspect.signature(public).parameters)
+        assert re.findall(r"(?:^|,)\s*\*?(\w+)", signature[1]) == list(inspect.signature(public).parameters)
     elif dataclasses.is_dataclass(public):
         section = reference.split(f"### `{name}`\n")[1].split("\n#")[0]
         members = {*(field.name for field in dataclasses.fields(public)), *vars(public)}
