@@ -327,6 +327,68 @@ def test_an_edit_runs_once_for_each_site_and_a_new_vector_needs_no_new_trace(key
     assert_near(patched(jnp.cos), by_hand(jnp.cos))
 
 
+def test_a_kept_step_takes_the_custom_derivative_of_each_edit():
+    def rounded(slope):
+        estimator = jax.custom_vjp(lambda x: jnp.round(x))
+        estimator.defvjp(lambda x: (jnp.round(x), None), lambda _, g: (slope * g,))
+        return lambda h: estimator(h)
+
+    step, slopes = jax.jit(jax.grad(lambda x: tap(x, "h"))), [1.0, 2.0, 3.0, jnp.float32(4), 1.0]
+    assert [patch(step, intermediates={"h": rounded(slope)})(0.3) for slope in slopes] == slopes
+
+
+@pytest.mark.parametrize("around", ["vmap", "shard_map"])
+def test_a_collective_in_an_edit_works_at_each_call(around):
+    traces = []
+
+    def step(w, x):
+        traces.append(x)
+        return jax.grad(lambda x: energy(tap(x, "h")))(x)
+
+    mapped = jax.vmap(step, (None, 0), axis_name="data") if around == "vmap" else in_shard_map(step)
+    patched = patch(jax.jit(mapped), intermediates={"h": lambda h: h - lax.pmean(h, "data")})
+    for _ in range(2):
+        assert_near(patched(W, X), jax.grad(lambda x: energy(x - x.mean(0)))(X))
+    assert len(traces) == 2
+
+
+def test_the_weights_of_a_module_that_is_an_argument_are_edited_beside_inputs():
+    class Head(eqx.Module):
+        def __call__(self, x, embed):
+            return x @ embed.weight.T
+
+    step = jax.grad(lambda w: energy(Head()(X, eqx.nn.Embedding(weight=w))))
+    edit = lambda weights, inputs: {"args/1/weight": quantized(weights["args/1/weight"]) * inputs[0].std()}
+    assert_same(patch(step, weights={Head: edit}), jax.grad(lambda w: energy(X @ quantized(w).T * X.std())), W)
+
+
+def test_an_edit_is_no_part_of_the_module_that_is_running():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            h = tap(x, "h")
+            return nn.Dense(3, use_bias=False)(h)
+
+    step = jax.grad(lambda w: energy(Model().apply({"params": {"Dense_0": {"kernel": w}}}, X @ w)))
+    adapter = lambda h: nn.Dense(3, use_bias=False).apply({"params": {"kernel": W.T}}, h)
+    assert_same(patch(step, intermediates={"h": adapter}), jax.grad(lambda w: energy(X @ w @ W.T @ w)), W)
+    with pytest.raises(ValueError, match=r"(?s)hk\.transform.*'layer'"):
+        patch(step_of(haiku_layer()), intermediates={"layer": lambda h: hk.dropout(hk.next_rng_key(), 0.5, h)})(W, X)
+
+
+def test_an_edit_has_the_precision_that_the_step_sets_at_each_call():
+    @jax.jit
+    def step(w, x):
+        with jax.default_matmul_precision("high"):
+            return jax.grad(field)(w, x)
+
+    seen = []
+    patched = patch(step, intermediates={"h": lambda h: seen.append(jax.default_matmul_precision.value) or h @ W})
+    for _ in range(2):
+        patched(W, X)
+    assert seen == ["high", "high"]
+
+
 def test_a_function_that_differentiates_no_edited_site_is_traced_once():
     traces = []
     patch(lambda x: traces.append(x) or jax.grad(energy)(tap(x, "x")), intermediates={"x": jnp.sin})(X)
@@ -337,6 +399,28 @@ def test_a_rule_supplies_a_derivative_that_the_step_could_not_take():
     halve = scoped("halve", lambda x: lax.while_loop(lambda x: x > 1, lambda x: x / 2, x))
     rule = lambda call, adjoint: (adjoint * call.output / call.inputs, None)
     assert patch(jax.grad(lambda x: 3 * halve(x)), backward={"halve": rule})(6.0) == 3 / 8
+
+
+def test_such_a_rule_leaves_the_other_gradients_of_the_step_as_they_are():
+    opaque = scoped("opaque", lambda x: jax.pure_callback(np.sin, x, x))
+    other = jax.jit(jax.grad(jnp.square))
+    patched = patch(lambda x: (jax.grad(opaque)(x), other(x)), backward={"opaque": lambda call, g: (3 * g, None)})
+    found, _ = jaxtap.transform(patched, capture="intermediates")(jnp.float32(6))
+    assert found == (3, 12)
+
+
+def test_a_new_number_as_a_replacement_needs_no_new_trace():
+    traces = []
+    step = jax.jit(lambda x: traces.append(x) or jax.grad(lambda x: x * tap(x, "gain"))(x))
+    assert [patch(step, intermediates={"gain": gain})(5.0) for gain in (1.0, 2.0, 0.0)] == [1, 2, 0]
+    assert len(traces) == 2
+
+
+@pytest.mark.parametrize("make", [linen_layer, haiku_layer, nnx_layer, equinox_layer])
+def test_weights_that_are_numpy_arguments_are_edited(make):
+    layer, w = make(), np.asarray(W, np.float64)
+    patched = patch(lambda w, x: layer(w, np.sort(x)), weights={"layer": quantized_matrices})
+    assert_near(patched(w, np.asarray(X)), np.sort(X) @ quantized(W))
 
 
 def test_an_error_of_the_function_stays_its_own_beside_a_rule():

@@ -12,12 +12,12 @@ import jax
 from jaxtap._costs.flops import flops_of
 from jaxtap._costs.places import Passes, Sites
 from jaxtap._costs.saved import maker_of, saved_arrays
-from jaxtap._costs.weights import Weight, bytes_of, total_bytes, traced_back
+from jaxtap._costs.weights import Weight, as_stored, bytes_of, total_bytes
 from jaxtap._errors import warn
 from jaxtap._jaxpr.constructs import Kind
 from jaxtap._lowering.loop_steps import LoopSteps
 from jaxtap._marking import marks, skip_reasons
-from jaxtap._sites.dataflow import Body, Dataflow, Operation, Role
+from jaxtap._sites.dataflow import Array, Body, Dataflow, Operation, Role
 from jaxtap._sites.nodes import LoopRef, Node
 from jaxtap._sites.survey import Survey
 from jaxtap._taps.contents import PathMap
@@ -27,7 +27,6 @@ from jaxtap._taps.printing.cost_table import reasons
 
 Account = tuple[Node | None, str]  # A site, or `None` for the whole program, and a field of `Cost`.
 
-_SOLVERS = ("custom_linear_solve", "custom_root")
 _UNKNOWN_LENGTH = "its while loop has no fixed length, so one step is counted; pass max_steps=N to count N"
 
 
@@ -127,6 +126,7 @@ class _Counter:
 
     def _weights(self) -> dict[Node | None, list[Weight]]:
         found: dict[Node | None, list[Weight]] = collections.defaultdict(list)
+        stored: set[Array] = set()
         for site in self._survey.sites:
             record = site.values.get("weights")
             arrays = self._flow.recorded.get(record.position) if record else None
@@ -138,7 +138,8 @@ class _Counter:
             holders = (None, *self._sites.around(arrays[0].operation))
             for leaf, array in zip(record.mark.present, arrays, strict=True):
                 if leaf not in record.omitted:
-                    weight = traced_back(array)
+                    weight = as_stored(array, stored)
+                    stored.add(weight.stored)
                     # A caller that computes this one from its own weights, as `WeightNorm` does, has counted those.
                     for node in (site,) if leaf in record.counted_above else holders:
                         found[node].append(weight)
@@ -160,18 +161,24 @@ def _main_problem(node: Node) -> str | None:
 
 def _is_copy(operation: Operation) -> bool:
     """Whether the program has an operation a second time only for the sake of marks."""
-    if any(_is_left_over(body.operation) for body in operation.bodies_around()):
+    around = [body.operation for body in operation.bodies_around()]
+    if any(map(_is_left_over, around)):
         return True
-    # A call's weights are prepared again behind their gate, and a custom call is hoisted without its marks.
-    is_repeated = operation.eqn_context.hidden and not operation.eqn_context.transposes
-    return is_repeated and not any(body.operation.construct.solver for body in operation.bodies_around())
+    # Such as the preparation of a weight, which runs again behind that weight's gate.
+    is_hidden = operation.eqn_context.hidden and not operation.eqn_context.transposes
+    return is_hidden and not any(map(_replaces_a_left_over, around))
 
 
 def _is_left_over(operation: Operation) -> bool:
-    """Linearization leaves a `while` loop behind beside its new one, and a solver's rule solves once for the marks."""
+    """Whether differentiation has kept a `while` loop or a custom call for its marks, and computes its results anew."""
+    kind = operation.construct.kind
+    return kind in (Kind.WHILE, Kind.CUSTOM) and bool(operation.eqn_context.passes) and operation.is_unused
+
+
+def _replaces_a_left_over(operation: Operation) -> bool:
+    """A solver's rule solves again without marks, and a custom call is hoisted out of a scan without them."""
     construct = operation.construct
-    is_solve = construct.kind is Kind.CUSTOM and construct.name in _SOLVERS
-    return (is_solve or construct.kind is Kind.WHILE) and bool(operation.eqn_context.passes) and operation.is_unused
+    return construct.solver is not None or (construct.has_user_rules and operation.eqn_context.hidden)
 
 
 def count_costs(survey: Survey, nodes: Sequence[Node], steps: LoopSteps) -> Costs:

@@ -1,12 +1,14 @@
 """Haiku, through its method interceptors."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import haiku as hk
 from haiku._src import base
 from haiku._src.base import current_frame
+from haiku._src.lift import LiftingModule
 from haiku._src.module import NameScopeModule
 
 from jaxtap._frontends.attributes import nested
@@ -75,8 +77,9 @@ def _seeing_transformed_functions() -> Iterator[None]:
     @contextlib.contextmanager
     def as_call(call: Call, params: Any, state: Any, **options: Any) -> Iterator[Any]:
         params = {owner: with_own_arrays(call, dict(arrays)) for owner, arrays in params.items()}
+        own = dict(params.get(_TOP, {}))
         with (
-            running_whole_model(call, dict(params.get(_TOP, {})), _by_path(params), _by_path(state or {})),
+            running_whole_model(call, own, _by_path(params), _by_path(state or {}), are_aliases=True),
             original(params=params, state=state, **options) as context,
         ):
             yield context
@@ -88,6 +91,15 @@ def _seeing_transformed_functions() -> Iterator[None]:
     with Replacements() as replacements:
         replacements.replace(base, "new_context", new_context)
         yield
+
+
+@contextlib.contextmanager
+def _in_frames(frames: Any) -> Iterator[None]:
+    previous, base.frame_stack._storage = base.frame_stack._storage, frames
+    try:
+        yield
+    finally:
+        base.frame_stack._storage = previous
 
 
 class _Haiku(FrontEnd):
@@ -112,6 +124,9 @@ class _Haiku(FrontEnd):
                 return run(*args, **kwargs)
         return observe(self, module, name, context.orig_method, run, args, kwargs, scopes)
 
+    def here(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        return functools.partial(_in_frames, base.frame_stack._storage.copy())
+
     def address(self, module: hk.Module, session: Session) -> Address:
         return (_name(module),)
 
@@ -119,7 +134,8 @@ class _Haiku(FrontEnd):
         return hk.running_init()
 
     def weights(self, module: hk.Module) -> dict[str, Any]:
-        return _below(module, _params(), with_submodules=False)
+        """`hk.lift` only fetches the parameters for the function that uses them."""
+        return {} if isinstance(module, LiftingModule) else _below(module, _params(), with_submodules=False)
 
     def possible_weights(self, module: hk.Module) -> dict[str, Any]:
         return by_path(self.variables(module))
