@@ -567,3 +567,20 @@ def test_pool_joins_optimizer_steps_and_keeps_layers():
     updates, taps = captured(twice, weights, reduce=jaxtap.rms)
     expected = np.sqrt(np.mean(updates["layers"]["dense"]["kernel"] ** 2, (0, 1, 3)))
     same(jaxtap.pool(taps).updates["dense"]["kernel"], expected)
+
+
+def test_a_reducer_that_cannot_take_the_optimizers_arrays_costs_a_watched_step_only_those():
+    logged, jitted, is_real = [], jax.jit(step), np.array([[True], [True], [True], [False]])
+
+    def masked(attributes):
+        return lambda value, attribute: jaxtap.rms(value, mask=is_real if attribute in attributes else None)
+
+    for attributes in (("intermediates", *BOTH), ("intermediates", *BOTH), ("intermediates",)):
+        jaxtap.watch(jitted, lambda taps, _: logged.append(taps), where="a", reduce=masked(attributes))(W)
+    for taps in logged[:2]:
+        assert all("reducer fails" in taps.skipped["a"][attribute] for attribute in BOTH)
+        assert taps.scalars()["intermediates/Net/a"] == logged[2].intermediates["a"]
+    gradient = jax.grad(loss)(W, X)["a"]["kernel"]
+    same(logged[2].gradients["a"]["kernel"], np.sqrt(np.mean(gradient**2)))
+    with pytest.raises(ValueError, match="`reduce` failed on gradients"):
+        jaxtap.transform(jitted, capture=BOTH, reduce=masked(BOTH))(W)

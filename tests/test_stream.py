@@ -581,7 +581,7 @@ def test_streams_nest_with_each_other_and_with_transform(log):
         ({"buffer": 2.5}, (TypeError, ValueError), "buffer"),
         ({"on_event": []}, TypeError, "on_event"),
         ({"when": True}, TypeError, "when"),
-        ({"capture": "gradients"}, ValueError, "adjoints"),
+        ({"capture": "grads"}, ValueError, "adjoints"),
         ({"where": "cel"}, jaxtap.NoMatchError, "cell"),
         ({"when": lambda h: h}, ValueError, "one boolean"),
         ({"when": lambda h: jnp.stack([h, h]) > 0}, ValueError, "one boolean"),

@@ -11,7 +11,6 @@ Any other function could read anything, so it is traced at each call. Even then 
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
@@ -94,18 +93,14 @@ class _Kept:
 
     def fits(self, options: Options) -> bool:
         """Whether this call's options compute what the program does."""
-        with contextlib.suppress(Exception):  # Lowering anew will say what is wrong, and at which site.
-            return all(
-                options.traced(option_call).fingerprint == fingerprint
-                for option_call, fingerprint, _ in self.option_calls
-            )
-        return False
+        return all(options.fingerprint(option_call) == known for option_call, known, _ in self.option_calls)
 
     def consts(self, options: Options) -> list[Value]:
         """The program's constants, with those of this call's options."""
         consts = list(self.executable.program.consts)
         for option_call, _, indices in self.option_calls:
-            for index, value in zip(indices, options.traced(option_call).staged.consts, strict=True):
+            values = options.traced(option_call).staged.consts if indices else ()
+            for index, value in zip(indices, values, strict=True):
                 if index is not None:
                     consts[index] = value
         return consts
@@ -183,8 +178,8 @@ def _build(job: Job, marked: Marked, invocation: Invocation, key: Hashable, reco
         program = dataclasses.replace(program, jaxpr=jits.compiled_with(program.jaxpr, job.compiler_options))
     indices = {id(const): index for index, const in enumerate(program.consts)}
     option_calls = [
-        (option_call, traced.fingerprint, [indices.get(id(stand_in)) for stand_in in stand_ins])
-        for option_call, traced, stand_ins in recorder.option_calls
+        (option_call, fingerprint, [indices.get(id(stand_in)) for stand_in in stand_ins])
+        for option_call, fingerprint, stand_ins in recorder.option_calls
     ]
     recorder.close()
     return _Kept(key if recorder.is_reusable else None, Executable(program), option_calls, warnings)

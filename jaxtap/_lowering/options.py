@@ -11,6 +11,7 @@ The next call traces the same uses again. If their jaxprs are unchanged, it runs
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -95,6 +96,12 @@ class Options:
             raise traced
         return traced
 
+    def fingerprint(self, option_call: OptionCall) -> Hashable:
+        """`None` if the option raises. A lowering says what is wrong, and at which site."""
+        with contextlib.suppress(Exception):
+            return self.traced(option_call).fingerprint
+        return None
+
 
 class Recorder(Options):
     """Notes each use, and gives the program a stand-in for each of that use's constants."""
@@ -102,7 +109,7 @@ class Recorder(Options):
     def __init__(self, options: Options) -> None:
         super().__init__(options.values)
         self.options: Options | None = options
-        self.option_calls: list[tuple[OptionCall, Traced, list[Tracer]]] = []
+        self.option_calls: list[tuple[OptionCall, Hashable, list[Tracer]]] = []  # Each with its fingerprint.
         self.is_reusable = True  # Whether all that the options read has a stand-in.
         self._counts: collections.Counter[Hashable] = collections.Counter()
 
@@ -119,11 +126,13 @@ class Recorder(Options):
         context = mesh, compat.named_axes(), jax.default_matmul_precision.value, compat.derivative_order()
         key = name, self._counts[name], arguments.structure, value_key(arguments.leaves, 0), avals, context
         option_call = OptionCall(key, fn, arguments, avals, *context)
+        if self.options.fingerprint(option_call) is None:  # The lowering may go on without this use.
+            self.option_calls.append((option_call, None, []))
         traced = self.options.traced(option_call)
         variables = traced.staged.jaxpr.invars[: len(traced.staged.consts)]
         if not all(isinstance(var.aval, ShapedArray) for var in variables):  # A ref or a hijax value is an object.
             self.is_reusable = False
             return joined(traced.staged(*leaves))
         stand_ins = [compat.stand_in(var.aval) for var in variables]
-        self.option_calls.append((option_call, traced, stand_ins))
+        self.option_calls.append((option_call, traced.fingerprint, stand_ins))
         return joined(traced.staged.with_consts(stand_ins)(*leaves))

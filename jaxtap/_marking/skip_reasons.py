@@ -128,6 +128,8 @@ NO_GRADIENT = (
     "use jaxtap.grad_with_taps(loss)"
 )
 
+REDUCER_FAILS = "the reducer fails on it, as a mask of the batch would; name it in `capture` to see the error"
+
 # Its tangent.
 OUTSIDE_JVP = "it lies outside every jvp and jacfwd that the function takes"
 NO_TANGENT = (

@@ -19,6 +19,7 @@ from jaxtap._lowering.optimizer_plan import OptimizerLayout
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Item, Plan
 from jaxtap._lowering.values import reduce_leaf
+from jaxtap._marking import skip_reasons
 from jaxtap._marking.labels import hidden
 from jaxtap._optimizer.entries import Leaf
 from jaxtap._optimizer.training import Reading
@@ -82,7 +83,13 @@ class OptimizerOutputs:
         extras, by_row = self._extras(self._plan.query.asked, item.node, item.attribute, ambient), {}
         if "step" in extras:
             by_row["step"] = tuple(jnp.broadcast_to(step, array.shape[:leading]) for step in steps)
-        return reduce_leaf(self._reducing, array, leading, str(item), extras, by_row)
+        try:
+            return reduce_leaf(self._reducing, array, leading, str(item), extras, by_row)
+        except ValueError:
+            if self._plan.query.by_name:
+                raise
+            self._plan.skipped[item.node][item.attribute] = skip_reasons.REDUCER_FAILS
+            return None
 
 
 def _whole(reading: Reading, env: Environment) -> jax.Array:
