@@ -432,7 +432,11 @@ def test_an_ordinary_step_costs_no_search_of_the_heap(keeps, monkeypatch):
     state = {}
     step = lambda: (state.update if keeps else dict)(busy_update(jnp.ones(2)))
     monkeypatch.setattr(gc, "get_objects", None)
-    result = once(step)
+    gc.disable()  # A collection during the step would make its garbage old, and only a full one finds that.
+    try:
+        result = once(step)
+    finally:
+        gc.enable()
     monkeypatch.undo()
     assert_close(state if keeps else result, jax.jit(busy_update)(jnp.ones(2)))
 

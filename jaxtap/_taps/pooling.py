@@ -94,16 +94,17 @@ def _has_rows_to_pool(taps: Taps) -> bool:
 
 def _entries(taps: Taps) -> dict[_Place, _Entry]:
     """The arrays of a capture on the host, to which they all come together."""
+    found = sorted(leaves(taps, ATTRIBUTES), key=lambda leaf: leaf.index)
+    for leaf in found:
+        if not readable(leaf.array):
+            raise _refusal(leaf, "it is traced, abstract, deleted or on another host. Call `pool` outside `jit`")
     if taps._summary.reduced and taps._summary.statistics is None:
         raise _CannotPoolError(
             "Cannot pool a capture that does not say which reducers made it, and from how many elements. If "
             "`jax.tree.map` made it from captures of different sizes, or it was an argument of a `jit`, pass the "
             "originals: jaxtap.pool(*captures). If an earlier release of jaxtap stored it, capture it again."
         )
-    found = sorted(leaves(taps, ATTRIBUTES), key=lambda leaf: leaf.index)
     for leaf in found:
-        if not readable(leaf.array):
-            raise _refusal(leaf, "it is traced, abstract, deleted or on another host. Call `pool` outside `jit`")
         if leaf.statistic and leaf.rows and leaf.timing is None:
             raise _refusal(leaf, "what its axes mean is not known. Pool a capture before you index or average it")
     entries: dict[_Place, list[Leaf]] = {}

@@ -30,7 +30,7 @@ class _Leading(NamedTuple):
 
     kind: Kind
     size: int | None
-    index: Callable[[], Value | int] | None  # `None` for a `vmap`.
+    row: Callable[[], Value | int] | None  # `None` for a `vmap`.
     further: int | None = None  # For a `vmap` that the gate has not been through yet: its level, from the outermost.
 
 
@@ -120,7 +120,7 @@ class Replacement:
         aval, what = jax.typeof(old), str(self.target)
         if not (is_array(rows) or is_number(rows)):
             return conformed(rows, aval, what)  # Raises.
-        own = aval.shape[sum(axis.index is None and axis.further is None for axis in axes) :]
+        own = aval.shape[sum(axis.row is None and axis.further is None for axis in axes) :]
         self._check_rows(np.shape(rows), axes, own)
         if np.size(rows) == 0:
             return old
@@ -129,12 +129,12 @@ class Replacement:
             rows, axes = self._own_example(rows, axes), [axis for axis in axes if axis.further is None]
         is_covered, position = is_chosen(self.target.steps, self.steps), 0
         for axis in axes:
-            if axis.index is None:
+            if axis.row is None:
                 position += 1
                 continue
             if axis.size is None:
-                is_covered = (axis.index() < rows.shape[position]) & (True if is_covered is None else is_covered)
-            index = 0 if rows.shape[position] == 1 else axis.index()
+                is_covered = (axis.row() < rows.shape[position]) & (True if is_covered is None else is_covered)
+            index = 0 if rows.shape[position] == 1 else axis.row()
             rows = jax.lax.dynamic_index_in_dim(jnp.asarray(rows), index, position, keepdims=False)
         new = conformed(rows if np.shape(rows) == aval.shape else jnp.broadcast_to(rows, aval.shape), aval, what)
         return new if is_covered is None else select_leading(is_covered, new, old)
