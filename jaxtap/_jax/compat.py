@@ -320,6 +320,21 @@ def cleared_with_jax(make: Callable[[], T]) -> Callable[[], T]:
 # Traces and tracers.
 
 
+def define_linearization(primitive: Any, rule: Callable[..., Any]) -> None:
+    """Without one, JAX derives it from the JVP rule at each use, which takes several times as long.
+
+    `rule(has_tangents, primals, **params)` gives the results, which of them have tangents, and the function from the
+    tangents to those of the results. Before 0.12.1 JAX takes other forms, and derives it.
+    """
+
+    def linearize(is_vjp: bool, has_tangents: Sequence[bool], *primals: Any, **params: Any) -> tuple[Any, ...]:
+        results, have_tangents, on_tangents = rule(has_tangents, primals, **params)
+        return results, have_tangents, (), None, lambda residuals, structured, *tangents: on_tangents(tangents)
+
+    if not is_before(0, 12, 1):
+        ad.primitive_linearizations[primitive] = linearize
+
+
 def _traces(innermost: object = None) -> Iterator[Any]:
     trace = innermost or core.trace_ctx.trace
     while trace is not None:

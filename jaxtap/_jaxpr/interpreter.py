@@ -177,7 +177,7 @@ class Interpreter:
     def source(self, eqn: JaxprEqn, depth: int | None = None) -> contextlib.AbstractContextManager[object]:
         """Gives new equations the source line of `eqn` and its name stack, or the first `depth` entries of that."""
         entries = self.scopes(eqn.source_info.name_stack.stack[:depth])
-        stack = source_info_util.current_name_stack() + source_info_util.NameStack(entries)
+        stack = source_info_util.NameStack(source_info_util.current_name_stack().stack + entries)
         return source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:

@@ -71,7 +71,7 @@ class Lowering(Interpreter):
         if frame.position in self.holding_marks and not self.keeps_marks and construct_of(eqn).kind is Kind.OPAQUE:
             return bind(eqn, args, without(marks.is_mark, eqn.params))  # It may not tolerate an effect.
         if not marks.is_mark(eqn):
-            return super().equation(eqn, args, frame)
+            return super().equation(eqn, args, frame) if frame.position in self.holding_marks else bind(eqn, args)
         leaves = eqn.params["mark"].split(args)[0]
         with on_mesh_of(leaves):
             return self._at_mark(eqn, [*leaves, *moved_here(args[len(leaves) :])], frame.on_this_mesh())

@@ -46,6 +46,7 @@ class EqnContext:
     scopes: tuple[Scope, ...] = ()
     axes: tuple[Axis, ...] = ()
     passes: tuple[Any, ...] = ()  # The `jvp` and `transpose` entries, outermost first.
+    transposes: tuple[int, ...] = ()  # The identities of the latter.
     entries: frozenset[int] = frozenset()
     marked: bool = False  # Its scopes, loops and ops have marks already.
     hidden: bool = False
@@ -64,10 +65,6 @@ class EqnContext:
     @property
     def in_custom_call(self) -> bool:
         return self.custom_call is not None
-
-    @property
-    def transposes(self) -> tuple[int, ...]:
-        return tuple(id(entry) for entry in self.passes if entry.name == "transpose")
 
     @property
     def vmaps(self) -> list[Axis]:
@@ -122,6 +119,7 @@ class EqnContext:
             axes=tuple(axes),
             entries=frozenset(entries),
             passes=passes,
+            transposes=tuple(id(entry) for entry in passes if entry.name == "transpose"),
             marked=marked,
             hidden=hidden,
             recomputed=recomputed,

@@ -14,7 +14,7 @@ does any residual, and the adjoint's record is `record g b`. And the JVP of `rec
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -225,28 +225,42 @@ record_p.def_effectful_abstract_eval(lambda *_, mark: ([], {tap_effect}))
 mlir.register_lowering(record_p, lambda *_, mark: [])
 
 
-def _gate_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, mark: MarkParams) -> tuple[list[Any], list[Any]]:
+# The results, which of them have tangents, and the function from the operands' tangents to theirs.
+_Linearized = tuple[list[Any], list[bool], Callable[[Sequence[Any]], list[Any]]]
+
+
+def _gate_linearized(has_tangents: Sequence[bool], primals: Sequence[Any], *, mark: MarkParams) -> _Linearized:
     """Marks the tangents too. A probe with a tangent puts every leaf on the backward path."""
     leaves, guards, rest = mark.split(primals)
-    dots, _, rest_dots = mark.split(tangents)
+    moving, _, rest_moving = mark.split(has_tangents)
+    unchanged = lambda tangents: mark.split(tangents)[0]
     if mark.phase != "value":
-        return gate_p.bind(*primals, mark=mark), dots
-    probe = [dot for value, dot in zip(rest, rest_dots, strict=True) if _is_probe(value) and type(dot) is not ad.Zero]
+        return gate_p.bind(*primals, mark=mark), moving, unchanged
+    probes = [index for index, value in enumerate(rest) if _is_probe(value) and rest_moving[index]]
     steps = [value for value in rest if not _is_probe(value)]
-    outputs = gate_p.bind(*leaves, *guards, *(steps if probe else rest), mark=mark)
-    is_probed = [bool(probe) and leaf not in mark.optional for leaf in mark.present]
-    has_tangent = [is_probed[i] or type(dot) is not ad.Zero for i, dot in enumerate(dots)]
-    active = [i for i, leaf in enumerate(leaves) if has_tangent[i] and is_inexact(jax.typeof(leaf))]
+    outputs = gate_p.bind(*leaves, *guards, *(steps if probes else rest), mark=mark)
+    is_probed = [bool(probes) and leaf not in mark.optional for leaf in mark.present]
+    active = [i for i, leaf in enumerate(leaves) if (is_probed[i] or moving[i]) and is_inexact(jax.typeof(leaf))]
     if not active:
-        return outputs, dots
+        return outputs, moving, unchanged
     tangent_mark = mark.keep(active, phase="tangent", constants=(), gated=tuple(mark.present[i] for i in active))
     if mark.draft is not None:
         mark.draft.with_tangents.update(tangent_mark.gated)
-    operands = [*(ad.instantiate_zeros(dots[i]) for i in active), *guards, *steps, *probe]
+    values = []
     if _needs().values_with_adjoints:
         tangent_mark, values = tangent_mark.with_values(tangent_mark.leaves_in([outputs[i] for i in active]))
-        operands += values
-    return outputs, replaced(dots, active, gate_p.bind(*operands, mark=tangent_mark))
+
+    def on_tangents(tangents: Sequence[Any]) -> list[Any]:
+        dots, _, rest_dots = mark.split(tangents)
+        operands = [*(ad.instantiate_zeros(dots[i]) for i in active), *guards, *steps, *(rest_dots[i] for i in probes)]
+        return replaced(dots, active, gate_p.bind(*operands, *values, mark=tangent_mark))
+
+    return outputs, replaced(moving, active, [True] * len(active)), on_tangents
+
+
+def _gate_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, mark: MarkParams) -> tuple[list[Any], list[Any]]:
+    outputs, _, on_tangents = _gate_linearized([type(dot) is not ad.Zero for dot in tangents], primals, mark=mark)
+    return outputs, on_tangents(tangents)
 
 
 def _needs() -> session.Needs:
@@ -290,6 +304,13 @@ def _record_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, mark: MarkPa
     return [], []
 
 
+def _record_linearized(has_tangents: Sequence[bool], primals: Sequence[Any], *, mark: MarkParams) -> _Linearized:
+    record_p.bind(*primals, mark=mark.replace(times_linearized=mark.times_linearized + 1))
+    return [], [], lambda tangents: []
+
+
+compat.define_linearization(gate_p, _gate_linearized)
+compat.define_linearization(record_p, _record_linearized)
 ad.primitive_jvps[gate_p] = _gate_jvp
 ad.primitive_transposes[gate_p] = _gate_transpose
 ad.primitive_jvps[record_p] = _record_jvp
