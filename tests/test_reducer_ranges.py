@@ -159,6 +159,18 @@ def test_under_debug_nans_taps_are_as_without_it(reduce):
     assert_near({event.path: event.value for event in events}, expected)
 
 
+def test_under_debug_infs_only_the_infinities_of_the_function_raise():
+    step = jax.jit(lambda x: 1 / jnp.exp(jaxtap.tap(jnp.where(x > 1, x, -jnp.inf), "logits")).sum())
+    x = jnp.arange(4.0)
+    with jax.debug_infs(True):
+        assert jaxtap.absmax(np.array([1, -np.inf], np.float32)) == np.inf
+        _, taps = jaxtap.transform(step)(x)
+        with pytest.raises(Exception, match="inf") as raised:
+            jaxtap.transform(step)(0 * x)
+    assert raised.typename.endswith("FloatingPointError")
+    assert taps.intermediates["logits"].tolist() == [-np.inf, -np.inf, 2, 3]
+
+
 def test_under_debug_nans_a_gradient_call_keeps_its_nan_statistics():
     loss = lambda x: jnp.exp(jaxtap.tap(jnp.where(x > 1, x, -jnp.inf), "logits")).sum()
     with jax.debug_nans(True):

@@ -90,6 +90,10 @@ def test_empty_arrays_give_zeros(shape):
     assert not any(leaf.any() for leaf in jax.tree.leaves(everything(jnp.ones(shape))))
 
 
+def test_an_array_that_is_offloaded_to_the_host():
+    assert_near(jax.jit(lambda x: everything.__wrapped__(jax.device_put(x, jax.memory.Space.Host)))(X), by_numpy(X))
+
+
 def test_keys_give_none():
     assert set(everything(jax.random.split(jax.random.key(0))).values()) == {None}
 

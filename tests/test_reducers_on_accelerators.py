@@ -123,6 +123,21 @@ def test_lanes_have_their_own_ranges_and_are_outermost_on_a_gpu():
     assert "LayoutConstraint" not in text_for("cuda", jaxtap.stats, x) + text_for("cpu", by_lane, x)
 
 
+@pytest.mark.parametrize("mask", [None, KEEP[0]], ids=["whole", "masked"])
+def test_lanes_that_are_split_over_an_explicit_axis(mask):
+    with jax.set_mesh(make_mesh((2,), ("a",), axis_types=(AxisType.Explicit,))):
+        x = jax.device_put(X, P("a"))
+        by_lane = jax.eval_shape(jax.vmap(lambda x: on_this_machine(x, mask)), x)
+        found = jax.jit(jax.vmap(lambda x: one_pass.statistics(x, mask)))(x)
+    assert by_lane["stats"]["std"].sharding.spec == P("a")
+    assert_near(found, by_numpy_per_row(X, [True if mask is None else mask] * len(X))["stats"])
+
+
+def test_a_mask_on_a_dtype_without_a_zero():
+    x, keep = np.array([0.5, 4, 64], jnp.float8_e8m0fnu), np.array([True, True, False])
+    assert_near([everything(x, keep), on_this_machine(x, keep)], [by_numpy(x, keep)] * 2)
+
+
 def test_gradients():
     def sizes(x):
         return jaxtap.rms(x), jaxtap.stats(x)["std"], jaxtap.absmax(x)

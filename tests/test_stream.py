@@ -829,3 +829,17 @@ def test_a_stream_warns_of_an_adjoint_that_several_backward_passes_reach():
 
     with pytest.warns(jaxtap.JaxtapWarning, match="'square': several backward passes"):
         jaxtap.stream(pulled_back_twice, lambda event: None)(2.0)
+
+
+def test_values_that_are_offloaded_to_the_host():
+    def step(x, _=None):
+        jaxtap.tap(jax.device_put(x, jax.memory.Space.Host), "offloaded")
+        return x + 1, None
+
+    def run(x):
+        return jax.lax.scan(step, step(x)[0], length=3)[0]
+
+    events = []
+    jax.jit(jaxtap.stream(run, events.append, where="offloaded*", buffer=2))(jnp.zeros(2))
+    jax.effects_barrier()
+    assert sorted(event.value.tolist() for event in events) == [[n, n] for n in range(4)]

@@ -1,4 +1,4 @@
-"""Under `jax_debug_nans`, checks what a function computes and leaves its taps alone.
+"""Under `jax_debug_nans` and `jax_debug_infs`, checks what a function computes and leaves its taps alone.
 
 JAX raises for a NaN in anything that a program returns. But the spread of logits that are masked with `-inf` is NaN,
 which is an answer. So the program is lowered and run with the check off, and only the function's own values are
@@ -23,31 +23,35 @@ from jaxtap._jaxpr.dispatch import Executable
 from jaxtap._jaxpr.interpreter import Frame, Staged, Value
 from jaxtap._taps.taps import Taps
 
+_TESTS = (jax.debug_nans, np.isnan), (jax.debug_infs, np.isinf)
+
 
 def execute(lower: Callable[[], tuple[Executable, list[Value]]], arrays: Sequence[Value]) -> Any:
     """Runs the program that `lower` gives, with its constants, for the settings under which it is called."""
-    if jax.debug_nans.value and not compat.is_tracing():
-        with jax.debug_nans(False), contextlib.suppress(_OwnNanError):
+    tests = [test for setting, test in _TESTS if setting.value]
+    if tests and not compat.is_tracing():
+        with jax.debug_nans(False), jax.debug_infs(False), contextlib.suppress(_OwnFaultError):
             executable, consts = lower()
-            return _Checked(executable.program)(consts, arrays)
+            return _Checked(executable.program, tests)(consts, arrays)
     executable, consts = lower()
     return executable(consts, arrays)
 
 
-class _OwnNanError(Exception):
+class _OwnFaultError(Exception):
     pass
 
 
 class _Checked(Executable):
-    def __init__(self, program: Staged) -> None:
+    def __init__(self, program: Staged, tests: Sequence[np.ufunc]) -> None:
         eqns = [_without_donations(eqn) for eqn in program.jaxpr.eqns]
         super().__init__(dataclasses.replace(program, jaxpr=program.jaxpr.replace(eqns=eqns)))
-        self._own = _own_variables(program)
+        self._own, self._tests = _own_variables(program), tests
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         results = super().equation(eqn, args, frame)
-        if any(var in self._own and _has_nan(result) for var, result in zip(eqn.outvars, results, strict=True)):
-            raise _OwnNanError
+        own = [result for var, result in zip(eqn.outvars, results, strict=True) if var in self._own]
+        if any(_holds_any(test, result) for test in self._tests for result in own):
+            raise _OwnFaultError
         return results
 
 
@@ -67,7 +71,7 @@ def _own_variables(program: Staged) -> set[Var]:
     return own
 
 
-def _has_nan(value: Value) -> bool:
+def _holds_any(test: np.ufunc, value: Value) -> bool:
     if not isinstance(value, compat.DeviceArray) or not jnp.issubdtype(value.dtype, jnp.inexact):
         return False
-    return any(np.isnan(np.asarray(shard.data)).any() for shard in value.addressable_shards)
+    return any(test(np.asarray(shard.data)).any() for shard in value.addressable_shards)

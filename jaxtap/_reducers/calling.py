@@ -11,6 +11,7 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxtap._jax import compat
+from jaxtap._jax.memory import in_device_memory
 from jaxtap._reducers.noting import note
 from jaxtap._reducers.operands import ARRAYS, Mask, checked_mask, settled
 
@@ -58,7 +59,7 @@ def _with_all_bits(reducer: _Reducer, x: Any, mask: Mask, options: tuple[Any, ..
 def as_array(x: Any) -> jax.Array | np.ndarray:
     """Unlike `jnp.asarray`, this keeps all the bits of a NumPy array or a Python number."""
     if isinstance(x, jax.Array):
-        return settled(x)
+        return settled(in_device_memory(x))
     is_beyond_64_bits = isinstance(x, int) and not -(2**63) <= x < 2**64
     array = np.asarray(float(x) if is_beyond_64_bits else x)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
@@ -72,12 +73,13 @@ def _outside_x64(leaf: jax.Array) -> Any:
 
 
 def _unchecked(reducer: _Reducer, x: Any, mask: Mask, options: tuple[Any, ...]) -> Any:
-    """The spread of masked logits is NaN, which is an answer, and no fault for `jax_debug_nans` to report."""
-    if not jax.debug_nans.value:
+    """The spread of masked logits is NaN, which is an answer, and no fault for JAX's checks to report."""
+    checks_nans = jax.debug_nans.value
+    if not (checks_nans or jax.debug_infs.value):
         return reducer(x, mask, *options)
-    with jax.debug_nans(False):
+    with jax.debug_nans(False), jax.debug_infs(False):
         # A traced result is checked when its program returns, which is out of reach from here.
-        if compat.is_tracing():
+        if checks_nans and compat.is_tracing():
             return _with_infinity_for_nan(reducer, x, mask, options)
         return reducer(x, mask, *options)
 

@@ -109,13 +109,15 @@ def _in_one_kernel(scalars: Statistics) -> Statistics:
 def _of_each_element(x: jax.Array, mask: Mask) -> _Summary:
     seen = blank(x, mask)
     values = parts(widen(seen))
-    info, zero = jnp.finfo(values[0].dtype), jnp.zeros_like(values[0])
+    info = jnp.finfo(values[0].dtype)
     peak = counts.magnitude_bits(jnp.abs(widen(seen)))
     largest = functools.reduce(lax.max, map(counts.magnitude_bits, values))
     exponent, of_infinity = largest >> info.nmant, 2 * info.maxexp - 1
+    # A constant would lack the sharding of a `vmap`'s lanes, and so would its sum. XLA folds this into one.
+    zero = (largest & 0).astype(info.dtype)
 
     # As floats, the counts of any number of elements fit. Added in a tree, they round no more than their fractions.
-    count = zero + 1 if mask is None else spread(mask, x).astype(zero.dtype)
+    count = zero + (1 if mask is None else spread(mask, x).astype(zero.dtype))
     zeros, nonfinite = jnp.where(largest == 0, count, 0), jnp.where(exponent == of_infinity, count, 0)
     exponent = jnp.clip(exponent, 1, of_infinity - 1)
 

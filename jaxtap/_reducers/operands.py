@@ -89,7 +89,11 @@ def aligned(mask: jax.Array, x: jax.Array) -> jax.Array:
 
 def blank(x: jax.Array, mask: Mask) -> jax.Array:
     """`x` with zeros for the elements that the mask hides, even if they are NaN."""
-    return x if mask is None else lax.select(spread(mask, x), x, jnp.zeros_like(x))
+    if mask is None:
+        return x
+    if x.dtype == jnp.float8_e8m0fnu:  # It has no zero.
+        x = widen(x)
+    return lax.select(spread(mask, x), x, jnp.zeros_like(x))
 
 
 def divisor(x: jax.Array, mask: Mask) -> jax.Array:

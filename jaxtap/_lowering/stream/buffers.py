@@ -18,6 +18,7 @@ import jax.numpy as jnp
 
 from jaxtap._jax import compat
 from jaxtap._jax.batching import lane_max
+from jaxtap._jax.memory import in_device_memory
 from jaxtap._jax.meshes import moved_here, on_mesh_of
 from jaxtap._jaxpr.interpreter import ExtraOutputs, LoopAccumulator
 from jaxtap._lowering.query import DEFAULT_MAX_BYTES
@@ -57,7 +58,7 @@ def _cleared_if(is_sent: Any, rows: Shards) -> Shards:
 
 
 def _appended(kept: Block, new: Block) -> Block:
-    new = new._replace(indices=lane_max(new.indices))
+    new = new._replace(indices=lane_max(new.indices), value=jax.tree.map(in_device_memory, new.value))
     write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=lane_max(kept.count), axis=0)
     return Block(kept.count + lane_max(new.count), *jax.tree.map(write, kept[1:], new[1:]))
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtap._jax.compat import TreeDef
+from jaxtap._jax.memory import in_device_memory
 from jaxtap._jax.meshes import moved_here, replicated
 from jaxtap._trees import is_key
 
@@ -51,5 +52,5 @@ class PackedTree:
 
 def _plain(array: jax.Array) -> jax.Array:
     """An array that can be joined with any other of its dtype."""
-    array = moved_here(array)
+    array = moved_here(in_device_memory(array))
     return replicated(jax.random.key_data(array) if is_key(jax.typeof(array)) else jax.lax.stop_gradient(array))
