@@ -277,6 +277,13 @@ def test_backward_rules_equal_the_program_with_those_derivatives(block, route, g
     check_patch(block, route, gradient, {"backward": {f"/{path}": changed_derivative for path in ruled}}, ruled=ruled)
 
 
+def test_a_rule_within_a_scope_for_a_site_that_passes_a_value_through_a_conversion():
+    block = ()
+    for kind in ("scope", "vmap", "call", "scope"):
+        block = (Construct(kind, bodies=(block,)),)
+    check_patch(block, Route.STEPPED, "inside", {"backward": {"A()": changed_derivative}}, ruled=["A/A()"])
+
+
 def history(program, call):
     """The result of each of two calls, and the effects up to its end."""
     results, logs = [], []

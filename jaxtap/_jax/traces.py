@@ -97,9 +97,21 @@ class Recording:
     def bind(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         with under(self._trace):
             results = primitive.bind(*args, **params)
-        found = results if primitive.multiple_results else [results]
+        found = list(map(self._unless_passed_on, results if primitive.multiple_results else [results]))
         self.results += [each for each in found if isinstance(each, core.Tracer) and each._trace is self._trace]
-        return results
+        if not primitive.multiple_results:
+            return found[0]
+        return found if isinstance(results, list | tuple) else results.update(found)
+
+    def _unless_passed_on(self, result: Any) -> Any:
+        """A primitive that does nothing gives back its operand, as it does outside a recording."""
+        operand = self.constant_of(result)
+        return operand if isinstance(operand, core.Tracer) else result
+
+    def constant_of(self, value: Any) -> Any:
+        """JAX folds some operations on constants, and gives a tracer without an equation. This is its value."""
+        is_own = isinstance(value, core.Tracer) and value._trace is self._trace
+        return self._trace.get_const(value) if is_own else value
 
     def finish(self) -> tuple[core.Jaxpr, list[Any]]:
         """A jaxpr that returns `results`, and the values from outside, which are its arguments."""

@@ -186,7 +186,7 @@ class EditingTrace(PassThroughTrace):
         stack = operation.source_info.name_stack[len(self._prefix) :]
         if marks.is_mark(operation):
             if not self._takes_mark(operation, stack):
-                return primitive.bind(*args, **params)
+                return primitive.bind(*(map(self._recording.constant_of, args) if self._recording else args), **params)
             params = {"mark": self._with_first_draft(operation)}
         elif self._recording is None and not self._holds_work(operation):
             return primitive.bind(*args, **params)
