@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtap._reducers import compiled, octaves
 from jaxtap._reducers.calling import apply, as_array
 from jaxtap._reducers.noting import note_histogram
+from jaxtap._reducers.operands import checked_dtype
 
 STATISTICS = ("mean", "std", "rms", "absmax", "zeros", "nonfinite")
 
@@ -142,12 +143,7 @@ def fits(dtype: DTypeLike) -> Fits:
         (0.5, 0.25)
     """
     problem = "jaxtap.fits takes a floating-point dtype with a sign and a zero, such as jnp.float16, not"
-    if not isinstance(dtype, str | type | np.dtype):
-        raise ValueError(f"{problem} a {type(dtype).__name__}. It makes a reducer: call jaxtap.fits(dtype)(x).")
-    try:
-        target = jnp.dtype(dtype)
-    except TypeError as error:
-        raise ValueError(f"{problem} {dtype!r}.") from error
+    target = checked_dtype(dtype, problem, "call jaxtap.fits(dtype)(x)")
     if not jnp.issubdtype(target, jnp.floating) or float(jnp.finfo(target).min) > 0:
         raise ValueError(f"{problem} {target}.")
     return Fits(target)

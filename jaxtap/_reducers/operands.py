@@ -103,3 +103,13 @@ def divisor(x: jax.Array, mask: Mask) -> jax.Array:
         return jnp.maximum(jnp.asarray(x.size, dtype), 1)
     repeats = math.prod(size for size, given in zip(x.shape, mask.shape, strict=True) if given == 1)
     return jnp.maximum(mask.sum(dtype=dtype) * jnp.asarray(repeats, dtype), 1)
+
+
+def checked_dtype(dtype: object, problem: str, usage: str) -> np.dtype:
+    """The argument of a function that makes a reducer. `problem` begins a message, and `usage` says how to call it."""
+    if not isinstance(dtype, str | type | np.dtype):
+        raise ValueError(f"{problem} a {type(dtype).__name__}. It makes a reducer: {usage}.")
+    try:
+        return jnp.dtype(dtype)
+    except TypeError as error:
+        raise ValueError(f"{problem} {dtype!r}.") from error

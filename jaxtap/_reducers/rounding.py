@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxtap._reducers.calling import apply_with_adjoint
-from jaxtap._reducers.operands import Mask, blank, widen
+from jaxtap._reducers.operands import Mask, blank, checked_dtype, widen
 
 
 def rounding(dtype: DTypeLike) -> Rounding:
@@ -37,12 +37,7 @@ def rounding(dtype: DTypeLike) -> Rounding:
         -1.0
     """
     problem = "jaxtap.rounding takes a floating-point dtype, such as jnp.bfloat16, not"
-    if not isinstance(dtype, str | type | np.dtype):
-        raise ValueError(f"{problem} a {type(dtype).__name__}. It makes a reducer: pass reduce=jaxtap.rounding(dtype).")
-    try:
-        target = jnp.dtype(dtype)
-    except TypeError as error:
-        raise ValueError(f"{problem} {dtype!r}.") from error
+    target = checked_dtype(dtype, problem, "pass reduce=jaxtap.rounding(dtype)")
     if not jnp.issubdtype(target, jnp.floating):
         raise ValueError(f"{problem} {target}.")
     return Rounding(target)
