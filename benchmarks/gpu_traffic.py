@@ -12,7 +12,7 @@ import math
 import os
 import pathlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -20,16 +20,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import app, flags, logging
+from gpt2 import BATCH, CONTEXT, WIDTH, Step, Transformer, by_hand, rms_by_hand, untapped, with_flax, with_jaxtap
 from jax._src.lib import xla_client  # JAX has no public way to describe a GPU that is not there.
-from watching import EDGES, Noting, Reducer, stats_by_hand
-from workloads import next_token_loss, zeros
+from watching import EDGES, stats_by_hand
 
 import jaxtap
 
 CUDA = flags.DEFINE_string("cuda", None, "The folder into which pip has put the plugin and nvcc.", required=True)
 LAYERS = flags.DEFINE_integer("layers", 2, "How many blocks the transformer has.", lower_bound=1)
 
-BATCH, CONTEXT, WIDTH, HEADS, VOCABULARY = 8, 1024, 768, 12, 50304
 TAPPED = (nn.Embed, nn.LayerNorm, nn.Dense)
 
 # An `xla.GpuTargetConfigProto` for the SXM model.
@@ -48,69 +47,6 @@ gpu_device_info {
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
 }
 """
-
-# A step takes parameters and tokens, and returns the gradients and the taps.
-Step = Callable[[Any, jax.Array], tuple[Any, Any]]
-
-
-class Transformer(Noting):
-    perturbs: bool = False
-
-    def note(self, name: str, x: jax.Array) -> jax.Array:
-        return self.perturb(f"{name}:", x) if self.perturbs else super().note(name, x)
-
-    @nn.compact
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        def dense(width: int, x: jax.Array) -> jax.Array:
-            return self.run(nn.Dense(width, dtype=jnp.bfloat16), x)
-
-        def normalized(x: jax.Array) -> jax.Array:
-            return self.run(nn.LayerNorm(dtype=jnp.bfloat16), x)
-
-        x = self.run(nn.Embed(VOCABULARY, WIDTH, dtype=jnp.bfloat16), tokens)
-        for _ in range(LAYERS.value):
-            heads = dense(3 * WIDTH, normalized(x)).reshape(*tokens.shape, 3 * HEADS, -1)
-            attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, axis=2), is_causal=True)
-            x += dense(WIDTH, attended.reshape(x.shape))
-            x += dense(WIDTH, nn.gelu(dense(4 * WIDTH, normalized(x))))
-        return next_token_loss(dense(VOCABULARY, normalized(x)).astype(jnp.float32), tokens)
-
-
-def untapped(params: Any, tokens: jax.Array) -> tuple[Any, None]:
-    return jax.grad(lambda params: Transformer().apply({"params": params}, tokens))(params), None
-
-
-def with_jaxtap(reduce: Callable[..., Any]) -> Step:
-    return jaxtap.transform(untapped, where=TAPPED, capture=["intermediates", "adjoints"], reduce=reduce)
-
-
-def with_probes(model: Transformer, collection: str, finish: Reducer, **options: Any) -> Step:
-    """A step whose adjoints are the gradient of a collection of zeros. `finish` is applied to each tap."""
-
-    def loss(params: Any, probes: Any, tokens: jax.Array) -> tuple[jax.Array, Any]:
-        return model.apply({"params": params, collection: probes}, tokens, **options)
-
-    def step(params: Any, tokens: jax.Array) -> tuple[Any, Any]:
-        probes = zeros(jax.eval_shape(model.init, jax.random.key(0), tokens)[collection])
-        (grads, adjoints), values = jax.grad(loss, (0, 1), has_aux=True)(params, probes, tokens)
-        return grads, jax.tree.map(finish, (values, adjoints))
-
-    return step
-
-
-def by_hand(reduce: Reducer) -> Step:
-    return with_probes(Transformer(reduce), "probes", lambda reduced: reduced, mutable="values")
-
-
-def with_flax(reduce: Reducer) -> Step:
-    def is_tapped(module: nn.Module, method: str) -> bool:
-        return isinstance(module, TAPPED) and method == "__call__"
-
-    return with_probes(Transformer(perturbs=True), "perturbations", reduce, capture_intermediates=is_tapped)
-
-
-def rms_by_hand(x: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.mean(x.astype(jnp.float32) ** 2))
 
 
 @dataclasses.dataclass
@@ -168,9 +104,10 @@ def absent_h100(folder: pathlib.Path) -> jax.sharding.Sharding:
 def main(_: Sequence[str]) -> None:
     sharding = absent_h100(pathlib.Path(CUDA.value))
     tokens = jax.ShapeDtypeStruct((BATCH, CONTEXT), jnp.int32)
-    shapes = jax.eval_shape(Transformer().init, jax.random.key(0), tokens)["params"], tokens
+    model = Transformer(layers=LAYERS.value, tapped=TAPPED)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), tokens)["params"], tokens
     args = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=sharding), shapes)
-    base = count(untapped, args)
+    base = count(untapped(model), args)
     print(f"JAX {jax.__version__}. {LAYERS.value} layers of width {WIDTH}, on {BATCH} x {CONTEXT} tokens.")
     print(f"Untapped: {base.bytes / 1e9:.1f} GB in {base.kernels} kernels, with {base.memory / 1e9:.1f} GB of memory.")
     print("\n| Reducer | Taps | Bytes | Kernels | Memory |\n|---|---|--:|--:|--:|")
@@ -180,9 +117,9 @@ def main(_: Sequence[str]) -> None:
         ("`histogram`, 64 bins", jaxtap.histogram(EDGES), None),  # `jnp.histogram` has a loop.
         ("`histogram()`", jaxtap.histogram(), None),
     ]:
-        steps = {"jaxtap": with_jaxtap(built_in)}
+        steps = {"jaxtap": with_jaxtap(model, built_in)}
         if plain is not None:
-            steps |= {"by hand": by_hand(plain), "`capture_intermediates` + `perturb`": with_flax(plain)}
+            steps |= {"by hand": by_hand(model, plain), "`capture_intermediates` + `perturb`": with_flax(model, plain)}
         found = {way: count(step, args) for way, step in steps.items()}
         if len({each.taps for each in found.values()}) > 1:
             raise ValueError(f"The candidates for {name} do not collect as much as each other: {found}")
