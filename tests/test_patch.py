@@ -688,7 +688,7 @@ def test_a_value_that_one_edit_passes_to_another_in_the_same_body_is_right_under
         patch(fn, intermediates=passing_on(jnp.add))(1.0)
 
 
-@pytest.mark.skipif(not hasattr(jax.custom_vjp, "defvjp_with_logs"), reason="This JAX has no backward logs.")
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="This JAX's grad returns no backward logs.")
 def test_a_rule_that_calls_the_pullback_passes_on_what_custom_rules_log():
     logged = jax.custom_vjp(lambda x: x)
     logged.defvjp_with_logs(lambda x: (x, None), lambda _, g: ((g,), {"seen": g}))
