@@ -195,15 +195,16 @@ def _gathered(value: Any) -> Any:
 
 
 def _callback(*operands: Any, channels: tuple[Channel, ...], in_order: bool) -> list[Any]:
-    if in_order:
-        io_callback(_Receiver(channels), None, _message(True, operands), ordered=True)
-        return []
     mesh = jax.sharding.get_abstract_mesh()
     unmapped = tuple(name for name in mesh.axis_names if name not in mesh.manual_axes) if mesh.manual_axes else ()
 
     def call_host(*operands: Any) -> None:
         is_sender = jax.lax.axis_index(unmapped) == 0 if unmapped else True
-        jax.debug.callback(_Receiver(channels), _message(is_sender, operands))
+        receiver, message = _Receiver(channels), _message(is_sender, operands)
+        if in_order:
+            io_callback(receiver, None, message, ordered=True)
+        else:
+            jax.debug.callback(receiver, message)
 
     if compat.is_staging() and not mesh.manual_axes:  # XLA would gather them too, but with a warning for each.
         operands = tuple(map(_gathered, operands))

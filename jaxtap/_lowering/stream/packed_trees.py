@@ -22,4 +22,4 @@ def send_whole(listener: Listener, tree: Any) -> None:
         count = jnp.asarray(jax.lax.axis_index(mapped) == 0 if mapped else True, np.int32)
         rows = [(jax.lax.all_gather(vector, mapped) if mapped else vector)[None] for vector in vectors]
         block = Block(count, jnp.zeros((1, 0), np.int32), jnp.ones(1, bool), rows)
-        send([(Channel(listener, "", "taps", (), template), block)], in_order=not mapped)
+        send([(Channel(listener, "", "taps", (), template), block)], in_order=True)
