@@ -327,6 +327,44 @@ def test_steps_keep_their_numbers_in_an_unrolled_scan_and_beside_direct_calls():
     assert [(step, int(index)) for step, index in logged] == [(step, step) for step in range(9)]
 
 
+def on_a_mesh(*levels):
+    """A `shard_map` over each set of axes, outermost first."""
+
+    def wrap(fn):
+        mesh = make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2)
+        for depth, axes in reversed(list(enumerate(levels))):
+            fn = jax.shard_map(fn, mesh=None if depth else mesh, in_specs=P(), out_specs=P(), axis_names=set(axes))
+        return jax.jit(fn)
+
+    return wrap
+
+
+MAPS = {
+    "pmap": lambda fn: lambda matrix: jax.pmap(fn, devices=first_devices(2))(jnp.stack([matrix, matrix])),
+    "shard_map": on_a_mesh("ab"),
+    "partial": on_a_mesh("a"),
+    "nested": on_a_mesh("a", "b"),
+}
+
+
+@pytest.mark.parametrize("name", MAPS)
+def test_unrolled_steps_keep_their_numbers_on_several_devices(name):
+    def step(matrix, index):
+        jaxtap.tap(1.0 * index, "index")
+        return jnp.tanh(matrix @ matrix), None
+
+    log = Log()
+    watched = jaxtap.watch(step, log, reduce=None)
+    train = MAPS[name](lambda matrix: jax.lax.scan(watched, matrix, jnp.arange(8), unroll=4)[0])
+    if name in ("partial", "nested") and jax.__version_info__ < (0, 11, 2):
+        with pytest.raises(ValueError, match="Put `watch` outside the shard_map"):
+            train(jnp.eye(200))
+        return
+    train(jnp.eye(200))
+    jax.effects_barrier()
+    assert [(step, set(taps.intermediates["index"])) for step, taps in log.items()] == [(i, {i}) for i in range(8)]
+
+
 def test_a_compiled_step_gets_a_warning():
     with pytest.warns(jaxtap.JaxtapWarning, match="already compiled. Pass the jitted function"):
         jaxtap.watch(jax.jit(jnp.sin).lower(1.0).compile())

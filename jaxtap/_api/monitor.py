@@ -15,6 +15,7 @@ from jaxtap._api.model_sites import ModelSites
 from jaxtap._api.steps import Args, Kwargs, Step
 from jaxtap._errors import SafeCallback
 from jaxtap._jax import compat
+from jaxtap._jax.ordering import can_order_callbacks
 from jaxtap._lowering.loop_steps import MaxSteps, positive_count
 from jaxtap._lowering.query import DEFAULT_MAX_BYTES, Query
 from jaxtap._lowering.stream.events import Event, Listener
@@ -101,6 +102,11 @@ class Monitor:
         """Takes a step, or adds it to the program that is being traced."""
         if not compat.is_tracing():
             return self.take(step, args, kwargs)
+        if not can_order_callbacks():
+            raise ValueError(
+                f"With JAX {jax.__version__}, jaxtap.watch cannot count the steps within a shard_map over only some "
+                "axes of its mesh. Put `watch` outside the shard_map, or use JAX 0.11.2 or later."
+            )
         result, taps = step.tapped(step.invocation(args, kwargs))
         send_whole(Listener(self._receive), taps)
         self._is_compiled_in = True
