@@ -84,8 +84,8 @@ class MarkParams:
     names: tuple[Any, ...] = ()  # The `axis_name` of each that has a size.
     # The first three are a site's marks. The marker makes those from a "request" record, and from the "opening" of a
     # module's weights or of a scope's inputs. An "alias" gate only makes a second object of an array. A "step" gate is
-    # for `invariant_calls.py`, and a "front" gate for `batch_dims_first.py`.
-    phase: Literal["value", "tangent", "adjoint", "request", "opening", "alias", "step", "front"] = "value"
+    # for `invariant_calls.py`, a "front" gate for `batch_dims_first.py`, and an "edit" gate is from `in_place_of`.
+    phase: Literal["value", "tangent", "adjoint", "request", "opening", "alias", "step", "front", "edit"] = "value"
     gated: tuple[int, ...] = ()  # The leaves that pass the gate, or in the later phases that had a tangent.
     problem: str | None = None  # Why the operands cannot be used.
     caveat: str | None = None  # What they lack.
@@ -213,6 +213,12 @@ def lone_gate(call: Call, value: Any, phase: Literal["alias", "step", "front"]) 
     return gate_p.bind(value, mark=mark)[0]
 
 
+def in_place_of(call: Call, old: Any, new: Any) -> Any:
+    """`new`, after a gate whose last operand says which array it stands for."""
+    mark = new_mark(call, "inputs", [new]).replace(phase="edit", values=((0, ()),))
+    return gate_p.bind(new, old, mark=mark)[0]
+
+
 def _identity(*operands: Any, mark: MarkParams) -> list[Any]:
     return list(operands[: len(mark.present)])
 
@@ -335,6 +341,8 @@ def _gate_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *
     if mark.phase == "front":
         [value], [dim] = operands, dims
         return ([value], [None]) if dim is None else ([batching.bdim_at_front(value, dim, axis.size)], [0])
+    if mark.phase == "edit" and dims[0] is not None and dims[-1] is not None:  # The new array gets the old's layout.
+        operands, dims = [jax.numpy.moveaxis(operands[0], dims[0], dims[-1]), *operands[1:]], [dims[-1], *dims[1:]]
     return gate_p.bind(*operands, mark=_batched(mark, axis, dims)), dims[: len(mark.present)]
 
 
@@ -352,7 +360,7 @@ def _gate_partial_eval(trace: Any, *operands: Any, mark: MarkParams) -> list[Any
     """Splits a gate, so that neither an unknown leaf nor an unknown step makes the other leaves unknown."""
     leaves, guards, rest = mark.split([trace.to_jaxpr_tracer(operand) for operand in operands])
     known = [i for i, leaf in enumerate(leaves) if leaf.is_known()]
-    if mark.phase == "tangent" or not known:
+    if mark.phase in ("tangent", "edit") or not known:
         return trace.default_process_primitive(gate_p, operands, {"mark": mark})
     unknown = [i for i in range(len(leaves)) if i not in known]
     known_rest = [operand for operand in rest if operand.is_known()]

@@ -197,7 +197,7 @@ class Survey:
     def _visit_mark(self, eqn: JaxprEqn, position: Position, eqn_context: EqnContext) -> None:
         mark: marks.MarkParams = eqn.params["mark"]
         call = mark.call
-        if mark.phase in ("opening", "alias", "step", "front"):
+        if mark.phase in ("opening", "alias", "step", "front", "edit"):
             return
         is_part_of_an_op = call.kind == "op" and eqn_context.in_jax_function
         is_unasked_loop = call.kind == "loop" and call.is_unlisted and self._asked_through(eqn_context) is None
