@@ -37,7 +37,7 @@ from jaxtap._lowering.patch.supplying import Edits, Outside, Supplier
 from jaxtap._lowering.values import batch_dims_back, batch_dims_first
 from jaxtap._marking import session, skip_reasons
 from jaxtap._marking.labels import Call, Label, hidden
-from jaxtap._marking.marks import MarkParams
+from jaxtap._marking.marks import MarkParams, in_place_of
 from jaxtap._sites.nodes import RecordRef
 from jaxtap._trees import cut, is_inexact
 
@@ -97,7 +97,11 @@ class Patcher(Supplier):
             mark = mark.keep(kept, template=record.mark.template, gated=tuple(mark.present[index] for index in kept))
 
         def action(operands: list[Value], frame: Frame) -> list[Value]:
-            return replaced(operands, kept, self._apply(target, record, mark, [operands[i] for i in kept], frame))
+            old = [operands[index] for index in kept]
+            new = self._apply(target, record, mark, old, frame)
+            if self.keeps_marks and target.slot == "weights":  # So that `watch` finds the arrays that are updated.
+                new = list(map(functools.partial(in_place_of, mark.call), old, new))
+            return replaced(operands, kept, new)
 
         self.before[gate.position].append(action)
         self._edited[gate.position] = target
