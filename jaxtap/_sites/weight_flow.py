@@ -36,6 +36,13 @@ def _calls_around(eqn_context: EqnContext) -> set[Call | None]:
     return {scope.call for scope in eqn_context.scopes}
 
 
+def _calls_within_edit(eqn_context: EqnContext) -> list[Call] | None:
+    """The running calls that an edit has made, or `None` outside all edits."""
+    calls = [scope.call for scope in eqn_context.scopes if scope.call]
+    edits = [index for index, call in enumerate(calls) if (call.kind, call.name) == ("group", "edit")]
+    return calls[edits[-1] :] if edits else None
+
+
 def _differentiation(eqn_context: EqnContext) -> int:
     """Tells one outermost differentiation from another, and from the code outside all."""
     return next((id(entry) for entry in eqn_context.passes if entry.name == "jvp"), 0)
@@ -54,6 +61,9 @@ class _Uses(Flow[Weight]):
         weights = frozenset().union(*operands)
         # A submodule's `setup` runs within its parent's call, but for the submodule's own use.
         if eqn.primitive in COPYING or eqn_context.in_setup:
+            return weights
+        if (editing := _calls_within_edit(eqn_context)) is not None:  # What `patch` computes is no use by the model.
+            self.used.update(each for each in weights if each[0] in editing)
             return weights
         running, differentiation = _calls_around(eqn_context), _differentiation(eqn_context)
         self.used.update(each for each in weights if each[0] in running or self._returned.get(each) == differentiation)
