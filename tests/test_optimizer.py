@@ -541,6 +541,47 @@ def watched(fn, *args, **options):
     return jaxtap.watch(jax.jit(fn), lambda taps, _: logged.append(taps), where="a", **options)(*args), logged[0]
 
 
+def quantized(weights):
+    def straight_through(w):
+        scale = jnp.abs(w).max() / 3
+        return w + jax.lax.stop_gradient(jnp.round(w / scale) * scale - w)
+
+    return jax.tree.map(straight_through, weights)
+
+
+EDITS = {
+    "quantized": quantized,
+    "rotated": lambda weights: weights | {"kernel": weights["kernel"] @ X[:3]},
+    "replaced": {"kernel": 0.5, "bias": None},
+}
+
+
+def edited_by_hand(edit):
+    apply = edit if callable(edit) else lambda weights: weights | {"kernel": jnp.full((3, 3), edit["kernel"])}
+    return lambda weights, x: loss(weights | {"a": apply(weights["a"])}, x)
+
+
+@pytest.mark.parametrize("name", EDITS)
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_weight_that_patch_edits_has_the_gradient_and_update_of_the_stored_one(name, is_inside):
+    patch = functools.partial(jaxtap.patch, weights={"a": EDITS[name]})
+    gradients, updates, *_ = jax.jit(functools.partial(step, loss=edited_by_hand(EDITS[name])))(W)
+    _, taps = watched(functools.partial(step, loss=patch(loss)) if is_inside else patch(step), W, reduce=None)
+    same([taps.gradients["a"], taps.updates["a"]], [gradients["a"], updates["a"]])
+
+
+@pytest.mark.parametrize("edit", [quantized, EDITS["replaced"]], ids=["quantized", "replaced"])
+def test_edited_weights_of_scanned_layers(edit):
+    train, weights = layered(1)
+    pick = lambda tree: jax.tree.map(lambda w: jnp.moveaxis(w, 1, 0), tree["layers"])
+    check(jaxtap.patch(train, weights={"dense": edit}), weights, pick=pick)
+
+
+def test_edited_weights_under_vmap():
+    weights = jax.tree.map(lambda w: np.stack([w, 2 * w, -w], -1), W)
+    check(jax.vmap(jaxtap.patch(step, weights={"a": quantized}), -1), weights)
+
+
 def test_watch_has_them_by_default():
     (gradients, updates, *_), taps = watched(functools.partial(step, optimizer=optax.sgd(0.1)), W)
     same(taps.gradients["a"]["kernel"]["absmax"], np.abs(gradients["a"]["kernel"]).max())

@@ -46,6 +46,15 @@ class Value:
             return None
         return self.body.caller.operands[self.index - len(self.body.jaxpr.invars)]
 
+    @property
+    def unedited(self) -> Value | None:
+        """For a weight that `patch` has edited: what it was before, unless a `vmap` batches only one of the two."""
+        if self.maker is None or self.maker.eqn.primitive is not marks.gate_p:
+            return None
+        mark: marks.MarkParams = self.maker.eqn.params["mark"]
+        is_edit = mark.phase == "edit" and mark.batch_dims[0] == mark.values[0][1]
+        return self.maker.operands[-1] if is_edit else None
+
     def sources(self) -> list[Value]:
         """The values that it is made of. A loop's carry is made of its initial value."""
         maker, index = self.maker, self.index

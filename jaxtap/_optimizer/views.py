@@ -5,7 +5,8 @@ MaxText stores the kernels of its layers in one array `w` with the layer as the 
     the kernel that a layer reads       is `w` after       Transposed((1, 0, 2)), Row(layers)
     what the update is added to         is `w` after       nothing
 
-so the same two moves make a layer's update of the whole one. Casts, shardings and gates move nothing.
+so the same two moves make a layer's update of the whole one. Casts, shardings, gates and the edits of `patch`
+move nothing.
 """
 
 from __future__ import annotations
@@ -177,6 +178,8 @@ def _from_result(value: Value, earlier: Mapping[Value, Value] | None, within: Bo
     maker, index = value.maker, value.index
     if maker is None or index is None:
         return None
+    if unedited := value.unedited:
+        return Origin(unedited, ())
     construct, sources = maker.construct, value.sources()
     if alternatives := alternatives_of(value):
         first, *others = (origin_of(each, earlier, within) for each in alternatives)
