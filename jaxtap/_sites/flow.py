@@ -9,8 +9,9 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Atom, Jaxpr
-from jaxtap._jaxpr.constructs import LOOPS, Construct, Kind, construct_of
+from jaxtap._jaxpr.constructs import Kind, construct_of
 from jaxtap._jaxpr.primitives import COPYING
+from jaxtap._jaxpr.propagation import through_bodies
 from jaxtap._marking import marks
 from jaxtap._marking.eqn_contexts import EqnContext, locate
 from jaxtap._trees import is_inexact
@@ -33,8 +34,7 @@ class Flow(Generic[Source]):
 
     def run(self, jaxpr: Jaxpr, arguments: Sequence[frozenset[Source]], outer: EqnContext) -> list[frozenset[Source]]:
         body = compat.opened(jaxpr)
-        # A construct's own operands, such as the index of a `cond`, come before those of its body.
-        sources: dict[Var, frozenset[Source]] = dict(zip(body.invars[::-1], arguments[::-1], strict=False))
+        sources: dict[Var, frozenset[Source]] = dict(zip(body.invars, arguments, strict=False))
 
         def read(atoms: Sequence[Atom]) -> list[frozenset[Source]]:
             return [sources.get(atom, frozenset()) if isinstance(atom, Var) else frozenset() for atom in atoms]
@@ -53,25 +53,14 @@ class Flow(Generic[Source]):
             return operands
         construct = construct_of(eqn)
         if construct.bodies and construct.kind is not Kind.OPAQUE and (eqn.effects or any(operands)):
-            return self._through_bodies(construct, operands, eqn_context)
+
+            def run(index: int, arguments: list[frozenset[Source]]) -> list[frozenset[Source]]:
+                return self.run(construct.bodies[index], arguments, eqn_context.inside(construct, index))
+
+            return through_bodies(construct, operands, run, with_control=False)
         if not any(operands):
             return []
         if eqn.primitive in COPYING and len(eqn.outvars) == len(operands) > 1:  # Each result is one operand.
             return operands
         sources = self.through_primitive(eqn, operands, eqn_context)
         return [sources if is_inexact(var.aval) else frozenset() for var in eqn.outvars]
-
-    def _through_bodies(
-        self, construct: Construct, operands: list[frozenset[Source]], eqn_context: EqnContext
-    ) -> list[frozenset[Source]]:
-        if construct.kind not in LOOPS:
-            ways = (self.run(body, operands, eqn_context.inside(construct, 0)) for body in construct.bodies)
-            return [frozenset().union(*results) for results in zip(*ways, strict=True)]
-        first = construct.condition_consts + construct.consts
-        carried = slice(first, first + construct.carried)
-        while True:
-            results = self.run(construct.bodies[0], operands, eqn_context.inside(construct, 0))
-            carry = [old | new for old, new in zip(operands[carried], results, strict=False)]
-            if carry == operands[carried]:
-                return carry + results[construct.carried :]
-            operands[carried] = carry

@@ -15,8 +15,9 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Atom, Jaxpr
-from jaxtap._jaxpr.constructs import CALLS, Construct, Kind, construct_of
+from jaxtap._jaxpr.constructs import Kind, construct_of
 from jaxtap._jaxpr.interpreter import Position
+from jaxtap._jaxpr.propagation import through_bodies
 from jaxtap._marking import marks
 
 Varying = frozenset[str]
@@ -65,40 +66,23 @@ class Replicas:
         construct, union = construct_of(eqn), Varying().union(*operands)
         if not mapped and position not in self._holding:
             return []
-        if construct.kind in (*CALLS, Kind.CUSTOM):
-            return self._run(construct.bodies[0], operands, (*position, 0), mapped)
-        if construct.kind is Kind.BRANCH:
-            bodies = enumerate(construct.bodies)
-            branches = [self._run(body, operands[1:], (*position, index), mapped) for index, body in bodies]
-            return [operands[0].union(*results) for results in zip(*branches, strict=True)]
-        if construct.kind in (Kind.SCAN, Kind.WHILE):
-            return self._through_loop(construct, operands, position, mapped)
         if construct.mapped is not None:
             split = [
                 _names(spec.partitions) | each for spec, each in zip(eqn.params["in_specs"], operands, strict=True)
             ]
             results = self._run(construct.bodies[0], split, (*position, 0), mapped.union(construct.mapped.axes))
             return [each & mapped for each in results]
+        if construct.bodies and construct.kind is not Kind.OPAQUE:
+
+            def run(index: int, arguments: list[Varying]) -> list[Varying]:
+                return self._run(construct.bodies[index], arguments, (*position, index), mapped)
+
+            return through_bodies(construct, operands, run, with_control=True)
         if eqn.primitive in _JOINING and eqn.params["axis_index_groups"] is None:
             union -= _names(eqn.params[_JOINING[eqn.primitive]])
         elif construct.kind is Kind.OPAQUE or eqn.effects or "axis_name" in eqn.params:
             union = mapped  # Such as `axis_index`, a kernel or a callback.
         return [union] * len(eqn.outvars)
-
-    def _through_loop(
-        self, loop: Construct, operands: list[Varying], position: Position, mapped: Varying
-    ) -> list[Varying]:
-        """A carry also varies as the last step left it, so the body is read until nothing changes."""
-        tested, operands = operands[: loop.condition_consts], operands[loop.condition_consts :]
-        carried = slice(loop.consts, loop.consts + loop.carried)
-        while True:
-            results = self._run(loop.bodies[0], operands, (*position, 0), mapped)
-            carry, ending = operands[carried], []
-            if loop.kind is Kind.WHILE:
-                ending = self._run(loop.bodies[1], [*tested, *carry], (*position, 1), mapped)
-            operands[carried] = [old.union(new, *ending) for old, new in zip(carry, results, strict=False)]
-            if operands[carried] == carry:
-                return [*carry, *results[loop.carried :]]
 
 
 def _names(axes: object) -> Varying:
