@@ -340,7 +340,7 @@ def test_captures_are_stacked_and_pooled_only_if_their_sizes_are_equal(around):
     measure = jaxtap.transform(tagged, reduce=jaxtap.rms)
     together = around(lambda *xs: jax.tree.map(lambda *rows: jnp.stack(rows), *(measure(x)[1] for x in xs)))
     assert jaxtap.pool(together(np.float32([1]), np.float32([7]))).intermediates["x"] == 5
-    with pytest.raises(ValueError, match="elements=3"):
+    with pytest.raises(ValueError, match=r"elements=3.*use jaxtap\.pool"):
         together(np.float32([1]), np.float32([0, 0, 0]))
 
 

@@ -224,6 +224,12 @@ class Summary:
     aliases: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
     statistics: _Statistics | None = dataclasses.field(default=None, compare=False)  # None from an earlier release.
 
+    def __repr__(self) -> str:
+        """Users see it only in JAX's error for two pytrees that do not match."""
+        compared = (f"{field.name}={getattr(self, field.name)}" for field in dataclasses.fields(self) if field.compare)
+        way_out = "For captures that differ in these, use jaxtap.pool, or map over an attribute such as `intermediates`"
+        return f"<{', '.join(compared)}. {way_out}>"
+
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state)
         self.__post_init__()
