@@ -364,11 +364,11 @@ def test_a_step_that_the_script_watches_itself_is_left_to_it(log):
     assert log == HALVED
 
 
-def keras_model():
+def keras_model(**options):
     keras = pytest.importorskip("keras")
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", name="head")
     model = keras.Sequential([keras.Input((1,)), layer])
-    model.compile(keras.optimizers.SGD(0.25), "mse")
+    model.compile(keras.optimizers.SGD(0.25), "mse", **options)
     return model
 
 
@@ -385,6 +385,15 @@ def test_keras_is_watched_after_an_earlier_fit():
     first = logged[0]
     assert_close([first.gradients["head"]["kernel"].item(), first.updates["head"]["kernel"].item()], [1, -1 / 4])
     assert not [path for path in first.intermediates if model.optimizer.name in path]
+
+
+def test_batches_that_steps_per_execution_leaves_over_are_trained_on_and_not_counted():
+    model, logged = keras_model(steps_per_execution=2), {}
+    log = lambda taps, step: logged.update({step: taps.intermediates["head"].ravel().tolist()})
+    with pytest.warns(jaxtap.JaxtapWarning, match="other steps: 'train_step'"), jaxtap.watching(log, reduce=None):
+        model.fit(np.ones((3, 1)), np.zeros((3, 1)), batch_size=1, epochs=2, verbose=0)
+    assert logged == {0: [1, 1 / 2], 1: [1 / 8, 1 / 16]}
+    assert model.get_weights()[0].item() == 1 / 64
 
 
 def test_a_method_that_runs_the_optimizer_is_no_default_site():
