@@ -110,8 +110,7 @@ def test_a_field_of_another_type_is_refused_by_name(saved, tmp_path):
             is_node = isinstance(old, dict) and {"tensor", "tuple", "list", "dict"} & old.keys()
             is_allowed = (new is None and (is_node or may_be_null & set(keys[-1:]))) or type(new) is type(old)
             is_key = keys[-3:-2] == ("dict",) and keys[-1] == 0
-            is_size = keys[-1:] == ("elements",) and old is None and type(new) is int
-            if not (is_allowed or is_key or is_size):
+            if not (is_allowed or is_key):
                 name = "aliases" if keys[:1] == ("aliases",) else name_of(keys) or "jaxtap.manifest"
                 assert f"`{name}" in refusal(tmp_path / "file", replaced(manifest, keys, new), tensors), (keys, new)
     assert {"steps", "edges", "reason", "tuple", "dict", "reverse"} < seen

@@ -335,13 +335,21 @@ def test_what_cannot_be_pooled_is_refused_with_the_cause(training):
         jaxtap.pool(jax.tree.map(lambda rows: rows[0], training))
 
 
+def stacked(*captures):
+    return jax.tree.map(lambda *rows: np.stack(rows), *captures)
+
+
 @pytest.mark.parametrize("around", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
-def test_captures_are_stacked_and_pooled_only_if_their_sizes_are_equal(around):
-    measure = jaxtap.transform(tagged, reduce=jaxtap.rms)
-    together = around(lambda *xs: jax.tree.map(lambda *rows: jnp.stack(rows), *(measure(x)[1] for x in xs)))
-    assert jaxtap.pool(together(np.float32([1]), np.float32([7]))).intermediates["x"] == 5
-    with pytest.raises(ValueError, match=r"elements=3.*use jaxtap\.pool"):
-        together(np.float32([1]), np.float32([0, 0, 0]))
+def test_stacked_captures_are_pooled_only_if_their_sizes_are_equal(around, tmp_path):
+    measure = around(jaxtap.transform(tagged, reduce=jaxtap.rms))
+    one, other, large = (measure(np.float32(x))[1] for x in ([1], [7], [0, 0, 0]))
+    assert jaxtap.pool(stacked(one, other)).intermediates["x"] == 5
+    mixed = stacked(one, other, large)
+    for copy in (mixed, jax.device_put(mixed), saved_and_loaded(mixed, tmp_path), pickle.loads(pickle.dumps(mixed))):
+        with pytest.raises(ValueError, match=r"different sizes.*pool\(\*captures\)"):
+            jaxtap.pool(copy)
+    assert logged(mixed) == {"intermediates/x/0": 1, "intermediates/x/1": 7, "intermediates/x/2": 0}
+    assert_close(jaxtap.pool(one, large, measure(np.float32([7]))[1]).intermediates["x"], 10**0.5)
 
 
 @pytest.mark.parametrize("other", [[[1, 1], [1, 1]], [[1, 0], [1, 0]]], ids=["another mask", "the same mask"])
@@ -387,26 +395,16 @@ def test_a_log_has_one_curve_for_each_layer(training, logger):
     assert_close(curves, {f"intermediates/x/rms/{layer}": numpy_stats(HIDDEN[layer])["rms"] for layer in range(2)})
 
 
-def test_a_capture_that_has_been_through_a_jit_keeps_its_size_and_its_reducer():
+def test_a_capture_that_has_been_through_a_jit_is_not_pooled_with_the_size_of_another():
     passed_on = jax.jit(lambda taps: taps)
-    for reduce, expected in [(jaxtap.rms, 2), (jaxtap.absmax, 4)]:
-        small, large = (passed_on(capture(np.float32(x), reduce)) for x in ([4], [0, 0, 0]))
-        assert jaxtap.pool(small, large).intermediates["x"] == expected
+    small, large = (passed_on(capture(np.ones(size, np.float32), jaxtap.rms)) for size in (1, 2))
+    with pytest.raises(ValueError, match="argument of a `jit`"):
+        jaxtap.pool(small, large)
 
 
-def test_peaks_counts_and_attributes_of_other_batch_sizes_have_one_structure(tmp_path):
-    def sized(reduce):
-        return [capture(np.ones(size, np.float32), reduce) for size in (1, 2)]
-
-    assert jax.tree.map(np.maximum, *sized(jaxtap.absmax)).intermediates["x"] == 1
-    assert jax.tree.map(np.add, *sized(BINS)).intermediates["x"].tolist() == [0, 0, 0, 3]
-    small, large = sized(jaxtap.rms)
-    assert jax.tree.map(np.add, small.intermediates, large.intermediates)["x"] == 2
-    for same in (saved_and_loaded(large, tmp_path), pickle.loads(pickle.dumps(large))):
-        assert jax.tree.structure(same) == jax.tree.structure(large) != jax.tree.structure(small)
-
-
-def test_captures_of_other_steps_have_another_structure(tmp_path):
+def test_captures_of_other_batch_sizes_have_one_structure_and_those_of_other_steps_do_not(tmp_path):
+    small, large = (capture(np.ones(size, np.float32), jaxtap.rms) for size in (1, 2))
+    assert jax.tree.map(np.add, small, large).intermediates["x"] == 2
     forward = functools.partial(layers, SCALES)
     first, last, also_last = (capture(BATCH[0, 0], jaxtap.absmax, forward, steps=[step]) for step in (0, 1, -1))
     for same in (also_last, saved_and_loaded(last, tmp_path), pickle.loads(pickle.dumps(last))):

@@ -23,9 +23,6 @@ from jaxtap._reducers.operands import settled
 
 T = TypeVar("T")
 
-# Their results are merged without weights. So that `jax.tree.map` takes those of any two batches, no size is noted.
-UNWEIGHTED = ("absmax", "histogram", "rounding")
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +33,7 @@ class Noted:
     seen: jax.Array | None  # How many elements a mask let through. Only one array of each call carries it.
     name: str = dataclasses.field(metadata={"static": True})  # Such as "std".
     call: int = dataclasses.field(metadata={"static": True})  # The arrays of one call have the same.
-    elements: int | None = dataclasses.field(metadata={"static": True})  # As in `Statistic`.
+    elements: int | None = dataclasses.field(metadata={"static": True})  # None for a mask or a symbolic shape.
     edges: tuple[float, ...] = dataclasses.field(default=(), metadata={"static": True})
 
 
@@ -56,7 +53,7 @@ def note(name: str, result: T, x: ArrayLike, mask: jax.Array | None) -> T:
     # What is made under the user's own `vmap` or `jit` comes out as another array, and keeping it would leak a tracer.
     if notes is None or notes.trace != get_opaque_trace_state():
         return result
-    size, mask = (None, None) if name in UNWEIGHTED else (math.prod(np.shape(x)), mask)
+    size = math.prod(np.shape(x))
     elements = size if mask is None and isinstance(size, int) else None
     for statistic, array in result.items() if isinstance(result, dict) else [(name, result)]:
         notes.by_identity[id(array)] = Noted(array, None, statistic, len(notes.counters), elements)  # pyright: ignore[reportArgumentType]

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
+from jax.core import Tracer
 
 from jaxtap._errors import NoMatchError
 from jaxtap._paths import compile_pattern, listed, nearest, unnumbered
@@ -42,9 +44,35 @@ VIEWS = {
 
 
 class _Names(tuple[tuple[str, ...], tuple[tuple[str, str], ...]]):
-    """Paths, and aliases. `origin` is left out of equality, so that `jax.tree.map` takes values with their adjoints."""
+    """Paths, and aliases. `origin` is left out of equality, so that `jax.tree.map` takes values with their adjoints.
+
+    `jax.tree.map(stack, small, large)` gives a result with all the static facts of `small`, and `pool` would then weigh
+    both rows by its batch size. JAX shows jaxtap the two only once, as it compares their names. So that is noted here.
+    """
 
     origin: Origin | None = None
+    # JAX also compares the structures of traced results, in its caches. Those are not being mapped over.
+    is_concrete = False
+    is_mixed = False  # Whether it has met one with other `Summary.statistics`.
+
+    def __eq__(self, other: object) -> bool:
+        ours, theirs = self.origin, getattr(other, "origin", None)
+        if self.is_concrete and ours and theirs and ours.summary is not theirs.summary:
+            self.is_mixed |= ours.statistics() != theirs.statistics()
+        return super().__eq__(other) is True
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = tuple.__hash__
+
+
+def _is_traced(leaf: object) -> bool:
+    return isinstance(leaf, Tracer)
+
+
+def _is_concrete(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic) and not isinstance(leaf, Tracer)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -56,6 +84,7 @@ class PathMap(Mapping[str, T]):
     # Each path that it lacks, with its alias or else itself. The `Taps` that holds it fills them in.
     _skipped: Mapping[str, str] = types.MappingProxyType({})
     _origin: Origin | None = None  # The `Taps` that holds it fills this in too.
+    _is_mixed = False  # See `_Names`.
 
     def __init__(
         self, items: Mapping[str, T] | Iterable[tuple[str, T]] = (), aliases: Mapping[str, str] | None = None
@@ -145,6 +174,8 @@ class PathMap(Mapping[str, T]):
         children = [(jax.tree_util.DictKey(path), value) for path, value in self._items.items()]
         names = _Names((tuple(self._items), tuple(self._aliases.items())))
         names.origin = self._origin
+        if self._origin and self._origin.summary.statistics:
+            names.is_concrete = all(map(_is_concrete, jax.tree.leaves(self._items)))
         return children, names
 
     @classmethod
@@ -152,6 +183,10 @@ class PathMap(Mapping[str, T]):
         paths, aliases = names
         rebuilt = cls(zip(paths, values, strict=True), dict(aliases))
         rebuilt._origin = getattr(names, "origin", None)  # `jax.export` gives a plain list.
+        # A `jit` that is given a capture reuses its trace for those of other sizes.
+        is_argument = getattr(names, "is_concrete", False) and any(map(_is_traced, jax.tree.leaves(rebuilt._items)))
+        if is_argument or getattr(names, "is_mixed", False):
+            rebuilt._is_mixed = True
         return rebuilt
 
 
@@ -187,16 +222,12 @@ class Statistic:
 
     name: str  # Such as "rms", "std" or "histogram".
     call: int  # Within one value, the arrays from one call of a reducer have the same.
-    elements: int | None  # How many it saw. None if that is symbolic, is in `Contents._seen`, or is not needed.
+    elements: int | None  # How many it saw. None if their number is symbolic, or is in `Contents._seen`.
     copies: int | None  # How many devices hold each distinct row. None if any equal rows may be copies.
 
     def key(self, attribute: str, path: str) -> str:
         """Its key in `Contents._seen`."""
         return f"{attribute}/{path}/{self.call}"
-
-
-# Attribute, path, and an entry for each array leaf, where any has one.
-_Statistics = tuple[tuple[str, str, tuple[Statistic | None, ...]], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,21 +245,17 @@ class Summary:
     # Attribute, path, and for each loop the steps that were kept, where any were chosen. It repeats `timings`, so that
     # `jax.tree.map` does not pair the rows of different steps.
     steps: tuple[tuple[str, str, tuple[tuple[int, ...] | None, ...]], ...] = dataclasses.field(default=(), init=False)
-    # It repeats `statistics`, so that neither `jax.tree.map` nor a `jit` gives one capture the batch size of another.
-    reductions: _Statistics = dataclasses.field(default=(), init=False)
     # The rest is left out of equality, so that `jax.tree.map` takes the taps of two variants of one program.
     timings: tuple[tuple[str, str, Timing], ...] = dataclasses.field(default=(), compare=False)
     # The paths of the outermost modules, without a method or a number.
     roots: tuple[str, ...] = dataclasses.field(default=(), compare=False)
     # Each path that has an alias, with it. Unlike a `PathMap`, this has those of skipped sites too.
     aliases: tuple[tuple[str, str], ...] = dataclasses.field(default=(), compare=False)
-    statistics: _Statistics | None = dataclasses.field(default=None, compare=False)  # None from an earlier release.
-
-    def __repr__(self) -> str:
-        """Users see it only in JAX's error for two pytrees that do not match."""
-        compared = (f"{field.name}={getattr(self, field.name)}" for field in dataclasses.fields(self) if field.compare)
-        way_out = "For captures that differ in these, use jaxtap.pool, or map over an attribute such as `intermediates`"
-        return f"<{', '.join(compared)}. {way_out}>"
+    # Attribute, path, and an entry for each array leaf, where any has one. None in what an earlier release stored,
+    # and in what `jax.tree.map` has made of captures that differ in them.
+    statistics: tuple[tuple[str, str, tuple[Statistic | None, ...]], ...] | None = dataclasses.field(
+        default=None, compare=False
+    )
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state)
@@ -241,7 +268,6 @@ class Summary:
         steps = ((name, path, tuple(loop.steps for loop in timing.loops)) for name, path, timing in self.timings)
         chosen = (entry for entry in steps if any(kept is not None for kept in entry[2]))
         object.__setattr__(self, "steps", tuple(sorted(chosen, key=lambda entry: entry[:2])))
-        object.__setattr__(self, "reductions", tuple(sorted(self.statistics or (), key=lambda entry: entry[:2])))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -250,6 +276,9 @@ class Origin:
 
     attribute: str
     summary: Summary
+
+    def statistics(self) -> dict[str, tuple[Statistic | None, ...]]:
+        return {path: each for name, path, each in self.summary.statistics or () if name == self.attribute}
 
     def summary_as(self, attribute: str) -> Summary:
         """That of a capture which holds only this attribute, under the given name."""
@@ -289,6 +318,8 @@ class Contents:
     _summary: Summary = dataclasses.field(default=Summary(), metadata={"static": True})
 
     def __post_init__(self) -> None:
+        if any(getattr(getattr(self, attribute), "_is_mixed", False) for attribute in MEASURED):
+            object.__setattr__(self, "_summary", dataclasses.replace(self._summary, statistics=None))
         lacking: dict[str, dict[str, str]] = {}
         aliases = dict(self._summary.aliases) if self._summary.skipped else {}
         for path, attribute, _ in self._summary.skipped:

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxtap._reducers.noting import UNWEIGHTED
 from jaxtap._taps.assembly import Captured, Described, assembled
 from jaxtap._taps.contents import ATTRIBUTES, LIKE_WEIGHTS, MASKS, Statistic, Timing
 from jaxtap._taps.leaves import with_arrays
@@ -44,7 +43,8 @@ def pool(taps: Taps, *more: Taps) -> Taps:
 
     Raises:
         TypeError: If an argument is not a `Taps`.
-        ValueError: If the captures do not match, are traced, or were stored by a release without `pool`.
+        ValueError: If the captures do not match, are traced, or were stored by a release without `pool`. Also for
+            one that `jax.tree.map` has made from captures of different sizes.
 
     Example:
         >>> measure = jaxtap.transform(lambda x: jaxtap.tap(x, "x"), reduce=jaxtap.stats)
@@ -100,8 +100,9 @@ def _entries(taps: Taps) -> dict[_Place, _Entry]:
             raise _refusal(leaf, "it is traced, abstract, deleted or on another host. Call `pool` outside `jit`")
     if taps._summary.reduced and taps._summary.statistics is None:
         raise _CannotPoolError(
-            "Cannot pool a capture that does not say which reducers made it, and from how many elements. An "
-            "earlier release of jaxtap stored it, so capture it again."
+            "Cannot pool a capture that does not say which reducers made it, and from how many elements. If "
+            "`jax.tree.map` made it from captures of different sizes, or it was an argument of a `jit`, pass the "
+            "originals: jaxtap.pool(*captures). If an earlier release of jaxtap stored it, capture it again."
         )
     for leaf in found:
         if leaf.statistic and leaf.rows and leaf.timing is None:
@@ -176,7 +177,7 @@ def _merged(
 ) -> Described:
     first = found[0][index]
     has_size = all(entry[index].elements is not None for entry in found)
-    if not has_size and len(found) > 1 and statistic.name not in UNWEIGHTED:
+    if not has_size and len(found) > 1:
         raise _refusal(first, "its size was symbolic, so it cannot be weighed against that of another capture")
     values = np.concatenate([_pooled_first(entry[index], entry[index].array) for entry in found])
     own_axes = tuple(range(times.ndim, values.ndim))
