@@ -94,9 +94,10 @@ def _repeated(steps: Sequence[Step], array: Value, read: Callable[[Value], Value
     if not all(step.repeat for step in steps):
         return None
     made = {id(result) for step in steps for result in step.results}
-    values = {id(operand): read(operand) for step in steps for operand in step.operands if id(operand) not in made}
+    given = {id(operand): read(operand) for step in steps for operand in step.operands if id(operand) not in made}
 
     def compute() -> Value:
+        values = dict(given)  # Its own tracers must not outlive the trace.
         for step in steps:
             assert step.repeat is not None
             results = step.repeat(*(values[id(operand)] for operand in step.operands))
