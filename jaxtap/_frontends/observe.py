@@ -68,6 +68,10 @@ class FrontEnd:
         """Whether the module is being called to make its variables."""
         return False
 
+    def name_outside_calls(self, module: Any) -> str | None:
+        """Its name in the path of a method that has only weights. `None` if such a method needs no call now."""
+        return type(module).__name__
+
     def adopt(self, arguments: Any) -> None:
         """Gives the modules among the traced function's arguments, and all their submodules, their paths."""
 
