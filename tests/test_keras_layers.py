@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from keras import layers
 from keras.src.backend.common import masking
-from models import assert_close, normal
+from models import assert_close, checking_leaks, normal
 
 import jaxtap
 
@@ -114,6 +114,32 @@ def test_fit_gives_the_weights_that_the_model_itself_uses():
     assert_close([found["tied"]["scale"], kernel], gradient[:2])
 
 
+def test_fit_gives_compute_loss_its_weights_and_a_regularizer_none():
+    class Weighted(keras.Model):
+        def __init__(self):
+            super().__init__(name="net")
+            self.log_scale = self.add_weight(shape=(), initializer="ones", name="log_scale")
+            self.head = dense("head", kernel_regularizer="l2")
+
+        def call(self, x):
+            return self.head(x)
+
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            return jnp.exp(-self.log_scale.value) * jnp.sum(y_pred**2) + sum(self.losses)
+
+    model, logged = Weighted(), []
+    model(X)
+    by_hand = lambda log_scale, kernel, bias: jnp.exp(-log_scale) * jnp.sum((X @ kernel + bias) ** 2)
+    log_scale, kernel, bias = jax.jit(jax.grad(by_hand, (0, 1, 2)))(*values_of(model.trainable_variables))
+    model.compile(keras.optimizers.SGD(1.0))
+    model.train_step = jaxtap.watch(model.train_step, lambda taps, _: logged.append(taps), reduce=None)
+    model.fit(np.asarray(X), np.zeros((2, 3)), shuffle=False, verbose=0)
+    jax.effects_barrier()
+    expected = {"head": {"kernel": kernel, "bias": bias}, "net.compute_loss": {"log_scale": log_scale}}
+    assert_close(dict(logged[0].weight_adjoints), expected)
+    assert_close(logged[0].gradients["net.compute_loss"]["log_scale"], log_scale)
+
+
 class Encoding:
     def encode(self, x):
         return self(self.scaled(x)) @ self.inner.layers[0].kernel.value.T
@@ -147,6 +173,31 @@ def test_a_method_of_the_users_has_the_weights_that_it_uses_and_changes_no_path(
     assert list(taps.intermediates) == paths(loss, weights)
     assert len(found) == 4
     assert not taps.skipped
+
+
+def test_a_property_has_its_weights_but_a_regularizer_and_the_loss_have_none():
+    class Transposing(Tied):
+        def __init__(self):
+            super().__init__()
+            self.scale.regularizer = keras.regularizers.L2(1.0)
+
+        @property
+        def head(self):
+            return keras.ops.transpose(self.inner.layers[0].kernel)
+
+        def penalty(self, weights):
+            return sum(self.stateless_call(weights, [], X, return_losses=True)[2])
+
+    def loss(model, weights):
+        with keras.StatelessScope(zip(model.trainable_variables, weights, strict=True)):
+            return jnp.sum((X * model.scale.value) @ model.head) + penalty(weights)
+
+    model = Transposing()
+    weights, penalty = values_of(model.trainable_variables), model.penalty
+    with checking_leaks():
+        _, taps = jax.jit(jaxtap.grad_with_taps(lambda weights: loss(model, weights), capture=WEIGHTS))(weights)
+    assert [path for path in taps.weight_adjoints if "." in path] == ["tied.head"]
+    assert_close(taps.weight_adjoints["tied.head"], {"inner/up/kernel": jnp.tile(X.sum(0), (3, 1))})
 
 
 @pytest.mark.parametrize(("method", "path"), [("scaled", "tied.scaled"), ("call", "tied")])
@@ -217,7 +268,7 @@ def test_an_array_keeps_and_loses_its_mask_as_without_jaxtap(between):
 
 def test_keras_is_as_it_was_afterwards():
     hooks = lambda: (keras.Operation.__call__, layers.Dense.call, keras.src.backend.name_scope.__init__)
-    before = hooks()
+    before, value = hooks(), keras.Variable.value
     with pytest.raises(ValueError, match="incompatible"):
         jaxtap.transform(sequential(dense("a")))(jnp.ones((1, 5)))
-    assert hooks() == before
+    assert (hooks(), keras.Variable.value) == (before, value)

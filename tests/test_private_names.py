@@ -119,7 +119,7 @@ NEEDED = {
         "jax._src.pjit:_infer_params_cached",
     ],
     "_jax.traces": ["jax._src.core:Trace"],
-    "_frontends.linen": ["flax.core.axes_scan:scan", "flax.core.lift:while_loop"],
+    "_frontends.linen": ["flax.core:apply", "flax.core.axes_scan:scan", "flax.core.lift:while_loop"],
     "_frontends.nnx.modules": [
         "flax.nnx.transforms.compilation:JitWrapped",
         "flax.nnx.transforms.iteration:_graph_updates_scan",

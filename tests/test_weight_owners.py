@@ -85,6 +85,56 @@ def test_a_function_that_linen_applies_has_the_variables_of_any_collection():
     assert_close(dict(taps.weight_adjoints), {"Low.apply": jax.grad(loss)(variables)["lora"]})
 
 
+@ways
+def test_a_bound_modules_setup_has_the_uses_of_its_values_but_weight_decay_is_outside(wrap):
+    class Scaled(nn.Module):
+        def setup(self):
+            self.scale = jnp.exp(self.param("w", nn.initializers.ones, (3,)))
+
+        def __call__(self, x):
+            return x * self.scale
+
+    def loss(w):
+        bound = Scaled().bind({"params": {"w": w}})
+        return energy(bound(X) / bound.scale.sum()) + energy(bound.variables["params"]["w"])
+
+    w = normal(0, 3)
+    inner, outer = jax.grad(lambda a, b: energy(X * jnp.exp(a) / jnp.exp(b).sum()), (0, 1))(w, w)
+    with checking_leaks():
+        _, taps = wrap(loss)(w)
+    assert_close(dict(taps.weight_adjoints), {"Scaled": {"w": inner}, "Scaled.setup": {"w": outer}})
+    assert not taps.skipped
+
+
+def test_a_property_has_an_entry_only_under_the_gradient():
+    class Tempered(nnx.Module):
+        def __init__(self):
+            self.inner, self.log_scale = Affine(0), nnx.Param(jnp.array(0.5))
+
+        @property
+        def scale(self):
+            return jnp.exp(self.log_scale[...])
+
+    step = lambda model: (nnx.grad(lambda model: energy(model.inner(X) * model.scale))(model), model.scale)
+    (gradient, _), taps = jaxtap.transform(step, capture=BOTH)(Tempered())
+    assert list(taps.weights) == ["Tempered/inner", "Tempered.scale"]
+    assert_close(taps.weight_adjoints["Tempered.scale"], {"log_scale": gradient["log_scale"][...]})
+    assert not taps.skipped
+
+
+def test_an_operator_has_the_weights_that_it_uses():
+    class Table(nnx.Module):
+        def __init__(self):
+            self.rows = nnx.Param(normal(0, 4, 3))
+
+        def __getitem__(self, index):
+            return self.rows[index]
+
+    gradient, taps = jaxtap.grad_with_taps(lambda table: energy(table[1]), capture=BOTH)(Table())
+    expected = jax.grad(lambda rows: energy(rows[1]))(normal(0, 4, 3))
+    assert_close([gradient["rows"][...], taps.weight_adjoints["Table.__getitem__"]["rows"]], [expected, expected])
+
+
 @pytest.mark.parametrize("is_lifted", [False, True])
 def test_a_transformed_function_within_another_has_its_own_parameters(is_lifted):
     inner = hk.without_apply_rng(hk.transform(lambda x: jnp.sin(x * parameter("inner"))))

@@ -58,7 +58,7 @@ def run(uses, parts, x):
     return x
 
 
-def pytree_model(uses, base, param, listed):
+def pytree_model(uses, base, param, listed, *, by_property=False):
     class Cell(base):
         w: jax.Array
 
@@ -85,10 +85,14 @@ def pytree_model(uses, base, param, listed):
         def __call__(self, x):
             return run(uses, map(part_of, self.cells), x)
 
-    return lambda model: energy(model(X)), Row()
+        @property
+        def result(self):
+            return run(uses, map(part_of, self.cells), X)
+
+    return lambda model: energy(model.result if by_property else model(X)), Row()
 
 
-def linen_model(uses, *, has_row=True):
+def linen_model(uses, entry="call"):
     class Cell(nn.Module):
         shape: tuple
 
@@ -112,17 +116,32 @@ def linen_model(uses, *, has_row=True):
             return run(uses, [part_of(Cell(shape_of(*each)), Other()) for each in enumerate(uses)], x)
 
     params = {f"Cell_{index}": {"w": normal(index, *shape_of(index, use))} for index, use in enumerate(uses)}
-    if has_row:
-        return lambda params: energy(Row().apply({"params": params}, X)), params
-
-    class Cells(nn.Module):
-        def setup(self):
-            self.Cell, self.other = [Cell(shape_of(*each)) for each in enumerate(uses)], Other()
 
     def applied(cells):
         return run(uses, [part_of(cell, cells.other) for cell in cells.Cell], X)
 
-    return lambda params: energy(Cells().apply({"params": params}, method=applied)), params
+    class Mixin:
+        mixed_in = applied
+
+    class Cells(Mixin, nn.Module):
+        result = property(applied)
+
+        def setup(self):
+            self.Cell, self.other = [Cell(shape_of(*each)) for each in enumerate(uses)], Other()
+
+        @nn.nowrap
+        def unwrapped(self):
+            return applied(self)
+
+    forward = {
+        "call": lambda variables: Row().apply(variables, X),
+        "function": lambda variables: Cells().apply(variables, method=applied),
+        "earlier apply": nn.apply(applied, Cells()),
+        "property": lambda variables: Cells().bind(variables).result,
+        "mixin": lambda variables: Cells().bind(variables).mixed_in(),
+        "nowrap": lambda variables: Cells().bind(variables).unwrapped(),
+    }[entry]
+    return lambda params: energy(forward({"params": params})), params
 
 
 def haiku_model(uses, *, has_row=True):
@@ -147,7 +166,7 @@ def haiku_model(uses, *, has_row=True):
     return lambda params: energy(model.apply(params, None, X)), params
 
 
-def keras_model(uses):
+def keras_model(uses, entry="call"):
     class Cell(keras.Layer):
         def __init__(self, shape):
             super().__init__()
@@ -171,20 +190,53 @@ def keras_model(uses):
         def call(self, x):
             return run(uses, map(part_of, self.cells, stand_ins), x)
 
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            return run(uses, map(part_of, self.cells, stand_ins), x)
+
+        def encode(self, x):
+            return run(uses, map(part_of, self.cells, stand_ins), x)
+
+        def with_own_scope(self, weights):
+            with keras.StatelessScope(zip(self.trainable_variables, weights, strict=True)):
+                return run(uses, map(part_of, self.cells, stand_ins), X)
+
     model, shapes = Row(), [shape_of(*each) for each in enumerate(uses)]
     model.cells, model.built, stand_ins = list(map(Cell, shapes)), True, [Cell(shape[-2:]) for shape in shapes]
     weights = [normal(index, *shape) for index, shape in enumerate(shapes)]
-    return lambda weights: energy(model.stateless_call(weights, [], X)[0]), weights
+
+    def looked_up(weights, encode=model.encode):
+        with keras.StatelessScope(zip(model.trainable_variables, weights, strict=True)):
+            return encode(X)
+
+    forward = {
+        "call": lambda weights: model.stateless_call(weights, [], X)[0],
+        "compute_loss": lambda weights: model.stateless_compute_loss(weights, [], [], X)[0],
+        "earlier method": looked_up,
+        "own scope": lambda weights: model.with_own_scope(weights),
+    }[entry]
+    return lambda weights: energy(forward(weights)), weights
 
 
 LIBRARIES = {
     "linen": linen_model,
-    "linen function": lambda uses: linen_model(uses, has_row=False),
+    "linen function": lambda uses: linen_model(uses, "function"),
     "haiku": haiku_model,
     "haiku function": lambda uses: haiku_model(uses, has_row=False),
     "keras": keras_model,
     "nnx": lambda uses: pytree_model(uses, nnx.Module, nnx.Param, nnx.List),
     "equinox": lambda uses: pytree_model(uses, eqx.Module, lambda w: w, list),
+}
+# The other ways into a model's code, which are no sites.
+ENTRIES = {
+    "linen earlier apply": lambda uses: linen_model(uses, "earlier apply"),
+    "linen property": lambda uses: linen_model(uses, "property"),
+    "linen mixin": lambda uses: linen_model(uses, "mixin"),
+    "linen nowrap": lambda uses: linen_model(uses, "nowrap"),
+    "keras compute_loss": lambda uses: keras_model(uses, "compute_loss"),
+    "keras earlier method": lambda uses: keras_model(uses, "earlier method"),
+    "keras own scope": lambda uses: keras_model(uses, "own scope"),
+    "nnx property": lambda uses: pytree_model(uses, nnx.Module, nnx.Param, nnx.List, by_property=True),
+    "equinox property": lambda uses: pytree_model(uses, eqx.Module, lambda w: w, list, by_property=True),
 }
 WAYS = [
     lambda loss, **options: jaxtap.grad_with_taps(loss, **options),
@@ -206,15 +258,22 @@ def drawn(library):
     return [(library, uses[start : start + 4], rng.choice(WAYS)) for start in range(0, count, 4)]
 
 
+def drawn_for_entry(entry):
+    """Each model has a weight that only the entry's own code uses."""
+    rng = random.Random(entry)
+    return entry, ["read", rng.choice(sorted(USES))], rng.choice(WAYS)
+
+
 @pytest.mark.parametrize(
     ("library", "uses", "way"),
-    [case for library in LIBRARIES for case in drawn(library)],
+    [*(case for library in LIBRARIES for case in drawn(library)), *map(drawn_for_entry, ENTRIES)],
     ids=lambda value: "+".join(value) if isinstance(value, list) else None,
 )
 def test_the_entries_sum_to_the_gradient(library, uses, way):
-    loss, weights = LIBRARIES[library](uses)
+    loss, weights = (LIBRARIES | ENTRIES)[library](uses)
     gradient, taps = jax.jit(way(loss, capture=["weights", "weight_adjoints"]))(weights)
     expected = sums_by_width(jax.jit(jax.grad(loss))(weights), len(uses))
     assert_close(sums_by_width(gradient, len(uses)), expected, tol=1e-3)
     assert_close(sums_by_width(taps.weight_adjoints, len(uses)), expected, tol=1e-3)
-    assert bool(taps.skipped) == any(use in COUNTED_ABOVE for use in uses)
+    may_skip = any(use in COUNTED_ABOVE for use in uses)
+    assert bool(taps.skipped) <= may_skip if library in ENTRIES else bool(taps.skipped) == may_skip

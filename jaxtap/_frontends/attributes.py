@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -21,11 +22,20 @@ import jax
 from jaxtap._checked_containers import key_name
 from jaxtap._frontends.observe import FrontEnd, joined_keys, observe
 from jaxtap._frontends.values import is_stateful
+from jaxtap._frontends.whole_models import giving_weights
 from jaxtap._jax import compat
 from jaxtap._jax.replacing import Replacements, Shared
 from jaxtap._marking.labels import Address, Call
 from jaxtap._marking.session import Method, Methods, Session, sessions
 from jaxtap._trees import flatten, is_number
+
+_OPERATOR = re.compile(r"__(getitem|neg|r?(add|sub|mul|matmul|truediv|pow))__")
+
+
+def _is_users_operator(name: str, attribute: Any) -> bool:
+    """The libraries' own, such as the `__getitem__` of a `Sequential`, only pick submodules."""
+    is_operator = inspect.isfunction(attribute) and _OPERATOR.fullmatch(name) is not None
+    return is_operator and not attribute.__module__.startswith(("flax.", "equinox."))
 
 
 def _is_method(name: str, attribute: Any) -> bool:
@@ -55,6 +65,19 @@ def subclasses(base: type) -> Iterator[type]:
             seen.add(cls)
             classes.extend(cls.__subclasses__())
             yield cls
+
+
+def own_attributes(cls: type, base: type) -> Iterator[tuple[type, str, Any]]:
+    """Those that a subclass of `base` defines or mixes in, each with the class that defines it and its name."""
+    taken: set[str] = set(getattr(cls, "__annotations__", ()))  # A field's default may be a function.
+    for owner in cls.__mro__:
+        # Other module classes are wrapped in their own right, but mixins only where they are mixed in.
+        is_mixin = not issubclass(owner, base) and owner not in base.__mro__
+        if owner is cls or (is_mixin and owner.__module__ not in ("collections.abc", "typing", "abc")):
+            for name, attribute in list(vars(owner).items()):
+                if name not in taken:
+                    yield owner, name, attribute
+        taken.update(vars(owner))
 
 
 @dataclasses.dataclass
@@ -115,27 +138,23 @@ class AttributeFrontEnd(FrontEnd):
             yield
 
     def _wrap_class(self, cls: type, replacements: Replacements) -> None:
-        for _, name, method in self._methods_of(cls):
-            replacements.replace(cls, name, self._wrap_method(name, method))
+        for _, name, attribute in self._attributes_of(cls):
+            if _is_method(name, attribute):
+                replacements.replace(cls, name, self._wrap_method(name, attribute))
+            elif type(attribute) is property and attribute.fget:
+                replacements.replace(cls, name, attribute.getter(giving_weights(self, name, attribute.fget)))
+            elif _is_users_operator(name, attribute):
+                replacements.replace(cls, name, giving_weights(self, name, attribute))
 
-    def _methods_of(self, cls: type) -> Iterator[tuple[type, str, Any]]:
-        """Those that a class defines or mixes in, each with the class that defines it and its name."""
-        if not self.is_model_class(cls):
-            return
-        taken: set[str] = set(getattr(cls, "__annotations__", ()))  # A field's default may be a function.
-        for owner in cls.__mro__:
-            # Other module classes are wrapped in their own right, but mixins only where they are mixed in.
-            is_mixin = not issubclass(owner, self.base) and owner not in self.base.__mro__
-            if owner is cls or (is_mixin and owner.__module__ not in ("collections.abc", "typing", "abc")):
-                for name, attribute in list(vars(owner).items()):
-                    if name not in taken and _is_method(name, attribute):
-                        yield owner, name, attribute
-            taken.update(vars(owner))
+    def _attributes_of(self, cls: type) -> Iterable[tuple[type, str, Any]]:
+        return own_attributes(cls, self.base) if self.is_model_class(cls) else ()
 
     def add_methods(self, methods: Methods) -> None:
         methods.wrapper = _WRAPPER
         for cls in self.classes():
-            for owner, name, method in self._methods_of(cls):
+            for owner, name, method in self._attributes_of(cls):
+                if not _is_method(name, method):
+                    continue
                 if getattr(method, "__code__", None) is _WRAPPER:  # An enclosing wrapper is still tracing.
                     method = method.__wrapped__
                 function = inspect.unwrap(method)

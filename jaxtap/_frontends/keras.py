@@ -6,12 +6,15 @@ which is wrapped while any thread traces. A layer is so seen however it was reac
 `stateless_call`, which `fit` uses, goes to the model's `call` directly and opens no scope. That is a site too, since
 the model may use weights itself. But as in Keras's own scopes, its name is not in the paths of its layers.
 
-A method that a user has added, such as `encode`, opens no scope either. It is a site only for the weights that it uses.
+A user's `compute_loss`, or a method that they have added, opens no scope either. It is a site only for the weights that
+it uses. A property, or a method that was looked up before tracing, runs unwrapped. But it must still ask a variable for
+its `value`, and each such read becomes a site of that kind.
 """
 
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,12 +32,21 @@ from jaxtap._frontends import keras_masks, keras_state
 from jaxtap._frontends.attributes import nested, subclasses
 from jaxtap._frontends.observe import Assignments, FrontEnd, joined_keys, observe
 from jaxtap._frontends.values import is_stateful
-from jaxtap._frontends.whole_models import running_whole_model, whole_model_call
+from jaxtap._frontends.whole_models import (
+    is_gated_by_a_method,
+    running_whole_model,
+    wants_weight_adjoints,
+    whole_model_call,
+    with_own_arrays,
+    with_weights,
+)
+from jaxtap._jax import compat
 from jaxtap._jax.replacing import Replacements, Shared
 from jaxtap._marking.labels import Address, OptimizerName
 from jaxtap._marking.session import Session, sessions
 
 _CALLS = ("call", "quantized_call")
+_LOSSES = compat.code_of(Layer.losses.fget)
 
 
 def _is_observed(operation: object) -> bool:
@@ -53,15 +65,6 @@ def _array(variable: Variable) -> Any:
     return variable._value if array is None else array
 
 
-def _without_donated(arrays: dict[str, Any]) -> dict[str, Any]:
-    """A training loop may have donated the arrays of the variables, and pass their successors as arguments."""
-    return {path: each for path, each in arrays.items() if not _is_deleted(each)}
-
-
-def _is_deleted(array: Any) -> bool:
-    return isinstance(array, jax.Array) and not isinstance(array, Tracer) and array.is_deleted()
-
-
 def _methods(cls: type) -> Iterator[tuple[str, Callable[..., Any]]]:
     """The functions that a class defines or mixes in."""
     for owner in cls.__mro__:
@@ -72,13 +75,47 @@ def _methods(cls: type) -> Iterator[tuple[str, Callable[..., Any]]]:
 
 
 def _is_added(name: str, method: Callable[..., Any]) -> bool:
-    """Whether a method is the user's own idea, and not one that Keras calls, such as `build` or `train_step`."""
+    """Whether a method is the user's way into the model, and not a step of Keras's such as `build` or `train_step`."""
     is_from_keras = (method.__module__ or "").startswith("keras.")
-    return not (is_from_keras or name.startswith("__") or hasattr(Model, name))
+    is_step = hasattr(Model, name) and name != "compute_loss"
+    return not (is_from_keras or name.startswith("__") or is_step)
 
 
-class _RunningMethods(list[tuple[int, int]]):
-    """For each added method that is running, the identities of its layer and of its `StatelessScope`."""
+def _reading_method() -> tuple[Layer, str] | None:
+    """The innermost running method of a layer that is the user's or a `call`. A regularizer is outside the model."""
+    frame = sys._getframe(1)
+    while frame is not None and frame.f_code is not _LOSSES:
+        code, package = frame.f_code, frame.f_globals.get("__name__", "").partition(".")[0]
+        may_be_one = package not in ("jax", "jaxtap", "keras") or code.co_name in _CALLS
+        layer = frame.f_locals.get(code.co_varnames[0]) if may_be_one and code.co_argcount else None
+        owners = [cls.__qualname__ for cls in type(layer).__mro__]
+        if isinstance(layer, Layer) and code.co_qualname.rpartition(".")[0] in owners:
+            return layer, code.co_name
+        frame = frame.f_back
+    return None
+
+
+def _gated_for_reader(variable: Variable) -> Any:
+    """An alias of a differentiated weight, if a method reads it that has no call. Otherwise `None`."""
+    array = _array(variable) if wants_weight_adjoints() and variable.trainable else None
+    reader = _reading_method() if isinstance(array, Tracer) and not is_gated_by_a_method(array) else None
+    if reader is None:
+        return None
+    layer, method = reader
+    call = whole_model_call(f"{layer.name}.{method}", type(layer))
+    assert call is not None
+    paths = (joined_keys(path) for path, each in _variables_below(layer) if each is variable)
+    alias = with_own_arrays(call, array)
+    with running_whole_model(call, {}, {next(paths, variable.path): alias}, {}, are_aliases=True):
+        return alias
+
+
+def _seeing_reads(value: Any) -> property:
+    def read(variable: Variable) -> Any:
+        alias = _gated_for_reader(variable)
+        return value.fget(variable) if alias is None else variable._maybe_autocast(alias)
+
+    return value.getter(read)
 
 
 def _by_name(items: list[Any]) -> dict[str, Any]:
@@ -136,6 +173,7 @@ class _Keras(FrontEnd):
     def _wrapping(self) -> Iterator[None]:
         with Replacements() as replacements:
             replacements.replace(name_scope, "__init__", _naming_scopes(name_scope.__init__))
+            replacements.replace(Variable, "value", _seeing_reads(Variable.value))
             replacements.replace(Operation, "__call__", self._observing(Operation.__call__, is_direct=False))
             for cls in (Layer, *subclasses(Layer)):
                 for name, method in _methods(cls):
@@ -166,18 +204,7 @@ class _Keras(FrontEnd):
             # A constructor may call a method before that of `Layer` has run.
             if not _is_observed(layer) or not hasattr(layer, "_layers") or in_symbolic_scope():
                 return method(layer, *args, **kwargs)
-            running, identities = sessions()[-1].state(_RunningMethods), (id(layer), id(get_stateless_scope()))
-            is_helper = identities in running
-            call = None if is_helper else whole_model_call(f"{layer.name}.{name}", type(layer))
-            if call is None:
-                return method(layer, *args, **kwargs)
-            weights, others = map(_without_donated, (self.possible_weights(layer), self.other_variables(layer)))
-            running.append(identities)
-            try:
-                with running_whole_model(call, {}, weights, others, are_aliases=False):
-                    return method(layer, *args, **kwargs)
-            finally:
-                running.pop()
+            return with_weights(self, layer, f"{layer.name}.{name}", functools.partial(method, layer, *args, **kwargs))
 
         return wrapper
 

@@ -2,17 +2,20 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import flax.linen as nn
 import jax
-from flax.core import axes_scan, lift
+from flax import core
+from flax.core import Scope, axes_scan, lift
 from flax.linen import module as linen_module
 
+from jaxtap._frontends.attributes import own_attributes, subclasses
 from jaxtap._frontends.observe import FrontEnd, by_path, observe, replacing_scopes
-from jaxtap._frontends.whole_models import running_whole_model, whole_model_call, with_own_arrays
+from jaxtap._frontends.whole_models import giving_weights, running_whole_model, whole_model_call, with_own_arrays
 from jaxtap._jax import compat
 from jaxtap._jax.replacing import Replacements, Shared
 from jaxtap._jaxpr.constructs import Kind
@@ -23,6 +26,9 @@ from jaxtap._marking.session import Session, begin_marking, muted, sessions
 add_wrapper(Kind.SCAN, axes_scan.scan, "scan_fn", key=1)
 add_wrapper(Kind.SCAN, axes_scan.scan, "simple_scan_fn", key=1)
 add_wrapper(Kind.WHILE, lift.while_loop, "inner", key=2)
+
+_APPLIED = compat.code_of(linen_module.apply, "scope_fn")
+_CORE_APPLY = compat.code_of(core.apply, "wrapper")
 
 
 def _name(module: nn.Module) -> str:
@@ -66,32 +72,71 @@ def _is_probing() -> bool:
     return False
 
 
-def _run_applied(run: Callable[..., Any], module: nn.Module, /, variables: Any, *args: Any, **kwargs: Any) -> Any:
-    call = whole_model_call(f"{_name(module)}.apply", type(module)) if isinstance(variables, Mapping) else None
+class _Applying(list[Scope]):
+    """The root scopes of the `apply`s and `init`s that are running."""
+
+
+@contextlib.contextmanager
+def _as_whole_model(scope: Scope, applied: Any) -> Iterator[None]:
+    """No interceptor is told of the function in `nn.apply(fn, model)`, unless it is a method."""
+    call = None
+    if getattr(applied, "__code__", None) is _APPLIED and not hasattr(applied, "method_handler_wrapped"):
+        module = inspect.getclosurevars(applied).nonlocals["module"]
+        call = whole_model_call(f"{_name(module)}.apply", type(module))
     if call is None:
-        return run(variables, *args, **kwargs)
+        yield
+        return
+    variables = scope._variables
     if "params" in variables:
-        variables = {**variables, "params": with_own_arrays(call, variables["params"])}
+        variables["params"] = with_own_arrays(call, variables["params"])
     weights = _arrays_by_path(variables.get("params", {}))
     with running_whole_model(call, {}, weights, _other_variables(variables), are_aliases=True):
-        return run(variables, *args, **kwargs)
+        yield
+
+
+def _seeing_applied_functions(original: Callable[[Scope], Any]) -> Callable[[Scope], Any]:
+    """Every `apply` opens its scope by `temporary`, also one that was made before tracing began."""
+
+    @contextlib.contextmanager
+    def applying(scope: Scope, applied: Any) -> Iterator[Scope]:
+        running = sessions()[0].state(_Applying)
+        running.append(scope)
+        try:
+            with _as_whole_model(scope, applied), original(scope):
+                yield scope
+        finally:
+            running.pop()
+
+    def temporary(scope: Scope) -> Any:
+        caller = sys._getframe(1)
+        if not sessions() or caller.f_code is not _CORE_APPLY:
+            return original(scope)
+        return applying(scope, caller.f_locals["fn"])
+
+    return temporary
+
+
+def _wrap_unintercepted(cls: type, replacements: Replacements) -> None:
+    """No interceptor is told of a property, a mixin's method or a `nowrap`, which may run on a module from `bind`."""
+    for owner, name, attribute in own_attributes(cls, nn.Module):
+        is_boxed = isinstance(attribute, linen_module.DescriptorWrapper)
+        inner: Any = getattr(attribute, "wrapped") if is_boxed else attribute  # noqa: B009
+        if name.startswith("__"):
+            continue
+        if type(inner) is property and inner.fget:
+            wrapped = inner.getter(giving_weights(FRONT_END, name, inner.fget))
+            replacements.replace(*((attribute, "wrapped") if is_boxed else (cls, name)), wrapped)
+        elif inspect.isfunction(attribute) and (owner is not cls or hasattr(attribute, "nowrap")):
+            replacements.replace(cls, name, giving_weights(FRONT_END, name, attribute))
 
 
 @Shared
 @contextlib.contextmanager
-def _seeing_applied_functions() -> Iterator[None]:
-    """No interceptor is told of the function in `model.apply(variables, method=fn)`, unless it is a method."""
-    original: Callable[..., Any] = linen_module.apply
-
-    def apply(fn: Callable[..., Any], module: nn.Module, *options: Any, **named: Any) -> Callable[..., Any]:
-        run = original(fn, module, *options, **named)
-        if hasattr(fn, "method_handler_wrapped") or not sessions():
-            return run
-        return functools.wraps(run)(functools.partial(_run_applied, run, module))
-
+def _seeing_code_around_calls() -> Iterator[None]:
     with Replacements() as replacements:
-        replacements.replace(linen_module, "apply", apply)
-        replacements.replace(nn, "apply", apply)
+        replacements.replace(Scope, "temporary", _seeing_applied_functions(Scope.temporary))
+        for cls in subclasses(nn.Module):
+            _wrap_unintercepted(cls, replacements)
         yield
 
 
@@ -109,7 +154,7 @@ class _Linen(FrontEnd):
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
-        with nn.intercept_methods(self.intercept), _seeing_applied_functions:
+        with nn.intercept_methods(self.intercept), _seeing_code_around_calls:
             yield
 
     def here(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
@@ -122,14 +167,23 @@ class _Linen(FrontEnd):
             begin_marking()  # The traces of this call must not be reused for the real one.
             with muted(), replacing_scopes(scopes, Label(scopes[0], role="hidden")):
                 return run(*args, **kwargs)
+        if name == "setup":
+            set_up = jax.named_scope(Label(scopes[0], role="setup"))(lambda _: run(*args, **kwargs))
+            with replacing_scopes(scopes, Label(name, role="silent")):
+                return giving_weights(self, name, set_up)(module)
         # A lifted transform presents a plain function as a method of the module that it is given.
-        if name == "setup" or not hasattr(type(module), name):
-            with replacing_scopes(scopes, Label(scopes[0], role="setup" if name == "setup" else "name")):
+        if not hasattr(type(module), name):
+            with replacing_scopes(scopes, Label(scopes[0])):
                 return run(*args, **kwargs)
         return observe(self, module, name, context.orig_method, run, args, kwargs, scopes)
 
     def address(self, module: nn.Module, session: Session) -> Address:
         return (_name(module),)
+
+    def name_outside_calls(self, module: nn.Module) -> str | None:
+        """Within `apply`, the method or function that is applied has the weights."""
+        is_from_bind = getattr(module, "scope", None) is not None and not sessions()[0].state(_Applying)
+        return _name(module) if is_from_bind else None
 
     def variables(self, module: nn.Module) -> Any:
         return {} if module.scope is None else dict(module.variables)
