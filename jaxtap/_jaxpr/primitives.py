@@ -12,7 +12,7 @@ from jaxtap._jax.origins import Operation
 from jaxtap._jaxpr.constructs import construct_of
 
 SELECT, STOP_GRADIENT, SUM = lax.select_n_p, lax.stop_gradient_p, lax.reduce_sum_p  # pyright: ignore[reportAttributeAccessIssue]
-RESHAPE, TRANSPOSE = lax.reshape_p, lax.transpose_p
+POWER, RESHAPE, TRANSPOSE = lax.pow_p, lax.reshape_p, lax.transpose_p
 NAME, REMAT = primitives.name_p, primitives.remat_p
 CUSTOM_JVP = primitives.custom_jvp_call_p
 
