@@ -434,6 +434,35 @@ def test_a_long_loop(kept):
     assert find_nan(fn)(xs).step == ((7,) if kept.start is None else (9_500,))
 
 
+@pytest.mark.parametrize(
+    "replace",
+    [
+        lambda is_due, old, new: jnp.where(is_due, new, old),
+        lambda is_due, old, new: lax.cond(is_due, lambda: new, lambda: old),
+        lambda is_due, old, new: jnp.stack([old, new])[is_due.astype(int)],
+        lambda is_due, old, new: old ** (1.0 - is_due) + new,
+    ],
+    ids=["where", "cond", "index", "power"],
+)
+def test_a_late_step_that_swaps_a_nan_for_a_new_one_is_blamed(replace):
+    def fn(xs):
+        step = lambda total, x: (replace(x < 0, total, jnp.log(x)), None)
+        return lax.scan(step, 1.0, xs)[0]
+
+    assert blame(find_nan(fn)(jnp.ones(220).at[jnp.array([1, 215])].set(-1))) == ("forward", "", (215,), "log")
+
+
+def test_the_late_rows_of_a_long_loop_have_the_origin_of_its_carry():
+    def fn(xs):
+        def step(total, x):
+            return total + jnp.log(x), (total, jnp.sqrt(x))
+
+        totals, roots = lax.scan(step, 0.0, xs)[1]
+        return totals[-1] + roots[250]
+
+    assert blame(find_nan(fn)(jnp.ones(300).at[jnp.array([1, 250])].set(-1))) == ("forward", "", (1,), "log")
+
+
 def test_the_gradient_of_a_long_loop_and_a_long_while_loop():
     def loss(w, xs):
         return lax.scan(lambda h, x: (jnp.tanh(w * h) + jnp.log(x), None), 0.0, xs)[0]

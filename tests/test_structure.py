@@ -117,7 +117,7 @@ FILES_THAT_KNOW_A_PRIMITIVE = {
     # Products, and those that only copy an array.
     *("_costs/flops.py", "_costs/saved.py", "_costs/weights.py", "_jax/kernels.py", "_sites/dataflow.py"),
     # How a NaN passes through each operation.
-    *("_nan/descriptions.py", "_nan/flow.py", "_nan/search.py"),
+    *("_nan/descriptions.py", "_nan/flow.py", "_nan/repeats.py", "_nan/search.py"),
 }
 
 

@@ -109,4 +109,6 @@ def is_as_spoiled(array: Any, before: Labelled) -> bool:
 
 
 def has_same_labels(new: Labelled, old: Labelled) -> bool:
+    if new.labels is None and old.labels is None:
+        return True
     return np.array_equal(_filled(new), _filled(old))

@@ -24,7 +24,7 @@ UNNAMED_PMAP, _JAXS_PMAP_AXIS = "pmap", "_internal_pmap_axis_name"
 class Onset:
     """Where some NaNs or infinities began."""
 
-    kind: str  # "computed", "constant", "argument", or "unexamined" for a loop step that was run as a whole.
+    kind: str  # "computed", "constant" or "argument".
     position: Position = ()  # Empty for what the program was given.
     step: tuple[int, ...] = ()  # In the user's loops.
     path: tuple[int, ...] = ()  # In all loops.
@@ -59,7 +59,6 @@ class Onsets:
     def __init__(self) -> None:
         self.found: list[Onset] = []
         self._cuts: dict[Hashable, set[int]] = {}
-        self._required: set[Hashable] = set()
 
     def begin(self, onset: Onset, labels: np.ndarray, where: np.ndarray, layout: np.ndarray | None = None) -> None:
         """Writes new labels to the elements in `where`. `layout` has the array's flat indices as the user sees it."""
@@ -72,16 +71,9 @@ class Onsets:
             self.found.append(dataclasses.replace(onset, shape=layout.shape, elements=range(group[0], group[-1] + 1)))
 
     def refine(self, onset: Onset) -> bool:
-        """Whether an onset stands for more than one element or operation. If so, the next run tells them apart."""
-        if onset.kind == "unexamined":
-            self._required.add((onset.position, onset.path))
-            return True
+        """Whether an onset stands for more than one element. If so, the next run tells them apart."""
         if len(onset.elements) > 1:
             stride = -(-len(onset.elements) // _PARTS)
             self._cuts.setdefault(onset.key, set()).update(onset.elements[::stride], [onset.elements.stop])
             return True
         return False
-
-    def requires(self, loop: Position, path: tuple[int, ...]) -> bool:
-        """Whether a step of a loop must be taken apart."""
-        return (loop, path) in self._required

@@ -39,8 +39,6 @@ from jaxtap._nan.labelled import (
     contents,
     fetched,
     first_label,
-    has_same_labels,
-    is_as_spoiled,
     rearranged,
     row_of,
     selected,
@@ -48,11 +46,8 @@ from jaxtap._nan.labelled import (
 )
 from jaxtap._nan.onsets import Onset, Onsets
 from jaxtap._nan.refs import bind_on_contents, has_refs, is_ref_type
+from jaxtap._nan.repeats import Precedent
 from jaxtap._nan.shards import Run, Shards, eqn_settings, holds_only_arrays
-
-# Taking a step apart is slow. After this many of a loop's, a step whose carry has its NaNs and infinities just where
-# the last one had them is run as a whole.
-_PATIENCE = 200
 
 
 class _At(NamedTuple):
@@ -118,11 +113,10 @@ class Search:
         self.trails: dict[int, dict[Position, bool]] = {}
         self._functions: dict[Hashable, Run] = {}
         self._last_uses: dict[int, dict[Any, int]] = {}
-        self._examined: dict[Position, int] = {}
 
     def run(self, jaxpr: Any, args: Sequence[Any], origins: Sequence[Onset]) -> list[Labelled]:
         """The results of `jaxpr`, and what the refs among `args` hold after it. `origins` stand for `args`."""
-        self.onsets.found, self.trails, self._examined = [], {}, {}
+        self.onsets.found, self.trails = [], {}
         with np.errstate(all="ignore"):
             values = list(map(self._given, args, origins))
             results = self._body(jaxpr, values, _At())
@@ -294,7 +288,7 @@ class Search:
     def _scan(self, eqn: JaxprEqn, args: list[Labelled], at: _At) -> list[Labelled]:
         construct, length, axis = construct_of(eqn), eqn.params["length"], len(at.shards.axes)
         consts, count = construct.consts, construct.carried
-        carry, is_settled = args[consts : consts + count], False
+        carry, precedent = args[consts : consts + count], Precedent(construct.bodies[0])
         if length == 0:
             no_rows = at.shards.compiled(lambda: list(map(ad.zeros_like_aval, _avals(eqn.outvars[count:]))), ())
             return [*carry, *map(Labelled, no_rows())]
@@ -302,7 +296,7 @@ class Search:
         rows: dict[int, list[Labelled]] = {}
         for index in reversed(range(length)) if construct.is_reversed else range(length):
             row = [row_of(x, index, axis) for x in xs]
-            results, is_settled = self._step(eqn, [*args[:consts], *carry, *row], carry, is_settled, index, at)
+            results = self._step(eqn, [*args[:consts], *carry, *row], precedent, index, at)
             carry, rows[index] = results[:count], results[count:]
         return [*carry, *(stacked(ys, axis) for ys in zip(*(rows[index] for index in range(length)), strict=True))]
 
@@ -310,7 +304,7 @@ class Search:
         construct = construct_of(eqn)
         condition, first = construct.bodies[1], construct.condition_consts
         second = first + construct.consts
-        carry, index, is_settled = args[second:], 0, False
+        carry, index, precedent = args[second:], 0, Precedent(construct.bodies[0])
 
         def proceeds() -> np.ndarray:
             """For each shard, and within that for each lane of a `vmap`."""
@@ -322,28 +316,25 @@ class Search:
 
         while (running := proceeds()).any():
             at = at.only(np.asarray(running.reshape((*at.shards.shape, -1)).any(-1)))
-            stepped, is_settled = self._step(eqn, [*args[first:second], *carry], carry, is_settled, index, at)
+            stepped = self._step(eqn, [*args[first:second], *carry], precedent, index, at)
             carry = list(map(functools.partial(selected, running), stepped, carry))
             index += 1
         return carry
 
-    def _step(
-        self, loop: JaxprEqn, args: list[Labelled], carry: list[Labelled], is_settled: bool, index: int, at: _At
-    ) -> tuple[list[Labelled], bool]:
-        """One step's results, and whether it passed on the carry's labels as they were."""
+    def _step(self, loop: JaxprEqn, args: list[Labelled], precedent: Precedent, index: int, at: _At) -> list[Labelled]:
         body, at = construct_of(loop).bodies[0], at._replace(path=(*at.path, index))
         arrays = self._whole(body, loop, args, at)
         if arrays is not None:
             if all(map(is_finite, arrays)):
-                return list(map(Labelled, arrays)), False
-            may_skip = is_settled and self._examined[at.position] >= _PATIENCE
-            if may_skip and not self.onsets.requires(at.position, at.path) and all(map(is_as_spoiled, arrays, carry)):
-                kept = [Labelled(array, old.labels) for array, old in zip(arrays, carry, strict=False)]
-                return kept + [self._given(array, at.onset("unexamined")) for array in arrays[len(carry) :]], True
-        self._examined[at.position] = self._examined.get(at.position, 0) + 1
+                return list(map(Labelled, arrays))
+            if repeated := precedent.repeated(args, arrays):
+                return repeated
         step = (*at.step, index) if not origins.is_from_numerics(loop) else at.step
+        known = len(self.onsets.found)
         results = self._body(body, args, at._replace(step=step).inside(0))
-        return results, all(map(has_same_labels, results, carry))
+        if arrays is not None:
+            precedent.note(args, results, first_new_label=known)
+        return results
 
 
 def _write(args: Sequence[Labelled], values: Sequence[Labelled], at: _At) -> None:
