@@ -120,9 +120,12 @@ def test_no_reducer_raises_under_debug_nans(bad):
     x = np.array([*bad, 0, 0], np.float32)
     expected = by_numpy(x)
     with jax.debug_nans(True):
-        eager, traced, counts = eagerly(x), jax.jit(lambda x: eagerly(x))(x), binned(x)
+        eager, traced, counts = eagerly(x), [], binned(x)
+        jax.jit(lambda x: jax.debug.callback(traced.append, eagerly(x)))(x)
+        jax.effects_barrier()
     assert_near(eager, expected)
-    assert_near(traced, jax.tree.map(lambda leaf: np.where(np.isnan(leaf), np.inf, leaf), expected))
+    made_of_infinities = lambda leaf: np.where(np.isnan(leaf) & ~np.isnan(x).any(), np.inf, leaf)
+    assert_near(traced[0], jax.tree.map(made_of_infinities, expected))
     assert counts.tolist() == in_octaves(x).tolist()
 
 
@@ -157,6 +160,15 @@ def test_under_debug_nans_taps_are_as_without_it(reduce):
         jax.effects_barrier()
     assert_near(dict(taps.intermediates), expected)
     assert_near({event.path: event.value for event in events}, expected)
+
+
+def test_under_debug_nans_the_users_jit_never_returns_a_nan_as_an_infinity():
+    tapped = lambda where: jax.jit(jaxtap.transform(with_hidden_nan, where=where, reduce=jaxtap.stats))
+    with jax.debug_nans(True):
+        assert tapped("logits")(jnp.arange(4.0))[1].intermediates["logits"]["std"] == np.inf
+        with pytest.raises(Exception, match="nan") as raised:
+            tapped("ratio")(jnp.arange(4.0))
+    assert raised.typename.endswith("FloatingPointError")
 
 
 def test_under_debug_infs_only_the_infinities_of_the_function_raise():

@@ -13,7 +13,7 @@ from jax.core import Tracer
 from jaxtap._jax import compat
 from jaxtap._jax.memory import in_device_memory
 from jaxtap._reducers.noting import note
-from jaxtap._reducers.operands import ARRAYS, Mask, checked_mask, settled
+from jaxtap._reducers.operands import ARRAYS, Mask, blank, checked_mask, settled
 
 _Reducer = Callable[..., Any]
 
@@ -86,7 +86,12 @@ def _unchecked(reducer: _Reducer, x: Any, mask: Mask, options: tuple[Any, ...]) 
 
 @jax.jit(static_argnums=(0, 3))
 def _with_infinity_for_nan(reducer: _Reducer, x: Any, mask: Mask, options: tuple[Any, ...]) -> Any:
+    """Only for a NaN that the reducer makes of infinities. One in the array must not pass for an overflow."""
+    holds_nan = jnp.stack([jnp.isnan(blank(array, mask)).any() for array in jax.tree.leaves(x)]).any()
+
     def replaced(leaf: jax.Array) -> jax.Array:
-        return jnp.where(jnp.isnan(leaf), np.inf, leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
+        return (
+            jnp.where(jnp.isnan(leaf) & ~holds_nan, np.inf, leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
+        )
 
     return jax.tree.map(replaced, reducer(x, mask, *options))
