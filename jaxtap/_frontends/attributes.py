@@ -141,10 +141,10 @@ class AttributeFrontEnd(FrontEnd):
         for _, name, attribute in self._attributes_of(cls):
             if _is_method(name, attribute):
                 replacements.replace(cls, name, self._wrap_method(name, attribute))
-            elif type(attribute) is property and attribute.fget:
-                replacements.replace(cls, name, attribute.getter(giving_weights(self, name, attribute.fget)))
             elif _is_users_operator(name, attribute):
                 replacements.replace(cls, name, giving_weights(self, name, attribute))
+            elif type(attribute) is property and attribute.fget:
+                replacements.replace(cls, name, attribute.getter(giving_weights(self, name, attribute.fget)))
 
     def _attributes_of(self, cls: type) -> Iterable[tuple[type, str, Any]]:
         return own_attributes(cls, self.base) if self.is_model_class(cls) else ()

@@ -119,15 +119,30 @@ def _seeing_applied_functions(original: Callable[[Scope], Any]) -> Callable[[Sco
 def _wrap_unintercepted(cls: type, replacements: Replacements) -> None:
     """No interceptor is told of a property, a mixin's method or a `nowrap`, which may run on a module from `bind`."""
     for owner, name, attribute in own_attributes(cls, nn.Module):
-        is_boxed = isinstance(attribute, linen_module.DescriptorWrapper)
-        inner: Any = getattr(attribute, "wrapped") if is_boxed else attribute  # noqa: B009
         if name.startswith("__"):
             continue
-        if type(inner) is property and inner.fget:
-            wrapped = inner.getter(giving_weights(FRONT_END, name, inner.fget))
-            replacements.replace(*((attribute, "wrapped") if is_boxed else (cls, name)), wrapped)
-        elif inspect.isfunction(attribute) and (owner is not cls or hasattr(attribute, "nowrap")):
-            replacements.replace(cls, name, giving_weights(FRONT_END, name, attribute))
+        holder, key, value = cls, name, attribute
+        if isinstance(attribute, linen_module.DescriptorWrapper):
+            holder, key, value = attribute, "wrapped", vars(attribute)["wrapped"]
+        if type(value) is property and value.fget:
+            replacements.replace(holder, key, value.getter(giving_weights(FRONT_END, name, value.fget)))
+        elif inspect.isfunction(value) and (owner is not cls or hasattr(value, "nowrap")):
+            replacements.replace(holder, key, giving_weights(FRONT_END, name, value))
+
+
+def _wrapping_first(bind: Callable[..., Any], replacements: Replacements) -> Callable[..., Any]:
+    """Few programs call `bind`, and only those pay for a search of all classes."""
+    wrapped: set[type] = set()
+
+    @functools.wraps(bind)
+    def wrap_and_bind(*args: Any, **kwargs: Any) -> Any:
+        for cls in subclasses(nn.Module) if sessions() else ():
+            if cls not in wrapped:
+                wrapped.add(cls)
+                _wrap_unintercepted(cls, replacements)
+        return bind(*args, **kwargs)
+
+    return wrap_and_bind
 
 
 @Shared
@@ -135,8 +150,7 @@ def _wrap_unintercepted(cls: type, replacements: Replacements) -> None:
 def _seeing_code_around_calls() -> Iterator[None]:
     with Replacements() as replacements:
         replacements.replace(Scope, "temporary", _seeing_applied_functions(Scope.temporary))
-        for cls in subclasses(nn.Module):
-            _wrap_unintercepted(cls, replacements)
+        replacements.replace(nn.Module, "bind", _wrapping_first(nn.Module.bind, replacements))
         yield
 
 
