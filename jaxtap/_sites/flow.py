@@ -31,6 +31,10 @@ class Flow(Generic[Source]):
         """May change the sources of the operands, which a gate passes on and a record leaves on its own."""
         raise NotImplementedError
 
+    def enters(self, construct: Construct) -> bool:
+        """Whether to follow values through its bodies. Otherwise it counts as one primitive."""
+        return construct.kind is not Kind.OPAQUE
+
     def run(self, jaxpr: Jaxpr, arguments: Sequence[frozenset[Source]], outer: EqnContext) -> list[frozenset[Source]]:
         body = compat.opened(jaxpr)
         # A construct's own operands, such as the index of a `cond`, come before those of its body.
@@ -52,7 +56,7 @@ class Flow(Generic[Source]):
             self.at_mark(eqn, operands, eqn_context)
             return operands
         construct = construct_of(eqn)
-        if construct.bodies and construct.kind is not Kind.OPAQUE and (eqn.effects or any(operands)):
+        if construct.bodies and self.enters(construct) and (eqn.effects or any(operands)):
             return self._through_bodies(construct, operands, eqn_context)
         if not any(operands):
             return []
