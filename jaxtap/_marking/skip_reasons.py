@@ -42,6 +42,10 @@ DEPENDS_ON_TANGENTS = "it depends on tangents, which reverse mode never computes
 ALSO_A_CONSTANT = (
     "a jitted function in it closes over one of its inputs, and keeps that as a constant; pass the array to it"
 )
+CARRIED_APART = (
+    "nnx.scan carries the state of modules and variables apart from the other arrays, so that state is left out; name "
+    "its arrays with jaxtap.tap in the body"
+)
 DERIVED_BEFORE = (
     "it uses a value that was computed from its weights before the call, and that jaxtap cannot compute again within "
     "it; give the rule to a module around it"
@@ -126,6 +130,15 @@ def without_values(leaves: Sequence[int]) -> str:
 NO_GRADIENT = (
     "the reducer asks for `adjoint`, but this call differentiates nothing; wrap a function that calls jax.grad, or "
     "use jaxtap.grad_with_taps(loss)"
+)
+
+FROZEN_OUTSIDE = (
+    "it does not depend on what is differentiated, so JAX computes no adjoint for it; leave it out with `where`, or "
+    "use jaxtap.grad_with_taps"
+)
+NO_OUTER_GRADIENT = (
+    "no gradient is taken around it; stream a function that calls jax.grad, take jax.grad of the streamed function, "
+    "or leave the site out with `where`"
 )
 
 REDUCER_FAILS = "the reducer fails on it, as a mask of the batch would; name it in `capture` to see the error"
