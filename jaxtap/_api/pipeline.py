@@ -49,7 +49,7 @@ def tracing(invocation: Invocation, needs: Needs, layer: OpenLayer | None = None
 def new_task(opened: Session) -> MarkingTask:
     """For the wrapped function itself."""
     is_nested = opened.depth > 0  # Then anything may yet be applied to the marks.
-    wraps_rules = is_nested or opened.needs.derivatives or compat.is_differentiating()
+    wraps_rules = is_nested or opened.needs.derivatives or opened.needs.streams or compat.is_differentiating()
     return MarkingTask(opened.needs, tracks_lanes=is_nested or opened.needs.streams, wraps_rules=wraps_rules)
 
 

@@ -228,12 +228,16 @@ def bind_custom_call(
     is_on_tangents = is_jvp_call(operation) and not is_forward_solve(params)
     closure = Closure(construct.name, params["subfuns"][1]) if inside.markable else None
     probes = marker.task.probes
+    run_late = session.sessions()[-1].run_late_rule if inside.markable else None
 
     def run_rule(rule: Callable[..., Any], args: Sequence[Any], extras: Sequence[Value], *, is_backward: bool) -> Any:
         if closure is not None and not is_backward:
             closure.check()
         if probes is not None and outer.markable:
             probes.has_run_rules = True
+        if run_late is not None and not session.sessions():
+            with session.in_jvp_rule(is_on_tangents):
+                return run_late(construct.name, rule, args, is_backward=is_backward)
         if not session.listening():
             return rule(*args)
         task = MarkingTask(session.sessions()[-1].needs)

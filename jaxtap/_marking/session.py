@@ -92,6 +92,7 @@ class Session:
     running: list[Call] = dataclasses.field(default_factory=list)  # The modules' calls that have not returned yet.
     methods: Methods = dataclasses.field(default_factory=Methods)  # Filled in once it has ended.
     layer: OpenLayer | None = None  # For each differentiation within it.
+    run_late_rule: Callable[..., Any] | None = None  # Runs a custom rule for a differentiation outside all wrappers.
     _state: dict[type, Any] = dataclasses.field(default_factory=dict)
 
     def state(self, kind: type[T]) -> T:
