@@ -10,9 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
 Batched = tuple[jax.Array, int | None]  # A value, and its axis of lanes.
 
@@ -56,6 +58,35 @@ def lane_is_running(predicate: Any) -> jax.Array:
     Without a `vmap` it is the constant `True`, so that XLA removes the masks that use it.
     """
     return _is_running_p.bind(predicate)
+
+
+def _lanes_type(aval: ShapedArray) -> ShapedArray:
+    return ShapedArray((1,), bool, sharding=NamedSharding(aval.sharding.mesh, PartitionSpec(None)))
+
+
+def _lanes_vmap(axis: Any, operands: Sequence[Any], axes: Sequence[int | None]) -> Batched:
+    flags = lanes_of(operands[0])
+    if axes[0] is None:
+        return flags, None
+    return batching.bdim_at_front(flags, None, axis.size, axis.explicit_mesh_axis), 0
+
+
+_lanes_p = Primitive("jaxtap_lanes")
+_lanes_p.def_impl(lambda _: jnp.ones(1, bool))
+_lanes_p.def_abstract_eval(_lanes_type)
+mlir.register_lowering(_lanes_p, lambda *_: [mlir.ir_constant(np.ones(1, bool))])
+batching.fancy_primitive_batchers[_lanes_p] = _lanes_vmap
+ad.primitive_jvps[_lanes_p] = functools.partial(_without_tangent, _lanes_p)
+
+
+def lanes_of(value: Any) -> jax.Array:
+    """`[True]`, batched by the same `vmap`s as `value`. It is no scalar, which nested `shard_map`s could not save."""
+    return _lanes_p.bind(value)
+
+
+def with_lanes(lanes: jax.Array, value: Any) -> Any:
+    """`value`, batched also by the `vmap`s that batch a result of `lanes_of`."""
+    return select_leading(lanes[0], value, value)
 
 
 def _narrowed_type(aval: Any, *, axes: frozenset[str]) -> Any:

@@ -39,7 +39,7 @@ from jax._src import (
 )
 from jax._src import source_info_util as source_info
 from jax._src.core import Jaxpr as OpenJaxpr
-from jax._src.interpreters import ad, partial_eval
+from jax._src.interpreters import ad, partial_eval, remat
 from jax._src.interpreters.ad import JVPTrace, JVPTracer, LinearizeTrace
 from jax._src.lax.control_flow import solves
 from jax._src.source_info_util import Scope, Transform
@@ -333,6 +333,21 @@ def define_linearization(primitive: Any, rule: Callable[..., Any]) -> None:
 
     if not is_before(0, 12, 1):
         ad.primitive_linearizations[primitive] = linearize
+
+
+def define_single_run(primitive: Any, *, is_in_recomputation: bool) -> None:
+    """Makes the `remat` of `jax_remat3` bind a primitive without results in one of its two runs, and not in both.
+
+    Before 0.12.1 JAX takes other forms of the rule.
+    """
+
+    def rule(trace: object, *operands: Any, **params: Any) -> tuple[Any, ...]:
+        if is_in_recomputation:
+            return [], (), lambda residuals, *operands: primitive.bind(*operands, **params)
+        return primitive.bind(*operands, **params), (), lambda residuals, *operands: []
+
+    if not is_before(0, 12, 1):
+        remat.rules[primitive] = rule
 
 
 def _traces(innermost: object = None) -> Iterator[Any]:
