@@ -517,6 +517,17 @@ def test_a_module_in_a_carry_keeps_its_state_and_shifts_no_leaf(loop):
     [carry] = taps.carries.values()
     assert carry[1].tolist() == taps.intermediates["Counter"].tolist() == [1, 2, 6]
     assert counter.count[...] == 3
+    if loop == "scan":
+        assert "nnx.scan carries the state of modules" in taps.skipped["scan"]["carries"]
+    else:
+        assert ([leaf.tolist() for leaf in jax.tree.leaves(carry[0])], dict(taps.skipped)) == ([[1, 2, 3]], {})
+
+
+def test_a_scan_that_carries_only_a_module_is_skipped():
+    scan = nnx.scan(lambda counter, x: (counter, counter(x)))
+    with pytest.warns(jaxtap.JaxtapWarning, match="'scan': nnx.scan carries the state of modules"):
+        _, taps = jaxtap.transform(lambda counter: scan(counter, XS)[1])(Counter())
+    assert not taps.carries
 
 
 def test_a_linen_module_bridged_into_nnx_keeps_its_names():

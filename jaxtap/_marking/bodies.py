@@ -33,7 +33,7 @@ from jaxtap._jaxpr.interpreter import (
     stage,
 )
 from jaxtap._marking import marks, session, skip_reasons
-from jaxtap._marking.carries import user_carry
+from jaxtap._marking.carries import keeps_state_apart, user_carry
 from jaxtap._marking.drafts import settled
 from jaxtap._marking.eqn_contexts import EqnContext, with_hoisted_scopes
 from jaxtap._marking.labels import Call, Label, with_role
@@ -213,6 +213,8 @@ class _Bodies(Interpreter):
         mark = marks.new_mark(self.loop, "carries", leaves, template, len(self.eqn_context.vmaps))
         if others:
             mark = mark.lacking(skip_reasons.hides_arrays(type(others[0]).__name__))
+        elif keeps_state_apart(loop):
+            mark = mark.lacking(skip_reasons.CARRIED_APART)
         guards = []
         if self.construct.is_batched_loop and frame.ambient.guards[-1].ndim == len(mark.sizes):
             guards = [frame.ambient.guards[-1]]

@@ -8,7 +8,7 @@ import ast
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -19,8 +19,16 @@ from jaxtap._trees import Template, cut
 
 Key = int | str
 
-# A function that calls a loop, and the key under which its carry has the user's. Front ends add their libraries'.
-_wrappers: dict[tuple[Kind, Callable[..., Any], tuple[str, ...]], Key] = {}
+
+class _Layout(NamedTuple):
+    """The keys under which the carry of a loop's wrapper has the user's, and the state of the modules in that."""
+
+    key: Key
+    state_key: Key | None
+
+
+# By the function that calls a loop. Front ends add their libraries'.
+_wrappers: dict[tuple[Kind, Callable[..., Any], tuple[str, ...]], _Layout] = {}
 # A tuple's `None`s leave no path, so its indices may have gaps. This many more, and they are taken for a dict's keys.
 _MOST_NONES = 3
 _KEY = re.compile(r"""\[(?:<flat index (\d+)>|(\d+)|('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|([^\]]*))\]|\.(\w+)""")
@@ -33,22 +41,30 @@ def _keys(path: str) -> list[Key]:
     ]
 
 
-def add_wrapper(kind: Kind, fn: Callable[..., Any], *inner: str, key: Key) -> None:
+def add_wrapper(kind: Kind, fn: Callable[..., Any], *inner: str, key: Key, state_key: Key | None = None) -> None:
     """Says that `fn`, or the function that `inner` names within it, keeps the user's carry under `key` of its own."""
     compat.code_of(fn, *inner)  # Fails now, if it is going to.
-    _wrappers[kind, fn, inner] = key
+    _wrappers[kind, fn, inner] = _Layout(key, state_key)
 
 
 add_wrapper(Kind.SCAN, jax.lax.fori_loop, key=1)
 add_wrapper(Kind.WHILE, jax.lax.fori_loop, key=2)
 
 
-def _wrapper_keys(loop: JaxprEqn, kind: Kind) -> list[Key]:
+def _layouts(loop: JaxprEqn, kind: Kind) -> list[_Layout]:
     """The way from the loop's carry to the user's."""
-    keys = {compat.code_of(fn, *inner): key for (each, fn, inner), key in _wrappers.items() if each is kind}
+    layouts = {compat.code_of(fn, *inner): layout for (each, fn, inner), layout in _wrappers.items() if each is kind}
     # A wrapper counts only if it made the call itself; further out it merely runs the user's code.
     callers = origins.callers(loop)[: len(list(origins.jax_callers(loop))) + 1]
-    return [keys[code] for code in callers if code in keys]
+    return [layouts[code] for code in callers if code in layouts]
+
+
+def keeps_state_apart(loop: JaxprEqn) -> bool:
+    """Whether a scan's wrapper carries state of the user's, with nothing to show where in `user_carry` it belongs."""
+    construct = construct_of(loop)
+    state_keys = [layout.state_key for layout in _layouts(loop, construct.kind) if layout.state_key is not None]
+    paths = compat.result_paths(construct.bodies[0])[: construct.carried]
+    return any(_keys(path)[:2] == [0, key] for key in state_keys for path in paths)
 
 
 def _nest(leaves: list[tuple[list[Key], int]], gaps: int) -> Any:
@@ -67,7 +83,7 @@ def _nest(leaves: list[tuple[list[Key], int]], gaps: int) -> Any:
 def user_carry(loop: JaxprEqn) -> tuple[list[int], Template]:
     """Which of the carried values are the user's, and the structure that they fill."""
     construct = construct_of(loop)
-    wrapper, size = _wrapper_keys(loop, construct.kind), construct.carried
+    wrapper, size = [layout.key for layout in _layouts(loop, construct.kind)], construct.carried
     paths = compat.result_paths(construct.bodies[0])[:size]
     if not paths or not all(path.startswith("result") for path in paths):  # A transformation has lost them.
         counters = int(wrapper[0]) if origins.is_within(jax.lax.fori_loop, loop) else 0

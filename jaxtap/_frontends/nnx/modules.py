@@ -20,7 +20,7 @@ from jaxtap._jaxpr.constructs import Kind
 from jaxtap._marking.carries import add_wrapper
 from jaxtap._marking.session import begin_marking, sessions
 
-add_wrapper(Kind.SCAN, _graph_updates_scan, "scan_wrapper", key=0)
+add_wrapper(Kind.SCAN, _graph_updates_scan, "scan_wrapper", key=0, state_key=1)
 add_wrapper(Kind.SCAN, _simple_scan, "simple_scan_wrapper", key=0)
 
 
