@@ -517,7 +517,8 @@ def test_grad_passes_a_streamed_while_loop_that_it_does_not_differentiate(log):
     def loss(w):
         return w * count_to(lax.stop_gradient(w))
 
-    assert_near(jax.grad(jaxtap.stream(loss, log))(2.0), 2.0)
+    with pytest.warns(jaxtap.JaxtapWarning, match="'n', 'while': JAX cannot differentiate while_loop"):
+        assert_near(jax.grad(jaxtap.stream(loss, log))(2.0), 2.0)
     assert log.values().tolist() == [1, 2]
 
 

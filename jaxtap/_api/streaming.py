@@ -5,9 +5,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from jaxtap._api.invocation import Invocation
+from jaxtap._api.late_rules import LateRules
+from jaxtap._api.pipeline import survey_call
 from jaxtap._api.running import Job, Marked, run
 from jaxtap._api.wrapping import wraps
+from jaxtap._frontends.objects import Packed
 from jaxtap._jax import compat
+from jaxtap._jaxpr.interpreter import Value
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.extras import asked_by, check_names
 from jaxtap._lowering.loop_steps import positive_count
@@ -17,6 +21,7 @@ from jaxtap._lowering.query import Query
 from jaxtap._lowering.stream.callbacks import Delivery, Streamer
 from jaxtap._lowering.stream.events import Event, Listener
 from jaxtap._lowering.values import Reduce, fixed_part, reducers_in
+from jaxtap._marking import session
 from jaxtap._paths import listed
 from jaxtap._sites.selection import Where
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, FROM_OPTIMIZER, VALUES
@@ -31,6 +36,18 @@ class _Stream(Job):
         self.leaves_dead_code = query.asks_for_adjoint  # The backward pass gets the values of all sites.
         self.needs, self.options = query.needs, (query.reduce, delivery.when)
         self.asked = asked_by([*reducers_in(query.reduce), delivery.when])
+        self.details = tuple(map(str, query.selection.matchers))  # The custom rules of a marked program hold them.
+
+    def mark(self, invocation: Invocation) -> Marked:
+        late_rules = LateRules(self.query.selection)
+
+        def call(arrays: Sequence[Value]) -> tuple[list[Value], Packed]:
+            session.sessions()[-1].run_late_rule = late_rules
+            return invocation.call(arrays)
+
+        program, survey = survey_call(invocation, self.needs, call)
+        late_rules.streamed.update(node.call.name for node in survey.sites)
+        return Marked(program, survey)
 
     def key(self, marked: Marked) -> Hashable | None:
         delivery = self.delivery

@@ -11,6 +11,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxtap._jax import custom_calls
+from jaxtap._jax.batching import lanes_of
+from jaxtap._reducers.operands import settled
 from jaxtap._trees import is_inexact
 
 # An identity on tangents that can be transposed but not run. JAX's own error for `custom_vjp` names no remedy.
@@ -72,13 +74,19 @@ def is_zero(cotangent: Any) -> bool:
 
 @custom_calls.classic_custom_calls()
 def tap_backward(
-    leaves: Sequence[Any], context: Any, on_adjoint: Callable[[dict[int, Any], Any], dict[int, Any]], message: str
+    leaves: Sequence[Any],
+    context: Any,
+    on_adjoint: Callable[[dict[int, Any], Any], dict[int, Any]],
+    message: str,
+    *,
+    saves_lanes: bool = False,
 ) -> tuple[list[Any], Any]:
     """Returns `leaves`. A backward pass calls `on_adjoint(adjoints, context)`, and goes on with what that returns.
 
     `adjoints` is keyed by the index of the leaf. It lacks the leaves that the pass does not reach, whose zeros
     stay symbolic. `message` is the error for forward mode. The second result is a *handle* for `tied`, by which
-    `on_adjoint` is called even if no leaf is reached.
+    `on_adjoint` is called even if no leaf is reached. With `saves_lanes`, it gets the context in a pair with the
+    `lanes_of` each leaf.
     """
 
     @jax.custom_vjp
@@ -87,6 +95,8 @@ def tap_backward(
 
     def forward(*primals: Any) -> tuple[Any, Any]:
         values, context = custom_vjp_primal_tree_values(primals)
+        if saves_lanes:
+            context = context, {index: lanes_of(settled(value)) for index, value in values.items()}
         return (values, jnp.zeros((), np.float32)), context
 
     def backward(context: Any, both: tuple[dict[int, Any], Any]) -> tuple[dict[int, Any], None]:

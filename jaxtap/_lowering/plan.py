@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from jaxtap._errors import warn
 from jaxtap._jaxpr.constructs import Kind
@@ -65,6 +65,8 @@ class Plan:
     items: list[Item] = dataclasses.field(default_factory=list)
     masks: list[Item] = dataclasses.field(default_factory=list)  # For `ran` and `trip_counts`.
     skipped: dict[Node, dict[str, str]] = dataclasses.field(default_factory=lambda: defaultdict(dict))
+    # For a stream: why an adjoint is not sent if the gradient is taken outside. Without one, nothing is missing.
+    skipped_outside: dict[tuple[Node, str], str] = dataclasses.field(default_factory=dict)
     repeats: set[Node] = dataclasses.field(default_factory=set)  # Another call has their `gradients` and `updates`.
 
     @functools.cached_property
@@ -120,10 +122,10 @@ def make_plan(survey: Survey, query: Query, probing: Probing | None = None) -> P
                     plan.skipped[node][attribute] = problem
                 elif attribute == slot:
                     plan.items.append(Item(node, slot, (LeafLayout.of_value(node.values[slot]),)))
-                    if caveat := node.values[slot].mark.caveat:
-                        plan.skipped[node][slot] = caveat
                 else:
                     _plan_adjoint(plan, node, node.values[slot], probing)
+                if not problem and (caveat := node.values[slot].mark.caveat):
+                    plan.skipped[node].setdefault(attribute, caveat)
             if query.wants_tangent(slot):
                 _plan_tangent(plan, node, problem)
         if query.streams and query.wants_adjoint("weights") and "weights" not in node.values:
@@ -217,11 +219,17 @@ def _plan_outer_adjoint(plan: Plan, node: Node, value: RecordRef) -> None:
     slot = value.mark.slot
     attribute, inexact = ADJOINT_OF[slot], set(filter(value.has_own_adjoint, range(len(value.mark.avals))))
     if borrowed := sorted(inexact.intersection(value.mark.borrowed)):
-        plan.skipped[node][attribute] = skip_reasons.borrowed(borrowed, slot)
+        plan.skipped_outside[node, attribute] = skip_reasons.borrowed(borrowed, slot)
+    if not inexact:
+        return
     if value.eqn_context.in_custom_call:
-        plan.skipped[node][attribute] = skip_reasons.BYPASSED
-    elif inexact.intersection(value.mark.gated) and not value.eqn_context.in_while:
+        plan.skipped_outside[node, attribute] = skip_reasons.BYPASSED
+    elif value.eqn_context.in_while:
+        plan.skipped_outside[node, attribute] = skip_reasons.blocked("while_loop")
+    elif inexact.intersection(value.mark.gated):
         plan.items.append(Item(node, attribute, (LeafLayout.of_zero_adjoint(value),), deferred=True))
+    elif not borrowed:
+        plan.skipped_outside[node, attribute] = skip_reasons.constant_leaves(sorted(inexact))
 
 
 def _plan_adjoint(plan: Plan, node: Node, value: RecordRef, probing: Probing | None) -> None:
@@ -334,10 +342,10 @@ def _are_aligned(layouts: Sequence[LeafLayout]) -> bool:
     return True
 
 
-def _reasons(plan: Plan, nodes: Sequence[Node]) -> str:
+def _reasons(skipped: Mapping[Node, Mapping[str, str]], nodes: Iterable[Node]) -> str:
     paths: dict[str, list[str]] = defaultdict(list)
     for node in nodes:
-        for reason in dict.fromkeys(plan.skipped.get(node, {}).values()):
+        for reason in dict.fromkeys(skipped.get(node, {}).values()):
             paths[reason].append(node.path)
     lines = [f"\n  {listed(names, 4)}: {reason}." for reason, names in paths.items()]
     rest = f"\n  And {len(lines) - _MOST_REASONS} more reason(s)." if len(lines) > _MOST_REASONS else ""
@@ -353,11 +361,18 @@ def _report(plan: Plan, by_entry: Mapping[Matcher, Sequence[Node]]) -> None:
             _refuse_empty_entry(plan, matcher, nodes)
     messages = []
     if lacking := [node for node in plan.skipped if _deserves_warning(plan, node, captured.get(node, set()))]:
-        where = "No events will come" if plan.query.streams else "`taps.skipped` lists what could not be captured"
-        messages.append(f"{where} for {len(lacking)} selected site(s):{_reasons(plan, lacking)}")
+        messages.append(describe_skipped(plan.query, {node: plan.skipped[node] for node in lacking}))
     messages.extend(layout_warnings(list(captured)))
     if messages:
         warn("\n".join(messages))
+
+
+def describe_skipped(query: Query, skipped: Mapping[Node, Mapping[str, str]]) -> str:
+    what = "`taps.skipped` lists what could not be captured"
+    if query.streams:
+        kinds = dict.fromkeys(attribute for reasons in skipped.values() for attribute in reasons)
+        what = f"The stream lacks {listed(list(kinds))}, whole or in part,"
+    return f"{what} for {len(skipped)} selected site(s):{_reasons(skipped, skipped)}"
 
 
 def _refuse_empty_entry(plan: Plan, matcher: Matcher, nodes: Sequence[Node]) -> None:
@@ -370,7 +385,9 @@ def _refuse_empty_entry(plan: Plan, matcher: Matcher, nodes: Sequence[Node]) -> 
         kinds = " or ".join(sorted({node.call.kind for node in nodes}))
         article = "An" if kinds.startswith("op") else "A"
         other = f" {article} {kinds} site has no {listed(query.attributes)}; change `capture` or `where`."
-        raise ValueError(f"Nothing can be captured for {matcher}.{_reasons(plan, nodes) or other}")
+        outside = {node: {attribute: reason} for (node, attribute), reason in plan.skipped_outside.items()}
+        reasons = _reasons(plan.skipped, nodes) or _reasons(outside, nodes)
+        raise ValueError(f"Nothing can be captured for {matcher}.{reasons or other}")
 
 
 def _deserves_warning(plan: Plan, node: Node, captured: set[str]) -> bool:
@@ -379,11 +396,9 @@ def _deserves_warning(plan: Plan, node: Node, captured: set[str]) -> bool:
         return plan.query.wants("weights")
     if set(skipped.values()) == {skip_reasons.COUNTED_ABOVE}:  # Nothing is missing.
         return False
-    if not captured or (plan.query.by_name and not captured.issuperset(skipped)):
+    if plan.query.streams:  # It has no `skipped` to look in.
         return True
-    # A stream has no `skipped` to look in, so it also warns of an adjoint that is computed and not sent.
-    unsent = {skip_reasons.SEVERAL_PASSES, skip_reasons.REPEATED, skip_reasons.ONLY_INNER, skip_reasons.IN_PARTS}
-    return plan.query.streams and not unsent.isdisjoint(skipped.values())
+    return not captured or (plan.query.by_name and not captured.issuperset(skipped))
 
 
 def _is_while_loop(node: Node) -> bool:

@@ -14,10 +14,10 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxtap._jax import compat
-from jaxtap._jax.batching import lane_max
+from jaxtap._jax.batching import lane_max, with_lanes
 from jaxtap._jaxpr.constructs import Construct, Kind, Mapped, kind_of
 from jaxtap._jaxpr.derivative_rules import call_with_derivative, jvp_of
-from jaxtap._jaxpr.interpreter import Ambient, ExtraOutputs, Frame, LoopAccumulator, replaced, stage
+from jaxtap._jaxpr.interpreter import Ambient, ExtraOutputs, Frame, LoopAccumulator, Staged, Value, replaced, stage
 from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.extras import Extras, asked_by, call_with
@@ -25,6 +25,7 @@ from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Item, Plan
 from jaxtap._lowering.stream.buffers import Buffers
 from jaxtap._lowering.stream.events import Block, Channel, Listener, send_if
+from jaxtap._lowering.stream.outer_gradient import warn_if_differentiated, warn_unless_differentiated
 from jaxtap._lowering.stream.shards import Shards, leave_shard
 from jaxtap._lowering.values import LeafLayout, per_example, widen
 from jaxtap._marking.labels import hidden
@@ -48,7 +49,7 @@ class Streamer(Lowering):
     def __init__(self, plan: Plan, delivery: Delivery, options: Options) -> None:
         super().__init__(plan.survey.holding_marks)
         self.delivery, self.options = delivery, options  # The reducer, and `when`.
-        self.query = plan.query
+        self.plan, self.query = plan, plan.query
         self.asked_by_when = asked_by([delivery.when])
         self.channels: list[Channel] = []
         mapped_outside = jax.sharding.get_abstract_mesh().manual_axes
@@ -62,6 +63,12 @@ class Streamer(Lowering):
             else:
                 self.before[record.position].append(functools.partial(self._record, item, len(self.channels)))
                 self.channels.append(channel)
+
+    def evaluate(self, program: Staged, args: Sequence[Value] = (), frame: Frame | None = None) -> Any:
+        warn_if_differentiated(self.plan, [*program.consts, *args])
+        outputs, packed = super().evaluate(program, args, frame)
+        warn_unless_differentiated(self.plan, outputs)
+        return outputs, packed
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         rewrite = super().equation
@@ -120,7 +127,7 @@ class Streamer(Lowering):
         seal = np.int32(zlib.crc32(str(item).encode()) >> 2 | 1 << 30)
 
         def on_adjoint(adjoints: dict[int, Any], saved: Any) -> dict[int, Any]:
-            ambient, seals, saved_values = saved
+            (ambient, seals, saved_values), lanes = saved
             reached = sorted(adjoints)
             adjoint_mark = mark.keep(reached, phase="adjoint")
             constant = set(mark.optional).difference(adjoint_mark.present)
@@ -136,7 +143,12 @@ class Streamer(Lowering):
                     ambient = ambient._replace(steps=tuple(lane_max(jnp.where(ran, i, 0)) for i in ambient.steps))
                 recorded = [*map(adjoints.get, reached), *guards, *saved_values]
                 row, is_due = self._row(item, layout, recorded, ambient, channel)
-                send_if(is_due, [(dataclasses.replace(channel, template=record.mark.template), Shards(row))])
+                # Under a later `vmap`, the adjoint of a batched value has its lanes, even if it is the same in all.
+                for index, each in lanes.items():
+                    leaf = mark.present[index]
+                    row.value[leaf] = jax.tree.map(functools.partial(with_lanes, each), row.value[leaf])
+                own_channel = dataclasses.replace(channel, template=record.mark.template, keeps_sums=True)
+                send_if(is_due, [(own_channel, Shards(row))])
             return adjoints
 
         message = (
@@ -145,7 +157,8 @@ class Streamer(Lowering):
         )
         with hidden():
             seals = [jnp.where(guard, seal, np.int32(0)) for guard in guards]
-            tapped, _ = tap_backward(leaves, (frame.ambient, seals, jax.lax.stop_gradient(values)), on_adjoint, message)
+            saved = frame.ambient, seals, jax.lax.stop_gradient(values)
+            tapped, _ = tap_backward(leaves, saved, on_adjoint, message, saves_lanes=True)
             return [*tapped, *operands[len(leaves) :]]
 
     def _row(

@@ -106,6 +106,7 @@ class Channel:
     kind: str
     mesh_axes: tuple[str, ...]
     template: Template
+    keeps_sums: bool = False  # Whether a leaf that a later `vmap` does not batch is a sum over its lanes.
     structure: Any = None  # Of a block's `value`, a list that fills the template.
 
     def receive(self, count: Any, indices: Any, ran: Any, *leaves: Any) -> None:
@@ -216,14 +217,20 @@ def _callback(*operands: Any, channels: tuple[Channel, ...], in_order: bool) -> 
 
 
 def _send_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -> tuple[Any, Any]:
+    def by_lane(rows: Any, dim: int | None) -> Any:
+        return jnp.moveaxis(batching.bdim_at_front(rows, dim, axis.size), 0, 1)
+
     sent = []
-    for pairs in _by_channel(params["channels"], list(zip(operands, dims, strict=True))):
+    channels = params["channels"]
+    for channel, pairs in zip(channels, _by_channel(channels, list(zip(operands, dims, strict=True))), strict=True):
         # The count and the indices are the same in every lane, or zero in the lanes that took another branch.
         sent += [value if dim is None else jnp.max(value, axis=dim) for value, dim in pairs[:2]]
-        if any(dim is not None for _, dim in pairs[2:]):
-            sent += [jnp.moveaxis(batching.bdim_at_front(value, dim, axis.size), 0, 1) for value, dim in pairs[2:]]
-        else:
+        ran, *leaves = pairs[2:]
+        if all(dim is None for _, dim in pairs[2:]):
             sent += [value for value, _ in pairs[2:]]
+            continue
+        sent.append(by_lane(*ran))
+        sent += [value if dim is None and channel.keeps_sums else by_lane(value, dim) for value, dim in leaves]
     return _send_p.bind(*sent, **params), []
 
 
@@ -233,4 +240,5 @@ _send_p.def_effectful_abstract_eval(
 )
 mlir.register_lowering(_send_p, mlir.lower_fun(_callback, multiple_results=True), cacheable=False)
 batching.fancy_primitive_batchers[_send_p] = _send_vmap
+compat.define_single_run(_send_p, is_in_recomputation=False)
 ad.primitive_jvps[_send_p] = lambda primals, _, **params: (_send_p.bind(*primals, **params), [])

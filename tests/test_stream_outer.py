@@ -1,0 +1,171 @@
+"""What a stream sends under a transformation outside it, and what it says of the events that it cannot send."""
+
+import contextlib
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flags import upgraded_jax
+from jax import lax
+from models import assert_close
+
+import jaxtap
+from jaxtap import JaxtapWarning, tap
+
+V = np.float32([1, 2, 3])
+
+
+def sent(events, kind="adjoints"):
+    jax.effects_barrier()
+    as_list = lambda leaf: np.asarray(leaf).tolist()
+    return [(event.path, jax.tree.map(as_list, event.value)) for event in events if event.kind == kind]
+
+
+def square(x):
+    return tap(3 * x, "y") ** 2
+
+
+ASKING = {"capture": {"capture": "adjoints"}, "reducer": {"reduce": lambda value, adjoint: value * adjoint}}
+
+
+@pytest.mark.parametrize(("asking", "expected"), [("capture", 6), ("reducer", 18)])
+def test_one_trace_warns_without_a_gradient_and_sends_with_one(asking, expected):
+    events = []
+    streamed = jax.jit(jaxtap.stream(square, events.append, **ASKING[asking]))
+    with pytest.warns(JaxtapWarning, match="(?s)lacks 'adjoints'.*'y': no gradient is taken.*jax.grad of the streamed"):
+        assert streamed(1.0) == 9
+    assert jax.grad(streamed)(1.0) == 18
+    assert sent(events) == [("y", expected)]
+
+
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.vmap, lambda fn: lambda xs: lax.map(fn, xs)])
+def test_adjoints_that_are_named_and_never_computed_cost_a_warning(around):
+    with pytest.warns(JaxtapWarning, match="'y': no gradient is taken"):
+        assert_close(around(jaxtap.stream(square, capture="adjoints"))(V), 9 * V**2)
+
+
+@pytest.mark.parametrize("side", ["inside", "outside"])
+def test_the_adjoint_of_a_frozen_site_costs_a_warning(side):
+    def loss(w, x):
+        return square(w) * tap(x.astype(np.float32), "data") + tap(lax.stop_gradient(w), "stopped")
+
+    events = []
+    stream = lambda fn: jax.jit(jaxtap.stream(fn, events.append))
+    with pytest.warns(JaxtapWarning, match="(?s)lacks 'adjoints'.* 2 selected.*'data', 'stopped': .*grad_with_taps"):
+        (stream(jax.grad(loss)) if side == "inside" else jax.grad(stream(loss)))(1.0, 2)
+    assert sent(events) == [("y", 12)]
+
+
+spike = jax.custom_jvp(lambda x: (x > 0).astype(np.float32))
+spike.defjvp(lambda primals, tangents: (spike(*primals), tangents[0]))
+
+
+@pytest.mark.parametrize("before", [lambda x: jax.new_ref(x)[...], spike], ids=["ref", "surrogate"])
+def test_a_site_that_a_tangent_reaches_in_a_roundabout_way_is_not_taken_for_frozen(before):
+    events = []
+    jax.grad(jaxtap.stream(lambda x: square(before(x)), events.append))(jnp.float32(1))
+    assert sent(events) == [("y", 6)]
+
+
+def with_rules(function=lambda x: x, forward=lambda x: x, backward=lambda g: g):
+    def layer(x):
+        return function(2 * x)
+
+    custom = jax.custom_vjp(layer)
+    custom.defvjp(lambda x: (forward(layer(x)), None), lambda _, g: (backward(2 * g),))
+    return lambda x: square(custom(x))
+
+
+def inner(x):
+    return tap(x, "inner")
+
+
+class Inner(eqx.Module):
+    def __call__(self, x):
+        return 1 * x
+
+
+def test_an_adjoint_that_a_rule_bypasses_costs_a_warning_only_under_a_gradient():
+    events = []
+    streamed = jax.jit(jaxtap.stream(with_rules(function=inner), events.append))
+    streamed(1.0)
+    with pytest.warns(JaxtapWarning, match="'inner': a custom derivative rule bypasses it"):
+        assert jax.grad(streamed)(1.0) == 72
+    assert sorted(sent(events, "intermediates")) == [("inner", 2), ("inner", 2), ("y", 6), ("y", 6)]
+
+
+@pytest.mark.parametrize(
+    ("rules", "name", "flags"),
+    [
+        ({"forward": inner}, "inner", contextlib.nullcontext),
+        ({"backward": inner}, "inner", upgraded_jax),
+        ({"backward": jax.named_scope("y")(jnp.abs)}, "y", contextlib.nullcontext),
+        ({"backward": lambda g: Inner()(g)}, "Inner", contextlib.nullcontext),
+    ],
+)
+def test_a_site_in_a_rule_that_runs_after_the_stream_costs_a_warning(rules, name, flags):
+    events = []
+    with flags():
+        streamed = jax.jit(jaxtap.stream(with_rules(**rules), events.append))
+        jax.eval_shape(streamed, 1.0)  # So the trace is made before any gradient is in sight.
+        with pytest.warns(JaxtapWarning, match=f"for '{name}' in the derivative rule of 'layer'.*Take it inside"):
+            assert jax.grad(streamed)(1.0) == 72
+    assert sent(events) == [("y", 12)]
+
+
+def test_a_site_in_a_jvp_rule_costs_a_warning_only_if_it_is_selected():
+    doubled = jax.custom_jvp(lambda x: 2 * x)
+    doubled.defjvp(lambda primals, tangents: (doubled(*primals), tap(primals[0], "slope") * tangents[0]))
+    loss = jax.jit(lambda x: square(doubled(x)))
+    assert jax.grad(jaxtap.stream(loss, id, where="y"))(5.0) == 900
+    with pytest.warns(JaxtapWarning, match="for 'slope' in the derivative rule"):
+        assert jax.grad(jaxtap.stream(loss, id, where="*"))(5.0) == 900
+
+
+def test_a_gradient_outside_leaves_the_adjoints_of_the_functions_own():
+    events = []
+    penalized = lambda x: square(x) + jax.grad(lambda x: tap(x, "x") ** 3)(x)
+    assert jax.grad(jaxtap.stream(penalized, events.append))(2.0) == 48
+    assert sorted(sent(events)) == [("x", 12), ("y", 12)]
+
+
+def bijector(scale, x):
+    y, shared, _ = tap((x * scale, scale**2, x + 1), "out")
+    return y + shared
+
+
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.jit], ids=["bare", "jit"])
+def test_the_adjoint_of_a_shared_leaf_is_one_sum_under_a_gradient_of_a_vmap(around):
+    events = []
+    batched = jax.vmap(around(jaxtap.stream(bijector, events.append)), (None, 0))
+    jax.grad(lambda scale, xs: V @ batched(scale, xs), (0, 1))(2.0, V)
+    assert sent(events) == [("out", ([1, 2, 3], 6, [0, 0, 0]))]
+
+
+def test_an_adjoint_that_is_the_same_in_all_lanes_has_the_lanes_of_its_value():
+    events = []
+    jax.vmap(jax.grad(jaxtap.stream(bijector, events.append), (0, 1)), (None, 0))(2.0, V)
+    assert sent(events) == [("out", ([1, 1, 1], 1, [0, 0, 0]))]
+
+
+@pytest.mark.parametrize("flags", [contextlib.nullcontext, upgraded_jax])
+def test_a_remat_outside_repeats_no_event(flags):
+    if flags is upgraded_jax and jax.__version_info__ < (0, 12, 1):
+        pytest.skip("Its recomputation repeats every callback.")
+    events, loss = [], lambda x: lax.scan(lambda h, _: (square(h), None), x, length=2)[0]
+    with flags():
+        streamed = jaxtap.stream(loss, events.append, where="y", capture=("intermediates", "adjoints"))
+        jax.jit(jax.grad(jax.checkpoint(streamed)))(1.0)
+    assert (sent(events, "intermediates"), sent(events)) == ([("y", 3), ("y", 27)], [("y", 54), ("y", 972)])
+
+
+def test_a_batched_cond_outside_sends_from_both_branches_as_a_callback_does():
+    def branching(report):
+        return jax.vmap(lambda x: lax.cond(x > 2, report, jnp.negative, x))(V)
+
+    called, events = [], []
+    branching(lambda x: jax.debug.callback(called.append, x) or x)
+    branching(jaxtap.stream(inner, events.append))
+    assert sent(events, "intermediates") == [("inner", sorted(map(float, called)))]
