@@ -32,6 +32,10 @@ class Flow(Generic[Source]):
         """May change the sources of the operands, which a gate passes on and a record leaves on its own."""
         raise NotImplementedError
 
+    def enters(self, construct: Construct) -> bool:
+        """Whether to follow values through its bodies. Otherwise it counts as one primitive."""
+        return construct.kind is not Kind.OPAQUE
+
     def run(self, jaxpr: Jaxpr, arguments: Sequence[frozenset[Source]], outer: EqnContext) -> list[frozenset[Source]]:
         body = compat.opened(jaxpr)
         sources: dict[Var, frozenset[Source]] = dict(zip(body.invars, arguments, strict=False))
@@ -52,7 +56,7 @@ class Flow(Generic[Source]):
             self.at_mark(eqn, operands, eqn_context)
             return operands
         construct = construct_of(eqn)
-        if construct.bodies and construct.kind is not Kind.OPAQUE and (eqn.effects or any(operands)):
+        if construct.bodies and self.enters(construct) and (eqn.effects or any(operands)):
 
             def run(index: int, arguments: list[frozenset[Source]]) -> list[frozenset[Source]]:
                 return self.run(construct.bodies[index], arguments, eqn_context.inside(construct, index))
