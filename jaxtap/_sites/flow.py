@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Atom, Jaxpr
-from jaxtap._jaxpr.constructs import Kind, construct_of
+from jaxtap._jaxpr.constructs import Construct, Kind, construct_of
 from jaxtap._jaxpr.primitives import COPYING
 from jaxtap._jaxpr.propagation import through_bodies
 from jaxtap._marking import marks
