@@ -169,3 +169,18 @@ def test_a_batched_cond_outside_sends_from_both_branches_as_a_callback_does():
     branching(lambda x: jax.debug.callback(called.append, x) or x)
     branching(jaxtap.stream(inner, events.append))
     assert sent(events, "intermediates") == [("inner", sorted(map(float, called)))]
+
+
+def test_another_where_traces_a_jitted_function_no_second_time():
+    traces, events = [], []
+
+    @jax.jit
+    def twice(x):
+        traces.append(x.shape)
+        return jaxtap.tap(2 * jaxtap.tap(jax.nn.relu(x), "first"), "second")
+
+    for where in ("first", "second"):
+        jaxtap.stream(twice, events.append, where=where)(3.0)
+    jax.effects_barrier()
+    assert [(event.path, event.value) for event in events] == [("first", 3), ("second", 6)]
+    assert len(traces) == 1

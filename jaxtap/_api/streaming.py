@@ -30,24 +30,33 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@dataclasses.dataclass(eq=False)
+class _MarkedForStream(Marked):
+    where: Hashable = None  # Unless it is `None`, the program's custom rules warn of the sites that this selects.
+
+
 class _Stream(Job):
     def __init__(self, query: Query, delivery: Delivery, *, needs_own_gradient: bool = False) -> None:
         self.query, self.delivery, self.needs_own_gradient = query, delivery, needs_own_gradient
         self.leaves_dead_code = query.asks_for_adjoint  # The backward pass gets the values of all sites.
         self.needs, self.options = query.needs, (query.reduce, delivery.when)
         self.asked = asked_by([*reducers_in(query.reduce), delivery.when])
-        self.details = tuple(map(str, query.selection.matchers))  # The custom rules of a marked program hold them.
+        self.where = tuple(map(str, query.selection.matchers))
 
     def mark(self, invocation: Invocation) -> Marked:
-        late_rules = LateRules(self.query.selection)
+        late_rules, opened = LateRules(self.query.selection), []
 
         def call(arrays: Sequence[Value]) -> tuple[list[Value], Packed]:
-            session.sessions()[-1].run_late_rule = late_rules
+            opened.append(session.sessions()[-1])
+            opened[-1].run_late_rule = late_rules
             return invocation.call(arrays)
 
         program, survey = survey_call(invocation, self.needs, call)
         late_rules.streamed.update(node.call.name for node in survey.sites)
-        return Marked(program, survey)
+        return _MarkedForStream(program, survey, where=self.where if opened[-1].has_user_rules else None)
+
+    def can_use(self, marked: Marked) -> bool:
+        return isinstance(marked, _MarkedForStream) and marked.where in (None, self.where)
 
     def key(self, marked: Marked) -> Hashable | None:
         delivery = self.delivery

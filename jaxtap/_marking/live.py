@@ -228,7 +228,10 @@ def bind_custom_call(
     is_on_tangents = is_jvp_call(operation) and not is_forward_solve(params)
     closure = Closure(construct.name, params["subfuns"][1]) if inside.markable else None
     probes = marker.task.probes
-    run_late = session.sessions()[-1].run_late_rule if inside.markable else None
+    run_late = None
+    if inside.markable:
+        opened = session.sessions()[-1]
+        run_late, opened.has_user_rules = opened.run_late_rule, True
 
     def run_rule(rule: Callable[..., Any], args: Sequence[Any], extras: Sequence[Value], *, is_backward: bool) -> Any:
         if closure is not None and not is_backward:

@@ -93,6 +93,7 @@ class Session:
     methods: Methods = dataclasses.field(default_factory=Methods)  # Filled in once it has ended.
     layer: OpenLayer | None = None  # For each differentiation within it.
     run_late_rule: Callable[..., Any] | None = None  # Runs a custom rule for a differentiation outside all wrappers.
+    has_user_rules: bool = False  # Whether its program holds a custom rule of the user's.
     _state: dict[type, Any] = dataclasses.field(default_factory=dict)
 
     def state(self, kind: type[T]) -> T:
