@@ -366,6 +366,10 @@ def is_differentiating() -> bool:
     return derivative_order() > 0
 
 
+def has_tangent(value: object) -> bool:
+    return isinstance(value, JVPTracer | ad.LinearizeTracer)
+
+
 def is_staging_tracer(value: object) -> bool:
     return isinstance(value, partial_eval.DynamicJaxprTracer)
 

@@ -87,15 +87,20 @@ class PassThroughTrace(core.Trace):
 
 
 class Recording:
-    """Makes a jaxpr of primitives that come one at a time, with no Python function around them."""
+    """Makes a jaxpr of primitives that come one at a time, with no Python function around them.
 
-    def __init__(self) -> None:
+    They go through the trace that `layer` makes, if there is one.
+    """
+
+    def __init__(self, layer: Callable[[], PassThroughTrace] | None = None) -> None:
         self._info = jax.api_util.debug_info("jaxtap", Recording, (), {}).with_unknown_names()
         self._trace = partial_eval.DynamicJaxprTrace(self._info, parent_trace=current_trace())
         self.results: list[Any] = []  # The tracers that it has given out.
+        with under(self._trace):
+            self._top = self._trace if layer is None else layer()
 
     def bind(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
-        with under(self._trace):
+        with under(self._top):
             results = primitive.bind(*args, **params)
         found = list(map(self._unless_passed_on, results if primitive.multiple_results else [results]))
         self.results += [each for each in found if isinstance(each, core.Tracer) and each._trace is self._trace]
