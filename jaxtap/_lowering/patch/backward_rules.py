@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from jax.core import ShapedArray
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 from jax.interpreters import ad
 
-from jaxtap._jax import custom_calls
+from jaxtap._jax import compat, custom_calls
 from jaxtap._jaxpr.interpreter import Frame, Staged, Value, stage
 from jaxtap._jaxpr.stripping import without
 from jaxtap._lowering.backward_taps import is_zero, reverse_mode_only
@@ -111,8 +112,12 @@ class CustomDerivative:
 
         def backward(residuals: Any, cotangents: Any) -> tuple[Any, Logs]:
             values, rule_consts, outputs, moving = residuals
+            wanted = [index for index in range(count) if is_inexact(jax.typeof(values[index]))]
+            # An early site is differentiated only as the step would do it, for which its custom rules are traced.
+            wanted = [index for index in wanted if index in moving or not self.target.is_early]
             with interpreting():
-                by_rule, logs = _run_rule(rule.with_consts(rule_consts), rerun, values, count, outputs, cotangents[0])
+                own = _only(wanted, rule.with_consts(rule_consts))
+                by_rule, logs = _run_rule(own, rerun, values, count, outputs, cotangents[0])
                 with hidden():
                     found = _with_defaults(rerun, values, count, list(moving), cotangents, by_rule)
             return ([found.get(index) for index in range(len(values))], None), logs
@@ -178,23 +183,36 @@ class CustomDerivative:
 Rerun = Callable[[Sequence[Value]], tuple[list[Value], list[Value]]]
 
 
+def _only(wanted: Sequence[int], rule: Staged) -> Staged:
+    """The rule, for the adjoints of some operands alone. It gives them by index."""
+    results = rule.tree.unflatten(rule.jaxpr.outvars)
+    outvars, tree = jax.tree.flatten({index: results[index] for index in wanted})
+    return Staged(compat.dead_code_removed(rule.jaxpr.replace(outvars=outvars)), rule.consts, tree)
+
+
 def _run_rule(
     rule: Staged, rerun: Rerun, values: list[Value], count: int, outputs: list[Value], cotangents: Sequence[Any]
 ) -> tuple[Adjoints, Logs]:
     """The adjoints of the first `count` values, which are the operands."""
-    moving = [index for index in range(count) if is_inexact(jax.typeof(values[index]))]
+    floats = [index for index in range(count) if is_inexact(jax.typeof(values[index]))]
 
-    def derivative(adjoints: Adjoints) -> tuple[list[Value], Logs]:
+    def derivative(adjoints: Adjoints, is_used: Sequence[bool]) -> tuple[list[Value], Logs]:
+        moving = list(itertools.compress(floats, is_used))
         with with_role("recomputed"):
             found, logs = pulled_back(lambda values: rerun(values)[0], values, moving, adjoints)
-        return [found[index] for index in moving], logs
+        unused = {index: _zero_adjoint(values[index]) for index in floats if index not in found}
+        return [(found | unused)[index] for index in floats], logs
 
     reached = _reached(cotangents)
-    inexact = {index: jax.typeof(each) for index, each in enumerate(outputs) if is_inexact(jax.typeof(each))}
-    zeros = {index: ad.zeros_like_aval(aval.to_ct_aval()) for index, aval in inexact.items() if index not in reached}
+    inexact = [index for index, output in enumerate(outputs) if is_inexact(jax.typeof(output))]
+    zeros = {index: _zero_adjoint(outputs[index]) for index in inexact if index not in reached}
     adjoints, frame = [(reached | zeros)[index] for index in inexact], Frame()
     found = Pullbacks(derivative, zeros).evaluate(rule, [*values[:count], *outputs, *adjoints], frame)
-    return {index: found[index] for index in moving}, frame.take_extra_outputs().get(0, {})
+    return found, frame.take_extra_outputs().get(0, {})
+
+
+def _zero_adjoint(value: Value) -> Value:
+    return ad.zeros_like_aval(jax.typeof(value).to_ct_aval())
 
 
 def _with_defaults(

@@ -32,6 +32,7 @@ from jaxtap._lowering.patch.patcher import Patcher
 from jaxtap._lowering.patch.places import MarkAt, Places
 from jaxtap._lowering.patch.plan import Route, Target
 from jaxtap._lowering.patch.supplying import Edits, Outside
+from jaxtap._lowering.patch.timely_rules import TimelyRules
 from jaxtap._marking import marks, session, skip_reasons
 from jaxtap._marking.drafts import settled
 from jaxtap._marking.eqn_contexts import EqnContext, walk
@@ -190,7 +191,7 @@ class EditingTrace(PassThroughTrace):
             params = {"mark": self._with_first_draft(operation)}
         elif self._recording is None and not self._holds_work(operation):
             return primitive.bind(*args, **params)
-        self._recording = self._recording or Recording()
+        self._recording = self._recording or self._new_recording()
         with source_info_util.set_name_stack(stack):
             results = self._recording.bind(primitive, args, params)
         if self._open:
@@ -218,6 +219,11 @@ class EditingTrace(PassThroughTrace):
             with traces.under(self.parent_trace):
                 self._edit_piece()
         return list(map(self._read, results))
+
+    def _new_recording(self) -> Recording:
+        # Any other piece is one primitive, which is differentiated at once.
+        is_late = self._open or any(target.route is Route.RULE for target in self._early.targets)
+        return Recording(TimelyRules if is_late else None)
 
     def _read(self, value: Any) -> Any:
         known = self._real.get(id(value))

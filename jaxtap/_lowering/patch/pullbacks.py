@@ -13,16 +13,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters import batching
 
 from jaxtap._jax import custom_calls
+from jaxtap._jax.compat import OpenJaxpr
 from jaxtap._jaxpr.constructs import Construct, equations_within
-from jaxtap._jaxpr.interpreter import Frame, Interpreter, Value
+from jaxtap._jaxpr.interpreter import Environment, Frame, Interpreter, Value, last_uses
 from jaxtap._trees import is_inexact
 
 Adjoints = dict[int, Value]  # By the index of the value. One that is missing is zero, or its value has none.
 Logs = dict[str, Any]  # What the custom rules within a pullback have logged.
+Derivative = Callable[[Adjoints, Sequence[bool]], tuple[list[Value], Logs]]
 
 # It takes the adjoints, and then the site's operands, which give its results their types.
 _pullback_p = Primitive("jaxtap_pullback")
@@ -74,12 +76,17 @@ class Pullbacks(Interpreter):
     """Evaluates a traced rule, with the derivative in place of each placeholder.
 
     Args:
-        derivative: Gives the adjoints of the operands that have one, in order.
+        derivative: Gives the adjoints of the operands that have one, in order. It is told which of them are used.
         zeros: What the rule gets as the adjoint of each output that the loss does not depend on.
     """
 
-    def __init__(self, derivative: Callable[[Adjoints], tuple[list[Value], Logs]], zeros: Adjoints) -> None:
+    def __init__(self, derivative: Derivative, zeros: Adjoints) -> None:
         self._derivative, self._zeros = derivative, zeros
+        self._used: set[Var] = set()
+
+    def equations(self, jaxpr: OpenJaxpr, env: Environment, frame: Frame) -> None:
+        self._used.update(last_uses(jaxpr))
+        super().equations(jaxpr, env, frame)
 
     def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
         return any(inner.primitive is _pullback_p for body in construct.bodies for inner, _ in equations_within(body))
@@ -87,17 +94,18 @@ class Pullbacks(Interpreter):
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         if eqn.primitive is not _pullback_p:
             return super().equation(eqn, args, frame)
-        pull = self._pull
+        pull = functools.partial(self._pull, [var in self._used for var in eqn.outvars])
         for _ in range(eqn.params["lanes"]):
             pull = jax.vmap(pull)
         given = dict(zip(eqn.params["outputs"], args, strict=False))
         found, frame.extra_outputs[0] = pull({i: each for i, each in given.items() if each is not self._zeros.get(i)})
         return found
 
-    def _pull(self, given: Adjoints) -> tuple[list[Value], Logs]:
+    def _pull(self, is_used: Sequence[bool], given: Adjoints) -> tuple[list[Value], Logs]:
         """The rule may have made something of those zeros. Whether it has is known only when the program runs."""
-        found, logs = self._derivative({index: each for index, each in given.items() if index not in self._zeros})
+        reached = {index: each for index, each in given.items() if index not in self._zeros}
+        found, logs = self._derivative(reached, is_used)
         if changed := [jnp.any(each != 0) for index, each in given.items() if index in self._zeros]:
             is_set = functools.reduce(jnp.logical_or, changed)
-            found = jax.lax.cond(is_set, lambda: self._derivative(given)[0], lambda: found)
+            found = jax.lax.cond(is_set, lambda: self._derivative(given, is_used)[0], lambda: found)
         return found, logs
