@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import re
 
 import flax.linen as nn
@@ -802,6 +803,40 @@ def test_a_replacement_that_changes_a_constant_is_refused_at_each_call(wrap):
     assert_near(patch(fn, intermediates={Masked: (XS, jnp.ones(4))})(XS), XS + 1)
     with pytest.raises(ValueError, match=r"'Masked' changes leaf 1"):
         patch(fn, intermediates={Masked: (XS, jnp.zeros(4))})(XS)
+
+
+class WithConstants(nn.Module):
+    def __call__(self, x):
+        return 2 * x, np.full(4, 0.1), 0.1
+
+
+def with_constants(x):
+    return jax.lax.scan(lambda x, _: (sum(WithConstants().apply({}, x)), None), x, length=2)[0]
+
+
+@pytest.mark.parametrize("leaf", [1, 2])
+@pytest.mark.parametrize("trace", [jax.jit, jax.grad])
+def test_a_traced_replacement_for_a_constant_is_refused_and_none_keeps_it(trace, leaf):
+    def replaced(index, value):
+        replacement = tuple(value if each == index else None for each in range(3))
+        return patch(with_constants, intermediates={WithConstants: replacement})(XS).sum()
+
+    with pytest.raises(ValueError, match=rf"'WithConstants' has a traced value for leaf {leaf}.*Put None"):
+        trace(functools.partial(replaced, leaf))(0.1)
+    assert_near(trace(functools.partial(replaced, 0))(0.8), 4)
+
+
+def test_the_rows_that_a_capture_has_of_a_constant_do_not_count_as_a_change():
+    y, taps = jaxtap.transform(with_constants, where=WithConstants)(XS)
+    assert_near(patch(with_constants, intermediates=taps.intermediates)(-XS), y)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit])
+def test_a_replacement_for_the_adjoint_of_an_integer_is_refused(wrap):
+    step = wrap(jax.grad(lambda x: math.prod(jaxtap.tap((x, x.astype(int)), "pair"))))
+    with pytest.raises(ValueError, match=r"'pair' sets leaf 1, which has no adjoint"):
+        patch(step, adjoints={"pair": (1.0, jnp.float32(5))})(3.0)
+    assert patch(step, adjoints={"pair": (7.0, None)})(3.0) == 7
 
 
 def test_an_edit_of_inputs_leaves_the_static_fields_of_a_pytree_concrete():

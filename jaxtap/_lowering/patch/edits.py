@@ -15,7 +15,7 @@ from jaxtap._jax import compat
 from jaxtap._jaxpr.interpreter import Value
 from jaxtap._lowering.extras import NAMES, Extras, call_with
 from jaxtap._lowering.patch.chosen_steps import if_chosen, is_chosen
-from jaxtap._lowering.patch.fitting import conformed, new_leaves, unreached
+from jaxtap._lowering.patch.fitting import check_absent, conformed, new_leaves, unreached
 from jaxtap._lowering.patch.plan import Target
 from jaxtap._marking.marks import IsBatched, MarkParams
 from jaxtap._marking.session import running_user_code
@@ -88,7 +88,8 @@ def apply_function(
             value = mark.template.present([known.get(index) for index in range(len(mark.avals))])
             own = {"inputs": value} if target.slot == "inputs" else {}
             result = call_edit(target, edit, {**supplies.extras, **own, **target.reading.extras(read, what)}, value)
-            new = new_leaves(mark, result, what, is_replacement=False)
+            new = new_leaves(mark, result, what)
+            check_absent(mark, new, what)
         return [conformed(new[index], jax.typeof(old), what) for index, old in present.items()]
 
     fn, lanes = one_example, read_lanes(target, mark)

@@ -36,30 +36,46 @@ def unreached(mark: MarkParams) -> list[int]:
     return [index for index in mark.gated if index not in mark.present and is_inexact(mark.avals[index])]
 
 
-def new_leaves(mark: MarkParams, value: Any, what: str, *, is_replacement: bool) -> list[Any]:
+def new_leaves(mark: MarkParams, value: Any, what: str) -> list[Any]:
     """The leaves of what an edit gives. If the site holds just one array, that may come bare."""
     if (is_array(value) or is_number(value)) and len(mark.present) == 1 and not unreached(mark):
         return [value if index in mark.present else None for index in range(len(mark.avals))]
-    leaves = leaves_like(mark.template, value, what)
-    _check_absent(mark, leaves, what, is_replacement=is_replacement)
-    return leaves
+    return leaves_like(mark.template, value, what)
 
 
-def _check_absent(mark: MarkParams, new: Sequence[Any], what: str, *, is_replacement: bool) -> None:
+def check_absent(mark: MarkParams, new: Sequence[Any], what: str) -> None:
     """Refuses a change to a leaf that does not pass the gate, since it could not take effect."""
-    zeros = unreached(mark)
+    constants, zeros = dict(mark.constants), unreached(mark)
     for index, leaf in enumerate(new):
         if index in mark.present or leaf is None:
             continue
-        if index in zeros and (isinstance(leaf, Tracer) or np.any(leaf)):
+        if index in zeros:
+            if not _holds_only(0, leaf, mark.avals[index]):
+                raise ValueError(
+                    f"{what} sets leaf {index}, which the function's own backward pass does not reach. "
+                    "Patch the loss, not the step that takes its gradient."
+                )
+        elif index not in constants:
+            raise ValueError(f"{what} sets leaf {index}, which has no adjoint. Put None there.")
+        elif not _holds_only(constants[index], leaf, mark.avals[index]):
+            change = "has a traced value for" if isinstance(leaf, Tracer) else "changes"
             raise ValueError(
-                f"{what} sets leaf {index}, which the function's own backward pass does not reach. "
-                "Patch the loss, not the step that takes its gradient."
+                f"{what} {change} leaf {index}, which is a NumPy array or a Python number, so no edit can replace it. "
+                "Put None there to keep it. To edit it, make it a JAX array in the model."
             )
-        if index in zeros or (isinstance(leaf, Tracer) and is_replacement):
-            continue
-        if isinstance(leaf, Tracer) or not np.array_equal(leaf, dict(mark.constants).get(index)):  # pyright: ignore[reportArgumentType]
-            raise ValueError(f"{what} changes leaf {index}, which is a constant or has no adjoint. Leave it as it is.")
+
+
+def _holds_only(constant: Any, rows: Any, aval: ShapedArray) -> bool:
+    """Whether each row is known to be `constant`, as `Taps` would hold that."""
+    if isinstance(rows, Tracer) or not (is_array(rows) or is_number(rows)):
+        return False
+    rows, constant = np.asarray(rows), np.asarray(constant)
+    if is_inexact(aval):
+        rows, constant = rows.astype(aval.dtype), constant.astype(aval.dtype)
+    try:
+        return np.array_equal(*np.broadcast_arrays(rows, constant), equal_nan=True)
+    except ValueError:  # The shapes differ.
+        return False
 
 
 def conformed(new: Any, aval: ShapedArray, what: str) -> Value:

@@ -29,7 +29,7 @@ from jaxtap._lowering.backward_taps import tap_backward, tied
 from jaxtap._lowering.patch.backward_rules import CustomDerivative
 from jaxtap._lowering.patch.batched_rules import Batch, dims_in_front
 from jaxtap._lowering.patch.edits import Supplies, apply_function, read_lanes
-from jaxtap._lowering.patch.fitting import new_leaves
+from jaxtap._lowering.patch.fitting import check_absent, new_leaves
 from jaxtap._lowering.patch.places import MarkAt, Places
 from jaxtap._lowering.patch.plan import Route, Target
 from jaxtap._lowering.patch.replacements import Replacement
@@ -145,8 +145,8 @@ class Patcher(Supplier):
                 supplies = self.supplies(target, record, mark, frame)
                 new = self.edits.options.call(target.name, edited, old, supplies)
             else:
-                if mark.constants:
-                    self.edits.options.call(target.name, functools.partial(_check_constants, target, mark))
+                if len(mark.present) < len(mark.avals):
+                    self.edits.options.call(target.name, functools.partial(_check_replacement, target, mark))
                 value, answer = frame.ambient.operands[target.index], functools.partial(self.answer, frame=frame)
                 further = len(record.mark.sizes) - len(mark.sizes)
                 new = Replacement(value, target, record, further, self.steps(record, frame), answer)(mark, old)
@@ -245,9 +245,9 @@ def _edited(
     return apply_function(target, mark, edits[target.index], leaves, supplies)
 
 
-def _check_constants(target: Target, mark: MarkParams, edits: Sequence[Any]) -> None:
+def _check_replacement(target: Target, mark: MarkParams, edits: Sequence[Any]) -> None:
     """On the user's own arrays at each call, since a program has only stand-ins for those."""
-    new_leaves(mark, edits[target.index], str(target), is_replacement=True)
+    check_absent(mark, new_leaves(mark, edits[target.index], str(target)), str(target))
 
 
 def _leaves_at(eqn: JaxprEqn) -> list[Atom]:

@@ -55,7 +55,7 @@ class Replacement:
 
     def __call__(self, mark: MarkParams, leaves: Sequence[Value]) -> list[Value]:
         """The leaves have their lanes in front."""
-        rows = new_leaves(mark, self.value, str(self.target), is_replacement=True)
+        rows = new_leaves(mark, self.value, str(self.target))
         return [
             old if rows[leaf] is None else self._row(rows[leaf], old, self._axes(mark, leaf, jax.typeof(old)))
             for leaf, old in zip(mark.present, leaves, strict=True)
