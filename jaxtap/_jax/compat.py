@@ -306,7 +306,8 @@ def jit_cache_entry(fn: Any, key: Hashable) -> dict[Hashable, Any]:
 
     It also depends on all that such a trace does beside the arguments: x64, the mesh, matmul precision and so on.
     """
-    entry = _jit_cache(fn._fun, key, None, None, pjit.get_ctx_mesh(False))
+    function = fn._fun if isinstance(fn, JitFunction) else fn  # The other kind is from `pmap`.
+    entry = _jit_cache(function, key, None, None, pjit.get_ctx_mesh(False))
     if entry.pjit_params is None:
         entry.pjit_params = weakref.WeakKeyDictionary()
     return entry.pjit_params.setdefault(fn, {})  # Several `jit`s may share one Python function.
