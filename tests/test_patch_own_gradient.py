@@ -147,6 +147,20 @@ def test_a_pmapped_step_with_donation_trains_as_the_edited_one():
     assert_near(*trained)
 
 
+def test_a_pmapped_step_is_traced_again_only_for_another_static_argument():
+    traces = []
+
+    def step(x, power):
+        traces.append(power)
+        return jax.grad(lambda x: (tap(x, "h") ** power).sum())(x)
+
+    step = jax.pmap(step, devices=first_devices(2), static_broadcasted_argnums=1)
+    for vector, power in zip(XS, (2, 2, 3, 2), strict=True):
+        found = patch(step, intermediates={"h": lambda h, vector=vector: h + vector[0]})(X, power)
+        assert_near(found, power * (X + vector[0]) ** (power - 1))
+    assert traces == [2, 2, 3, 3]
+
+
 def test_an_nnx_step_updates_the_stored_weights_and_the_state():
     def run(wrap, kernel=lambda w: w):
         model = nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.BatchNorm(3, rngs=nnx.Rngs(0)))

@@ -8,7 +8,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from jaxtap import _frontends
 from jaxtap._errors import explain
 from jaxtap._frontends.objects import Packed
 from jaxtap._frontends.values import NumpyArguments, is_stateful
-from jaxtap._jax import compat
+from jaxtap._jax import compat, jits
 from jaxtap._marking import session
 from jaxtap._python_state.state import PythonState
 from jaxtap._trees import Template, cut, cut_sorted, hides_tracers, is_array, is_data, joined
@@ -96,9 +96,20 @@ def jit_behind(fn: Any) -> tuple[Any, bool]:
     return (jitted, True) if compat.is_jitted(jitted) else (None, False)
 
 
+def _is_pmapped(fn: Any) -> bool:
+    """`pmap` keeps its traces as `jit` does, so such a function counts as jitted."""
+    return isinstance(fn, FunctionType) and jits.is_pmapped(fn) and not jax.config.jax_disable_jit
+
+
+def _static_arguments(jitted: Any) -> tuple[Sequence[int], Sequence[str]]:
+    if jitted is None:
+        return (), ()
+    return (jits.static_arguments_of_pmap(jitted), ()) if _is_pmapped(jitted) else compat.static_arguments(jitted)
+
+
 def _are_static(jitted: Any, count: int, kwargs: Mapping[str, Any]) -> list[bool]:
     """For the function and each argument, whether `jit` takes it as a whole."""
-    positions, names = ((), ()) if jitted is None else compat.static_arguments(jitted)
+    positions, names = _static_arguments(jitted)
     return [
         False,
         *(i in positions or i - count in positions for i in range(count)),
@@ -144,7 +155,7 @@ class Invocation:
         self.keywords = tuple(kwargs)
         self.parts = [fn, *args, *kwargs.values()]
         self._bound_keywords = {i for i, name in enumerate(kwargs, 1 + len(args)) if name not in given_keywords}
-        self.jitted, traces_numbers = jit_behind(fn)
+        self.jitted, traces_numbers = (fn, True) if _is_pmapped(fn) else jit_behind(fn)
 
         are_static = _are_static(self.jitted if traces_numbers else None, len(args), kwargs)
         pieces = [
