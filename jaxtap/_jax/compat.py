@@ -123,11 +123,15 @@ def with_body(jaxpr: Jaxpr, **changes: Any) -> Jaxpr:
     return body if opened(jaxpr) is jaxpr else jaxpr.replace(jaxpr=body)
 
 
+# Made once, since JAX inspects a function's signature for it. Errors point to the user's lines by their tracebacks.
+_UNNAMED = jax.api_util.debug_info("jaxtap", lambda: None, (), {})
+
+
 def trace_flat(
     fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Jaxpr | None = None
 ) -> tuple[OpenJaxpr, list[Any]]:
     """Traces `fn`, without any cache. The jaxpr takes the values that `fn` closed over, and then its arguments."""
-    info = opened(like).debug_info if like is not None else jax.api_util.debug_info("jaxtap", fn, (), {})
+    info = opened(like).debug_info if like is not None else _UNNAMED
     wrapped = linear_util.wrap_init(fn, debug_info=info.with_unknown_names())
     with jax.disable_jit(False):  # Or a scan would be unrolled, and no site.
         jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, avals)

@@ -46,9 +46,12 @@ class _Known:
 
 
 _known = compat.cleared_with_jax(_Known)
+_SIMPLE = frozenset({type(None), bool, int, str})  # Most parameters are, and the tests for the other kinds are slow.
 
 
 def value_key(value: Any, order: int) -> Hashable:
+    if type(value) in _SIMPLE:
+        return type(value), value
     if compat.is_jaxpr(value):
         return jaxpr_key(value, order)
     if isinstance(value, tuple | list):
