@@ -111,10 +111,15 @@ def test_so_it_does_within_each_construct(kind, make, around):
     check(kind, make, AROUND[around])
 
 
-@pytest.mark.parametrize("make", [with_jvp, with_vjp])
-def test_so_does_a_hijax_rule(make):
+@pytest.mark.parametrize(("kind", "make"), [("backward", with_symbolic_vjp), ("inputs", with_symbolic_jvp)])
+def test_so_does_a_rule_that_sees_symbolic_zeros_in_a_loop(kind, make):
+    check(kind, make, AROUND["scan"])
+
+
+@pytest.mark.parametrize(("make", "around"), [(with_jvp, "vmap"), (with_vjp, "jit")])
+def test_so_does_a_hijax_rule(make, around):
     with upgraded_jax():
-        check("backward", make)
+        check("backward", make, AROUND[around])
 
 
 def test_so_does_a_rule_within_a_rule_in_a_second_derivative():

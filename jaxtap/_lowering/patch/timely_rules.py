@@ -11,6 +11,7 @@ So the rule of a call that is differentiated is traced at that call, and the pie
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -25,11 +26,11 @@ from jax.interpreters import ad
 
 from jaxtap._jax import compat, custom_calls, traces
 from jaxtap._jax.compat import OpenJaxpr
-from jaxtap._jax.origins import LiveOperation, Operation
+from jaxtap._jax.origins import LiveOperation
 from jaxtap._jax.traces import Params, PassThroughTrace
 from jaxtap._jaxpr.constructs import Construct, Kind, construct_of, equations_within
 from jaxtap._jaxpr.derivative_rules import is_jvp_call, wrap_rules
-from jaxtap._jaxpr.interpreter import Frame, Interpreter, Staged, Value, stage
+from jaxtap._jaxpr.interpreter import Frame, Interpreter, Staged, Value, replaced, stage
 from jaxtap._jaxpr.primitives import CUSTOM_JVP, STOP_GRADIENT
 from jaxtap._marking import marks
 from jaxtap._trees import cut, is_inexact, joined
@@ -74,35 +75,59 @@ class TimelyRules(PassThroughTrace):
 
 def _bind_differentiated(primitive: Primitive, args: Sequence[Any], params: Params, moving: list[bool]) -> Any:
     construct = construct_of(LiveOperation(primitive, params, source_info_util.current()))
-    if construct.kind is Kind.CUSTOM and construct.has_user_rules:
+    if _has_user_rules(construct):
         moving = moving if params["symbolic_zeros"] else [True] * len(args)
         return _bind_traced(primitive, args, params, moving, compat.derivative_order(), keeps_function=False)
-    if _holds_plain_rules(construct):
-        return _InBodies(compat.derivative_order()).evaluate(stage(lambda: primitive.bind(*args, **params), []))
-    return primitive.bind(*args, **params)
+    rules = _rules_within(construct)
+    if not rules:
+        return primitive.bind(*args, **params)
+    program = stage(lambda *operands: primitive.bind(*operands, **params), list(map(jax.typeof, args)))
+    if any(eqn.params["symbolic_zeros"] for eqn in rules):
+        _rehearse(program, moving)
+    return _InBodies(compat.derivative_order()).evaluate(program, args)
 
 
-def _has_plain_rule(operation: Operation, construct: Construct) -> bool:
-    """Whether it has a rule of the user's that is not told which operands have tangents, so that one trace serves."""
-    return construct.kind is Kind.CUSTOM and construct.has_user_rules and not operation.params["symbolic_zeros"]
+def _has_user_rules(construct: Construct) -> bool:
+    return construct.kind is Kind.CUSTOM and construct.has_user_rules
 
 
-def _holds_plain_rules(construct: Construct) -> bool:
-    return any(_has_plain_rule(*pair) for body in construct.bodies for pair in equations_within(body))
+def _rules_within(construct: Construct) -> list[JaxprEqn]:
+    """The calls with rules of the user's in the bodies of a construct."""
+    within = (pair for body in construct.bodies for pair in equations_within(body))
+    return [eqn for eqn, inner in within if _has_user_rules(inner)]
+
+
+def _rehearse(program: Staged, moving: Sequence[bool]) -> None:
+    """Differentiates a program for nothing but the traces of its rules, which JAX keeps in its equations.
+
+    A rule with `symbolic_zeros` is told which operands have tangents, and within a body only JAX can tell that.
+    """
+    indices = [index for index, aval in enumerate(program.in_avals) if moving[index] and is_inexact(aval)]
+
+    def derivative(*values: Value) -> None:
+        primals = [values[index] for index in indices]
+        jax.jvp(lambda *changed: program(*replaced(values, indices, changed)), primals, primals)
+
+    with contextlib.suppress(Exception):  # As for a rule that raises.
+        stage(derivative, program.in_avals)
 
 
 @dataclasses.dataclass
 class _InBodies(Interpreter):
-    """JAX runs the rules within a `jit`, a `remat` or a loop when that is bound."""
+    """JAX runs the rules within a `jit`, a `remat` or a loop when that is bound.
+
+    For a rule without `symbolic_zeros` one trace serves, whichever operands have tangents after the edits.
+    """
 
     order: int  # How many differentiations are to come.
 
     def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
-        return construct.kind is not Kind.CUSTOM and _holds_plain_rules(construct)
+        has_plain_rules = any(not inner.params["symbolic_zeros"] for inner in _rules_within(construct))
+        return has_plain_rules and construct.kind is not Kind.CUSTOM
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         construct = construct_of(eqn)
-        if not _has_plain_rule(eqn, construct):
+        if not _has_user_rules(construct) or eqn.params["symbolic_zeros"]:
             return super().equation(eqn, args, frame)
         params = eqn.primitive.get_bind_params(eqn.params)
         moving = [is_jvp_call(eqn) or index >= construct.consts for index in range(len(args))]
