@@ -826,6 +826,23 @@ def test_a_traced_replacement_for_a_constant_is_refused_and_none_keeps_it(trace,
     assert_near(trace(functools.partial(replaced, 0))(0.8), 4)
 
 
+def test_an_edit_cannot_write_to_a_constant():
+    with pytest.raises(ValueError, match=r"(?s)read-only.*'WithConstants'"):
+        patch(with_constants, intermediates={WithConstants: lambda value: value[1].fill(0) or value})(XS)
+
+
+@pytest.mark.parametrize("edit", [lambda value: (value[0], "gelu"), (None, 0.0)], ids=["function", "replacement"])
+def test_an_edit_of_a_leaf_that_is_no_array_is_refused(edit):
+    with pytest.raises(ValueError, match=r"'pair' gives a \w+ for a leaf that is no array"):
+        patch(lambda x: jaxtap.tap((x, "relu"), "pair")[0], intermediates={"pair": edit})(XS)
+
+
+def test_two_rows_for_one_step_are_refused():
+    count = lambda total: jax.lax.scan(lambda total, _: (total + 1, None), total, length=2)[0]
+    with pytest.raises(ValueError, match=r"'scan'.*two rows for one step"):
+        patch(count, carries={"scan": np.float32([5, 7])}, steps=[1, -1])(0.0)
+
+
 def test_the_rows_that_a_capture_has_of_a_constant_do_not_count_as_a_change():
     y, taps = jaxtap.transform(with_constants, where=WithConstants)(XS)
     assert_near(patch(with_constants, intermediates=taps.intermediates)(-XS), y)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxtap._errors import explain
 from jaxtap._frontends.values import is_stateful
@@ -73,6 +74,11 @@ def _state_in(args: Any) -> list[Value]:
     return list(filter(is_array, jax.tree.leaves(list(objects))))
 
 
+def _read_only(constant: Any) -> Any:
+    """A NumPy array in a site's value is the model's own, which an edit must not write to."""
+    return np.broadcast_to(constant, constant.shape, subok=True) if isinstance(constant, np.ndarray) else constant
+
+
 def apply_function(
     target: Target, mark: MarkParams, edit: Callable[..., Any], leaves: list[Value], supplies: Supplies
 ) -> list[Value]:
@@ -84,7 +90,7 @@ def apply_function(
         # What an edit makes of these zeros is computed at once, to see that it is still zero.
         with jax.ensure_compile_time_eval() if lacking else contextlib.nullcontext():
             zeros = {index: jnp.zeros(mark.avals[index].shape, mark.avals[index].dtype) for index in lacking}
-            known = dict(mark.constants) | zeros | present
+            known = {index: _read_only(constant) for index, constant in mark.constants} | zeros | present
             value = mark.template.present([known.get(index) for index in range(len(mark.avals))])
             own = {"inputs": value} if target.slot == "inputs" else {}
             result = call_edit(target, edit, {**supplies.extras, **own, **target.reading.extras(read, what)}, value)

@@ -40,7 +40,15 @@ def new_leaves(mark: MarkParams, value: Any, what: str) -> list[Any]:
     """The leaves of what an edit gives. If the site holds just one array, that may come bare."""
     if (is_array(value) or is_number(value)) and len(mark.present) == 1 and not unreached(mark):
         return [value if index in mark.present else None for index in range(len(mark.avals))]
-    return leaves_like(mark.template, value, what)
+    leaves = leaves_like(mark.template, value, what)
+    if mark.template.static_leaves():
+        entries = enumerate(mark.template.structure.leaves_of(value))
+        if set_to := [entry for index, entry in entries if entry is not None and index not in mark.template.holes]:
+            raise ValueError(
+                f"{what} gives a {type(set_to[0]).__name__} for a leaf that is no array, such as a string or a module, "
+                "so no edit can replace it. Put None there to keep it."
+            )
+    return leaves
 
 
 def check_absent(mark: MarkParams, new: Sequence[Any], what: str) -> None:

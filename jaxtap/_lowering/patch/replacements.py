@@ -32,6 +32,7 @@ class _Leading(NamedTuple):
     size: int | None
     row: Callable[[], Value | int] | None  # `None` for a `vmap`.
     further: int | None = None  # For a `vmap` that the gate has not been through yet: its level, from the outermost.
+    repeats: bool = False  # Whether `steps` names a step twice.
 
 
 def _shard_index(axis: Axis, aval: ShapedArray) -> Value | int:
@@ -84,7 +85,9 @@ class Replacement:
         chosen, step = self.target.steps[loop], self.steps[loop]
         if chosen is None:
             return _Leading(axis.kind, axis.size, lambda: step)
-        return _Leading(axis.kind, len(chosen), lambda: place_among(chosen, step)[1])
+        return _Leading(
+            axis.kind, len(chosen), lambda: place_among(chosen, step)[1], repeats=len(set(chosen)) < len(chosen)
+        )
 
     def _check_rows(self, given: tuple[int, ...], axes: Sequence[_Leading], own: tuple[int, ...]) -> None:
         shape = [*(axis.size for axis in axes), *own]
@@ -101,6 +104,8 @@ class Replacement:
                     f"{start}, with one row for {axis.size} steps of a loop. Say which step it is for, as in "
                     "steps=[0]. To put it at every step, give it without that axis."
                 )
+            if axis.repeats:
+                raise ValueError(f"{start}, with two rows for one step of a loop. Name each step once in `steps`.")
 
     def _own_example(self, rows: Value, axes: Sequence[_Leading]) -> Value:
         """The rows without the axes of the further `vmap`s. `axes` are their first ones."""
