@@ -108,6 +108,8 @@ FILES_THAT_KNOW_A_PRIMITIVE = {
     *("_marking/batch_dims_first.py", "_marking/live.py", "_marking/own_operations.py"),
     # `stop_gradient`.
     *("_marking/blockers.py", "_marking/marker.py"),
+    # All three, to run a custom rule when JAX would.
+    "_lowering/patch/timely_rules.py",
     # Those that only copy a value.
     *("_sites/flow.py", "_sites/forwarding.py", "_sites/weight_flow.py"),
     # Those on the way from a weight to its module, and from its adjoint to its update.
