@@ -1,4 +1,4 @@
-"""Runs a wrapper's call. For a jitted function it keeps what it builds, for as long as `jit` keeps its own trace.
+"""Runs a wrapper's call. For a jitted or pmapped function it keeps what it builds, as long as JAX keeps its trace.
 
 Two things are kept, in the entry of JAX's cache for the function and the types of its arguments:
 

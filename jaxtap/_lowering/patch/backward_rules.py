@@ -113,7 +113,7 @@ class CustomDerivative:
         def backward(residuals: Any, cotangents: Any) -> tuple[Any, Logs]:
             values, rule_consts, outputs, moving = residuals
             wanted = [index for index in range(count) if is_inexact(jax.typeof(values[index]))]
-            # An early site is differentiated only as the step would do it, for which its custom rules are traced.
+            # The custom rules in an early site have been traced for the operands that the step differentiates.
             wanted = [index for index in wanted if index in moving or not self.target.is_early]
             with interpreting():
                 own = _only(wanted, rule.with_consts(rule_consts))
@@ -200,8 +200,8 @@ def _run_rule(
         moving = list(itertools.compress(floats, is_used))
         with with_role("recomputed"):
             found, logs = pulled_back(lambda values: rerun(values)[0], values, moving, adjoints)
-        unused = {index: _zero_adjoint(values[index]) for index in floats if index not in found}
-        return [(found | unused)[index] for index in floats], logs
+        found |= {index: _zero_adjoint(values[index]) for index in floats if index not in found}
+        return [found[index] for index in floats], logs
 
     reached = _reached(cotangents)
     inexact = [index for index, output in enumerate(outputs) if is_inexact(jax.typeof(output))]

@@ -147,7 +147,7 @@ def _bind_traced(
 
     try:
         traced = form.trace(run_again, list(map(jax.typeof, args)), order)
-    except Exception:  # A `backward` rule may spare it. If none does, it raises again when JAX needs it.
+    except Exception:  # Under a `backward` rule JAX may never need it. If JAX does, it raises again.
         traced = None
     if traced is None or any(map(compat.has_escaped, traced.consts)):
         custom_calls.forget_run(rule)
