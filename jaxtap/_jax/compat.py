@@ -84,6 +84,8 @@ _INLINE = (True,) if is_before(0, 11) else (True, jax.Inline.JAX_EARLY, jax.Inli
 _jit_cache: Any = pjit._infer_params_cached
 # Traces of some classes have no parent, so this is read with a default. Here a rename fails.
 _PARENT = inspect.getattr_static(partial_eval.DynamicJaxprTrace, "parent_trace").__name__
+# For jaxtap's own traces. It is made once, since JAX inspects a function's signature for it.
+_UNNAMED = jax.api_util.debug_info("jaxtap", lambda: None, (), {})
 
 
 def code_of(fn: Any, *inner: str) -> CodeType:
@@ -121,10 +123,6 @@ def with_body(jaxpr: Jaxpr, **changes: Any) -> Jaxpr:
     """A jaxpr with other equations or variables, and the same constants."""
     body = opened(jaxpr).replace(**changes)
     return body if opened(jaxpr) is jaxpr else jaxpr.replace(jaxpr=body)
-
-
-# Made once, since JAX inspects a function's signature for it. Errors point to the user's lines by their tracebacks.
-_UNNAMED = jax.api_util.debug_info("jaxtap", lambda: None, (), {})
 
 
 def trace_flat(
