@@ -98,7 +98,7 @@ def jit_behind(fn: Any) -> tuple[Any, bool]:
 
 def _is_pmapped(fn: Any) -> bool:
     """`pmap` keeps its traces as `jit` does, so such a function counts as jitted."""
-    return isinstance(fn, FunctionType) and jits.is_pmapped(fn) and not jax.config.jax_disable_jit
+    return isinstance(fn, FunctionType) and jits.is_pmapped(fn) and not compat.is_jit_disabled()
 
 
 def _static_arguments(jitted: Any) -> tuple[Sequence[int], Sequence[str]]:

@@ -288,6 +288,10 @@ def staging_constants() -> contextlib.AbstractContextManager[None]:
     return config.eager_constant_folding(False)
 
 
+def is_jit_disabled() -> bool:
+    return config.disable_jit.value
+
+
 def softmax_has_no_equation() -> bool:
     """Whether `jax.nn.softmax` leaves only the equations of its parts, as it does by default in 0.10."""
     return not config.softmax_custom_jvp.value
@@ -295,7 +299,7 @@ def softmax_has_no_equation() -> bool:
 
 def is_jitted(fn: Any) -> bool:
     """One that was unpickled has lost all its attributes, and counts as a plain function."""
-    return isinstance(fn, JitFunction) and bool(vars(fn)) and not config.disable_jit.value
+    return isinstance(fn, JitFunction) and bool(vars(fn)) and not is_jit_disabled()
 
 
 def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
