@@ -84,6 +84,8 @@ _INLINE = (True,) if is_before(0, 11) else (True, jax.Inline.JAX_EARLY, jax.Inli
 _jit_cache: Any = pjit._infer_params_cached
 # Traces of some classes have no parent, so this is read with a default. Here a rename fails.
 _PARENT = inspect.getattr_static(partial_eval.DynamicJaxprTrace, "parent_trace").__name__
+# For jaxtap's own traces. It is made once, since JAX inspects a function's signature for it.
+_UNNAMED = jax.api_util.debug_info("jaxtap", lambda: None, (), {})
 
 
 def code_of(fn: Any, *inner: str) -> CodeType:
@@ -127,7 +129,7 @@ def trace_flat(
     fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Jaxpr | None = None
 ) -> tuple[OpenJaxpr, list[Any]]:
     """Traces `fn`, without any cache. The jaxpr takes the values that `fn` closed over, and then its arguments."""
-    info = opened(like).debug_info if like is not None else jax.api_util.debug_info("jaxtap", fn, (), {})
+    info = opened(like).debug_info if like is not None else _UNNAMED
     wrapped = linear_util.wrap_init(fn, debug_info=info.with_unknown_names())
     with jax.disable_jit(False):  # Or a scan would be unrolled, and no site.
         jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(wrapped, avals)
@@ -286,6 +288,10 @@ def staging_constants() -> contextlib.AbstractContextManager[None]:
     return config.eager_constant_folding(False)
 
 
+def is_jit_disabled() -> bool:
+    return config.disable_jit.value
+
+
 def softmax_has_no_equation() -> bool:
     """Whether `jax.nn.softmax` leaves only the equations of its parts, as it does by default in 0.10."""
     return not config.softmax_custom_jvp.value
@@ -293,7 +299,7 @@ def softmax_has_no_equation() -> bool:
 
 def is_jitted(fn: Any) -> bool:
     """One that was unpickled has lost all its attributes, and counts as a plain function."""
-    return isinstance(fn, JitFunction) and bool(vars(fn)) and not config.disable_jit.value
+    return isinstance(fn, JitFunction) and bool(vars(fn)) and not is_jit_disabled()
 
 
 def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
@@ -306,7 +312,8 @@ def jit_cache_entry(fn: Any, key: Hashable) -> dict[Hashable, Any]:
 
     It also depends on all that such a trace does beside the arguments: x64, the mesh, matmul precision and so on.
     """
-    entry = _jit_cache(fn._fun, key, None, None, pjit.get_ctx_mesh(False))
+    function = fn._fun if isinstance(fn, JitFunction) else fn  # The other kind is from `pmap`.
+    entry = _jit_cache(function, key, None, None, pjit.get_ctx_mesh(False))
     if entry.pjit_params is None:
         entry.pjit_params = weakref.WeakKeyDictionary()
     return entry.pjit_params.setdefault(fn, {})  # Several `jit`s may share one Python function.
@@ -379,6 +386,10 @@ def derivative_order() -> int:
 
 def is_differentiating() -> bool:
     return derivative_order() > 0
+
+
+def has_tangent(value: object) -> bool:
+    return isinstance(value, JVPTracer | ad.LinearizeTracer)
 
 
 def is_staging_tracer(value: object) -> bool:
