@@ -53,8 +53,6 @@ def _is_result(leaf: Any) -> bool:
 def _aval(leaf: Any) -> Any:
     if type(leaf) is compat.DeviceArray and type(leaf.sharding) is not jax.sharding.NamedSharding:
         return leaf.aval  # The same as below, and quicker.
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        return jax.make_jaxpr(lambda value: value)(leaf).in_avals[0]
     return jax.typeof(leaf)
 
 
