@@ -170,9 +170,11 @@ def is_array_type(aval: Any) -> bool:
 def is_array(value: Any) -> bool:
     if type(value) is DeviceArray:  # By far the most common, and quick to tell.
         return True
+    if isinstance(value, Tracer):
+        return is_array_type(value.aval)
     if isinstance(value, np.ndarray):
         return jnp.issubdtype(value.dtype, jnp.number) or value.dtype == np.bool_
-    return isinstance(value, jax.Array | Tracer) and is_array_type(jax.typeof(value))
+    return isinstance(value, jax.Array) and is_array_type(jax.typeof(value))
 
 
 def hides_tracers(value: Any) -> bool:

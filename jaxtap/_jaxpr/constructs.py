@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -245,25 +246,38 @@ CONSTRUCTS: dict[Primitive, Callable[[dict[str, Any]], Construct]] = {
 }
 
 
-_HOLDERS = (jax.stages.Traced, compat.OpenJaxpr, compat.ClosedJaxpr)
+_HOLDERS = (tuple, jax.stages.Traced, compat.OpenJaxpr, compat.ClosedJaxpr)
+_SCALARS = frozenset({int, bool, type(None)})  # Most tuples hold only these.
 
 
 def _jaxprs_in(values: Iterable[Any]) -> tuple[Jaxpr, ...]:
     """The jaxprs among some parameters, and in the tuples among them."""
     found = ()
     for value in values:
-        if isinstance(value, tuple):
-            found += _jaxprs_in(value)
-        elif isinstance(value, _HOLDERS):
+        if not isinstance(value, _HOLDERS):
+            continue
+        if not isinstance(value, tuple):
             found += (value.jaxpr if isinstance(value, jax.stages.Traced) else value,)
+        elif not _SCALARS.issuperset(map(type, value)):
+            found += _jaxprs_in(value)
     return found
+
+
+def has_bodies(eqn: Operation) -> bool:
+    """Whether a jaxpr is among an equation's own parameters."""
+    return bool(_jaxprs_in(eqn.params.values()))
+
+
+@functools.cache
+def _plain(name: str) -> Construct:
+    return Construct(Kind.PLAIN, name)
 
 
 def construct_of(eqn: Operation) -> Construct:
     if describe := CONSTRUCTS.get(eqn.primitive):
         return describe(eqn.params)
     bodies = _jaxprs_in(eqn.params.values())
-    return Construct(Kind.OPAQUE if bodies else Kind.PLAIN, eqn.primitive.name, bodies)
+    return Construct(Kind.OPAQUE, eqn.primitive.name, bodies) if bodies else _plain(eqn.primitive.name)
 
 
 def kind_of(eqn: JaxprEqn) -> Kind | None:

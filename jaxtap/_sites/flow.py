@@ -51,8 +51,10 @@ class Flow(Generic[Source]):
         if marks.is_mark(eqn):
             self.at_mark(eqn, operands, eqn_context)
             return operands
+        if not (eqn.effects or any(operands)):
+            return []
         construct = construct_of(eqn)
-        if construct.bodies and construct.kind is not Kind.OPAQUE and (eqn.effects or any(operands)):
+        if construct.bodies and construct.kind is not Kind.OPAQUE:
             return self._through_bodies(construct, operands, eqn_context)
         if not any(operands):
             return []
