@@ -13,7 +13,9 @@ import jax
 from jax._src import core
 from jax._src.interpreters import partial_eval
 from jax.extend import source_info_util
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
+
+from jaxtap._jax import compat
 
 Params = dict[str, Any]
 
@@ -27,6 +29,28 @@ def current_trace() -> core.Trace:
 def under(trace: core.Trace | None) -> AbstractContextManager[None]:
     """Sends primitives to `trace`."""
     return core.set_current_trace(trace)
+
+
+def staged_again(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any] | None:
+    """The results of a copy of an equation, as `jit(inline=True)` makes one. That is much quicker than `bind`.
+
+    It is `None` unless the running trace builds a jaxpr, and has operands of just the types that the equation had.
+    """
+    trace = core.trace_ctx.trace
+    if type(trace) is not partial_eval.DynamicJaxprTrace or eqn.effects or compat.is_folding_constants():
+        return None
+    source, operands = source_info_util.current(), []
+    for atom, arg in zip(eqn.invars, args, strict=True):
+        if isinstance(atom, core.Literal) and arg is atom.val:
+            operands.append(trace.to_jaxpr_tracer(arg, source))
+        elif compat.belongs_to(arg, trace) and arg.aval == atom.aval and not isinstance(arg.val, core.Literal):
+            operands.append(arg)
+        else:
+            return None
+    if eqn.primitive.is_high(*(operand.aval for operand in operands), **eqn.params):
+        return None
+    avals = [var.aval for var in eqn.outvars]
+    return trace.emit_eqn(operands, avals, eqn.primitive, dict(eqn.params), eqn.effects, source)
 
 
 class PassThroughTrace(core.Trace):

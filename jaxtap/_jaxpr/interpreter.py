@@ -21,7 +21,7 @@ from jax.core import AbstractValue, eval_jaxpr
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from jaxtap._jax import compat, custom_calls
+from jaxtap._jax import compat, custom_calls, traces
 from jaxtap._jax.compat import Atom, Jaxpr, OpenJaxpr, TreeDef
 from jaxtap._jax.meshes import moved_here
 from jaxtap._jaxpr.constructs import Construct, Kind, Mapped, construct_of
@@ -129,6 +129,8 @@ def in_avals(jaxpr: Jaxpr) -> list[AbstractValue]:
 
 def bind(eqn: JaxprEqn, args: Sequence[Value], params: dict[str, Any] | None = None) -> list[Value]:
     """Binds an equation's primitive as it is, or with other parameters."""
+    if (params is None or params is eqn.params) and (copied := traces.staged_again(eqn, args)) is not None:
+        return copied
     results = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params if params is None else params))
     return list(results) if eqn.primitive.multiple_results else [results]
 
