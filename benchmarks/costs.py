@@ -1,8 +1,10 @@
 """Times `costs` and `parents` against JAX's own trace, at 200 and 2,000 sites and for 70 billion weights.
 
-    python benchmarks/costs.py [--rounds 3]
+    python benchmarks/costs.py [--sites 200 2000] [--layers 80]
 
-All arguments are shapes. Times are of the processor, and the best of the rounds. Memory is Python's peak.
+All arguments are shapes. Times are of the processor, and memory is Python's peak. Each call traces the model anew.
+With cold caches, `jax.clear_caches` has just run. With warm ones, JAX still has its own functions from the last call.
+Short tasks are repeated, and their best time counts. The whole takes about three minutes.
 """
 
 import argparse
@@ -10,7 +12,7 @@ import functools
 import gc
 import time
 import tracemalloc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -47,23 +49,27 @@ class Block(nn.Module):
 
 
 class Large(nn.Module):
+    layers: int
     is_scanned: bool
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = nn.Embed(128256, 8192)(tokens)
         if self.is_scanned:
-            blocks = nn.scan(nn.remat(Block), variable_axes={"params": 0}, split_rngs={"params": True}, length=80)
-            x, _ = blocks()(x, None)
+            lifted = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+            x, _ = nn.scan(nn.remat(Block), length=self.layers, **lifted)()(x, None)
         else:
-            for _ in range(80):
+            for _ in range(self.layers):
                 x, _ = nn.remat(Block)()(x, None)
         return nn.logsumexp(dense(128256)(x), -1).mean()
 
 
-def seconds(task: Callable[[], Any], rounds: int) -> float:
-    times = []
-    for _ in range(rounds):
+def seconds(task: Callable[[], Any], *, is_cold: bool = False, budget: float = 2.0) -> float:
+    """The best of as many runs as begin within `budget` seconds."""
+    times, end = [], time.process_time() + budget
+    while not times or time.process_time() < end:
+        if is_cold:
+            jax.clear_caches()
         gc.collect()
         start = time.process_time()
         task()
@@ -79,41 +85,46 @@ def megabytes(task: Callable[[], Any]) -> float:
     return peak / 1e6
 
 
-def tasks(model: nn.Module, x: jax.ShapeDtypeStruct) -> tuple[Callable[[], Any], Callable[[], Any]]:
+def shapes(model: nn.Module, x: jax.ShapeDtypeStruct) -> tuple[Any, jax.ShapeDtypeStruct]:
+    return jax.eval_shape(model.init, jax.random.key(0), x), x
+
+
+def tasks(model: nn.Module, args: tuple[Any, ...]) -> tuple[Callable[[], Any], Callable[[], Any]]:
     """JAX's trace of the gradient, and its costs. Each makes a new function, so that no cache has it."""
-    args = jax.eval_shape(model.init, jax.random.key(0), x), x
     return lambda: jax.make_jaxpr(jax.grad(model.apply))(*args), lambda: jaxtap.costs(jax.grad(model.apply))(*args)
 
 
-def growth(count: int, rounds: int) -> str:
-    model, x = Residual(count - 1), jax.ShapeDtypeStruct((8, 64), jnp.float32)
-    trace, costs = tasks(model, x)
-    variables = jax.eval_shape(model.init, jax.random.key(0), x)
-    lists = [jaxtap.sites(model.apply)(variables, x) for _ in range(rounds + 1)]  # Each finds its parents once.
+def growth(count: int) -> str:
+    model = Residual(count - 1)
+    args = shapes(model, jax.ShapeDtypeStruct((8, 64), jnp.float32))
+    trace, costs = tasks(model, args)
+    lists = [jaxtap.sites(model.apply)(*args) for _ in range(2)]  # Each finds its parents once.
     parents = lambda: lists.pop().parents
-    cells = [f"{seconds(task, rounds):.3f}" for task in (trace, costs, parents)]
+    cells = [f"{each:.3f}" for each in (seconds(trace), seconds(costs), seconds(parents, budget=0))]
     cells += [f"{megabytes(task):.1f}" for task in (costs, parents)]
     return f"| {count:,} | {' | '.join(cells)} |"
 
 
-def large(is_scanned: bool, rounds: int) -> str:
-    trace, costs = tasks(Large(is_scanned), jax.ShapeDtypeStruct((1, 4096), jnp.int32))
-    weights = costs().total.weight_bytes / 4
-    plain, counted = seconds(trace, rounds), seconds(costs, rounds)
-    name = "Scanned" if is_scanned else "Unrolled"
-    return f"| {name} | {weights / 1e9:.1f} billion | {plain:.2f} | {counted:.2f} | {counted / plain:.1f} |"
+def large(model: Large) -> Iterator[str]:
+    args = shapes(model, jax.ShapeDtypeStruct((1, 4096), jnp.int32))
+    weights = sum(leaf.size for leaf in jax.tree.leaves(args[0]))
+    times = [(seconds(task, is_cold=True), seconds(task)) for task in tasks(model, args)]
+    name = "Scanned" if model.is_scanned else "Unrolled"
+    for caches, plain, counted in zip(("Cold", "Warm"), *times, strict=True):
+        yield f"| {name} | {weights / 1e9:.1f} billion | {caches} | {plain:.2f} | {counted:.2f} | {counted / plain:.2f} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--sites", type=int, nargs="*", default=[200, 2000])
+    parser.add_argument("--layers", type=int, default=80)
+    options = parser.parse_args()
     print("| Sites | Trace, s | `costs`, s | `parents`, s | `costs`, MB | `parents`, MB |\n|--:|--:|--:|--:|--:|--:|")
-    for count in (200, 2000):
-        print(growth(count, rounds), flush=True)
-    print("\n| Layers | Weights | Trace, s | `costs`, s | Ratio |\n|---|--:|--:|--:|--:|")
+    for count in options.sites:
+        print(growth(count), flush=True)
+    print("\n| Layers | Weights | Caches | Trace, s | `costs`, s | Ratio |\n|---|--:|---|--:|--:|--:|")
     for is_scanned in (True, False):
-        print(large(is_scanned, rounds), flush=True)
+        print(*large(Large(options.layers, is_scanned)), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from jaxtap._api.invocation import Invocation
 from jaxtap._api.pipeline import survey_call
 from jaxtap._api.wrapping import wraps
 from jaxtap._costs.counting import count_costs
+from jaxtap._costs.places import needs_adjoints
 from jaxtap._lowering.loop_steps import LoopSteps, MaxSteps, StepOptions
 from jaxtap._marking.session import Needs
 from jaxtap._sites.selection import Selection, Where
@@ -45,7 +46,9 @@ def costs(fn: Callable[P, Any], *, where: Where = None, max_steps: MaxSteps = No
     @wraps(fn, "costs")
     @with_headroom
     def count(*args: Any, **kwargs: Any) -> Costs:
-        _, survey = survey_call(Invocation(fn, args, kwargs), needs)
+        _, survey = survey_call(Invocation(fn, args, kwargs), needs._replace(adjoints=False))
+        if needs_adjoints(survey):
+            _, survey = survey_call(Invocation(fn, args, kwargs), needs)
         return count_costs(survey, selection.select(survey)[0], LoopSteps(options, survey))
 
     return count

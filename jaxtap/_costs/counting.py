@@ -147,10 +147,10 @@ class _Counter:
 
 
 def _refuse_symbolic_sizes(flow: Dataflow) -> None:
-    for array in flow.arrays:
-        if any(map(jax.export.is_symbolic_dim, getattr(array.aval, "shape", ()))):
+    for aval in {id(array.aval): array.aval for array in flow.arrays}.values():
+        if any(map(jax.export.is_symbolic_dim, getattr(aval, "shape", ()))):
             raise ValueError(
-                f"jaxtap.costs needs numbers for all sizes, and the function has an array {array.aval}. "
+                f"jaxtap.costs needs numbers for all sizes, and the function has an array {aval}. "
                 "Give it arguments without symbolic sizes."
             )
 

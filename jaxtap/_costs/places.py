@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import enum
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from jaxtap._jaxpr.constructs import LOOPS
@@ -17,12 +17,22 @@ from jaxtap._sites.nodes import Node
 from jaxtap._sites.survey import Survey
 
 
+def _nodes_of(survey: Survey) -> Collection[Node]:
+    return dict.fromkeys(node for site in (*survey.sites, *survey.loops) for node in site.lineage())
+
+
+def needs_adjoints(survey: Survey) -> bool:
+    """Whether a gradient evaluates a site's jaxpr twice. Only their adjoints tell the two backward passes apart."""
+    nodes = _nodes_of(survey)
+    return survey.differentiates and len({node.call for node in nodes}) < len(nodes)
+
+
 class Sites:
     """Finds the sites around an operation: modules and scopes, and also loops, ops and calls."""
 
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
-        nodes = dict.fromkeys(node for site in (*survey.sites, *survey.loops) for node in site.lineage())
+        nodes = _nodes_of(survey)
         self._by_path = {node.path: node for node in nodes}
         self._by_call: dict[Call | None, list[Node]] = collections.defaultdict(list)
         for node in nodes:
@@ -106,7 +116,8 @@ class Passes:
     def __init__(self, operations: Iterable[Operation]) -> None:
         # Most operations share their context with a neighbour.
         distinct = {id(operation.eqn_context): operation for operation in operations}.values()
-        self._gradients = {gradient for operation in distinct for gradient in _reversed_at(operation.eqn_context)}
+        gradients = {gradient for operation in distinct for gradient in _reversed_at(operation.eqn_context)}
+        self._passes = {id(each.eqn_context): _pass_at(each.eqn_context, gradients) for each in distinct}
         recomputations, inner = set[int](), set[int]()
         for operation in distinct:
             entries = map(id, filter(is_recomputation, operation.eqn.source_info.name_stack.stack))
@@ -115,15 +126,18 @@ class Passes:
         self._recomputations = recomputations - inner
 
     def of(self, operation: Operation) -> Pass:
-        eqn_context = operation.eqn_context
-        gradient = next((id(entry) for entry in eqn_context.passes if id(entry) in self._gradients), None)
-        return Pass(gradient, gradient in _reversed_at(eqn_context))
+        return self._passes[id(operation.eqn_context)]
 
     def phase(self, operation: Operation) -> Phase:
         eqn_context = operation.eqn_context
         if not self.of(operation).is_backward:
             return Phase.RECOMPUTED if eqn_context.recomputed and eqn_context.transposes else Phase.FORWARD
         return Phase.BACKWARD if self._recomputations.isdisjoint(eqn_context.entries) else Phase.RECOMPUTED
+
+
+def _pass_at(eqn_context: EqnContext, gradients: Collection[int]) -> Pass:
+    gradient = next((id(entry) for entry in eqn_context.passes if id(entry) in gradients), None)
+    return Pass(gradient, gradient in _reversed_at(eqn_context))
 
 
 def _reversed_at(eqn_context: EqnContext) -> list[int]:

@@ -50,6 +50,7 @@ from jax.extend.core import ClosedJaxpr, DebugInfo, Literal, Var
 from jaxtap._jax.meshes import on_mesh_of
 
 Jaxpr: TypeAlias = ClosedJaxpr | OpenJaxpr  # With its constants or without. After 0.10 these are one class.
+_JAXPRS = (ClosedJaxpr, OpenJaxpr)
 Atom: TypeAlias = Var | Literal
 T = TypeVar("T")
 TreeDef = Any  # `jax.tree_util.PyTreeDef`, which is no type to a checker.
@@ -114,7 +115,7 @@ def closed(jaxpr: Jaxpr) -> Jaxpr:
 
 
 def is_jaxpr(value: object) -> TypeGuard[Jaxpr]:
-    return isinstance(value, ClosedJaxpr | OpenJaxpr)
+    return isinstance(value, _JAXPRS)
 
 
 def with_body(jaxpr: Jaxpr, **changes: Any) -> Jaxpr:
@@ -335,6 +336,16 @@ def define_linearization(primitive: Any, rule: Callable[..., Any]) -> None:
         ad.primitive_linearizations[primitive] = linearize
 
 
+def define_uncached_staging(primitive: Any) -> None:
+    """For a primitive whose parameters are new at each use. JAX would keep them in its cache of result types."""
+
+    def stage(trace: Any, source: Any, *tracers: Any, **params: Any) -> list[Any]:
+        avals, effects = primitive.abstract_eval(*(tracer.aval for tracer in tracers), **params)
+        return trace.emit_eqn(list(tracers), avals, primitive, params, effects, source)
+
+    partial_eval.custom_staging_rules[primitive] = stage
+
+
 def _traces(innermost: object = None) -> Iterator[Any]:
     trace = innermost or core.trace_ctx.trace
     while trace is not None:
@@ -344,7 +355,10 @@ def _traces(innermost: object = None) -> Iterator[Any]:
 
 def staging_trace() -> object | None:
     """The innermost running trace that builds a jaxpr."""
-    return next((trace for trace in _traces() if isinstance(trace, partial_eval.DynamicJaxprTrace)), None)
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        trace = getattr(trace, _PARENT, None)
+    return trace
 
 
 def is_tracing() -> bool:

@@ -14,6 +14,7 @@ Those pieces are joined into one gate at the start of the scope, and their adjoi
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Atom, Jaxpr
+from jaxtap._jaxpr.constructs import has_bodies
 from jaxtap._jaxpr.interpreter import renamed
 from jaxtap._marking import marks, session
 from jaxtap._marking.marks import Draft, MarkParams
@@ -52,7 +54,7 @@ class _Settler:
 
     def _jaxpr(self, jaxpr: Jaxpr) -> Jaxpr:
         body = compat.opened(jaxpr)
-        eqns = list(map(self._within, body.eqns))
+        eqns = [self._within(eqn) if has_bodies(eqn) else eqn for eqn in body.eqns]
         if not any(map(_complete_draft, eqns)):
             return jaxpr if _are_same(eqns, body.eqns) else compat.with_body(jaxpr, eqns=eqns)
         bypassed: dict[Var, Atom] = {}  # From the result of a leaf that is dropped, to its operand.
@@ -69,7 +71,7 @@ class _Settler:
 
 
 def _are_same(new: Sequence[object], old: Sequence[object]) -> bool:
-    return all(one is other for one, other in zip(new, old, strict=True))
+    return all(map(operator.is_, new, old))
 
 
 def _complete_draft(eqn: JaxprEqn) -> Draft | None:

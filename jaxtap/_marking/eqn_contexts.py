@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jaxtap._jax import compat, origins
 from jaxtap._jax.compat import Jaxpr, OpenJaxpr
 from jaxtap._jax.origins import Operation
 from jaxtap._jaxpr.constructs import LOOPS, Axis, Construct, Kind, construct_of, kind_of
+from jaxtap._jaxpr.effect import tap_effect
 from jaxtap._jaxpr.interpreter import Position, last_uses
 from jaxtap._marking import skip_reasons
 from jaxtap._marking.labels import Call, Label
@@ -194,8 +196,14 @@ def walk(
                 )
 
 
-def locate(jaxpr: OpenJaxpr, outer: EqnContext) -> list[EqnContext]:
+# For each jaxpr with records: its latest context, and those of its equations. Several analyses read it in turn.
+_located: weakref.WeakKeyDictionary[OpenJaxpr, tuple[EqnContext, Sequence[EqnContext]]] = weakref.WeakKeyDictionary()
+
+
+def locate(jaxpr: OpenJaxpr, outer: EqnContext) -> Sequence[EqnContext]:
     """The context of each equation of a jaxpr whose own context is `outer`."""
+    if (latest := _located.get(jaxpr)) is not None and latest[0] == outer:
+        return latest[1]
     eqn_contexts, known = [], {}
     for eqn in with_hoisted_scopes(jaxpr.eqns):
         stack = eqn.source_info.name_stack.stack
@@ -203,6 +211,8 @@ def locate(jaxpr: OpenJaxpr, outer: EqnContext) -> list[EqnContext]:
         if key not in known:
             known[key] = outer.under(stack, eqn)
         eqn_contexts.append(known[key])
+    if tap_effect in jaxpr.effects:  # Any other may be one that JAX keeps for good.
+        _located[jaxpr] = outer, eqn_contexts
     return eqn_contexts
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from jaxtap._jax import compat, custom_calls, patches, traces
+from jaxtap._jax import compat, custom_calls, origins, patches, traces
 from jaxtap._jax.replacing import Shared
 from jaxtap._marking import session
 from jaxtap._marking.batch_dims_first import keeping_batch_dims_first
@@ -89,6 +89,8 @@ def _batching(original: Callable[..., Any]) -> Callable[..., Any]:
         if not _should_mark():
             return original(fn, *args, **kwargs)
         if compat.is_before(0, 12, 2):
+            if origins.is_plain_jax_function(fn.f):
+                return original(fn, *args, **kwargs)
             return original(custom_calls.wrap_subfun(fn, _run_batched), *args, **kwargs)
         return original(functools.partial(_run_batched, fn), *args, **kwargs)
 

@@ -30,6 +30,7 @@ from jaxtap._jaxpr.derivative_rules import is_jvp_call, wrap_rules
 from jaxtap._jaxpr.interpreter import Ambient, Value, stage
 from jaxtap._marking import marks, session
 from jaxtap._marking.bodies import Replay, for_shard_map, has_work, mark_op
+from jaxtap._marking.cache_tokens import Level
 from jaxtap._marking.closures import Closure
 from jaxtap._marking.drafts import settled
 from jaxtap._marking.eqn_contexts import EqnContext
@@ -59,9 +60,10 @@ class MarkingTrace(PassThroughTrace):
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         operation = LiveOperation(primitive, params, source_info_util.current())
         args = list(args if self._caller is None else map(self._closed_over, args))
-        if primitive is compat.shard_map_p:
-            return self._shard_map(operation, args)
-        results = self._results(operation, args)
+        with session.interpreting(), Level("rules"):
+            if primitive is compat.shard_map_p:
+                return self._shard_map(operation, args)
+            results = self._results(operation, args)
         return results if primitive.multiple_results else results[0]
 
     def intercept_constant(self, constant: Any, stage: Callable[[Any], Any]) -> Any:
@@ -69,7 +71,7 @@ class MarkingTrace(PassThroughTrace):
             return stage(constant)
         operation = LiveOperation(marks.gate_p, {}, source_info_util.current())
         constant = self._closed_over(constant)
-        with self.marker.at(operation):
+        with session.interpreting(), self.marker.at(operation):
             value = self.marker.constant(constant, stage)
         if self._caller is not None:  # The caller has seen the constant, and must not take this for another array.
             self._arguments.add(id(value))
@@ -111,7 +113,7 @@ class MarkingTrace(PassThroughTrace):
                 evaluate = functools.partial(_bind, operation.primitive, params)
                 return marker.compute(operation, construct, args, evaluate, is_plain=True)
         # Staging it alone gives the equations that it would be in a body, which are what the names of ops go by.
-        with session.interpreting(), source_info_util.user_context(operation.source_info.traceback):
+        with source_info_util.user_context(operation.source_info.traceback):
             program = stage(lambda: _bind(operation.primitive, operation.params, args), [])
         marker.inlined_at = operation.source_info.traceback if construct.is_inline else None
         results = Replay(marker, bind_custom_call).evaluate(program)

@@ -81,15 +81,11 @@ class Marker:
     @contextlib.contextmanager
     def at(self, operation: Operation) -> Iterator[None]:
         """Goes around each primitive. Ends the regions that are over, and begins the new ones."""
-        with session.interpreting():
-            stack = self._whole_stack()
-            _binding.markers.append(self)
-            try:
-                self._follow(operation, stack)
-                with source_info_util.user_context(operation.source_info.traceback, name_stack=self._stack):
-                    yield
-            finally:
-                _binding.markers.pop()
+        stack = self._whole_stack()
+        with self.binding():
+            self._follow(operation, stack)
+            with source_info_util.user_context(operation.source_info.traceback, name_stack=self._stack):
+                yield
 
     @contextlib.contextmanager
     def binding(self) -> Iterator[None]:

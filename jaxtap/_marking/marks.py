@@ -223,6 +223,8 @@ mlir.register_lowering(gate_p, lambda _, *operands, mark: _identity(*operands, m
 record_p.def_impl(lambda *_, mark: [])
 record_p.def_effectful_abstract_eval(lambda *_, mark: ([], {tap_effect}))
 mlir.register_lowering(record_p, lambda *_, mark: [])
+compat.define_uncached_staging(gate_p)
+compat.define_uncached_staging(record_p)
 
 
 # The results, which of them have tangents, and the function from the operands' tangents to theirs.
@@ -241,6 +243,8 @@ def _gate_linearized(has_tangents: Sequence[bool], primals: Sequence[Any], *, ma
     outputs = gate_p.bind(*leaves, *guards, *(steps if probes else rest), mark=mark)
     is_probed = [bool(probes) and leaf not in mark.optional for leaf in mark.present]
     active = [i for i, leaf in enumerate(leaves) if (is_probed[i] or moving[i]) and is_inexact(jax.typeof(leaf))]
+    if mark.slot == "weights" and not _needs().adjoints:  # But only an adjoint shows that an optional leaf is a weight.
+        active = [i for i in active if mark.present[i] in mark.optional]
     if not active:
         return outputs, moving, unchanged
     tangent_mark = mark.keep(active, phase="tangent", constants=(), gated=tuple(mark.present[i] for i in active))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import inspect
-import itertools
 import operator
 import threading
 import weakref
@@ -17,6 +16,7 @@ import jax
 from jax.extend import source_info_util
 
 from jaxtap._jax import compat
+from jaxtap._marking import cache_tokens
 from jaxtap._marking.labels import Call
 
 T = TypeVar("T")
@@ -36,6 +36,8 @@ class Needs(NamedTuple):
     own_operations: bool = False  # Whether each differentiation notes which operations are the user's.
     values_with_adjoints: bool = False  # Whether the record of an adjoint also holds the value.
     tangents: bool = False
+    # Only `costs` does without. Then a result gets no gate, and a weight none on its tangent.
+    adjoints: bool = True
     ops: frozenset[str] = frozenset()  # Patterns for their names.
     calls: frozenset[str] = frozenset()  # The same, for Python functions.
 
@@ -101,20 +103,14 @@ class Session:
         return self._state[kind]
 
 
-# A jaxpr with marks is never reused: each call needs its own, and the user's programs must get none. The token
-# joins the key of JAX's tracing caches, and is replaced as soon as such a jaxpr is stored under it.
-_cache_token = jax.make_user_context(default_value=None)
-_tokens = itertools.count()
-# While the user's code runs: the marks that are wanted. It joins that key too, since a trace without marks
-# is reused, and may hold just what the next call asks for.
+# While the user's code runs: the marks that are wanted. It joins the key of JAX's tracing caches, since a trace
+# without marks is reused, and may hold just what the next call asks for.
 _wanted = jax.make_user_context(default_value=None)
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.sessions: list[Session] = []
-        self.token, self.shared_token = next(_tokens), next(_tokens)
-        self.contexts = contextlib.ExitStack()
         self.is_in_jvp_rule = False
         self.marked_traces: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -138,26 +134,8 @@ def begin_marking() -> list[Session]:
         trace = compat.staging_trace()
         if trace is not None and trace not in _thread.marked_traces:
             _thread.marked_traces.add(trace)
-            _replace_token()
+            cache_tokens.retire(trace)
     return listening()
-
-
-def _replace_token() -> None:
-    _thread.token = next(_tokens)
-    _thread.contexts.enter_context(_cache_token(_thread.token))
-
-
-@contextlib.contextmanager
-def tracing_jax_function() -> Iterator[None]:
-    """One of JAX's functions gets no marks, so all sessions share its traces, under a token that stays."""
-    before = _thread.token
-    try:
-        with _cache_token(_thread.shared_token), interpreting():
-            yield
-    finally:
-        if _thread.token != before:  # It has called a module after all, as `jnp.piecewise` may.
-            _thread.shared_token = next(_tokens)
-            _replace_token()
 
 
 class _Wanted(NamedTuple):
@@ -250,8 +228,7 @@ def open_session(needs: Needs, layer: OpenLayer | None = None) -> Iterator[Sessi
     session = Session(needs, len(outer), layer=layer)
     with contextlib.ExitStack() as undo:
         if not outer:
-            _thread.contexts = undo
-            undo.enter_context(_cache_token(_thread.token))
+            undo.enter_context(cache_tokens.Level("top"))
         undo.enter_context(interpreting())
         outer.append(session)
         try:
@@ -269,7 +246,8 @@ def muted(depth: int = 0) -> Iterator[None]:
     for session in were_listening:
         session.muted = True
     try:
-        yield
+        with cache_tokens.Level(("muted", depth)):  # What is traced now may lack marks.
+            yield
     finally:
         for session in were_listening:
             session.muted = False

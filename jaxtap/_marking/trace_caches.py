@@ -11,6 +11,7 @@ from typing import Any
 
 from jaxtap._jax import origins
 from jaxtap._marking import session
+from jaxtap._marking.cache_tokens import Level
 
 
 class _Proxy:
@@ -20,7 +21,8 @@ class _Proxy:
         self._reference = reference
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._reference()(*args, **kwargs)
+        with Level():
+            return self._reference()(*args, **kwargs)
 
 
 class _Proxies(weakref.WeakKeyDictionary[Any, _Proxy]):
@@ -41,7 +43,7 @@ class SessionCache:
         if not sessions:
             return self._cache(fun, *args, **kwargs)
         if origins.is_plain_jax_function(fun) and not (sessions[-1].needs.calls or sessions[-1].needs.ops):
-            with session.tracing_jax_function():
+            with Level("functions"), session.interpreting():
                 return self._cache(fun, *args, **kwargs)
         return self._cache(_proxy(fun, sessions[0]), *args, **kwargs)
 

@@ -32,6 +32,8 @@ class MarkWriter:
         return leaves
 
     def gate(self, mark: MarkParams, operands: Sequence[Value]) -> list[Value]:
+        if mark.slot == "intermediates" and not session.sessions()[-1].needs.adjoints:
+            return mark.split(operands)[0]
         return self.bind(marks.gate_p, mark, operands)
 
     def record(self, mark: MarkParams, operands: Sequence[Value]) -> None:

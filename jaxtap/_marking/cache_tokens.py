@@ -1,0 +1,70 @@
+"""Keeps JAX's caches from reusing a jaxpr with marks: each call needs its own, and the user's programs must get none.
+
+A *token* joins the key of all of JAX's caches, and is retired as soon as such a jaxpr is to be stored under it. All
+else that was stored under it is lost too, down to the result type of each primitive. So work that seldom makes marks
+runs at a *level* with a token of its own:
+
+    jax.remat(layer)(x)     is looked up at the top level, whose token is retired when `layer` makes its first mark.
+        jnp.tanh(x)         is looked up at the level of JAX's functions, and found again for the next layer.
+
+A level is safe for any work, since its token is retired as well if a trace that has begun within it gets a mark.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import threading
+from collections.abc import Hashable
+
+import jax
+
+from jaxtap._jax import compat
+
+_token = jax.make_user_context(default_value=None)
+_numbers = itertools.count()
+
+
+class Level:
+    """While it is entered, JAX's caches have the token for `name`. Without a name, that of the level around it."""
+
+    def __init__(self, name: Hashable = None) -> None:
+        self.is_named = name is not None
+        self.name = name if self.is_named else _thread.levels[-1].name
+        # No lookup within the level can have begun this trace. The top level's token is retired for any.
+        self.trace = compat.staging_trace() if _thread.levels else None
+
+    def __enter__(self) -> None:
+        _thread.levels.append(self)
+        self._context = _token(_thread.tokens[self.name])
+        self._context.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self._context.__exit__(None, None, None)
+        _thread.levels.pop()
+        _refresh()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.levels: list[Level] = []  # Outermost first.
+        self.tokens: dict[Hashable, int] = collections.defaultdict(_numbers.__next__)  # By the name of a level.
+
+
+_thread = _Thread()
+
+
+def _refresh() -> None:
+    """Puts the innermost level's token in force. Leaving that level undoes it."""
+    if _thread.levels and _token.value != (token := _thread.tokens[_thread.levels[-1].name]):
+        _token(token).__enter__()
+
+
+def retire(trace: object) -> None:
+    """Retires each token under which a cache may be about to store `trace`, or a trace around that."""
+    for level in _thread.levels:
+        if level.trace is not trace:
+            _thread.tokens.pop(level.name, None)
+        elif not level.is_named:  # The rest of its function gets a token that the next layer may find intact.
+            level.name = level.name, "marked"
+    _refresh()
