@@ -107,11 +107,11 @@ def growth(count: int) -> str:
 
 def large(model: Large) -> Iterator[str]:
     args = shapes(model, jax.ShapeDtypeStruct((1, 4096), jnp.int32))
-    weights = sum(leaf.size for leaf in jax.tree.leaves(args[0]))
+    billions = sum(leaf.size for leaf in jax.tree.leaves(args[0])) / 1e9
     times = [(seconds(task, is_cold=True), seconds(task)) for task in tasks(model, args)]
     name = "Scanned" if model.is_scanned else "Unrolled"
     for caches, plain, counted in zip(("Cold", "Warm"), *times, strict=True):
-        yield f"| {name} | {weights / 1e9:.1f} billion | {caches} | {plain:.2f} | {counted:.2f} | {counted / plain:.2f} |"
+        yield f"| {name} | {billions:.1f} billion | {caches} | {plain:.2f} | {counted:.2f} | {counted / plain:.2f} |"
 
 
 def main() -> None:

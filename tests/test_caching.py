@@ -6,13 +6,15 @@ import weakref
 
 import cloudpickle
 import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from devices import first_devices
 from flax import nnx
-from jax.extend.core import JaxprEqn
+from jax._src import util
+from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from models import checking_leaks
@@ -347,3 +349,59 @@ def test_a_finished_program_keeps_nothing_that_the_function_closed_over(wrap):
     del w
     gc.collect()
     assert reference() is None
+
+
+def test_marked_layers_share_what_jax_has_worked_out_for_each_primitive():
+    typed, identity = [], Primitive("identity")
+    identity.def_abstract_eval(lambda x: (typed.append(1), x)[1])
+
+    def typings(layers):
+        def model(x):
+            for _ in range(layers):
+                x = jax.remat(lambda x: identity.bind(jaxtap.tap(x, "h")))(x)
+            return x
+
+        typed.clear()
+        assert len(jaxtap.sites(model)(np.zeros(layers, "f4"))) == layers
+        return len(typed)
+
+    assert typings(5) == typings(2)
+
+
+def in_a_rule(fn):
+    wrapped = jax.custom_jvp(fn)
+    wrapped.defjvp(lambda primals, tangents: (fn(*primals), 4 * tangents[0]))
+    return wrapped
+
+
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.remat, in_a_rule])
+def test_a_cache_that_jaxtap_does_not_know_reuses_no_marks(around):
+    traces = []
+
+    @util.cache()
+    def doubling():
+        traces.append(1)
+        return jax.make_jaxpr(lambda x: jaxtap.tap(2 * x, "doubled"))(X)
+
+    def twice(x):
+        x = jaxtap.tap(x, "first")
+        for _ in range(2):
+            [x] = jaxpr_as_fun(doubling())(x)
+        return x
+
+    for call in (1, 2):
+        _, taps = jaxtap.transform(jax.grad(lambda x: around(lambda x: twice(x))(x).sum()), capture="intermediates")(X)
+        np.testing.assert_array_equal(taps.intermediates["doubled#1"], 4 * X)
+        assert len(traces) == 2 * call
+    assert "jaxtap" not in str(doubling())
+
+
+def test_what_linens_scan_traces_without_marks_is_not_reused():
+    slope = jax.jit(jax.grad(jax.named_scope("wave")(lambda x: jnp.sin(x).sum())))
+
+    class Cell(nn.Module):
+        def __call__(self, x, _):
+            return slope(x), None
+
+    _, taps = jaxtap.transform(nn.scan(Cell, length=1)().apply, where="wave")({}, X, None)
+    np.testing.assert_allclose(taps.intermediates["wave"], [np.sin(X).sum()], rtol=1e-5)

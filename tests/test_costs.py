@@ -422,6 +422,21 @@ def test_a_normalized_weight_is_not_counted_beside_its_source():
     assert jaxtap.costs(model.apply)(shapes_of(model, H), H).total.weight_bytes == WEIGHT + 16 * 4
 
 
+@pytest.mark.parametrize(("argnums", "weight_bytes"), [(0, 3 * 4), ((0, 1), (3 + 5) * 4)])
+def test_another_variable_is_a_weight_if_it_is_differentiated(argnums, weight_bytes):
+    calls = []
+
+    class Scaled(nn.Module):
+        @nn.compact
+        def __call__(self):
+            calls.append(1)
+            return self.param("w", nn.initializers.ones, 3).sum() * self.get_variable("extra", "scale").sum()
+
+    loss = lambda w, scale: Scaled().apply({"params": {"w": w}, "extra": {"scale": scale}})
+    assert jaxtap.costs(jax.grad(loss, argnums))(f32(3), f32(5))["Scaled"].weight_bytes == weight_bytes
+    assert len(calls) == 1
+
+
 def test_an_nnx_training_step_is_counted_and_changes_nothing():
     import optax
     from flax import nnx
