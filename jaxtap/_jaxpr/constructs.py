@@ -263,9 +263,9 @@ def _jaxprs_in(values: Iterable[Any]) -> tuple[Jaxpr, ...]:
     return found
 
 
-def has_bodies(eqn: Operation) -> bool:
-    """Whether a jaxpr is among an equation's own parameters."""
-    return bool(_jaxprs_in(eqn.params.values()))
+def bodies_in(eqn: Operation) -> tuple[Jaxpr, ...]:
+    """The jaxprs among an equation's own parameters."""
+    return _jaxprs_in(eqn.params.values())
 
 
 @functools.cache
