@@ -124,6 +124,11 @@ def with_body(jaxpr: Jaxpr, **changes: Any) -> Jaxpr:
     return body if opened(jaxpr) is jaxpr else jaxpr.replace(jaxpr=body)
 
 
+def kept_with_jaxpr(find: Callable[[Jaxpr], T]) -> Callable[[Jaxpr], T]:
+    """Keeps a fact about a jaxpr for as long as that lives. The fact must not refer to the jaxpr."""
+    return util.weakref_lru_cache(find, trace_context_in_key=False)
+
+
 def trace_flat(
     fn: Callable[..., Sequence[Any]], avals: Sequence[Any], like: Jaxpr | None = None
 ) -> tuple[OpenJaxpr, list[Any]]:

@@ -13,6 +13,7 @@ A level is safe for any work, since its token is retired as well if a trace that
 from __future__ import annotations
 
 import collections
+import contextlib
 import itertools
 import threading
 from collections.abc import Hashable
@@ -25,10 +26,8 @@ _token = jax.make_user_context(default_value=None)
 _numbers = itertools.count()
 
 
-class Level:
-    """While it is entered, JAX's caches have the token for `name`. Without a name, that of the level around it."""
-
-    def __init__(self, name: Hashable = None) -> None:
+class _Level:
+    def __init__(self, name: Hashable) -> None:
         self.is_named = name is not None
         self.name = name if self.is_named else _thread.levels[-1].name
         # No lookup within the level can have begun this trace. The top level's token is retired for any.
@@ -47,11 +46,22 @@ class Level:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.levels: list[Level] = []  # Outermost first.
+        self.levels: list[_Level] = []  # Outermost first.
         self.tokens: dict[Hashable, int] = collections.defaultdict(_numbers.__next__)  # By the name of a level.
 
 
 _thread = _Thread()
+
+
+def level(name: Hashable) -> contextlib.AbstractContextManager[None]:
+    """While it is entered, JAX's caches have the token for `name`."""
+    is_entered = _thread.levels and _thread.levels[-1].name == name
+    return contextlib.nullcontext() if is_entered else _Level(name)
+
+
+def traced_function() -> contextlib.AbstractContextManager[None]:
+    """Goes around a function that a cache is tracing. It has the token of its caller until it makes a mark."""
+    return _Level(None) if _thread.levels else contextlib.nullcontext()
 
 
 def _refresh() -> None:
@@ -62,9 +72,9 @@ def _refresh() -> None:
 
 def retire(trace: object) -> None:
     """Retires each token under which a cache may be about to store `trace`, or a trace around that."""
-    for level in _thread.levels:
-        if level.trace is not trace:
-            _thread.tokens.pop(level.name, None)
-        elif not level.is_named:  # The rest of its function gets a token that the next layer may find intact.
-            level.name = level.name, "marked"
+    for each in _thread.levels:
+        if each.trace is not trace:
+            _thread.tokens.pop(each.name, None)
+        elif not each.is_named:  # The rest of its function gets a token that the next layer may find intact.
+            each.name = each.name, "marked"
     _refresh()

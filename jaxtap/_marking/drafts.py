@@ -22,7 +22,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Atom, Jaxpr
-from jaxtap._jaxpr.constructs import has_bodies
+from jaxtap._jaxpr.constructs import bodies_in
 from jaxtap._jaxpr.interpreter import renamed
 from jaxtap._marking import marks, session
 from jaxtap._marking.marks import Draft, MarkParams
@@ -53,8 +53,10 @@ class _Settler:
         return value
 
     def _jaxpr(self, jaxpr: Jaxpr) -> Jaxpr:
+        if not _has_drafts(jaxpr):
+            return jaxpr
         body = compat.opened(jaxpr)
-        eqns = [self._within(eqn) if has_bodies(eqn) else eqn for eqn in body.eqns]
+        eqns = [self._within(eqn) if bodies_in(eqn) else eqn for eqn in body.eqns]
         if not any(map(_complete_draft, eqns)):
             return jaxpr if _are_same(eqns, body.eqns) else compat.with_body(jaxpr, eqns=eqns)
         bypassed: dict[Var, Atom] = {}  # From the result of a leaf that is dropped, to its operand.
@@ -68,6 +70,16 @@ class _Settler:
     def _within(self, eqn: JaxprEqn) -> JaxprEqn:
         params = self.anything(eqn.params)
         return eqn if params is eqn.params else eqn.replace(params=params)
+
+
+@compat.kept_with_jaxpr
+def _has_drafts(jaxpr: Jaxpr) -> bool:
+    for eqn in jaxpr.eqns:
+        if marks.is_mark(eqn) and eqn.params["mark"].draft is not None:
+            return True
+        if any(map(_has_drafts, bodies_in(eqn))):
+            return True
+    return False
 
 
 def _are_same(new: Sequence[object], old: Sequence[object]) -> bool:

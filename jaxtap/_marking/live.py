@@ -28,9 +28,8 @@ from jaxtap._jax.traces import Params, PassThroughTrace
 from jaxtap._jaxpr.constructs import Construct, Kind, construct_of
 from jaxtap._jaxpr.derivative_rules import is_jvp_call, wrap_rules
 from jaxtap._jaxpr.interpreter import Ambient, Value, stage
-from jaxtap._marking import marks, session
+from jaxtap._marking import cache_tokens, marks, session
 from jaxtap._marking.bodies import Replay, for_shard_map, has_work, mark_op
-from jaxtap._marking.cache_tokens import Level
 from jaxtap._marking.closures import Closure
 from jaxtap._marking.drafts import settled
 from jaxtap._marking.eqn_contexts import EqnContext
@@ -60,7 +59,7 @@ class MarkingTrace(PassThroughTrace):
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         operation = LiveOperation(primitive, params, source_info_util.current())
         args = list(args if self._caller is None else map(self._closed_over, args))
-        with session.interpreting(), Level("rules"):
+        with session.interpreting(), cache_tokens.level("rules"):
             if primitive is compat.shard_map_p:
                 return self._shard_map(operation, args)
             results = self._results(operation, args)

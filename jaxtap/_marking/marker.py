@@ -24,8 +24,9 @@ from jax.core import Tracer
 from jax.extend import source_info_util
 
 from jaxtap._jax import compat, traces
+from jaxtap._jax.compat import Jaxpr
 from jaxtap._jax.origins import Operation
-from jaxtap._jaxpr.constructs import Construct, Kind, constants_in, equations_within
+from jaxtap._jaxpr.constructs import Construct, Kind, construct_of, equations_within
 from jaxtap._jaxpr.interpreter import Ambient, Value
 from jaxtap._jaxpr.primitives import STOP_GRADIENT
 from jaxtap._marking import marks, session, skip_reasons
@@ -41,12 +42,25 @@ from jaxtap._marking.writing import MarkWriter
 Evaluate = Callable[[list[Value]], Sequence[Value]]
 
 
-class _Binding(threading.local):
+class _Thread(threading.local):
     def __init__(self) -> None:
         self.markers: list[Marker] = []  # Those that are binding a primitive, outermost first.
 
 
-_binding = _Binding()
+_thread = _Thread()
+
+
+class _Binding:
+    """A class, since it is entered for each primitive and a generator would take several times as long."""
+
+    def __init__(self, marker: Marker) -> None:
+        self._marker = marker
+
+    def __enter__(self) -> None:
+        _thread.markers.append(self._marker)
+
+    def __exit__(self, *_: object) -> None:
+        _thread.markers.pop()
 
 
 class Marker:
@@ -65,7 +79,7 @@ class Marker:
         self.trace: Any = traces.current_trace()
         self.eqn_context = outer  # That of the latest primitive.
         self._prefix = source_info_util.current_name_stack().stack
-        self._depth = len(_binding.markers)
+        self._depth = len(_thread.markers)
         self._label = (compat.scope_entry(Label("jaxtap", role="marked")),) if is_root else ()
         self._seen_stack: tuple[Any, ...] | None = None  # As Python has it.
         self._stack = source_info_util.NameStack()  # The same with labels.
@@ -87,14 +101,9 @@ class Marker:
             with source_info_util.user_context(operation.source_info.traceback, name_stack=self._stack):
                 yield
 
-    @contextlib.contextmanager
-    def binding(self) -> Iterator[None]:
-        """Goes around marks that it binds while a function within its own is running."""
-        _binding.markers.append(self)
-        try:
-            yield
-        finally:
-            _binding.markers.pop()
+    def binding(self) -> contextlib.AbstractContextManager[None]:
+        """Goes around all that it binds, also while a function within its own is running."""
+        return _Binding(self)
 
     def finish(self, results: Sequence[Any]) -> list[Any]:
         """Ends all regions, and gives what stands in for the function's results."""
@@ -134,9 +143,9 @@ class Marker:
     def _whole_stack(self) -> tuple[Any, ...]:
         """A differentiation within the function binds what it hoists out of a scan with the body's name stack alone."""
         stack = source_info_util.current_name_stack().stack
-        if len(_binding.markers) == self._depth:
+        if len(_thread.markers) == self._depth:
             return stack
-        inner = _binding.markers[-1]
+        inner = _thread.markers[-1]
         root = (*inner._prefix, *inner._label)
         return stack if compat.is_same_stack(stack[: len(root)], root) else (*inner._stack.stack, *stack)
 
@@ -245,7 +254,7 @@ class Marker:
         read = functools.partial(self._claim, read=self.read) if marks.is_weights_gate(operation) else self.read
         operands = list(map(read, args))
         if construct.bodies and (self._weights.by_region or self.task.needs.inputs):
-            self._note_out_of_reach(set(map(id, constants_in(construct))))
+            self._note_out_of_reach(frozenset().union(*map(_constants_in, construct.bodies)))
         try:
             results = list(evaluate(operands))
         except Exception:
@@ -372,6 +381,13 @@ class Marker:
 
 
 _GATE = Construct(Kind.PLAIN, marks.gate_p.name)
+
+
+@compat.kept_with_jaxpr
+def _constants_in(jaxpr: Jaxpr) -> frozenset[int]:
+    """The identities of the concrete arrays that a jaxpr holds, at any depth."""
+    within = (_constants_in(body) for eqn in jaxpr.eqns for body in construct_of(eqn).bodies)
+    return frozenset(map(id, compat.consts_of(jaxpr))).union(*within)
 
 
 def _own(region: Region, mark: MarkParams, arrays: Sequence[Value]) -> list[int]:

@@ -228,7 +228,7 @@ def open_session(needs: Needs, layer: OpenLayer | None = None) -> Iterator[Sessi
     session = Session(needs, len(outer), layer=layer)
     with contextlib.ExitStack() as undo:
         if not outer:
-            undo.enter_context(cache_tokens.Level("top"))
+            undo.enter_context(cache_tokens.level("top"))
         undo.enter_context(interpreting())
         outer.append(session)
         try:
@@ -246,7 +246,7 @@ def muted(depth: int = 0) -> Iterator[None]:
     for session in were_listening:
         session.muted = True
     try:
-        with cache_tokens.Level(("muted", depth)):  # What is traced now may lack marks.
+        with cache_tokens.level(("muted", depth)):  # What is traced now may lack marks.
             yield
     finally:
         for session in were_listening:

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxtap._jax import origins
-from jaxtap._marking import session
-from jaxtap._marking.cache_tokens import Level
+from jaxtap._marking import cache_tokens, session
 
 
 class _Proxy:
@@ -21,7 +20,7 @@ class _Proxy:
         self._reference = reference
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with Level():
+        with cache_tokens.traced_function():
             return self._reference()(*args, **kwargs)
 
 
@@ -43,7 +42,7 @@ class SessionCache:
         if not sessions:
             return self._cache(fun, *args, **kwargs)
         if origins.is_plain_jax_function(fun) and not (sessions[-1].needs.calls or sessions[-1].needs.ops):
-            with Level("functions"), session.interpreting():
+            with cache_tokens.level("functions"), session.interpreting():
                 return self._cache(fun, *args, **kwargs)
         return self._cache(_proxy(fun, sessions[0]), *args, **kwargs)
 
