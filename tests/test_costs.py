@@ -129,6 +129,11 @@ def test_jaxs_own_attention_with_shared_keys():
     assert jaxtap.costs(jax.nn.dot_product_attention)(q, k, k).total.flops == 4 * 2 * 4 * 8 * 12 * 16
 
 
+def test_an_op_within_a_vmap_of_jaxs_own_counts_for_all_heads():
+    costs = jaxtap.costs(jax.nn.dot_product_attention, where="@dot_general")(f32(1, 3, 4, 5), *[f32(1, 7, 2, 5)] * 2)
+    assert [cost.flops for cost in costs.values()] == [2 * 4 * 3 * 7 * 5] * 2
+
+
 def test_a_custom_backward_rule_counts_for_its_site():
     @jax.custom_vjp
     def product(w, h):

@@ -120,6 +120,12 @@ def is_plain_jax_function(fn: Any) -> bool:
     return file.startswith(_FUNCTIONS) and not file.startswith(_CONTROL_FLOW) and not fn.__closure__
 
 
+def is_jax_helper(fn: Any) -> bool:
+    """Whether it is also private and undecorated, so that only JAX itself can have passed it on."""
+    is_private = isinstance(fn, FunctionType) and fn.__code__.co_name.startswith("_")
+    return is_private and not hasattr(fn, "__wrapped__") and is_plain_jax_function(fn)
+
+
 def is_jax_rule(rule: Any) -> bool:
     """Whether a custom call's rule is one of JAX's own."""
     return f" at {_JAX_SOURCE}" in rule.debug_info.func_src_info

@@ -2,7 +2,7 @@
 
 A *token* joins the key of all of JAX's caches, and is retired as soon as such a jaxpr is to be stored under it. All
 else that was stored under it is lost too, down to the result type of each primitive. So work that seldom makes marks
-runs at a *level* with a token of its own:
+runs at a *level* with a token of its own: JAX's functions, its rules, and what follows a function's first mark.
 
     jax.remat(layer)(x)     is looked up at the top level, whose token is retired when `layer` makes its first mark.
         jnp.tanh(x)         is looked up at the level of JAX's functions, and found again for the next layer.
@@ -29,7 +29,7 @@ _numbers = itertools.count()
 class _Level:
     def __init__(self, name: Hashable) -> None:
         self.is_named = name is not None
-        self.name = name if self.is_named else _thread.levels[-1].name
+        self.name: Hashable = name if self.is_named else _thread.levels[-1].name
         # No lookup within the level can have begun this trace. The top level's token is retired for any.
         self.trace = compat.staging_trace() if _thread.levels else None
 

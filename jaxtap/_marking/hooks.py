@@ -84,13 +84,18 @@ def _run_batched(fn: Callable[..., Any], *args: Any) -> list[Any]:
         return trace.finish(fn(*args))
 
 
+def _has_no_sites(batched: Any) -> bool:
+    """Whether a `vmap` is JAX's own, as that over the heads in `jax.nn.dot_product_attention`."""
+    needs = session.sessions()[-1].needs
+    looks_within_jax = needs.ops or needs.calls or needs.jax_loops or needs.batch_dims_first
+    return not looks_within_jax and origins.is_jax_helper(batched)
+
+
 def _batching(original: Callable[..., Any]) -> Callable[..., Any]:
     def batch(fn: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _should_mark():
+        if not _should_mark() or _has_no_sites(fn.f if compat.is_before(0, 12, 2) else fn):
             return original(fn, *args, **kwargs)
         if compat.is_before(0, 12, 2):
-            if origins.is_plain_jax_function(fn.f):
-                return original(fn, *args, **kwargs)
             return original(custom_calls.wrap_subfun(fn, _run_batched), *args, **kwargs)
         return original(functools.partial(_run_batched, fn), *args, **kwargs)
 

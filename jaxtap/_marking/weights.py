@@ -179,8 +179,8 @@ class ModuleWeights:
         """Is called before any primitive in the call gets `array`, also in a submodule."""
         if id(array) in self.own:
             self._read.add(id(array))
-        elif self._given is not None and id(array) not in self._given and isinstance(array, jax.Array):
-            is_from_outside = self.region.ledger.made_at(array) == NOT_MADE and not self.holds(array)
+        elif self._given is not None and id(array) not in self._given and not self.holds(array):
+            is_from_outside = self.region.ledger.made_at(array) == NOT_MADE and isinstance(array, jax.Array)
             self._has_read_other_arrays |= is_from_outside and is_inexact(jax.typeof(array))
 
     def note_own_read(self, array: Value, read: Callable[[Value], Value]) -> None:
@@ -282,7 +282,10 @@ class RunningWeights:
         self._can_bypass = can_bypass
 
     def _holder(self, array: Value) -> ModuleWeights | None:
-        return next((weights for weights in reversed(self.by_region.values()) if weights.holds(array)), None)
+        for weights in reversed(self.by_region.values()):
+            if weights.holds(array):
+                return weights
+        return None
 
     def note_read(self, array: Value, read: Callable[[Value], Value]) -> None:
         for weights in self.by_region.values():
@@ -302,7 +305,9 @@ class RunningWeights:
 
     def note_step(self, operands: Sequence[Value], results: Sequence[Value], repeat: Any, *, in_setup: bool) -> None:
         def is_gated(array: Value) -> bool:
-            running = self.by_region.values()
-            return any(id(array) in each.own or (id(array) in each.arrays and not in_setup) for each in running)
+            for each in self.by_region.values():
+                if id(array) in each.own or (id(array) in each.arrays and not in_setup):
+                    return True
+            return False
 
         self.tape.note(operands, results, repeat, is_gated)
