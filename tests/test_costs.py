@@ -129,6 +129,11 @@ def test_jaxs_own_attention_with_shared_keys():
     assert jaxtap.costs(jax.nn.dot_product_attention)(q, k, k).total.flops == 4 * 2 * 4 * 8 * 12 * 16
 
 
+def test_an_op_within_a_vmap_of_jaxs_own_counts_for_all_heads():
+    costs = jaxtap.costs(jax.nn.dot_product_attention, where="@dot_general")(f32(1, 3, 4, 5), *[f32(1, 7, 2, 5)] * 2)
+    assert [cost.flops for cost in costs.values()] == [2 * 4 * 3 * 7 * 5] * 2
+
+
 def test_a_custom_backward_rule_counts_for_its_site():
     @jax.custom_vjp
     def product(w, h):
@@ -420,6 +425,21 @@ def test_weights_that_the_function_makes_and_trains_count_once():
 def test_a_normalized_weight_is_not_counted_beside_its_source():
     model = nn.WeightNorm(nn.Dense(16, use_bias=False))
     assert jaxtap.costs(model.apply)(shapes_of(model, H), H).total.weight_bytes == WEIGHT + 16 * 4
+
+
+@pytest.mark.parametrize(("argnums", "weight_bytes"), [(0, 3 * 4), ((0, 1), (3 + 5) * 4)])
+def test_another_variable_is_a_weight_if_it_is_differentiated(argnums, weight_bytes):
+    calls = []
+
+    class Scaled(nn.Module):
+        @nn.compact
+        def __call__(self):
+            calls.append(1)
+            return self.param("w", nn.initializers.ones, 3).sum() * self.get_variable("extra", "scale").sum()
+
+    loss = lambda w, scale: Scaled().apply({"params": {"w": w}, "extra": {"scale": scale}})
+    assert jaxtap.costs(jax.grad(loss, argnums))(f32(3), f32(5))["Scaled"].weight_bytes == weight_bytes
+    assert len(calls) == 1
 
 
 def test_an_nnx_training_step_is_counted_and_changes_nothing():

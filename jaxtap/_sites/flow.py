@@ -55,8 +55,10 @@ class Flow(Generic[Source]):
         if marks.is_mark(eqn):
             self.at_mark(eqn, operands, eqn_context)
             return operands
+        if not (eqn.effects or any(operands)):
+            return []
         construct = construct_of(eqn)
-        if construct.bodies and self.enters(construct) and (eqn.effects or any(operands)):
+        if construct.bodies and self.enters(construct):
 
             def run(index: int, arguments: list[frozenset[Source]]) -> list[frozenset[Source]]:
                 return self.run(construct.bodies[index], arguments, eqn_context.inside(construct, index))
