@@ -26,7 +26,7 @@ from jaxtap._taps.pooling import pool
 from jaxtap._taps.site import Site
 from jaxtap._taps.taps import Taps
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BackwardCall",
