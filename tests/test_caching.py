@@ -396,6 +396,26 @@ def test_a_cache_that_jaxtap_does_not_know_reuses_no_marks(around):
     assert "jaxtap" not in str(doubling())
 
 
+@pytest.mark.parametrize("calling", [jax.jit, lambda fn: lambda x: jnp.piecewise(x, [x > 0], [fn, 0.0])])
+def test_the_marks_of_a_custom_rule_are_not_reused_with_the_trace_of_its_function(calling):
+    class Wave(nn.Module):
+        def __call__(self, x):
+            return jnp.sin(x)
+
+    wave = jax.custom_jvp(jnp.sin)
+    wave.defjvp(lambda primals, tangents: (Wave().apply({}, *primals), tangents[0]))
+    cached, found = calling(wave), []
+    slope = jax.grad(lambda x: jax.remat(lambda x: cached(jaxtap.tap(x, "h")))(x).sum())
+
+    def twice(x):
+        x, taps = jaxtap.transform(slope)(slope(x))
+        found.extend(taps.intermediates)
+        return x
+
+    jax.eval_shape(jaxtap.transform(twice), X)
+    assert found == ["h", "Wave"]
+
+
 def test_what_linens_scan_traces_without_marks_is_not_reused():
     slope = jax.jit(jax.grad(jax.named_scope("wave")(lambda x: jnp.sin(x).sum())))
 

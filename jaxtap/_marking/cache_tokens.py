@@ -22,6 +22,8 @@ import jax
 
 from jaxtap._jax import compat
 
+RULES = "rules"  # The level of JAX's rules for the primitives that a marker binds.
+
 _token = jax.make_user_context(default_value=None)
 _numbers = itertools.count()
 
@@ -70,8 +72,16 @@ def _refresh() -> None:
         _token(token).__enter__()
 
 
+def _may_be_of_custom_rule(trace: object) -> bool:
+    """Whether one of JAX's rules has begun a trace, other than through a cache of functions."""
+    is_of_function = any(each.trace is trace and not each.is_named for each in _thread.levels)
+    return not is_of_function and any(each.name == RULES for each in _thread.levels)
+
+
 def retire(trace: object) -> None:
     """Retires each token under which a cache may be about to store `trace`, or a trace around that."""
+    if _may_be_of_custom_rule(trace):  # JAX keeps that in a jaxpr which it has stored already, under any token.
+        _thread.tokens.clear()
     for each in _thread.levels:
         if each.trace is not trace:
             _thread.tokens.pop(each.name, None)

@@ -59,7 +59,7 @@ class MarkingTrace(PassThroughTrace):
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         operation = LiveOperation(primitive, params, source_info_util.current())
         args = list(args if self._caller is None else map(self._closed_over, args))
-        with session.interpreting(), cache_tokens.level("rules"):
+        with session.interpreting(), cache_tokens.level(cache_tokens.RULES):
             if primitive is compat.shard_map_p:
                 return self._shard_map(operation, args)
             results = self._results(operation, args)
