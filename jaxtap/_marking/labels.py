@@ -49,6 +49,7 @@ class Call:
     # By the depth of each session that was tracing. Where one is missing, it was a helper method.
     addresses: Mapping[int, Address] | None = None
     is_init: bool = False  # Whether it makes the module's variables.
+    has_weights: bool = False  # Of its own. Only the trace for a stream finds out.
     is_unseen: bool = False  # Whether it is known only from a traceback.
     is_beside: bool = False  # Whether its name is left out of the paths within it, as that of a loop is.
     is_whole_model: bool = False  # Whether it is the function that a library applies, which has only weights.
