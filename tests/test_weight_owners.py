@@ -1,5 +1,7 @@
 """Whose entry a weight is in, if no module uses it or if several hold it. The answers come from `jax.grad`."""
 
+import functools
+
 import flax.linen as nn
 import haiku as hk
 import jax
@@ -120,6 +122,34 @@ def test_a_property_has_an_entry_only_under_the_gradient():
     assert list(taps.weights) == ["Tempered/inner", "Tempered.scale"]
     assert_close(taps.weight_adjoints["Tempered.scale"], {"log_scale": gradient["log_scale"][...]})
     assert not taps.skipped
+
+
+def test_a_cached_property_has_the_weights_that_it_uses_and_runs_once():
+    runs = []
+
+    class Cached:
+        @functools.cached_property
+        def scale(self):
+            runs.append(type(self).__name__)
+            return jnp.exp(self.w[...])
+
+    class Plain(Cached, nnx.Module):
+        def __init__(self, w):
+            self.w = nnx.Param(w)
+
+    class Bound(Cached, nn.Module):
+        def setup(self):
+            self.w = self.param("w", nn.initializers.ones, (3,))
+
+    def loss(w):
+        return sum(energy(model.scale * model.scale) for model in (Plain(w), Bound().bind({"params": {"w": w}})))
+
+    w = normal(0, 3)
+    _, taps = jaxtap.grad_with_taps(loss, capture=BOTH)(w)
+    expected = {"w": jax.grad(lambda w: energy(jnp.exp(2 * w)))(w)}
+    assert_close(dict(taps.weight_adjoints), {"Plain.scale": expected, "Bound.scale": expected})
+    assert runs == ["Plain", "Bound"]
+    assert Plain.scale is Cached.scale
 
 
 def test_an_operator_has_the_weights_that_it_uses():

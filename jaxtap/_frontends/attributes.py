@@ -22,7 +22,7 @@ import jax
 from jaxtap._checked_containers import key_name
 from jaxtap._frontends.observe import FrontEnd, joined_keys, observe
 from jaxtap._frontends.values import is_stateful
-from jaxtap._frontends.whole_models import giving_weights
+from jaxtap._frontends.whole_models import giving_weights, property_giving_weights
 from jaxtap._jax import compat
 from jaxtap._jax.replacing import Replacements, Shared
 from jaxtap._marking.labels import Address, Call
@@ -143,8 +143,8 @@ class AttributeFrontEnd(FrontEnd):
                 replacements.replace(cls, name, self._wrap_method(name, attribute))
             elif _is_users_operator(name, attribute):
                 replacements.replace(cls, name, giving_weights(self, name, attribute))
-            elif type(attribute) is property and attribute.fget:
-                replacements.replace(cls, name, attribute.getter(giving_weights(self, name, attribute.fget)))
+            elif wrapped := property_giving_weights(self, name, attribute):
+                replacements.replace(cls, name, wrapped)
 
     def _attributes_of(self, cls: type) -> Iterable[tuple[type, str, Any]]:
         return own_attributes(cls, self.base) if self.is_model_class(cls) else ()

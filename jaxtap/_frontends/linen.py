@@ -15,7 +15,13 @@ from flax.linen import module as linen_module
 
 from jaxtap._frontends.attributes import own_attributes, subclasses
 from jaxtap._frontends.observe import FrontEnd, by_path, observe, replacing_scopes
-from jaxtap._frontends.whole_models import giving_weights, running_whole_model, whole_model_call, with_own_arrays
+from jaxtap._frontends.whole_models import (
+    giving_weights,
+    property_giving_weights,
+    running_whole_model,
+    whole_model_call,
+    with_own_arrays,
+)
 from jaxtap._jax import compat
 from jaxtap._jax.replacing import Replacements, Shared
 from jaxtap._jaxpr.constructs import Kind
@@ -124,8 +130,8 @@ def _wrap_unintercepted(cls: type, replacements: Replacements) -> None:
         holder, key, value = cls, name, attribute
         if isinstance(attribute, linen_module.DescriptorWrapper):
             holder, key, value = attribute, "wrapped", vars(attribute)["wrapped"]
-        if type(value) is property and value.fget:
-            replacements.replace(holder, key, value.getter(giving_weights(FRONT_END, name, value.fget)))
+        if wrapped := property_giving_weights(FRONT_END, name, value):
+            replacements.replace(holder, key, wrapped)
         elif inspect.isfunction(value) and (owner is not cls or hasattr(value, "nowrap")):
             replacements.replace(holder, key, giving_weights(FRONT_END, name, value))
 

@@ -112,3 +112,16 @@ def giving_weights(front_end: FrontEnd, name: str, method: Callable[..., Any]) -
         return run() if owner is None else with_weights(front_end, module, f"{owner}.{name}", run)
 
     return wrapper
+
+
+def property_giving_weights(
+    front_end: FrontEnd, name: str, attribute: Any
+) -> property | functools.cached_property[Any] | None:
+    """A copy of a property with such a getter. `None` for any other attribute."""
+    if type(attribute) is property and attribute.fget:
+        return attribute.getter(giving_weights(front_end, name, attribute.fget))
+    if type(attribute) is not functools.cached_property:
+        return None
+    cached = functools.cached_property(giving_weights(front_end, name, attribute.func))
+    cached.attrname = attribute.attrname
+    return cached
