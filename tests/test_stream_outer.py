@@ -58,6 +58,58 @@ def test_the_adjoint_of_a_frozen_site_costs_a_warning(side):
     assert sent(events) == [("y", 12)]
 
 
+class Positions(eqx.Module):
+    def __call__(self):
+        return jnp.sin(V)
+
+
+class Scale(eqx.Module):
+    weight: jax.Array
+
+    def __call__(self, x):
+        return self.weight * x
+
+
+def streamed_gradient(side, loss, **options):
+    stream = lambda fn: jaxtap.stream(fn, id, **options)
+    return jax.jit(stream(jax.grad(loss)) if side == "inside" else jax.grad(stream(loss)))
+
+
+@pytest.mark.parametrize("side", ["inside", "outside"])
+def test_a_constant_without_weights_costs_a_warning_only_if_it_is_asked_for(side):
+    def loss(w):
+        step = lambda carry, _: ((w * carry[0], carry[1] + 1), None)
+        return lax.scan(step, (Positions()(), 0.0), length=2)[0][0].sum()
+
+    streamed_gradient(side, loss).lower(1.0)
+    for options in ({"where": "Positions"}, {"capture": ("intermediates", "adjoints")}):
+        with pytest.warns(JaxtapWarning, match="lacks 'adjoints'.*\n  'Positions'"):
+            streamed_gradient(side, loss, **options).lower(1.0)
+
+
+@pytest.mark.parametrize("side", ["inside", "outside"])
+def test_a_frozen_layer_costs_one_warning(side):
+    frozen = Scale(jnp.float32(2))
+    with pytest.warns(JaxtapWarning, match="1 selected site.*\n  'Scale'") as caught:
+        streamed_gradient(side, lambda w: w * frozen(Positions()()).sum()).lower(1.0)
+    assert len(caught) == 1
+
+
+def test_an_adjoint_that_comes_from_a_rules_second_run_costs_no_warning():
+    layer, events = Scale(jnp.float32(2)), []
+    rerun = jax.custom_vjp(lambda x: layer(x))
+    rerun.defvjp(lambda x: (layer(x), x), lambda x, g: jax.vjp(lambda x: layer(x), x)[1](g))
+    jaxtap.stream(jax.grad(lambda x: 3 * rerun(x)), events.append)(1.0)
+    assert [value for _, value in sent(events)] == [3]
+
+
+def test_the_carry_of_a_scan_outside_is_not_taken_for_frozen():
+    events = []
+    cell = jaxtap.stream(lambda w, h: w * tap(2 * h, "doubled"), events.append)
+    jax.grad(lambda w: lax.scan(lambda h, _: (cell(w, h), None), 1.0, length=2)[0])(3.0)
+    assert sent(events) == [("doubled", 3), ("doubled", 18)]
+
+
 spike = jax.custom_jvp(lambda x: (x > 0).astype(np.float32))
 spike.defjvp(lambda primals, tangents: (spike(*primals), tangents[0]))
 

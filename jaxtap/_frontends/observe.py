@@ -240,6 +240,7 @@ def observe(
     call = module_call(front_end, module, name, sessions)
     call.is_beside = is_beside
     needs, opening = sessions[-1].needs, None
+    call.has_weights = needs.streams and bool(front_end.weights(module))
     with replacing_scopes(scopes, Label(call.name, call)), _running(call, module, function, sessions):
         with contextlib.ExitStack() as until_it_returns:
             inputs_come_first = needs.edits and needs.weights  # An edit of the weights may ask for them.

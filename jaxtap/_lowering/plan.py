@@ -87,6 +87,11 @@ class Plan:
         best = max(scores.values(), default=None)
         return [path for path, score in scores.items() if score == best]
 
+    def expects_adjoint(self, node: Node) -> bool:
+        """Whether to report that a site is frozen or unused. A stream's user expects no adjoint of a mask or metric."""
+        is_asked = self.query.insists_on_adjoints or bool(self.query.selection.matchers)
+        return not self.query.streams or is_asked or node.call.kind == "tag" or node.call.has_weights
+
     def problem_with(self, record: RecordRef) -> str | None:
         return record.problem or (None if self.query.streams else self.loop_steps.problem_with(record))
 
@@ -150,7 +155,7 @@ def _plan_optimizer(plan: Plan) -> None:
 
 def _check_derivatives(survey: Survey, query: Query, *, has_adjoints: bool) -> None:
     adjoints = [name for name in query.attributes if name in ADJOINTS]
-    if adjoints and not has_adjoints and (query.by_name or query.asks_for_adjoint):
+    if adjoints and not has_adjoints and query.insists_on_adjoints:
         asker = "A reducer asks for `adjoint`" if query.asks_for_adjoint else f"`capture` asks for {listed(adjoints)}"
         raise ValueError(
             f"{asker}, but the function differentiates nothing. "
@@ -228,7 +233,7 @@ def _plan_outer_adjoint(plan: Plan, node: Node, value: RecordRef) -> None:
         plan.skipped_outside[node, attribute] = skip_reasons.blocked("while_loop")
     elif inexact.intersection(value.mark.gated):
         plan.items.append(Item(node, attribute, (LeafLayout.of_zero_adjoint(value),), deferred=True))
-    elif not borrowed:
+    elif not borrowed and plan.expects_adjoint(node):
         plan.skipped_outside[node, attribute] = skip_reasons.constant_leaves(sorted(inexact))
 
 
@@ -247,8 +252,12 @@ def _plan_adjoint(plan: Plan, node: Node, value: RecordRef, probing: Probing | N
             plan.items.append(Item(node, attribute, (LeafLayout.of_zero_adjoint(value),)))
         return
     layouts = _find_adjoint(plan, node, slot, probing, has_adjoint=bool(inexact))
+    is_default_stream = plan.query.streams and not plan.query.insists_on_adjoints
     if isinstance(layouts, str):
-        plan.skipped[node][attribute] = layouts
+        is_unexpected = layouts == skip_reasons.NOT_COMPUTED and not plan.expects_adjoint(node)
+        is_sent_by_rerun = is_default_stream and _is_rerun_selected(plan, node, slot, layouts)
+        if not (is_unexpected or is_sent_by_rerun):
+            plan.skipped[node][attribute] = layouts
         return
     unpaired = _without_values(layouts) if plan.query.asks_for_adjoint else []
     if inexact or not plan.query.streams:
@@ -257,9 +266,17 @@ def _plan_adjoint(plan: Plan, node: Node, value: RecordRef, probing: Probing | N
         plan.skipped[node][attribute] = skip_reasons.borrowed(borrowed, slot)
     elif lacking := [index for index in inexact if all(layout.is_batched[index] is None for layout in layouts)]:
         reason = skip_reasons.unreached_leaves if _has_mixed_tangents(node, slot) else skip_reasons.constant_leaves
-        plan.skipped[node][attribute] = reason(lacking)
+        if not is_default_stream:  # Its events show the `None`.
+            plan.skipped[node][attribute] = reason(lacking)
     elif unpaired:
         plan.skipped[node][attribute] = skip_reasons.without_values(unpaired)
+
+
+def _is_rerun_selected(plan: Plan, node: Node, slot: str, reason: str) -> bool:
+    """Whether the adjoint that is skipped for this reason comes at the paths where a rule runs the site again."""
+    reruns = plan.reruns(node, slot)
+    is_rerun = bool(reruns) and reason == skip_reasons.rerun_by_rule(reruns)
+    return is_rerun and {site.path for site in plan.sites}.issuperset(reruns)
 
 
 def _without_values(layouts: Sequence[LeafLayout]) -> list[int]:

@@ -75,6 +75,11 @@ class Query:
     def asks_for_adjoint(self) -> bool:
         return any(map(asks_for_adjoint, reducers_in(self.reduce)))
 
+    @property
+    def insists_on_adjoints(self) -> bool:
+        """Whether its adjoints, if it has any, are asked for and do not just come by default."""
+        return self.by_name or self.asks_for_adjoint
+
     def pairs(self, attribute: str) -> bool:
         """Whether the reducers of an attribute need each value beside its adjoint."""
         return self.asks_for_adjoint and attribute in ADJOINTS

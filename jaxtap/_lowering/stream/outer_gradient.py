@@ -1,8 +1,10 @@
 """Warns of the adjoints that a stream lacks, where that depends on a gradient outside it.
 
 The wrapper cannot know of one: `jax.jit(stream(f))` is traced once, and may then be called or given to `jax.grad`. So
-the program gets two primitives, which any differentiation removes. The first reads the inputs, and warns as it is
-removed. The second reads the results, and warns if it is still there when the program is compiled or run.
+the program gets two primitives, which any differentiation removes. One reads the results, and warns if it is still
+there when the program is compiled or run. The other reads the inputs, and leaves such a warning behind for the adjoints
+that the gradient will not send. It cannot warn at once, since a `scan` differentiates its body on trial, before it
+knows that the carry has a tangent.
 """
 
 import dataclasses
@@ -69,7 +71,7 @@ def _frozen(plan: Plan, moving: Collection[int]) -> list[Item]:
         return []
     unreached = [item for item, mark in marks.items() if (mark.call, mark.slot) not in tangents.reached]
     # Variables that only a differentiation would have made weights lack nothing.
-    return [item for item in unreached if marks[item].slot in item.node.values]
+    return [item for item in unreached if marks[item].slot in item.node.values and plan.expects_adjoint(item.node)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,28 +98,25 @@ def warn_if_differentiated(plan: Plan, inputs: Sequence[Value]) -> None:
 
 def warn_unless_differentiated(plan: Plan, results: Sequence[Value]) -> None:
     """Of all the adjoints that wait for a gradient, if the user has asked for adjoints."""
-    if (plan.query.by_name or plan.query.asks_for_adjoint) and (awaited := _awaited(plan)):
+    if plan.query.insists_on_adjoints and (awaited := _awaited(plan)):
         with hidden():
             inexact = [settled(result) for result in results if is_inexact(jax.typeof(result))]
-            _unless_differentiated_p.bind(*inexact, awaited=awaited)
+            reasons = dict.fromkeys(awaited.adjoints, skip_reasons.NO_OUTER_GRADIENT)
+            _warning_p.bind(*inexact, message=_message(plan, reasons))
 
 
-def _warn(plan: Plan, reasons: Mapping[tuple[Node, str], str]) -> None:
+def _message(plan: Plan, reasons: Mapping[tuple[Node, str], str]) -> str:
     skipped: dict[Node, dict[str, str]] = defaultdict(dict)
     for (node, attribute), reason in reasons.items():
         skipped[node][attribute] = reason
-    if skipped:
-        warn(describe_skipped(plan.query, skipped))
+    return describe_skipped(plan.query, skipped)
 
 
-def _warn_with_gradient(tangents: Sequence[Any], *, awaited: _Awaited, indices: tuple[int, ...]) -> None:
+def _leave_warning(tangents: Sequence[Any], *, awaited: _Awaited, indices: tuple[int, ...]) -> None:
     moving = {index for index, tangent in zip(indices, tangents, strict=True) if type(tangent) is not ad.Zero}
     frozen = {(item.node, item.attribute): skip_reasons.FROZEN_OUTSIDE for item in _frozen(awaited.plan, moving)}
-    _warn(awaited.plan, awaited.plan.skipped_outside | frozen)
-
-
-def _warn_without_gradient(*, awaited: _Awaited) -> None:
-    _warn(awaited.plan, dict.fromkeys(awaited.adjoints, skip_reasons.NO_OUTER_GRADIENT))
+    if reasons := awaited.plan.skipped_outside | frozen:
+        _warning_p.bind(message=_message(awaited.plan, reasons))  # It reads nothing, so no differentiation removes it.
 
 
 def _silent(*_: object, **params: object) -> None:
@@ -149,7 +148,5 @@ def _primitive(name: str, *, on_evaluation: Callable[..., None], on_differentiat
     return primitive
 
 
-_if_differentiated_p = _primitive("jaxtap_if_gradient", on_evaluation=_silent, on_differentiation=_warn_with_gradient)
-_unless_differentiated_p = _primitive(
-    "jaxtap_unless_gradient", on_evaluation=_warn_without_gradient, on_differentiation=_silent
-)
+_if_differentiated_p = _primitive("jaxtap_if_gradient", on_evaluation=_silent, on_differentiation=_leave_warning)
+_warning_p = _primitive("jaxtap_warning", on_evaluation=warn, on_differentiation=_silent)
