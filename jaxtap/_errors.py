@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from jaxtap._libraries import FRAMEWORKS
 
+_NOT_THE_USERS = {*FRAMEWORKS, "contextlib"}  # A context manager may decorate one of JAX's functions.
 _noted: contextvars.ContextVar[list[str]] = contextvars.ContextVar("noted")
 # The command sets it. Many training scripts ignore all warnings, and nothing would say why no log is written.
 bypassing_filters = threading.Event()
@@ -37,7 +38,7 @@ def warn(message: str) -> None:
     """Issues a `JaxtapWarning` that points at the user's line."""
     _noted.get([]).append(message)
     frame, level = inspect.currentframe(), 1
-    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in FRAMEWORKS:
+    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_USERS:
         frame, level = frame.f_back, level + 1
     warnings.warn(_printable_lines(message), JaxtapWarning, stacklevel=level)
 
