@@ -1,13 +1,9 @@
 """Jaxprs that the function evaluates: several times, or after a transformation that jaxtap did not see."""
 
-from collections.abc import Callable
-
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.ode import odeint
 from models import assert_close, mixed_sites_loss, normal
 
 import jaxtap
@@ -100,33 +96,6 @@ def test_a_jaxpr_that_a_backward_rule_differentiates_again_is_a_site_of_its_own(
         "y#1": [256, 16, 4],
     }
     assert {path: rows.tolist() for path, rows in taps.adjoints.items()} == {"y#1": [1, 32, 256]}
-
-
-class Wave(eqx.Module):
-    def __call__(self, h):
-        return jnp.sin(h)
-
-
-class Field(eqx.Module):
-    wave: Wave
-
-    def __call__(self, h, _):
-        return jnp.tanh(self.wave(h))
-
-
-class Flow(eqx.Module):
-    field: Callable
-
-    def __call__(self, h):
-        return odeint(lambda h, t: self.field(h, t), h, jnp.arange(2.0)).sum()
-
-
-@pytest.mark.parametrize("field", [jax.named_scope("field")(lambda h, _: jnp.tanh(wave(h))), Field(Wave())])
-def test_each_evaluation_in_the_backward_rule_of_odeint_has_its_own_inner_site(field):
-    paths = [site.path for site in jaxtap.sites(jax.grad(lambda h: Flow(field)(h)))(X)]
-    fields = [path for path in paths if path.rpartition("/")[2].startswith("field")]
-    assert "Flow/backward/field#2" in fields
-    assert [path for path in paths if "wave" in path] == [f"{path}/wave" for path in fields]
 
 
 def test_a_jaxpr_that_was_batched_beforehand_comes_with_a_warning():

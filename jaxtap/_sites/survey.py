@@ -13,7 +13,6 @@ it finds the nodes `cell#0` and `cell#1`. The second has its value at position 5
 from __future__ import annotations
 
 import dataclasses
-import functools
 import heapq
 import itertools
 from collections import defaultdict
@@ -215,9 +214,9 @@ class Survey:
         elif mark.phase == "tangent":
             self._add_tangent(record)
         elif not any(_repeats(record, node.values.get(mark.slot)) for node in self._instances[call]):
-            parent = self._resolve(eqn_context, eqn, record)
+            parent = self._resolve(eqn_context, eqn, call)
             if not self._instances[call]:  # Another interpreter, such as `sparsify`, has dropped its scope.
-                self._node_of_call(call, parent, eqn_context, record)
+                self._node_of_call(call, parent, eqn_context, call)
             node = self._instances[call][-1]
             node.values[mark.slot], node.eqn = self._with_loops(record), eqn
             self._touch(node, eqn_context)
@@ -252,31 +251,34 @@ class Survey:
             node.adjoints[slot].append(self._with_loops(adjoint, node.values[slot]))
             node.ambiguous |= len(nodes) > 1
 
-    def _resolve(self, eqn_context: EqnContext, eqn: JaxprEqn, record: RecordRef | None) -> Node | None:
+    def _resolve(self, eqn_context: EqnContext, eqn: JaxprEqn, recorded: Call | None) -> Node | None:
         """Makes sure that every scope around an equation has its node, and returns the innermost that is in paths."""
         parent = None
         for scope in eqn_context.scopes:
             name = scope.entry.name
             if isinstance(name, Label):
                 assert name.call is not None
-                node = self._node_of_call(name.call, parent, eqn_context, record)
+                node = self._node_of_call(name.call, parent, eqn_context, recorded)
             elif (node := self._plain.get((parent, id(scope.entry)))) is None:
                 node = self._add(Call("scope", name), self._parent_for_new(parent, eqn_context), eqn)
                 node.problem = eqn_context.problem or skip_reasons.DIFFERENTIATED_BEFORE
                 self._plain[parent, id(scope.entry)] = node
             if node is not None and node.call.is_in_paths:
                 parent = node
-        if parent is not None and record is None:
+        if parent is not None and recorded is None:
             self._touch(parent, eqn_context)
         return parent
 
     def _node_of_call(
-        self, call: Call, parent: Node | None, eqn_context: EqnContext, record: RecordRef | None
+        self, call: Call, parent: Node | None, eqn_context: EqnContext, recorded: Call | None
     ) -> Node | None:
         if not call.address(self._session.depth):
             return None
         known = self._instances[call]
-        if not known or (record is not None and self._is_evaluated_again(known[-1], record)):
+        # A finished call's scope comes up again around its adjoints, which belong to it. If it comes up in the forward
+        # pass, its jaxpr is being evaluated a second time, and that is another site.
+        repeats = recorded is not None and (call is recorded or not eqn_context.transposes)
+        if not known or (repeats and known[-1].finished):
             if call.kind == "loop" and call.is_unlisted:
                 if (function := self._asked_through(eqn_context)) is None:
                     return None
@@ -286,35 +288,6 @@ class Survey:
             known.append(self._add(call, parent))
             known[-1].backward = bool(eqn_context.transposes)
         return known[-1]
-
-    def _is_evaluated_again(self, node: Node, record: RecordRef) -> bool:
-        """Whether a call's scope, around the record of a value, belongs to a second evaluation of its jaxpr.
-
-        In a backward pass the scope also lies around the call's own custom rules, whose sites belong to the call. Only
-        a second evaluation goes on to record the call's value again.
-        """
-        if not node.finished:
-            return False
-        if node.call is record.mark.call or not record.eqn_context.transposes:
-            return True
-        first = node.values[node.call.main_slot]
-        return any(
-            later.position > record.position
-            and later.position[:-1] == record.position[: len(later.position) - 1]
-            and not _repeats(later, first)
-            for later in self._backward_values.get(node.call, ())
-        )
-
-    @functools.cached_property
-    def _backward_values(self) -> dict[Call, list[RecordRef]]:
-        """The records of the values that each call has within backward passes."""
-        found = defaultdict(list)
-        for position, eqn, _, eqn_context in walk(self.jaxpr, skips=self._is_barren):
-            if eqn.primitive is marks.record_p and eqn_context.transposes and not eqn_context.hidden:
-                mark: marks.MarkParams = eqn.params["mark"]
-                if mark.phase == "value" and mark.slot == mark.call.main_slot:
-                    found[mark.call].append(RecordRef(position, mark, eqn_context, None, None))
-        return found
 
     def _asked_through(self, eqn_context: EqnContext) -> Call | None:
         """For a loop within JAX: the function that the user called, if a pattern such as `cg()/while` names it."""
