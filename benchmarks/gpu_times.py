@@ -1,4 +1,4 @@
-"""Times the AdamW step of a transformer of GPT-2's size on a GPU, with taps of each kind, and a stream.
+"""Times the AdamW step of a transformer of GPT-2's size on a GPU, with taps of each kind.
 
 The run stops if the candidates disagree.
 """
