@@ -142,7 +142,7 @@ def mark_result(call: Call, value: Any) -> Any:
 
 def mark_tag(value: Any, name: str) -> Any:
     """What `tap` does."""
-    if not session.begin_marking():
+    if not session.begin_marking(session.Reuse.FOR_SAME_TAPS):
         return value
     call = Call("tag", name)
     with call.scope():

@@ -15,7 +15,7 @@ from typing import Any
 
 from jax._src import ad_checkpoint, pjit, pmap
 from jax._src.interpreters import ad, batching, partial_eval
-from jax._src.lax.control_flow import solves
+from jax._src.lax.control_flow import loops, solves
 from jax.extend.core import primitives
 
 from jaxtap._jax.replacing import Replacements
@@ -42,11 +42,15 @@ class Patch:
 LINEARIZE = Patch(ad, "linearize")
 JVP = Patch(ad, "jvp")
 BATCH = Patch(batching, "batch")
-# A trace with marks is never used again, and these would keep it for as long as the traced function lives.
-TRACE_CACHES = (
-    Patch(partial_eval, "trace_to_jaxpr"),
-    Patch(pjit, "_infer_params_cached"),
-    Patch(ad_checkpoint, "_trace_to_jaxpr"),
+# These would keep a trace with marks for as long as the traced function lives. The first also tells which calls of a
+# function share a trace in JAX.
+TRACE_FUNCTION = Patch(partial_eval, "trace_to_jaxpr")
+TRACE_CACHES = (Patch(pjit, "_infer_params_cached"), Patch(ad_checkpoint, "_trace_to_jaxpr"))
+# Calls share a trace only if these give the same wrapper of the user's function, though marks were made in between.
+WRAPPER_CACHES = (
+    Patch(loops, "_fori_body_fun"),
+    Patch(loops, "_fori_scan_body_fun"),
+    Patch(ad_checkpoint, "_dyn_args_fun"),
 )
 # A custom call with marks takes its scan's step, so JAX could no longer hoist its result, and would save it at each
 # step. These two can go with JAX 0.12.1, the last release that hoists.

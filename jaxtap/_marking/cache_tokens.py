@@ -16,7 +16,7 @@ import collections
 import contextlib
 import itertools
 import threading
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import jax
 
@@ -64,6 +64,16 @@ def level(name: Hashable) -> contextlib.AbstractContextManager[None]:
 def traced_function() -> contextlib.AbstractContextManager[None]:
     """Goes around a function that a cache is tracing. It has the token of its caller until it makes a mark."""
     return _Level(None) if _thread.levels else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def fixed(token: Hashable) -> Iterator[None]:
+    """Goes around a lookup that must find what an earlier one has stored, whatever has been retired since."""
+    try:
+        with _token(token):
+            yield
+    finally:
+        _refresh()
 
 
 def _refresh() -> None:

@@ -22,7 +22,7 @@ from jaxtap._marking.invariant_calls import hoisting_results
 from jaxtap._marking.labels import hidden
 from jaxtap._marking.live import MarkingTrace, marking
 from jaxtap._marking.own_operations import noted_result, noting_operations
-from jaxtap._marking.trace_caches import SessionCache
+from jaxtap._marking.trace_caches import SessionCache, TracingCache, WrapperCache
 from jaxtap._marking.work import MarkingTask
 
 
@@ -119,7 +119,9 @@ def marking_before_transforms() -> contextlib.AbstractContextManager[None]:
             patches.LINEARIZE: functools.partial(_differentiation, result_trees=1),
             patches.JVP: functools.partial(_differentiation, result_trees=2),
             patches.BATCH: _batching,
+            patches.TRACE_FUNCTION: TracingCache,
             **dict.fromkeys(patches.TRACE_CACHES, SessionCache),
+            **dict.fromkeys(patches.WRAPPER_CACHES, WrapperCache),
             **dict.fromkeys(patches.SPLIT_CUSTOM_CALLS, hoisting_results),
             patches.TRANSPOSE_OPERATOR: _out_of_sight,
         }

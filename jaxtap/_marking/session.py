@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import enum
 import inspect
 import operator
 import threading
@@ -110,9 +111,23 @@ class Session:
 _wanted = jax.make_user_context(default_value=None)
 
 
+class Reuse(enum.IntEnum):
+    """Which other calls of a function, within one session, its trace can serve."""
+
+    NEVER = 0
+    FOR_SAME_TAPS = 1  # Those in which `tap` would do the same, since it has no other marks.
+    ANYWHERE = 2
+
+
+@dataclasses.dataclass
+class NotedMarks:
+    reuse: Reuse = Reuse.ANYWHERE
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.sessions: list[Session] = []
+        self.noted = NotedMarks()  # Of the innermost function that is being traced for a cache.
         self.is_in_jvp_rule = False
         self.marked_traces: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -127,16 +142,50 @@ def sessions() -> list[Session]:
 
 def listening() -> list[Session]:
     """The sessions that want marks now."""
-    return [session for session in _thread.sessions if not session.muted]
+    found = [session for session in _thread.sessions if not session.muted]
+    if len(found) < len(_thread.sessions):  # The running trace will lack marks.
+        _keep_from_caches(Reuse.NEVER)
+    return found
 
 
-def begin_marking() -> list[Session]:
+def mutes() -> tuple[bool, ...]:
+    return tuple(session.muted for session in _thread.sessions)
+
+
+def _limit_reuse(reuse: Reuse) -> None:
+    _thread.noted.reuse = min(_thread.noted.reuse, reuse)
+
+
+@contextlib.contextmanager
+def noting_marks() -> Iterator[NotedMarks]:
+    """Goes around a trace. Its marks are also those of the trace around it."""
+    outer, noted = _thread.noted, NotedMarks()
+    _thread.noted = noted
+    try:
+        yield noted
+    finally:
+        _thread.noted = outer
+        _limit_reuse(noted.reuse)
+
+
+def note_reused_taps(trace: object) -> None:
+    """Says that a cache is about to return an earlier trace with taps, as if it had just made them."""
+    _limit_reuse(Reuse.FOR_SAME_TAPS)
+    cache_tokens.retire(trace)
+
+
+def _keep_from_caches(reuse: Reuse) -> None:
+    _limit_reuse(reuse)
+    trace = compat.staging_trace()
+    if trace is not None and trace not in _thread.marked_traces:
+        _thread.marked_traces.add(trace)
+        cache_tokens.retire(trace)
+
+
+def begin_marking(reuse: Reuse = Reuse.NEVER) -> list[Session]:
     """Says that marks may be about to enter the running trace, so that no cache reuses it. Returns `listening()`."""
     if _thread.sessions:
-        trace = compat.staging_trace()
-        if trace is not None and trace not in _thread.marked_traces:
-            _thread.marked_traces.add(trace)
-            cache_tokens.retire(trace)
+        _keep_from_caches(reuse)
     return listening()
 
 
@@ -169,8 +218,12 @@ def interpreting() -> contextlib.AbstractContextManager[None]:
     return _wanted(None)
 
 
+def is_interpreting() -> bool:
+    return _wanted.value is None
+
+
 def is_running_user_code() -> bool:
-    return _wanted.value is not None and bool(listening())
+    return not is_interpreting() and bool(listening())
 
 
 @contextlib.contextmanager

@@ -1,23 +1,47 @@
-"""Keeps traces with marks from piling up in JAX's caches.
+"""Stands between a session and JAX's caches of traces.
 
-Such a trace is never used again, but JAX would keep it for as long as the traced function lives: half a megabyte at
-each call of a wrapper around a small jitted model. So in a session JAX is given a proxy for each function, which
-goes when the session ends, and takes its traces with it.
+JAX traces a function once for all its calls with the same types, and so does a session. But a trace with a module in
+it names that module, so each call needs its own. Such a function is traced again, and must give what JAX would reuse.
+
+A trace with marks is of no use after its session, but JAX would keep it for as long as the traced function lives: half
+a megabyte at each call of a wrapper around a small jitted model. So JAX is given a proxy for each function, which goes
+when the session ends, and takes its traces with it.
 """
 
+import dataclasses
+import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from jaxtap._jax import origins
-from jaxtap._marking import cache_tokens, session
+from jaxtap._jax.compat import Jaxpr
+from jaxtap._marking import cache_tokens, session, shared_taps
+from jaxtap._marking.retracing import Outline, check_same_work
+from jaxtap._marking.session import Reuse
+
+Trace = tuple[Jaxpr, Any]  # With the types of its results.
+
+
+@dataclasses.dataclass
+class _Traces:
+    """Those of the calls that share one trace without jaxtap."""
+
+    first: Trace
+    is_unmarked: bool
+    with_taps: dict[Hashable, Trace] = dataclasses.field(default_factory=dict)  # By what `tap` did in them.
+
+    @functools.cached_property
+    def outline(self) -> Outline:
+        return Outline(self.first[0])
 
 
 class _Proxy:
     """It does not hold its function, which may close over tracers that must not outlive their trace."""
 
-    def __init__(self, reference: Callable[[], Any]) -> None:
-        self._reference = reference
+    def __init__(self, fun: Callable[..., Any]) -> None:
+        self._reference: Callable[[], Any] = weakref.ref(fun)
+        self.traces: dict[Jaxpr, _Traces] = {}  # By the first.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with cache_tokens.traced_function():
@@ -28,14 +52,23 @@ class _Proxies(weakref.WeakKeyDictionary[Any, _Proxy]):
     """By function."""
 
 
-class SessionCache:
-    """Stands for one of JAX's caches of traces."""
+def _proxy(fun: Any) -> _Proxy:
+    proxies = session.sessions()[-1].state(_Proxies)
+    if fun not in proxies:
+        proxies[fun] = _Proxy(fun)
+    return proxies[fun]
 
+
+class _StandIn:
     def __init__(self, cache: Callable[..., Any]) -> None:
         self._cache = cache
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
+
+
+class SessionCache(_StandIn):
+    """For a cache that holds traces by function. It finds none that has marks."""
 
     def __call__(self, fun: Any, *args: Any, **kwargs: Any) -> Any:
         sessions = session.sessions()
@@ -44,11 +77,50 @@ class SessionCache:
         if origins.is_plain_jax_function(fun) and not (sessions[-1].needs.calls or sessions[-1].needs.ops):
             with cache_tokens.level("functions"), session.interpreting():
                 return self._cache(fun, *args, **kwargs)
-        return self._cache(_proxy(fun, sessions[0]), *args, **kwargs)
+        return self._look_up(fun, *args, **kwargs)
+
+    def _look_up(self, fun: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._cache(_proxy(fun), *args, **kwargs)
 
 
-def _proxy(fun: Any, outermost: session.Session) -> Any:
-    proxies = outermost.state(_Proxies)
-    if fun not in proxies:
-        proxies[fun] = _Proxy(weakref.ref(fun))
-    return proxies[fun]
+class TracingCache(SessionCache):
+    """For the one cache that all others ask to run a function's Python."""
+
+    def _look_up(self, fun: Any, *args: Any, **kwargs: Any) -> Trace:
+        proxy = _proxy(fun)
+        if session.is_interpreting():
+            return self._cache(proxy, *args, **kwargs)
+        with session.noting_marks() as noted, cache_tokens.fixed(id(proxy)):
+            first = self._cache(proxy, *args, **kwargs)
+        traces, what_tap_does = proxy.traces.get(first[0]), (session.wants_gates(), session.mutes())
+        if traces is None:
+            traces = proxy.traces[first[0]] = _Traces(first, is_unmarked=noted.reuse is Reuse.ANYWHERE)
+            trace = first
+        elif traces.is_unmarked:
+            return first
+        elif what_tap_does in traces.with_taps and shared_taps.can_copy(first[0]):
+            session.note_reused_taps(first)
+            jaxpr, results = traces.with_taps[what_tap_does]
+            return shared_taps.with_new_calls(jaxpr), results
+        else:
+            with session.noting_marks() as noted:
+                trace = self._cache(_Proxy(fun), *args, **kwargs)
+            if not any(each.layer for each in session.sessions()):  # The trace before that with edits was checked.
+                check_same_work(traces.outline, trace[0])
+        if noted.reuse is not Reuse.NEVER:
+            traces.with_taps[what_tap_does] = trace
+        return trace
+
+    def evict_weakref(self, fun: Any) -> None:
+        """What `clear_cache` of a jitted function calls."""
+        for each in session.sessions():
+            each.state(_Proxies).pop(fun, None)
+        self.__getattr__("evict_weakref")(fun)
+
+
+class WrapperCache(_StandIn):
+    """For a cache of the functions that JAX puts around the user's. A new one would be traced anew."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with cache_tokens.fixed(None):
+            return self._cache(*args, **kwargs)

@@ -1,0 +1,121 @@
+"""Checks that a function which jaxtap has traced again computes what its first trace does, which JAX would reuse.
+
+The two differ if the function reads Python state that has changed. They may also differ in what leaves the result
+alone: in marks, in names, and in the Python functions that each trace makes anew. So only outlines are compared.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.extend.core import JaxprEqn, Literal, primitives
+
+from jaxtap._errors import printable
+from jaxtap._jax import compat
+from jaxtap._jax.compat import Atom, Jaxpr
+from jaxtap._jax.sources import user_line
+from jaxtap._jaxpr.constructs import construct_of
+from jaxtap._jaxpr.fingerprints import value_key
+from jaxtap._marking import marks
+
+
+@dataclasses.dataclass(eq=False)
+class _Constant:
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Constant):
+            return False
+        values = self.value, other.value
+        if self.value is other.value or any(isinstance(each, Tracer | jax.Ref) for each in values):
+            return self.value is other.value
+        if not any(isinstance(each, jax.Array) for each in values):
+            return value_key(self.value, 0) == value_key(other.value, 0)
+        with jax.ensure_compile_time_eval():
+            return bool(jnp.array_equal(*values, equal_nan=jnp.issubdtype(self.value.dtype, jnp.inexact)))
+
+
+def _numbers_in(param: Any) -> Hashable:
+    """Axes, sizes and types. Any other kind of parameter may be new in each trace."""
+    if isinstance(param, tuple):
+        return tuple(map(_numbers_in, param))
+    return param if isinstance(param, int | np.dtype) else None
+
+
+def _may_be_error_code(aval: Any) -> bool:
+    """`checkify` selects among such numbers, and draws new ones in each trace."""
+    return not aval.shape and jnp.issubdtype(aval.dtype, jnp.signedinteger)
+
+
+class Outline:
+    """The equations of a jaxpr and of all within it, in order, less the marks."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self.equations: list[JaxprEqn | None] = []  # `None` stands for the results of a jaxpr.
+        self.operations: list[Any] = []  # What each of those does, and to which constants.
+        self.wiring: list[Any] = []  # Which arrays it reads, and its parameters.
+        self.gates = 0
+        self.has_only_aliases = True  # Whether each gate is on a traced array that a site passes on.
+        self._add(jaxpr)
+
+    def _add(self, jaxpr: Jaxpr) -> None:
+        body, numbers = compat.opened(jaxpr), itertools.count()
+        sources: dict[Any, Any] = dict(zip(body.constvars, map(_Constant, compat.consts_of(jaxpr)), strict=False))
+        sources |= {var: next(numbers) for var in (*body.constvars, *body.invars) if var not in sources}
+
+        def read(atoms: Sequence[Atom]) -> list[Any]:
+            return [_Constant(atom.val) if isinstance(atom, Literal) else sources[atom] for atom in atoms]
+
+        for eqn in body.eqns:
+            operands = read(eqn.invars)
+            if eqn.primitive is marks.gate_p:
+                sources.update(zip(eqn.outvars, operands, strict=False))
+                self.gates += 1
+                self.has_only_aliases &= eqn.params["mark"].phase == "alias" and isinstance(operands[0], int)
+            elif eqn.primitive is not marks.record_p:
+                sources.update(zip(eqn.outvars, numbers, strict=False))
+                self._add_equation(eqn, operands)
+        self._note(None, None, read(body.outvars))
+
+    def _add_equation(self, eqn: JaxprEqn, operands: list[Any]) -> None:
+        construct = construct_of(eqn)
+        if eqn.primitive is primitives.select_n_p and _may_be_error_code(eqn.outvars[0].aval):
+            operands = [each for each in operands if not isinstance(each, _Constant)]
+        params = [construct.axis, construct.is_reversed] if construct.bodies else map(_numbers_in, eqn.params.values())
+        self._note(eqn, eqn.primitive, [*operands, *params])
+        for inner in construct.bodies:
+            self._add(inner)
+
+    def _note(self, eqn: JaxprEqn | None, operation: Any, wiring: list[Any]) -> None:
+        self.equations.append(eqn)
+        self.operations.append((operation, [each for each in wiring if isinstance(each, _Constant)]))
+        self.wiring.append((operation, wiring))
+
+
+def check_same_work(old: Outline, again: Jaxpr) -> None:
+    """Raises if the result would not be the one that JAX gives."""
+    new = Outline(again)
+    if old.gates == new.gates:
+        pairs = old.wiring, new.wiring
+    elif old.has_only_aliases and new.has_only_aliases:  # JAX takes a carry out of a loop only if it has no alias.
+        pairs = old.operations, new.operations
+    else:  # Other marks change the equations too.
+        return
+    for one, other, eqn in itertools.zip_longest(*pairs, new.equations):
+        if one != other:
+            raise ValueError(_message(again, eqn))
+
+
+def _message(jaxpr: Jaxpr, eqn: JaxprEqn | None) -> str:
+    function = compat.opened(jaxpr).debug_info.func_src_info
+    line = "" if eqn is None else user_line(eqn)
+    return printable(
+        f"jaxtap traced {function} again, to mark the sites of another call, and it computed something else"
+        f"{line and f', first at {line}'}. It reads Python state that has changed since its first call, which JAX "
+        "would not notice, since it reuses the first trace. Pass that state to the function as an argument."
+    )

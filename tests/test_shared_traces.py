@@ -1,0 +1,241 @@
+"""Calls that share one trace in JAX give JAX's result under a wrapper too, or an error."""
+
+import itertools
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flags import upgraded_jax
+from jax import lax
+from jax.experimental import checkify
+from models import assert_close
+
+import jaxtap
+
+X = np.arange(1.0, 3.0, dtype="f4")
+
+
+def scanned(fn):
+    body = lambda x, _: (fn(x), None)
+    return lambda x: lax.scan(body, x, length=1)[0]
+
+
+def looped(fn, bound=1):
+    body = lambda _, x: fn(x)
+    return lambda x: lax.fori_loop(0, bound, body, x)
+
+
+def branched(fn):
+    return lambda x: lax.cond(x[0] > 0, fn, jnp.negative, x)
+
+
+def with_static_argument(fn):
+    inner = jax.remat(lambda x, _: fn(x), static_argnums=1)
+    return lambda x: inner(x, "static")
+
+
+def inlined(fn):
+    return jax.jit(fn, inline=True)
+
+
+SHARING = [jax.jit, jax.remat, scanned, looped, branched, with_static_argument, inlined]
+
+
+class Scale(eqx.Module):
+    factor: jax.Array
+
+    def __call__(self, x):
+        return self.factor * x
+
+
+class Passing(eqx.Module):
+    def __call__(self, x):
+        return x
+
+
+def counting(sharing, site):
+    """Gives a new function whose Python multiplies by 2 at its first run and by 3 at its second, and its counter."""
+    counter = itertools.count(2)
+    return sharing(lambda x: site(x * next(counter))), counter
+
+
+@pytest.mark.parametrize("sharing", SHARING)
+def test_a_function_with_taps_is_traced_as_often_as_in_jax(sharing):
+    def run(wrapper):
+        inner, counter = counting(sharing, lambda x: jaxtap.tap(x, "y"))
+        between = jax.jit(Scale(np.float32(1)))
+        return wrapper(lambda x: inner(between(inner(x))).sum())(X), next(counter)
+
+    ((loss, grad), taps), count = run(jaxtap.value_and_grad_with_taps)
+    assert_close(((loss, grad), count), run(lambda fn: jax.jit(jax.value_and_grad(fn))))
+    assert count == 3
+    values, adjoints = (
+        [np.ravel(each) for path, each in found.items() if "y" in path] for found in (taps.intermediates, taps.adjoints)
+    )
+    assert_close(values, [2 * X, 4 * X])
+    assert_close(adjoints, [np.full(2, 2.0), np.ones(2)])
+
+
+def test_a_custom_function_with_a_tap_is_traced_as_often_as_in_jax_under_the_new_flags():
+    def run(wrapper):
+        inner, counter = counting(jax.custom_jvp, lambda x: jaxtap.tap(x, "y"))
+        inner.defjvp(lambda primals, tangents: (primals[0], tangents[0]))
+        with upgraded_jax():
+            return wrapper(lambda x: inner(inner(x)))(X), next(counter)
+
+    (y, _), count = run(jaxtap.transform)
+    assert_close((y, count), run(jax.jit))
+
+
+def test_a_function_without_sites_is_traced_once_also_for_the_analysis_of_linens_scan():
+    inner, counter = counting(jax.jit, jnp.positive)
+
+    class Cell(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return inner(x), None
+
+    model = nn.scan(Cell, variable_broadcast="params", length=2)()
+    (y, _), _ = jaxtap.transform(model.apply)({}, X, None)
+    assert_close((y, next(counter)), (4 * X, 3))
+
+
+def test_clearing_its_cache_makes_a_function_be_traced_again():
+    inner, _ = counting(jax.jit, lambda x: jaxtap.tap(x, "y"))
+
+    def fn(x):
+        x = inner(x)
+        inner.clear_cache()
+        return inner(x)
+
+    assert_close(jaxtap.transform(fn)(X)[0], 6 * X)
+
+
+def test_a_tap_has_its_adjoint_though_its_function_was_first_called_outside_the_gradient():
+    inner = jax.jit(lambda x: jaxtap.tap(2 * x, "y"))
+    step = lambda x: jax.grad(lambda x, target: (inner(x) * target).sum())(x, inner(x))
+    _, taps = jaxtap.transform(step)(X)
+    assert_close(taps.adjoints["y#1"], 2 * X)
+
+
+@pytest.mark.parametrize("inside", [jax.jit, jax.remat, scanned, branched])
+def test_each_call_of_a_shared_trace_has_its_own_adjoint(inside):
+    inner = jax.jit(inside(lambda x: jaxtap.tap(2 * x, "y")))
+    loss = lambda x: (lax.stop_gradient(inner(x)) + 3 * inner(x) + 5 * inner(x)).sum()
+    _, taps = jaxtap.transform(jax.grad(loss), where=["y#1", "y#2"])(X)
+    assert [np.ravel(adjoint).tolist() for adjoint in taps.adjoints.values()] == [[3, 3], [5, 5]]
+
+
+def test_each_call_of_a_shared_trace_has_its_own_edit():
+    inner = jax.jit(lambda x: jaxtap.tap(2 * x, "y"))
+    step = jax.grad(lambda x: inner(inner(inner(x))).sum())
+    edits = {"y#0": lambda y: 5 * y, "y#2": lambda y: 7 * y}
+    assert_close(jaxtap.patch(step, intermediates=edits)(X), np.full(2, 2 * 5 * 2 * 2 * 7.0))
+
+
+@pytest.mark.parametrize("sharing", SHARING)
+def test_a_function_with_a_module_is_refused_if_its_second_trace_differs(sharing):
+    inner, _ = counting(sharing, lambda x: Passing()(x))
+    with pytest.raises(ValueError, match=r"first at .*test_shared_traces.py.*Pass that state"):
+        jaxtap.sites(lambda x: inner(inner(x)))(X)
+
+
+@pytest.mark.parametrize(
+    "impure",
+    [
+        lambda n, x, y, closed: x + y if n else x - y,
+        lambda n, x, y, closed: x - y if n else y - x,
+        lambda n, x, y, closed: x[n],
+        lambda n, x, y, closed: x.sum(keepdims=bool(n)),
+        lambda n, x, y, closed: (x, y)[n],
+        lambda n, x, y, closed: x * np.full(2, n, "f4"),
+        lambda n, x, y, closed: x * CONCRETE[n],
+        lambda n, x, y, closed: x * closed[n],
+        lambda n, x, y, closed: lax.scan(lambda x, _: (2 * x, None), x, length=n + 1)[0],
+    ],
+)
+def test_each_kind_of_difference_is_refused(impure):
+    def fn(x):
+        counter, closed = itertools.count(), [2 * x, 3 * x]
+        inner = jax.jit(lambda x, y: impure(next(counter), Passing()(x), y, closed))
+        return inner(x, x), inner(x, x)
+
+    with pytest.raises(ValueError, match="reads Python state that has changed"):
+        jaxtap.sites(fn)(jnp.asarray(X))
+
+
+CONCRETE = [jnp.zeros(2), jnp.ones(2)]
+
+
+def test_a_difference_is_refused_between_a_call_outside_a_gradient_and_one_inside():
+    inner, _ = counting(jax.jit, lambda x: Passing()(x))
+    with pytest.raises(ValueError, match="reads Python state that has changed"):
+        jaxtap.sites(lambda x: jax.grad(lambda x: inner(x).sum())(inner(x)))(X)
+
+
+def with_an_invariant_carry(x):
+    return lax.scan(lambda c, _: ((c[0] * c[1], Passing()(c[1])), None), (x, x), length=2)[0][1] * x
+
+
+def with_equal_constants(x):
+    with jax.ensure_compile_time_eval():
+        ones, key = jnp.ones(2), jax.random.key(0)
+    return x * ones * np.ones(2, "f4") * jax.random.uniform(key) + jnp.where(x < 0, np.nan, 0)
+
+
+def with_checks(x):
+    def checked(x):
+        checkify.check(x[0] > 0, "negative")
+        return jnp.log(x)
+
+    checkify.debug_check(x[0] > 0, "negative")
+    error, y = checkify.checkify(jax.jit(checked), checkify.all_checks)(lax.stop_gradient(x))
+    return eqx.error_if(x * y, x[0] < 0, "negative"), error
+
+
+@pytest.mark.parametrize(
+    "pure",
+    [
+        with_an_invariant_carry,
+        with_equal_constants,
+        with_checks,
+        lambda x: x * (1 - jaxtap.tap(0.5, "rate")),
+        lambda x: x * jax.pure_callback(lambda v: v, jax.typeof(x), lax.stop_gradient(x)),
+        lambda x: jax.vmap(lambda v: lax.cond(v > 0, Passing(), jnp.sin, v))(x),
+        lambda x: jax.grad(lambda x: with_an_invariant_carry(x).sum())(x),
+    ],
+)
+def test_a_pure_function_is_never_refused(pure):
+    inner = jax.jit(lambda module, x: pure(module(x)))
+    first = lambda *args: jax.tree.leaves(inner(*args))[0]
+
+    def step(modules, x):
+        target = first(modules[0], first(modules[1], x))
+        return jax.grad(lambda x: (first(modules[0], first(modules[1], x)) * target).sum())(x)
+
+    sites = jaxtap.sites(step, where=Scale)([Scale(jnp.ones(2)), Scale(jnp.ones(2))], X)
+    assert len(sites) == 4
+
+
+def test_jitted_linen_blocks_with_dropout_keep_their_names_and_their_result():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dropout(0.5, deterministic=False)(nn.Dense(2)(x))
+
+    jitted = nn.jit(Block)
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return jitted(name="b")(jitted(name="a")(x))
+
+    key = jax.random.key(0)
+    variables = Model().init(key, X)
+    apply = lambda variables: Model().apply(variables, X, rngs={"dropout": key})
+    y, taps = jaxtap.transform(apply, where=nn.Dense)(variables)
+    assert_close(y, jax.jit(apply)(variables))
+    assert list(taps.intermediates) == ["Model/a/Dense_0", "Model/b/Dense_0"]
