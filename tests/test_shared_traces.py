@@ -11,6 +11,7 @@ import pytest
 from flags import upgraded_jax
 from jax import lax
 from jax.experimental import checkify
+from jax.experimental.jet import jet
 from models import assert_close
 
 import jaxtap
@@ -127,6 +128,13 @@ def test_each_call_of_a_shared_trace_has_its_own_adjoint(inside):
     loss = lambda x: (lax.stop_gradient(inner(x)) + 3 * inner(x) + 5 * inner(x)).sum()
     _, taps = jaxtap.transform(jax.grad(loss), where=["y#1", "y#2"])(X)
     assert [np.ravel(adjoint).tolist() for adjoint in taps.adjoints.values()] == [[3, 3], [5, 5]]
+
+
+def test_a_trace_from_under_a_foreign_interpreter_serves_no_other_call():
+    inner = jax.jit(lambda x: jaxtap.tap(2 * x, "y"))
+    with pytest.warns(jaxtap.JaxtapWarning, match="jet"):
+        _, taps = jaxtap.transform(lambda x: inner(jet(inner, (x,), ((x,),))[0]))(jnp.asarray(X))
+    assert_close(list(taps.intermediates.values()), [4 * X])
 
 
 def test_each_call_of_a_shared_trace_has_its_own_edit():

@@ -110,6 +110,8 @@ FILES_THAT_KNOW_A_PRIMITIVE = {
     *("_marking/blockers.py", "_marking/marker.py"),
     # All three, to run a custom rule when JAX would.
     "_lowering/patch/timely_rules.py",
+    # The `select` by which `checkify` picks an error's code.
+    "_marking/retracing.py",
     # Those that only copy a value.
     *("_sites/flow.py", "_sites/forwarding.py", "_sites/weight_flow.py"),
     # Those on the way from a weight to its module, and from its adjoint to its update.

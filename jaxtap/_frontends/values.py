@@ -68,16 +68,12 @@ def request(call: Call, slot: str, value: Any, **changes: Any) -> None:
     elif slot == "intermediates" and any(type(leaf) is int for leaf in template.leaves):
         mark = mark.lacking(skip_reasons.TOO_LARGE)
     mark = mark.replace(**changes)
-    if _is_under_foreign_interpreter():
+    if session.is_under_foreign_interpreter():
         # A record without operands is nothing to such an interpreter, which hands it on.
         mark, leaves = mark.replace(present=(), batch_dims=(), problem=skip_reasons.FOREIGN_INTERPRETER), []
         if mark.phase == "opening":
             return
     marks.record(mark, leaves)
-
-
-def _is_under_foreign_interpreter() -> bool:
-    return bool(compat.foreign_traces(session.sessions()[0].trace()))
 
 
 def can_alias(call: Call, value: Any) -> bool:
@@ -102,7 +98,7 @@ def new_alias(call: Call, array: Any) -> Any:
 
 def with_aliases(value: Any, alias_of: Callable[[Any], Any]) -> Any:
     """A value with `alias_of` each leaf that is bare or in tuples. It is the same object if no leaf has changed."""
-    if not session.wants_gates() or _is_under_foreign_interpreter():
+    if not session.wants_gates() or session.is_under_foreign_interpreter():
         return value
 
     def aliased(node: Any) -> Any:

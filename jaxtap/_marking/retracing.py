@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jax.extend.core import JaxprEqn, Literal, primitives
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxtap._errors import printable
 from jaxtap._jax import compat
@@ -21,6 +21,7 @@ from jaxtap._jax.compat import Atom, Jaxpr
 from jaxtap._jax.sources import user_line
 from jaxtap._jaxpr.constructs import construct_of
 from jaxtap._jaxpr.fingerprints import value_key
+from jaxtap._jaxpr.primitives import SELECT
 from jaxtap._marking import marks
 
 
@@ -84,7 +85,7 @@ class Outline:
 
     def _add_equation(self, eqn: JaxprEqn, operands: list[Any]) -> None:
         construct = construct_of(eqn)
-        if eqn.primitive is primitives.select_n_p and _may_be_error_code(eqn.outvars[0].aval):
+        if eqn.primitive is SELECT and _may_be_error_code(eqn.outvars[0].aval):
             operands = [each for each in operands if not isinstance(each, _Constant)]
         params = [construct.axis, construct.is_reversed] if construct.bodies else map(_numbers_in, eqn.params.values())
         self._note(eqn, eqn.primitive, [*operands, *params])

@@ -9,7 +9,7 @@ import inspect
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -148,10 +148,6 @@ def listening() -> list[Session]:
     return found
 
 
-def mutes() -> tuple[bool, ...]:
-    return tuple(session.muted for session in _thread.sessions)
-
-
 def _limit_reuse(reuse: Reuse) -> None:
     _thread.noted.reuse = min(_thread.noted.reuse, reuse)
 
@@ -244,6 +240,15 @@ def wants_gates() -> bool:
     """Whether an adjoint or an edit may be wanted of a value that is marked now."""
     needs = _thread.sessions[-1].needs
     return needs.edits or needs.streams or needs.derivatives or bool(_thread.sessions[0].differentiations)
+
+
+def is_under_foreign_interpreter() -> bool:
+    return bool(compat.foreign_traces(_thread.sessions[0].trace()))
+
+
+def tap_conditions() -> Hashable:
+    """All that decides which marks a `tap` makes now, beside its arguments and the session."""
+    return wants_gates(), is_under_foreign_interpreter(), *(session.muted for session in _thread.sessions)
 
 
 @contextlib.contextmanager

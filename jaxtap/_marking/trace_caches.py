@@ -29,11 +29,26 @@ class _Traces:
 
     first: Trace
     is_unmarked: bool
-    with_taps: dict[Hashable, Trace] = dataclasses.field(default_factory=dict)  # By what `tap` did in them.
+    with_taps: dict[Hashable, Trace] = dataclasses.field(default_factory=dict)  # By `session.tap_conditions`.
 
     @functools.cached_property
     def outline(self) -> Outline:
         return Outline(self.first[0])
+
+    def keep(self, trace: Trace, reuse: Reuse) -> Trace:
+        if reuse is Reuse.FOR_SAME_TAPS and shared_taps.can_copy(trace[0]):
+            self.with_taps[session.tap_conditions()] = trace
+        return trace
+
+    def reused(self) -> Trace | None:
+        """A trace that can serve the present call."""
+        if self.is_unmarked:
+            return self.first
+        if session.tap_conditions() not in self.with_taps:
+            return None
+        jaxpr, results = self.with_taps[session.tap_conditions()]
+        session.note_reused_taps(jaxpr)
+        return shared_taps.with_new_calls(jaxpr), results
 
 
 class _Proxy:
@@ -92,24 +107,17 @@ class TracingCache(SessionCache):
             return self._cache(proxy, *args, **kwargs)
         with session.noting_marks() as noted, cache_tokens.fixed(id(proxy)):
             first = self._cache(proxy, *args, **kwargs)
-        traces, what_tap_does = proxy.traces.get(first[0]), (session.wants_gates(), session.mutes())
+        traces = proxy.traces.get(first[0])
         if traces is None:
             traces = proxy.traces[first[0]] = _Traces(first, is_unmarked=noted.reuse is Reuse.ANYWHERE)
-            trace = first
-        elif traces.is_unmarked:
-            return first
-        elif what_tap_does in traces.with_taps and shared_taps.can_copy(first[0]):
-            session.note_reused_taps(first)
-            jaxpr, results = traces.with_taps[what_tap_does]
-            return shared_taps.with_new_calls(jaxpr), results
-        else:
-            with session.noting_marks() as noted:
-                trace = self._cache(_Proxy(fun), *args, **kwargs)
-            if not any(each.layer for each in session.sessions()):  # The trace before that with edits was checked.
-                check_same_work(traces.outline, trace[0])
-        if noted.reuse is not Reuse.NEVER:
-            traces.with_taps[what_tap_does] = trace
-        return trace
+            return traces.keep(first, noted.reuse)
+        if (reused := traces.reused()) is not None:
+            return reused
+        with session.noting_marks() as noted:
+            again = self._cache(_Proxy(fun), *args, **kwargs)
+        if not any(each.layer for each in session.sessions()):  # Edits make traces differ. Those without were checked.
+            check_same_work(traces.outline, again[0])
+        return traces.keep(again, noted.reuse)
 
     def evict_weakref(self, fun: Any) -> None:
         """What `clear_cache` of a jitted function calls."""
