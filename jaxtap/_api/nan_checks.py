@@ -1,6 +1,6 @@
 """Under `jax_debug_nans` and `jax_debug_infs`, checks what a function computes and leaves its taps alone.
 
-JAX raises for a NaN in anything that a program returns. But the spread of logits that are masked with `-inf` is NaN,
+JAX raises for a NaN in anything that a program returns. But a tap may hold a NaN that the function masks later,
 which is an answer. So the program is lowered and run with the check off, and only the function's own values are
 checked. If one has a NaN, the call is repeated with the check on, so that JAX finds the operation and raises.
 """

@@ -16,7 +16,6 @@ import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import jax
 from jax.core import Tracer
 
 from jaxtap._api.headroom import with_headroom
@@ -155,8 +154,7 @@ def _lower(job: Job, marked: Marked, invocation: Invocation, options: Options, *
 
 def _executable(job: Job, marked: Marked, invocation: Invocation) -> tuple[Executable, list[Value]]:
     options, key = Options(job.options), job.key(marked) if marked.is_kept else None
-    # The built-in reducers read `debug_nans`.
-    key = key and (key, job.asked, compat.derivative_order(), jax.debug_nans.value)
+    key = key and (key, job.asked, compat.derivative_order())
     for kept in list(marked.lowerings):
         if kept.key == key and kept.fits(options):
             for message in kept.warnings:
