@@ -208,14 +208,6 @@ class _Keras(FrontEnd):
 
         return wrapper
 
-    def bound_method(self, fn: Any) -> tuple[Any, Any] | None:
-        """Hides the layer of a method that is not to be looked up again, as after `model.step = watch(model.step)`."""
-        if not (inspect.ismethod(fn) and self.owns_methods(fn.__self__)):
-            return None
-        name = getattr(fn, "__name__", "")
-        is_wrapped = name in _CALLS or _is_added(name, fn)
-        return None if is_wrapped and name not in vars(fn.__self__) else (fn, None)
-
     def owns_methods(self, value: object) -> bool:
         return isinstance(value, Layer) and not is_stateful(value)
 
