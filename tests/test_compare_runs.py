@@ -243,6 +243,9 @@ def test_the_statistics_of_a_value_with_an_infinite_mask_agree_with_themselves()
     masked, plain = (tapped([first, 1, 2], reduce=jaxtap.stats) for first in (-np.inf, 0))
     assert jaxtap.compare(masked, masked)
     assert not jaxtap.compare(plain, masked)
+    assert not jaxtap.compare(tapped([np.inf, 1, 2], reduce=jaxtap.stats), masked)
+    both_signs = tapped([np.inf, -np.inf, 2], reduce=jaxtap.stats)
+    assert jaxtap.compare(both_signs, both_signs)
 
 
 def test_equal_numbers_for_other_edges_or_steps_do_not_agree():

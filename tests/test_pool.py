@@ -27,6 +27,8 @@ def numpy_stats(x):
     x = np.asarray(x, np.result_type(x, np.float64)).ravel()
     with np.errstate(invalid="ignore"):
         moments = {"mean": x.mean(), "std": x.std(), "rms": np.sqrt(np.mean(np.abs(x) ** 2)), "absmax": abs(x).max()}
+    if moments["absmax"] == np.inf:
+        moments["std"] = np.inf
     return moments | {"zeros": np.mean(x == 0), "nonfinite": np.mean(~np.isfinite(x))}
 
 

@@ -116,7 +116,7 @@ def test_64_bit_integers_beside_an_edge():
 
 
 @pytest.mark.parametrize("bad", [[0, 0], [-np.inf, 1], [-np.inf, np.inf], [np.nan, 1]], ids=str)
-def test_no_reducer_raises_under_debug_nans(bad):
+def test_no_reducer_raises_or_changes_under_debug_nans(bad):
     x = np.array([*bad, 0, 0], np.float32)
     expected = by_numpy(x)
     with jax.debug_nans(True):
@@ -124,8 +124,7 @@ def test_no_reducer_raises_under_debug_nans(bad):
         jax.jit(lambda x: jax.debug.callback(traced.append, eagerly(x)))(x)
         jax.effects_barrier()
     assert_near(eager, expected)
-    made_of_infinities = lambda leaf: np.where(np.isnan(leaf) & ~np.isnan(x).any(), np.inf, leaf)
-    assert_near(traced[0], jax.tree.map(made_of_infinities, expected))
+    assert_near(traced[0], expected)
     assert counts.tolist() == in_octaves(x).tolist()
 
 
@@ -133,7 +132,7 @@ def test_under_debug_nans_a_watched_step_raises_for_its_own_nans_only():
     step = jax.jit(lambda x: jax.nn.softmax(jaxtap.tap(jnp.where(x > 1, x, -jnp.inf), "logits")))
     logged, x = [], jnp.arange(4.0)
     watched = jaxtap.watch(step, lambda taps, _: logged.append(taps.intermediates["logits"]), reduce=REDUCERS)
-    watched(x)  # Its program must not be used again.
+    watched(x)
     with jax.debug_nans(True):
         assert_near(watched(x), step(x))
         with pytest.raises(Exception, match="nan") as raised:
@@ -162,10 +161,12 @@ def test_under_debug_nans_taps_are_as_without_it(reduce):
     assert_near({event.path: event.value for event in events}, expected)
 
 
-def test_under_debug_nans_the_users_jit_never_returns_a_nan_as_an_infinity():
+def test_under_debug_nans_the_users_jit_raises_for_a_nan_in_a_tap_but_not_for_a_mask():
     tapped = lambda where: jax.jit(jaxtap.transform(with_hidden_nan, where=where, reduce=jaxtap.stats))
     with jax.debug_nans(True):
-        assert tapped("logits")(jnp.arange(4.0))[1].intermediates["logits"]["std"] == np.inf
+        _, taps = tapped("logits")(jnp.arange(4.0))
+        assert_near(taps.intermediates["logits"], by_numpy([-np.inf, -np.inf, 2, 3])["stats"])
+        assert_near(jaxtap.pool(taps, taps).intermediates["logits"], taps.intermediates["logits"])
         with pytest.raises(Exception, match="nan") as raised:
             tapped("ratio")(jnp.arange(4.0))
     assert raised.typename.endswith("FloatingPointError")
@@ -184,12 +185,12 @@ def test_under_debug_infs_only_the_infinities_of_the_function_raise():
 
 
 def test_under_debug_nans_a_gradient_call_keeps_its_nan_statistics():
-    loss = lambda x: jnp.exp(jaxtap.tap(jnp.where(x > 1, x, -jnp.inf), "logits")).sum()
+    loss = lambda x: jax.nn.sigmoid(jaxtap.tap(x, "logits")).sum()
     with jax.debug_nans(True):
-        _, taps = jaxtap.grad_with_taps(loss, reduce=jaxtap.stats)(jnp.arange(4.0))
+        _, taps = jaxtap.grad_with_taps(loss, reduce=jaxtap.stats)(jnp.array([-jnp.inf, jnp.inf]))
         with pytest.raises(Exception, match=r"invalid value \(nan\)"):
             jaxtap.grad_with_taps(lambda x: 0 * jnp.sqrt(jaxtap.tap(x, "x")), reduce=jaxtap.stats)(0.0)
-    assert np.isnan(taps.intermediates["logits"]["std"])
+    assert np.isnan(taps.intermediates["logits"]["mean"])
 
 
 @pytest.mark.parametrize("wrap", [jaxtap.transform, functools.partial(jaxtap.stream, on_event=id)])

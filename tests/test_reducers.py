@@ -44,7 +44,7 @@ def by_numpy(x, mask=True):
     x = x[np.broadcast_to(mask, x.shape)]
     with np.errstate(invalid="ignore"):
         rms, absmax = np.sqrt(np.mean(np.abs(x) ** 2)), np.abs(x).max()
-        stats = {"mean": x.mean(), "std": x.std(), "rms": rms, "absmax": absmax}
+        stats = {"mean": x.mean(), "std": np.inf if absmax == np.inf else x.std(), "rms": rms, "absmax": absmax}
     stats |= {"zeros": np.mean(x == 0), "nonfinite": np.mean(~np.isfinite(x))}
     bins = np.histogram(np.abs(x) if np.iscomplexobj(x) else x, EDGES)[0]
     sizes = np.maximum(np.abs(x.real), np.abs(x.imag))

@@ -239,8 +239,15 @@ def test_rounding_at_the_ends_of_the_range():
     assert jaxtap.rounding(jnp.bfloat16)(masked_logits, adjoint) == -2
     assert jaxtap.rounding(jnp.float64)(masked_logits, adjoint) == 0
     assert jaxtap.rounding(jnp.float32)(np.float64(1 + 2**-40), np.float64(1)) == -(2**-40)
+    assert np.isnan(jaxtap.rounding(jnp.float16)(np.float32([np.nan, 1e5]), np.float32([1, 1])))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float16])
+def test_the_rounding_of_overflows_is_infinite_with_and_without_debug_nans(dtype):
+    estimate = lambda: jax.jit(jaxtap.rounding(dtype))(np.float32([1e5, -1e5, 1]), np.ones(3, np.float32))
+    assert estimate() == np.inf
     with jax.debug_nans(True):
-        assert not np.isfinite(jaxtap.rounding(jnp.float8_e4m3fn)(500.0, 1.0))
+        assert estimate() == np.inf
 
 
 def test_bad_arguments_of_rounding():

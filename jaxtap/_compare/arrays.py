@@ -67,6 +67,7 @@ def measure(found: Operand, reference: Operand, rows: int, tolerance: Tolerance)
         raise UnpairedError(f"shape {a.shape} against {b.shape}")
     if rms is None:
         return tolerance.measure(a, b, rows)
-    # An infinite mask leaves no mean or spread to compare, and the RMS shows it.
-    a, b = (np.where(np.isinf(rms), 0, each) for each in (a, b))
+    # Infinities can leave a mean undefined, or the spread in a file of version 0.2. A NaN element shows in the RMS.
+    is_undefined = np.isinf(rms) & (np.isnan(a) | np.isnan(b))
+    a, b = (np.where(is_undefined, 0, each) for each in (a, b))
     return tolerance.measure(a, b, a.ndim, np.where(np.isfinite(rms), rms, 0)).merged(keep=rows)

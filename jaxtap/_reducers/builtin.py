@@ -72,7 +72,8 @@ def stats(x: ArrayLike, *, mask: ArrayLike | None = None) -> dict[str, jax.Array
     Returns:
         Scalars of at least float32 under `mean`, `std`, `rms`, `absmax`, `zeros` and `nonfinite`. The last two are
         the fractions of the elements seen that are zero, and that are NaN or infinite. Only the mean of a complex
-        array is complex. All are zero if no element is seen. `None` for an array of keys.
+        array is complex. An infinity makes `std` infinite, as it does `rms`. All are zero if no element is seen.
+        `None` for an array of keys.
 
     Raises:
         TypeError: If `x` is not one array, or `mask` is not boolean.

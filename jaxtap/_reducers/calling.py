@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from jaxtap._jax import compat
 from jaxtap._jax.memory import in_device_memory
 from jaxtap._reducers.noting import note
-from jaxtap._reducers.operands import ARRAYS, Mask, blank, checked_mask, settled
+from jaxtap._reducers.operands import ARRAYS, Mask, checked_mask, settled
 
 _Reducer = Callable[..., Any]
 
@@ -73,25 +72,8 @@ def _outside_x64(leaf: jax.Array) -> Any:
 
 
 def _unchecked(reducer: _Reducer, x: Any, mask: Mask, options: tuple[Any, ...]) -> Any:
-    """The spread of masked logits is NaN, which is an answer, and no fault for JAX's checks to report."""
-    checks_nans = jax.debug_nans.value
-    if not (checks_nans or jax.debug_infs.value):
+    """The statistics of a NaN or an infinity are an answer, and no fault for JAX's checks to report."""
+    if not (jax.debug_nans.value or jax.debug_infs.value):
         return reducer(x, mask, *options)
     with jax.debug_nans(False), jax.debug_infs(False):
-        # A traced result is checked when its program returns, which is out of reach from here.
-        if checks_nans and compat.is_tracing():
-            return _with_infinity_for_nan(reducer, x, mask, options)
         return reducer(x, mask, *options)
-
-
-@jax.jit(static_argnums=(0, 3))
-def _with_infinity_for_nan(reducer: _Reducer, x: Any, mask: Mask, options: tuple[Any, ...]) -> Any:
-    """Only for a NaN that the reducer makes of infinities. One in the array must not pass for an overflow."""
-    holds_nan = jnp.stack([jnp.isnan(blank(array, mask)).any() for array in jax.tree.leaves(x)]).any()
-
-    def replaced(leaf: jax.Array) -> jax.Array:
-        return (
-            jnp.where(jnp.isnan(leaf) & ~holds_nan, np.inf, leaf) if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf
-        )
-
-    return jax.tree.map(replaced, reducer(x, mask, *options))

@@ -95,7 +95,8 @@ def _three_passes(x: jax.Array, mask: Mask) -> Statistics:
     mean, std, root = sums.moments(x, mask, peak)
     if is_wide_integer(x):
         mean, std = sums.integer_moments(x, mask)
-    root = jnp.where(nonfinite > 0, peak, root)  # One infinity makes the variance NaN, but the RMS infinite.
+    # An infinity makes the variance NaN. But the spread and the RMS are infinite, and NaN only if an element is.
+    std, root = (jnp.where(nonfinite > 0, peak, size) for size in (std, root))
     return {"mean": mean, "std": std, "rms": root, "absmax": peak, "zeros": zeros, "nonfinite": nonfinite}
 
 

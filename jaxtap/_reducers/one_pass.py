@@ -91,7 +91,7 @@ def statistics(x: jax.Array, mask: Mask) -> Statistics:
     peak = lax.bitcast_convert_type(whole.peak, count.dtype)
     found = {
         "mean": lax.complex(*means) if jnp.iscomplexobj(x) else means[0],
-        "std": jnp.where(whole.nonfinite > 0, np.nan, sums.unscale(lax.sqrt(variance), scale)),
+        "std": jnp.where(whole.nonfinite > 0, peak, sums.unscale(lax.sqrt(variance), scale)),
         "rms": jnp.where(whole.nonfinite > 0, peak, sums.unscale(rms, scale)),
         "absmax": peak,
         "zeros": whole.zeros / count,

@@ -24,7 +24,7 @@ def rounding(dtype: DTypeLike) -> Rounding:
 
     Returns:
         A function of a value, its adjoint, and a `mask` as for `rms`. It gives the change to first order,
-        `sum(adjoint * (value.astype(dtype) - value))`, as a real scalar of at least float32. That is not finite if
+        `sum(adjoint * (value.astype(dtype) - value))`, as a real scalar of at least float32. That is infinite if
         the value overflows the dtype. Both parts of a complex number are rounded.
 
     Raises:
@@ -59,7 +59,9 @@ def _change_of_loss(pair: tuple[jax.Array, jax.Array], mask: Mask, dtype: np.dty
     change = _changes(value.real, adjoint.real, dtype)
     if jnp.iscomplexobj(value):  # In JAX, the loss changes by the real part of `adjoint * error`.
         change -= _changes(value.imag, adjoint.imag, dtype)
-    return blank(change, mask).sum()
+    # An overflow gives either infinity, or NaN in a dtype that has none. As +inf, overflows can be summed and ranked.
+    is_overflow = ~(jnp.isfinite(change) | jnp.isnan(value) | jnp.isnan(adjoint))
+    return blank(jnp.where(is_overflow, np.inf, change), mask).sum()
 
 
 def _changes(value: jax.Array, adjoint: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -20,7 +20,7 @@ class Parts(NamedTuple):
     elements: np.ndarray
 
 
-@np.errstate(all="ignore")  # Infinities give NaN here where they do in the reducers.
+@np.errstate(all="ignore")  # Infinities of both signs have NaN as their mean.
 def merge(name: str, parts: Parts, means: np.ndarray | None = None) -> np.ndarray:
     """`means` are those that go with the values, if these are standard deviations."""
     weights = parts.times * parts.elements
@@ -39,7 +39,8 @@ def merge(name: str, parts: Parts, means: np.ndarray | None = None) -> np.ndarra
         # Halves, since the distance between two finite means may not be finite.
         distances = np.where(weights > 0, np.abs(means / 2 - _mean(means, shares) / 2), 0)
         spread = np.hypot(_root_mean_square(values, shares), 2 * _root_mean_square(distances, shares))
-        return np.where(np.isnan(values + distances).any(0), np.nan, spread).astype(parts.values.dtype)
+        widest = values.max(0, initial=0)  # Infinite or NaN if an element is.
+        return np.where(np.isfinite(widest), spread, widest).astype(parts.values.dtype)
     return _root_mean_square(values, shares).astype(parts.values.dtype)
 
 
