@@ -291,7 +291,13 @@ def test_a_python_integer_of_64_bits_is_captured():
         assert jaxtap.transform(lambda: jaxtap.tap(2**40, "tokens"))()[1].intermediates["tokens"] == 2**40
 
 
-def test_a_python_integer_that_jax_cannot_hold_is_reported():
+@pytest.mark.parametrize("tokens", [2**40, np.int64(2**40), np.array([1, 2**40])], ids=repr)
+def test_an_integer_that_jax_cannot_hold_is_reported(tokens):
     with pytest.warns(jaxtap.JaxtapWarning, match="jax_enable_x64"):
-        taps = jaxtap.transform(lambda: jaxtap.tap(2**40, "tokens"))()[1]
+        taps = jaxtap.transform(lambda: jaxtap.tap(tokens, "tokens"))()[1]
     assert "too large" in taps.skipped["tokens"]["intermediates"]
+
+
+def test_a_numpy_argument_that_jax_cannot_hold_goes_on_whole_under_an_edit():
+    fn = lambda ids: jaxtap.tap(jnp.asarray(jaxtap.tap(ids, "ids") % 7), "rows")
+    assert jaxtap.patch(fn, intermediates={"rows": jnp.negative})(np.array([2**40])).tolist() == [-(2**40 % 7)]

@@ -57,15 +57,26 @@ def _hides_arrays(leaf: Any) -> bool:
     return _is_variable(leaf) or (not is_stateful(leaf) and hides_tracers(leaf))
 
 
+def _would_wrap(leaf: Any) -> bool:
+    """Whether a leaf holds NumPy integers that JAX would change as it cuts them to 32 bits."""
+    if not isinstance(leaf, np.ndarray | np.generic) or leaf.dtype.kind not in "iu":
+        return False
+    return bool(np.any(leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype), copy=False) != leaf))
+
+
+def _can_be_captured(leaf: Any) -> bool:
+    return (is_array(leaf) or is_number(leaf)) and not _would_wrap(leaf)
+
+
 def request(call: Call, slot: str, value: Any, **changes: Any) -> None:
     """Asks the marker for the marks of the arrays and numbers in a Python value."""
-    leaves, template = cut(value, lambda leaf: is_array(leaf) or is_number(leaf), is_stateful, named=True)
+    leaves, template = cut(value, _can_be_captured, is_stateful, named=True)
     constants = tuple((index, leaf) for index, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array))
     mark = marks.new_mark(call, slot, leaves, template).replace(phase="request", gated=(), constants=constants)
     if slot == "intermediates" and (hiding := [leaf for leaf in template.leaves if _hides_arrays(leaf)]):
         kind = type(jax.typeof(hiding[0]) if isinstance(hiding[0], Tracer) else hiding[0]).__name__
         mark = mark.lacking(skip_reasons.hides_arrays(kind))
-    elif slot == "intermediates" and any(type(leaf) is int for leaf in template.leaves):
+    elif any(_would_wrap(leaf) or (slot == "intermediates" and type(leaf) is int) for leaf in template.leaves):
         mark = mark.lacking(skip_reasons.TOO_LARGE)
     mark = mark.replace(**changes)
     if _is_under_foreign_interpreter():
@@ -84,7 +95,7 @@ def can_alias(call: Call, value: Any) -> bool:
     """Whether a leaf may become a traced array, and would gain by it. Later code may need a constant to stay one."""
     if is_number(value):
         return call.kind == "tag" and is_inexact(jax.typeof(value)) and not compat.is_folding_constants()
-    if not is_array(value):
+    if not _can_be_captured(value):
         return False
     if isinstance(value, np.ndarray) and id(value) not in session.sessions()[-1].state(NumpyArguments):
         return False

@@ -37,7 +37,7 @@ def in_opaque_body(construct: str) -> str:
 # What its value is.
 NO_RESULT = "it returns no array; name what it computes with jaxtap.tap"
 UNUSED_SCOPE = "no code outside the scope uses what it computes; name the value with jaxtap.tap"
-TOO_LARGE = "it has a Python integer too large for JAX's integers; set jax_enable_x64, or tap it as a float"
+TOO_LARGE = "it has a Python or NumPy integer too large for JAX's integers; set jax_enable_x64, or tap it as a float"
 DEPENDS_ON_TANGENTS = "it depends on tangents, which reverse mode never computes; tap the primal value alone"
 ALSO_A_CONSTANT = (
     "a jitted function in it closes over one of its inputs, and keeps that as a constant; pass the array to it"
