@@ -172,6 +172,7 @@ BINS, RMS, LOOP = (*ARRAYS, 0, 1), (*ARRAYS, 1, 1), ("entries", 0, "loops", 0)
         ((*ARRAYS, 1, 0), "bins", "repeats 'bins'"),
         ((*ARRAYS, 1, 0), 1, "of the type of"),
         ((*LOOP, "steps", 0), -1, "from 0"),
+        ((*LOOP, "steps"), [2], "one for each row"),
         ((*LOOP, "reverse"), True, "same `start`"),
         (("entries", 0, "moment"), GONE, "missing"),
         (("entries", 0, "value"), json.loads('{"list":[' * 150 + "]}" * 150), "nested"),
@@ -227,3 +228,11 @@ def test_a_capture_whose_rows_were_cut_or_averaged_is_saved_so_that_it_loads(sav
         changed = jax.tree.map(change, taps)
         jaxtap.save(tmp_path / "file", changed)
         assert str(jaxtap.load(tmp_path / "file")) == str(changed)
+
+
+def test_version_0_2_may_have_stored_the_steps_of_rows_that_were_cut_away(tmp_path):
+    loop = {"start": 0, "reverse": False, "steps": [5, 7]}
+    node = {"tensor": "y", "dtype": "float32", "rows": 1, "axes": "l"}
+    entry = {"attribute": "intermediates", "path": "y", "value": node, "moment": 1, "loops": [loop]}
+    manifest = {"paths": ["y"], "roots": [], "aliases": {}, "reduced": False, "skipped": [], "entries": [entry]}
+    assert load(tmp_path / "file", manifest, {"y": np.float32([3])}).intermediates["y"].tolist() == [3]

@@ -5,6 +5,7 @@ This is version 1 of the format in docs/files.md. Every later release must read 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -29,13 +30,17 @@ def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     nodes = (_store(leaf, name, tensors) for leaf, name in zip(found, _tensor_names(found), strict=True))
     timings = {(attribute, path): timing for attribute, path, timing in taps._summary.timings}
     untimed = {(leaf.attribute, leaf.path) for leaf in found if leaf.timing is None}
+    without_steps = {(leaf.attribute, leaf.path, start) for leaf in found for start in _loops_without_steps(leaf)}
     entries = []
     for attribute in ATTRIBUTES:
         for path, value in getattr(taps, attribute).items():
             entry = {"attribute": attribute, "path": path, "value": _node(value, nodes, f"{attribute}[{path!r}]")}
             if (timing := timings.get((attribute, path))) and (attribute, path) not in untimed:
                 entry["moment"] = timing.moment
-                entry["loops"] = list(map(to_json, timing.loops))
+                entry["loops"] = []
+                for loop in timing.loops:
+                    steps = None if (attribute, path, loop.start) in without_steps else loop.steps
+                    entry["loops"].append(to_json(dataclasses.replace(loop, steps=steps)))
             entries.append(entry)
     summary = taps._summary
     manifest = {
@@ -48,6 +53,12 @@ def describe(taps: Taps) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "entries": entries,
     }
     return manifest, tensors
+
+
+def _loops_without_steps(leaf: Leaf) -> list[int]:
+    """The start of each loop for whose rows no steps are known, as when `jax.tree.map` has cut some away."""
+    loops = zip(leaf.loop_axes, leaf.timing.loops, strict=True) if leaf.timing else ()
+    return [loop.start for axis, loop in loops if axis not in leaf.kept_steps]
 
 
 def _tensor_names(found: list[Leaf]) -> list[str]:

@@ -63,8 +63,7 @@ def checked_arrays(manifest: Any, names: Iterable[str], read: Callable[[str], np
     root = _Field(manifest)
     paths = root["paths"].items()
     _check_distinct((field, field.of_type(str)) for field in paths)
-    knows_statistics = root.has("knows_statistics") and root["knows_statistics"].of_type(bool)
-    checker = _Entries(root["reduced"], knows_statistics, names, read)
+    checker = _Entries(root, names, read)
     for field in root["roots"].items():
         field.of_type(str)
     for path, alias in root["aliases"].of_type(dict).items():
@@ -91,12 +90,12 @@ def _check_distinct(keyed: Iterable[tuple[_Field, Hashable]]) -> None:
 class _Entries:
     """Checks entries against each other and against the tensors."""
 
-    def __init__(
-        self, reduced: _Field, knows_statistics: bool, names: Iterable[str], read: Callable[[str], np.ndarray]
-    ) -> None:
-        reduced.of_type(bool)
-        self.reduced, self.names, self.read = reduced, set(names), read
-        self.knows_statistics = knows_statistics
+    def __init__(self, root: _Field, names: Iterable[str], read: Callable[[str], np.ndarray]) -> None:
+        self.reduced, self.names, self.read = root["reduced"], set(names), read
+        self.reduced.of_type(bool)
+        # Version 0.2 also stored the steps of rows that the user had cut away.
+        self.is_after_0_2 = root.has("knows_statistics")
+        self.knows_statistics = self.is_after_0_2 and root["knows_statistics"].of_type(bool)
         self.arrays: dict[str, Any] = {}
         self.loops: dict[int, _Field] = {}  # The first mention of each, by its start.
 
@@ -121,6 +120,8 @@ class _Entries:
             _check_distinct((loop["start"], loop["start"].value) for loop in loops)
             for node in nodes:
                 _check_loop_axes(node, entry["loops"])
+                if self.is_after_0_2:
+                    _check_steps(node, self.arrays[node["tensor"].value], loops)
 
     def _array_nodes(self, node: _Field, value: _Field, depth: int) -> list[_Field]:
         if node.value is None:
@@ -190,6 +191,17 @@ def _check_loop_axes(node: _Field, loops: _Field) -> None:
     pooled = sum(loop.get("around_gradient", False) for loop in loops.value)
     counts = len(loops.value), len(loops.value) - pooled
     axes.require(axes.value.count("l") in counts, f"a string with one l for each of `{loops.name}`")
+
+
+def _check_steps(node: _Field, array: Any, loops: list[_Field]) -> None:
+    axes, rows = node["axes"].value, node["rows"].value
+    lengths = [array.shape[axis] for axis, letter in enumerate(axes, rows - len(axes)) if letter == "l"]
+    if len(lengths) < len(loops):  # It has been pooled.
+        loops = [loop for loop in loops if not loop.value.get("around_gradient")]
+    for loop, length in zip(loops, lengths, strict=True):
+        steps = loop["steps"]
+        fits = steps.value is None or len(steps.value) == length
+        steps.require(fits, f"a list of {length} steps, one for each row of `{node.name}`")
 
 
 def _check_statistic(node: _Field, array: Any) -> None:
