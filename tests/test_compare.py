@@ -251,6 +251,13 @@ def test_huge_elements_of_any_number_and_sign_hide_no_error(reference):
     assert not jaxtap.compare({"y": found}, {"y": reference})
 
 
+@pytest.mark.parametrize("mask", [-1e9, -1e4, 1e6])
+def test_a_mask_does_not_make_tiny_values_count_as_rounding(mask):
+    tiny = 1e-7 * np.random.default_rng(0).normal(size=(8, 8))
+    found, reference = ({"y": np.where(np.tri(8), sign * tiny, mask)} for sign in (1, -1))
+    assert not jaxtap.compare(found, reference)
+
+
 def test_two_added_masks_hide_no_error():
     logits = np.random.default_rng(0).normal(size=(8, 8))
     mask = np.where(np.tri(8), 0, -100) + np.where(np.arange(8) < 5, 0, -100)

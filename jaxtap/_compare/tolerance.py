@@ -16,6 +16,7 @@ from jaxtap._taps.rows import is_complex
 
 _RTOL = 1e-4
 _ROUNDING, _MOST_ROUNDING = 2e-6, 1e-5
+_MASK_OR_OUTLIER = 1e3  # Rounding beside an element of this size would be far above `_MOST_ROUNDING`.
 _DIFFERS, _NAN_IN_FOUND, _NAN_IN_REFERENCE = 1, 2, 4
 
 
@@ -97,10 +98,11 @@ class Tolerance:
 
 
 def _rounding(sizes: np.ndarray) -> np.ndarray:
-    """What float32 may lose beside each row's large elements. Neither one outlier nor a mask can raise it."""
+    """What float32 may lose beside each row's large elements. Neither one outlier nor huge ones can raise it."""
     if sizes.shape[-1] < 2:
         return np.zeros(())
-    second_largest = np.partition(sizes, -2, axis=-1)[..., -2:-1]
+    ordinary = np.where(sizes < _MASK_OR_OUTLIER, sizes, 0)
+    second_largest = np.partition(ordinary, -2, axis=-1)[..., -2:-1]
     return np.minimum(_ROUNDING * second_largest, _MOST_ROUNDING)
 
 
