@@ -8,6 +8,7 @@ import sys
 import tracemalloc
 from xml.etree import ElementTree
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -99,6 +100,23 @@ def residual(x, depth):
     for _ in range(depth):
         x = x + site("layer", x)
     return x
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.jit])
+def test_a_site_that_passes_an_array_on_feeds_only_those_who_read_its_result(around, dtype):
+    class Shortcut(nn.Module):
+        def __call__(self, x):
+            return x
+
+    def model(x):
+        stem = jaxtap.tap(2 * x.astype(dtype), "stem")
+        jaxtap.tap(stem, "aside")
+        shortcut = Shortcut().apply({}, stem)
+        return jaxtap.tap(shortcut + jaxtap.tap(3 * stem, "branch"), "sum")
+
+    expected = {"stem": "", "aside": "stem", "Shortcut": "stem", "branch": "stem", "sum": "Shortcut branch"}
+    assert parents_of(around(model)) == expected
 
 
 def test_the_parents_of_a_residual_stream_take_memory_in_step_with_its_length():

@@ -144,7 +144,7 @@ def sites(fn: Callable[P, Any], *, where: Where = None) -> Callable[P, SiteList]
 
     @wraps(fn, "sites")
     def list_sites(*args: Any, **kwargs: Any) -> SiteList:
-        _, survey = survey_call(Invocation(fn, args, kwargs), selection.needs)
+        _, survey = survey_call(Invocation(fn, args, kwargs), selection.needs._replace(parents=True))
         nodes = selection.select(survey)[0]
         return SiteList(map(describe, nodes), functools.partial(find_parents, survey, nodes))
 

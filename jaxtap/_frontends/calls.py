@@ -166,7 +166,7 @@ class _CallListener:
         passed = arguments(frame)
         for call in calls:
             stack.enter_context(call.scope())
-            if session.wants_gates():
+            if session.wants_aliases():
                 aliased = _aliaser(call, needs)
                 if needs.inputs:
                     lent_inputs.enter_context(lending(passed.values(), aliased, is_stateful))

@@ -89,6 +89,8 @@ def request(call: Call, slot: str, value: Any, **changes: Any) -> None:
 
 def can_alias(call: Call, value: Any) -> bool:
     """Whether a leaf may become a traced array, and would gain by it. Later code may need a constant to stay one."""
+    if session.sessions()[-1].needs.parents and (isinstance(value, Tracer) or not session.wants_gates()):
+        return isinstance(value, Tracer) and is_array(value)
     if is_number(value):
         return call.kind == "tag" and is_inexact(jax.typeof(value)) and not compat.is_folding_constants()
     if not _can_be_captured(value):
@@ -109,7 +111,7 @@ def new_alias(call: Call, array: Any) -> Any:
 
 def with_aliases(value: Any, alias_of: Callable[[Any], Any]) -> Any:
     """A value with `alias_of` each leaf that is bare or in tuples. It is the same object if no leaf has changed."""
-    if not session.wants_gates() or session.is_under_foreign_interpreter():
+    if not session.wants_aliases() or session.is_under_foreign_interpreter():
         return value
 
     def aliased(node: Any) -> Any:

@@ -37,6 +37,7 @@ class Needs(NamedTuple):
     own_operations: bool = False  # Whether each differentiation notes which operations are the user's.
     values_with_adjoints: bool = False  # Whether the record of an adjoint also holds the value.
     tangents: bool = False
+    parents: bool = False  # Whether to tell the readers of what a site passes on from those of its input.
     # Only `costs` does without. Then a result gets no gate, and a weight none on its tangent.
     adjoints: bool = True
     ops: frozenset[str] = frozenset()  # Patterns for their names.
@@ -240,6 +241,10 @@ def wants_gates() -> bool:
     """Whether an adjoint or an edit may be wanted of a value that is marked now."""
     needs = _thread.sessions[-1].needs
     return needs.edits or needs.streams or needs.derivatives or bool(_thread.sessions[0].differentiations)
+
+
+def wants_aliases() -> bool:
+    return wants_gates() or _thread.sessions[-1].needs.parents
 
 
 def is_under_foreign_interpreter() -> bool:
