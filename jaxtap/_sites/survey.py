@@ -71,6 +71,7 @@ class Survey:
         self._clock = itertools.count()
         self._nesting = Nesting(session.gradients)
         self.differentiates = False
+        self.has_user_rules = session.has_user_rules
         self.holding_marks: set[Position] = set()  # The equations that hold marks.
         self.matches: dict[str, list[Node]] = {}  # By pattern. A kept survey is searched at every call.
         self._read(jaxpr)
