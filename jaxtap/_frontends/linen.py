@@ -180,6 +180,9 @@ class _Linen(FrontEnd):
     def here(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         return functools.partial(_as_parent, linen_module._context.module_stack[-1])
 
+    def is_probing(self) -> bool:
+        return _is_probing() or any(session.muted for session in sessions())
+
     def intercept(self, run: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module, name = context.module, context.method_name
         scopes = [_name(module) + ("" if name == "__call__" else f".{name}")]

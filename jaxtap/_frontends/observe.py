@@ -68,6 +68,10 @@ class FrontEnd:
         """Whether the module is being called to make its variables."""
         return False
 
+    def is_probing(self) -> bool:
+        """Whether the library is running a loop's body only to find what is constant in it."""
+        return False
+
     def name_outside_calls(self, module: Any) -> str | None:
         """Its name in the path of a method that has only weights. `None` if such a method needs no call now."""
         return type(module).__name__
