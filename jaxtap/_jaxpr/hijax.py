@@ -16,8 +16,9 @@ from jax.interpreters import ad
 from jaxtap._jax import compat, custom_calls
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr import primitives
-from jaxtap._jaxpr.constructs import Construct, Kind
-from jaxtap._jaxpr.interpreter import stage
+from jaxtap._jaxpr.constructs import Construct, Kind, construct_of, equations_within
+from jaxtap._jaxpr.interpreter import Frame, Interpreter, Value, in_avals, stage
+from jaxtap._jaxpr.stream_tags import streamed_paths
 
 _results_p = Primitive("jaxtap_results")
 _results_p.multiple_results = True
@@ -30,13 +31,44 @@ def as_classic(eqn: JaxprEqn, construct: Construct) -> JaxprEqn:
         return eqn.replace(primitive=primitives.NAME, params={"name": construct.name})
     [body] = construct.bodies
     if construct.classic_kind is Kind.REMAT:
-        options = {"policy": hijax.policy, "prevent_cse": True if compat.is_before(0, 11, 1) else hijax.prevent_cse}
-        params = {"jaxpr": compat.opened(body), "differentiated": False, **options}  # It has no constants.
-        return eqn.replace(primitive=primitives.REMAT, params=params)
+        return eqn.replace(primitive=primitives.REMAT, params=_remat_params(hijax, body))
     # A rule that is JAX's own must still pass for that, or the operations in it would be sites.
     as_rule = (lambda rule: rule) if construct.has_user_rules else functools.wraps(custom_calls.hijax_rule(hijax))
     with_rules = _with_vjp if type(hijax) is compat.HiCustomVjp else _with_jvp
     return as_custom_call(eqn, body, lambda fn: with_rules(fn, hijax, as_rule))
+
+
+def _remat_params(hijax: Any, body: Jaxpr) -> dict[str, Any]:
+    options = {"policy": hijax.policy, "prevent_cse": True if compat.is_before(0, 11, 1) else hijax.prevent_cse}
+    return {"jaxpr": compat.opened(body), "differentiated": False, **options}  # It has no constants.
+
+
+class _ForClassicRemat(Interpreter):
+    """Converts what a classic `remat` would not see: a `checkpoint_name`, and in 0.10 a custom function's effects."""
+
+    def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
+        within = [construct, *(inner for body in construct.bodies for _, inner in equations_within(body))]
+        return any(inner.classic_kind is Kind.TAG or _is_custom_around_stream(inner) for inner in within)
+
+    def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
+        construct = construct_of(eqn)
+        if construct.classic_kind is not None and self.enters(eqn, construct, frame):
+            eqn = as_classic(eqn, construct)
+        return super().equation(eqn, args, frame)
+
+
+def _is_custom_around_stream(construct: Construct) -> bool:
+    return Kind.CUSTOM in (construct.kind, construct.classic_kind) and bool(streamed_paths(construct.bodies))
+
+
+def classic_remat(hijax: Any, operands: Sequence[Value]) -> list[Value]:
+    """Binds the classic `remat` in place of a call of this hijax one."""
+    body = hijax.jaxpr
+    renamed = stage(lambda *values: _ForClassicRemat().run(body, values, Frame()), in_avals(body), body)
+    params = _remat_params(hijax, renamed.jaxpr)
+    if isinstance(params["prevent_cse"], tuple):
+        params["prevent_cse"] = (False,) * len(renamed.consts) + params["prevent_cse"]
+    return primitives.REMAT.bind(*renamed.consts, *operands, **params)
 
 
 def as_custom_call(eqn: JaxprEqn, body: Jaxpr, with_rules: Callable[[Callable[..., Any]], Any]) -> JaxprEqn:

@@ -31,6 +31,7 @@ from jaxtap._jaxpr.interpreter import (
     in_avals,
     stage,
 )
+from jaxtap._jaxpr.stream_tags import checked_predicate
 
 
 def rule(kind: Kind) -> Callable[[Rule], Rule]:
@@ -167,7 +168,8 @@ def _while(
     masked = batched or interpreter.tracks_lanes
 
     def predicate(carry: list[Any]) -> Any:
-        return interpreter.run(condition, [*condition_consts, *carry], frame.inside(1))[0]
+        [result] = interpreter.run(condition, [*condition_consts, *carry], frame.inside(1))
+        return checked_predicate(result, construct.bodies) if masked else result  # JAX will not see it batched.
 
     # Each list is empty or has one entry, so that a loop carries nothing that it has no use for.
     first_step = [np.int32(0)] if interpreter.counts_steps(construct) else []

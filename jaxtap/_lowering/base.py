@@ -12,6 +12,7 @@ from jaxtap._jax.meshes import moved_here, on_mesh_of
 from jaxtap._jaxpr.constructs import Construct, Kind, construct_of
 from jaxtap._jaxpr.derivative_rules import call_with_derivative, call_with_vjp, is_jvp_call, jvp_of
 from jaxtap._jaxpr.interpreter import Ambient, ExtraOutputs, Frame, Interpreter, Position, Staged, Value, bind
+from jaxtap._jaxpr.stream_tags import refuse_second_run
 from jaxtap._jaxpr.stripping import without
 from jaxtap._lowering.extras import Extras
 from jaxtap._marking import marks
@@ -97,6 +98,7 @@ class Lowering(Interpreter):
         def by_rule(*values: Any) -> list[Any]:
             """The user's rule yields no taps, so the function runs once more for them."""
             self.check_bypass(position)
+            refuse_second_run(construct_of(eqn))
             return bind(eqn, values)
 
         def differentiate(primals: Any, tangents: Any, run: Callable[[], list[Any]]) -> tuple[list[Any], list[Any]]:

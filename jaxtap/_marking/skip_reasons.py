@@ -136,6 +136,10 @@ FROZEN_OUTSIDE = (
     "it does not depend on what is differentiated, so JAX computes no adjoint for it; leave it out with `where`, or "
     "use jaxtap.grad_with_taps"
 )
+UNUSED_OUTSIDE = (
+    "the differentiated result does not depend on it, so JAX computes no adjoint for it; leave it out with `where`, or "
+    "use jaxtap.grad_with_taps"
+)
 NO_OUTER_GRADIENT = (
     "no gradient is taken around it; stream a function that calls jax.grad, take jax.grad of the streamed function, "
     "or leave the site out with `where`"
