@@ -6,7 +6,7 @@ import sys
 import pytest
 
 CONTENTS = """
-import sys
+import inspect, sys
 import jax, jax.experimental.pallas
 def contents():
     found = {}
@@ -14,6 +14,7 @@ def contents():
         for name, value in list(vars(sys.modules[module]).items()):
             if isinstance(value, type) and value.__module__ == module:
                 found |= {(id(value), key): each for key, each in vars(value).items() if callable(each)}
+                found[id(value), "__call__"] = inspect.getattr_static(value, "__call__", None)  # It may be inherited.
             elif type(value) is dict and not name.startswith("__"):
                 found |= {(id(value), key): rule for key, rule in value.items() if callable(rule)}
             elif callable(value):
@@ -41,8 +42,11 @@ def test_only_what_is_listed_is_replaced_and_only_for_as_long_as_it_says():
     run_alone(f"""{CONTENTS}
 assert not replaced()
 WHILE_WATCHING = keys(patches.MAKE_JIT, patches.PMAP_CACHE)
+FOR_STREAMS = keys(patches.BATCH_COND, patches.BATCH_WHILE, patches.SPLIT_WHILE, patches.CALL_REMAT)
+FOR_STREAMS |= keys(*patches.SCAN_HOISTING)
+FOR_EFFECTS = keys(patches.NEW_EQUATION, patches.WHILE_TRANSPOSE, patches.WHILE_REMAT, *patches.REMAT_DCE)
 def fn(x, error):
-    assert replaced() == LISTED - WHILE_WATCHING
+    assert replaced() == LISTED - WHILE_WATCHING - FOR_STREAMS
     if error:
         raise error
     return jaxtap.tap(x, "x")
@@ -62,7 +66,7 @@ for error in (None, KeyError, KeyboardInterrupt):
         pass
     assert not replaced()
 jaxtap.stream(fn, lambda _: None)(1.0, None)
-assert replaced() == keys(patches.NEW_EQUATION, patches.WHILE_TRANSPOSE, patches.WHILE_REMAT)
+assert replaced() == FOR_EFFECTS | FOR_STREAMS
 """)
 
 

@@ -785,16 +785,6 @@ def test_an_adjoint_says_which_lanes_ran_it_when_both_branches_have_a_site(log):
         assert_near(log.values("adjoints", path), np.array(rows))
 
 
-def test_a_differentiated_scan_around_a_stream_sends_as_often_as_it_runs_a_callback(log):
-    def loss(w, report):
-        return lax.scan(lambda h, _: (h * report(w) + report(h), None), 1.0, length=3)[0]
-
-    called = []
-    jax.grad(loss)(2.0, lambda x: jax.debug.callback(called.append, x) or x)
-    jax.grad(loss)(2.0, jaxtap.stream(lambda x: tap(x, "x"), log, capture="intermediates"))
-    assert sorted(float(event.value) for event in log.of()) == sorted(map(float, called))
-
-
 def test_a_pullback_sends_no_forward_event_again():
     @jax.named_scope("square")
     def square(x):

@@ -58,6 +58,52 @@ def test_the_adjoint_of_a_frozen_site_costs_a_warning(side):
     assert sent(events) == [("y", 12)]
 
 
+ignoring = jax.custom_vjp(jnp.multiply)
+ignoring.defvjp(lambda x, y: (x * y, y), lambda y, g: (g * y, None))
+UNUSED = {
+    "stopped": lambda x: (square(x) + lax.stop_gradient(tap(x, "unused")), ()),
+    "auxiliary": lambda x: (square(x), tap(x, "unused")),
+    "floored": lambda x: (square(x) * jnp.floor(tap(x, "unused")), ()),
+    "of a floor": lambda x: (square(x) * tap(jnp.floor(x), "unused"), ()),
+    "ignored by a rule": lambda x: (ignoring(square(x), tap(x, "unused")), ()),
+    "in a remat": lambda x: (square(x), jax.checkpoint(lambda x: tap(x, "unused"))(x)),
+}
+
+
+@pytest.mark.parametrize("side", ["inside", "outside"])
+@pytest.mark.parametrize("case", UNUSED)
+def test_the_adjoint_of_an_unused_site_costs_one_warning(side, case):
+    events = []
+    stream, grad = lambda fn: jaxtap.stream(fn, events.append), lambda fn: jax.grad(fn, has_aux=True)
+    with pytest.warns(JaxtapWarning, match="lacks 'adjoints'.* 1 selected.*\n  'unused': .*grad_with_taps") as caught:
+        gradient, _ = (stream(grad(UNUSED[case])) if side == "inside" else grad(stream(UNUSED[case])))(1.0)
+    assert (gradient, sent(events), len(caught)) == (18, [("y", 6)], 1)
+
+
+def test_a_gradient_that_stops_outside_the_stream_costs_a_warning_and_one_that_passes_none():
+    events = []
+    streamed = jax.jit(jaxtap.stream(square, events.append))
+    with pytest.warns(JaxtapWarning, match="'y': the differentiated result does not depend on it"):
+        assert jax.grad(lambda x: x * lax.stop_gradient(streamed(x)))(1.0) == 9
+    assert jax.grad(streamed)(1.0) == 18
+    assert sent(events) == [("y", 6)]
+
+
+def test_an_unused_site_brings_no_nan_into_the_gradient():
+    roots = lambda x: lax.scan(lambda h, _: (jnp.sqrt(h), None), x, length=2)[0]
+    streamed = jaxtap.stream(lambda x: (3 * x, tap(roots(x), "unused")), id, where="unused")
+    with pytest.warns(JaxtapWarning, match="'unused'"):
+        assert jax.jit(jax.grad(streamed, has_aux=True))(0.0) == (3, 0)
+
+
+@pytest.mark.parametrize("side", ["inside", "outside"])
+def test_an_unused_metric_costs_a_warning_only_if_it_is_asked_for(side):
+    loss = lambda w: w * lax.stop_gradient(jax.named_scope("metric")(jnp.sin)(w))
+    streamed_gradient(side, loss).lower(1.0)
+    with pytest.warns(JaxtapWarning, match="lacks 'adjoints'.*\n  'metric'"):
+        streamed_gradient(side, loss, capture=("intermediates", "adjoints")).lower(1.0)
+
+
 class Positions(eqx.Module):
     def __call__(self):
         return jnp.sin(V)
@@ -204,23 +250,11 @@ def test_an_adjoint_that_is_the_same_in_all_lanes_has_the_lanes_of_its_value():
 
 @pytest.mark.parametrize("flags", [contextlib.nullcontext, upgraded_jax])
 def test_a_remat_outside_repeats_no_event(flags):
-    if flags is upgraded_jax and jax.__version_info__ < (0, 12, 1):
-        pytest.skip("Its recomputation repeats every callback.")
     events, loss = [], lambda x: lax.scan(lambda h, _: (square(h), None), x, length=2)[0]
     with flags():
         streamed = jaxtap.stream(loss, events.append, where="y", capture=("intermediates", "adjoints"))
         jax.jit(jax.grad(jax.checkpoint(streamed)))(1.0)
     assert (sent(events, "intermediates"), sent(events)) == ([("y", 3), ("y", 27)], [("y", 54), ("y", 972)])
-
-
-def test_a_batched_cond_outside_sends_from_both_branches_as_a_callback_does():
-    def branching(report):
-        return jax.vmap(lambda x: lax.cond(x > 2, report, jnp.negative, x))(V)
-
-    called, events = [], []
-    branching(lambda x: jax.debug.callback(called.append, x) or x)
-    branching(jaxtap.stream(inner, events.append))
-    assert sent(events, "intermediates") == [("inner", sorted(map(float, called)))]
 
 
 def test_another_where_traces_a_jitted_function_no_second_time():

@@ -120,7 +120,7 @@ FILES_THAT_KNOW_A_PRIMITIVE = {
     "_lowering/capture/replicas.py",
     # Products, and those that only copy an array.
     *("_costs/flops.py", "_costs/saved.py", "_costs/weights.py", "_jax/kernels.py", "_sites/dataflow.py"),
-    # The one that freezes a site.
+    # Those that freeze a site.
     "_lowering/stream/outer_gradient.py",
     # How a NaN passes through each operation.
     *("_nan/descriptions.py", "_nan/flow.py", "_nan/repeats.py", "_nan/search.py"),

@@ -77,10 +77,15 @@ def stage_marked(fn: Callable[..., Any], avals: Sequence[AbstractValue], opened:
 
 @with_headroom
 def survey_call(
-    invocation: Invocation, needs: Needs, fn: FlatFunction | None = None, layer: OpenLayer | None = None
+    invocation: Invocation,
+    needs: Needs,
+    fn: FlatFunction | None = None,
+    layer: OpenLayer | None = None,
+    run_late_rule: Callable[..., Any] | None = None,
 ) -> tuple[Staged, Survey]:
     """A marked program that returns what `Invocation.call` does, and its sites. `fn` runs in the place of that."""
     with tracing(invocation, needs, layer) as opened:
+        opened.run_late_rule = run_late_rule
         task = new_task(opened)
         program = stage_marked(lambda *xs: run_marked(fn or invocation.call, xs, task), invocation.avals, opened)
     return program, Survey(program.jaxpr, opened)

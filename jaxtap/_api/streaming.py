@@ -4,14 +4,13 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+from jaxtap import _frontends
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.late_rules import LateRules
 from jaxtap._api.pipeline import survey_call
-from jaxtap._api.running import Job, Marked, run
+from jaxtap._api.running import Job, Marked, marked_program, run
 from jaxtap._api.wrapping import wraps
-from jaxtap._frontends.objects import Packed
 from jaxtap._jax import compat
-from jaxtap._jaxpr.interpreter import Value
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.extras import asked_by, check_names
 from jaxtap._lowering.loop_steps import positive_count
@@ -21,7 +20,6 @@ from jaxtap._lowering.query import Query
 from jaxtap._lowering.stream.callbacks import Delivery, Streamer
 from jaxtap._lowering.stream.events import Event, Listener
 from jaxtap._lowering.values import Reduce, fixed_part, reducers_in
-from jaxtap._marking import session
 from jaxtap._paths import listed
 from jaxtap._sites.selection import Where
 from jaxtap._taps.contents import ADJOINT_OF, ADJOINTS, FROM_OPTIMIZER, VALUES
@@ -44,16 +42,10 @@ class _Stream(Job):
         self.where = tuple(map(str, query.selection.matchers))
 
     def mark(self, invocation: Invocation) -> Marked:
-        late_rules, opened = LateRules(self.query.selection), []
-
-        def call(arrays: Sequence[Value]) -> tuple[list[Value], Packed]:
-            opened.append(session.sessions()[-1])
-            opened[-1].run_late_rule = late_rules
-            return invocation.call(arrays)
-
-        program, survey = survey_call(invocation, self.needs, call)
+        late_rules = LateRules(self.query.selection)
+        program, survey = survey_call(invocation, self.needs, run_late_rule=late_rules)
         late_rules.streamed.update(node.call.name for node in survey.sites)
-        return _MarkedForStream(program, survey, where=self.where if opened[-1].has_user_rules else None)
+        return _MarkedForStream(program, survey, where=self.where if survey.has_user_rules else None)
 
     def can_use(self, marked: Marked) -> bool:
         return isinstance(marked, _MarkedForStream) and marked.where in (None, self.where)
@@ -79,6 +71,18 @@ class _Stream(Job):
                 "Take jax.grad of the streamed function, or stream a function that calls jax.grad."
             )
         return Streamer(make_plan(marked.survey, self.query), self.delivery, options)
+
+
+def _refuse_probe(job: _Stream, invocation: Invocation) -> None:
+    """It would not do to send nothing, since a `jit` in the body may keep that trace for the real steps."""
+    if any(front_end.is_probing() for front_end in _frontends.loaded()):
+        sites, _ = job.query.selection.select(marked_program(job, invocation).survey)
+        if sites:
+            raise ValueError(
+                f"Cannot stream {listed([node.path for node in sites], 4)}: the nn.scan around the stream also runs "
+                "its body to find what is constant, which would send events of no step. Put jaxtap.stream "
+                "outermost, or pass check_constancy_invariants=False to nn.scan."
+            )
 
 
 def stream(
@@ -114,6 +118,7 @@ def stream(
 
     Raises:
         NoMatchError: At the call, if an entry of `where` matches no site.
+        ValueError: If a transformation outside would garble the events, as a `vmap` of a `cond` would.
         TypeError: Under an outer `jax.jvp`, unless `capture` leaves out the adjoints.
 
     Example:
@@ -144,7 +149,10 @@ def stream(
 
     @decorate
     def streamed(*args: Any, **kwargs: Any) -> Any:
-        job = traced_job if compat.is_tracing() else eager_job
-        return run(job, Invocation(fn, args, kwargs))[0]
+        invocation = Invocation(fn, args, kwargs)
+        if not compat.is_tracing():
+            return run(eager_job, invocation)[0]
+        _refuse_probe(traced_job, invocation)
+        return run(traced_job, invocation)[0]
 
     return streamed

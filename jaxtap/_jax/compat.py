@@ -190,6 +190,11 @@ def dead_code_removed(jaxpr: OpenJaxpr) -> OpenJaxpr:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
+def only_effects(jaxpr: OpenJaxpr) -> OpenJaxpr:
+    """A jaxpr without results, and with only the arguments that its effects need."""
+    return partial_eval.dce_jaxpr(jaxpr, [False] * len(jaxpr.outvars))[0]
+
+
 # Name stacks.
 
 
@@ -348,15 +353,13 @@ def define_linearization(primitive: Any, rule: Callable[..., Any]) -> None:
         ad.primitive_linearizations[primitive] = linearize
 
 
-def define_single_run(primitive: Any, *, is_in_recomputation: bool) -> None:
-    """Makes the `remat` of `jax_remat3` bind a primitive without results in one of its two runs, and not in both.
+def define_single_run(primitive: Any) -> None:
+    """Makes the `remat` of `jax_remat3` bind a primitive without results in its first run, and not in the second.
 
     Before 0.12.1 JAX takes other forms of the rule.
     """
 
     def rule(trace: object, *operands: Any, **params: Any) -> tuple[Any, ...]:
-        if is_in_recomputation:
-            return [], (), lambda residuals, *operands: primitive.bind(*operands, **params)
         return primitive.bind(*operands, **params), (), lambda residuals, *operands: []
 
     if not is_before(0, 12, 1):

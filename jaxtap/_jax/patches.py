@@ -18,6 +18,7 @@ from jax._src.interpreters import ad, batching, partial_eval
 from jax._src.lax.control_flow import loops, solves
 from jax.extend.core import primitives
 
+from jaxtap._jax import compat
 from jaxtap._jax.replacing import Replacements
 
 
@@ -70,6 +71,26 @@ NEW_EQUATION = Patch(partial_eval, "new_eqn_recipe")
 WHILE_TRANSPOSE = Patch(ad.primitive_transposes, primitives.while_p)
 # `remat` saves the results of a custom call with an effect, which it cannot do within a `while` loop.
 WHILE_REMAT = Patch(partial_eval.partial_eval_jaxpr_custom_rules, primitives.while_p)
+# JAX 0.10 drops a `remat` with effects if those need none of its operands, and nothing uses its results.
+REMAT_DCE = (Patch(partial_eval.dce_rules, primitives.remat_p),) if compat.is_before(0, 12, 1) else ()
+
+# For good once `stream` has traced a site, since JAX transforms a construct around the wrapper after that has returned.
+# `_lowering/stream/outer_constructs.py` has the replacements.
+
+# With a batched condition, JAX runs both branches, or further steps, in all lanes, and tells the body nothing.
+BATCH_COND = Patch(batching.fancy_primitive_batchers, primitives.cond_p)
+BATCH_WHILE = Patch(batching.fancy_primitive_batchers, primitives.while_p)
+# Differentiation runs a `while` loop once for its values and again for its tangents, with its effects both times.
+# `WHILE_REMAT` gets a second replacement for that, and `WHILE_TRANSPOSE` one that warns of the loop's adjoints.
+SPLIT_WHILE = Patch(partial_eval.custom_partial_eval_rules, primitives.while_p)
+# The `remat` of `jax_remat3` recomputes effects too, which the classic one does not.
+CALL_REMAT = Patch(ad_checkpoint.RematTraced, "__call__")
+# Differentiation moves out of a `scan` what no step changes, even an effect. The second does so within `remat`.
+SCAN_HOISTING = (
+    (Patch(loops, "_scan_known_hoisting"), Patch(partial_eval.partial_eval_jaxpr_custom_rules, primitives.scan_p))
+    if compat.is_before(0, 12, 2)
+    else ()
+)
 
 # While a block of `watching` is open, on all threads. `_jax/jits.py` has the replacements.
 

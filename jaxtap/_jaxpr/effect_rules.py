@@ -36,6 +36,14 @@ def _while_remat(rule: Callable[..., Any], policy: Any, unknown: Sequence[bool],
     return eqn, *rule(policy, unknown, at_hand, silent)[1:]
 
 
+def _remat_dce(rule: Callable[..., Any], used: Sequence[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    (used_operands, kept), eqn = rule(used, *rest), rest[-1]
+    if kept is None and tap_effect in eqn.effects:
+        params = eqn.params | {"jaxpr": compat.only_effects(eqn.params["jaxpr"]), "prevent_cse": False}
+        kept = eqn.replace(invars=[], outvars=[], params=params, effects=params["jaxpr"].effects)
+    return used_operands, kept
+
+
 def _new_equation(rule: Callable[..., Any], trace: Any, operands: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
     recipe = rule(trace, operands, *args, **kwargs)
     if tap_effect in recipe.effects:
@@ -49,6 +57,7 @@ def keeping_effects() -> contextlib.AbstractContextManager[None]:
         patches.NEW_EQUATION: _new_equation,
         patches.WHILE_TRANSPOSE: _while_transpose,
         patches.WHILE_REMAT: _while_remat,
+        **dict.fromkeys(patches.REMAT_DCE, _remat_dce),
     }
     return patches.replaced({patch: functools.partial(functools.partial, rule) for patch, rule in mended.items()})
 

@@ -15,9 +15,10 @@ from jax.extend.core import JaxprEqn
 
 from jaxtap._jax import compat
 from jaxtap._jax.batching import lane_max, with_lanes
-from jaxtap._jaxpr.constructs import Construct, Kind, Mapped, kind_of
+from jaxtap._jaxpr.constructs import Construct, Kind, Mapped, construct_of, kind_of
 from jaxtap._jaxpr.derivative_rules import call_with_derivative, jvp_of
 from jaxtap._jaxpr.interpreter import Ambient, ExtraOutputs, Frame, LoopAccumulator, Staged, Value, replaced, stage
+from jaxtap._jaxpr.stream_tags import refuse_second_run
 from jaxtap._lowering.backward_taps import tap_backward
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.extras import Extras, asked_by, call_with
@@ -25,7 +26,8 @@ from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import Item, Plan
 from jaxtap._lowering.stream.buffers import Buffers
 from jaxtap._lowering.stream.events import Block, Channel, Listener, send_if
-from jaxtap._lowering.stream.outer_gradient import warn_if_differentiated, warn_unless_differentiated
+from jaxtap._lowering.stream.outer_constructs import begin_stream
+from jaxtap._lowering.stream.outer_gradient import warn_if_differentiated, warn_if_unused, warn_unless_differentiated
 from jaxtap._lowering.stream.shards import Shards, leave_shard
 from jaxtap._lowering.values import LeafLayout, per_example, widen
 from jaxtap._marking.labels import hidden
@@ -65,6 +67,7 @@ class Streamer(Lowering):
                 self.channels.append(channel)
 
     def evaluate(self, program: Staged, args: Sequence[Value] = (), frame: Frame | None = None) -> Any:
+        begin_stream([item.node.path for item in self.plan.items])
         warn_if_differentiated(self.plan, [*program.consts, *args])
         outputs, packed = super().evaluate(program, args, frame)
         warn_unless_differentiated(self.plan, outputs)
@@ -82,6 +85,7 @@ class Streamer(Lowering):
         position = frame.position
 
         def differentiate(primals: Any, tangents: Any, run: Callable[[], list[Any]]) -> tuple[list[Any], list[Any]]:
+            refuse_second_run(construct_of(eqn))
             with hidden():
                 outputs, dots = jvp_of(lambda *xs: silent.equation(eqn, list(xs), Frame(position)), primals, tangents)
             return outputs + run()[len(outputs) :], dots  # Only the copy's results have a second derivative.
@@ -158,6 +162,7 @@ class Streamer(Lowering):
         with hidden():
             seals = [jnp.where(guard, seal, np.int32(0)) for guard in guards]
             saved = frame.ambient, seals, jax.lax.stop_gradient(values)
+            leaves = warn_if_unused(self.plan, item, leaves)
             tapped, _ = tap_backward(leaves, saved, on_adjoint, message, saves_lanes=True)
             return [*tapped, *operands[len(leaves) :]]
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ from jaxtap._jax.batching import lane_max
 from jaxtap._jax.meshes import other_mesh, replicated
 from jaxtap._jaxpr.effect import tap_effect
 from jaxtap._jaxpr.effect_rules import keep_effects_for_good
+from jaxtap._jaxpr.stream_tags import refuse
 from jaxtap._lowering.stream.packing import PackedTree
 from jaxtap._lowering.stream.shards import Shards, in_each_shard
 from jaxtap._trees import Template
@@ -235,11 +236,17 @@ def _send_vmap(axis: Any, operands: Sequence[Any], dims: Sequence[int | None], *
     return _send_p.bind(*sent, **params), []
 
 
+def _refuse_transposition(*_: object, channels: tuple[Channel, ...], in_order: bool) -> NoReturn:
+    cause = "JAX transposes the function, as jax.linear_transpose and some solvers do, and never computes the value"
+    refuse([channel.path for channel in channels], cause)
+
+
 _send_p.def_impl(_callback)
 _send_p.def_effectful_abstract_eval(
     lambda *_, channels, in_order: ([], {tap_effect, compat.ordered_io_effect} if in_order else {tap_effect})
 )
 mlir.register_lowering(_send_p, mlir.lower_fun(_callback, multiple_results=True), cacheable=False)
 batching.fancy_primitive_batchers[_send_p] = _send_vmap
-compat.define_single_run(_send_p, is_in_recomputation=False)
+compat.define_single_run(_send_p)  # For a stream in a custom rule, which `remat` meets only when it is differentiated.
+ad.primitive_transposes[_send_p] = _refuse_transposition
 ad.primitive_jvps[_send_p] = lambda primals, _, **params: (_send_p.bind(*primals, **params), [])

@@ -5,23 +5,31 @@ the program gets two primitives, which any differentiation removes. One reads th
 there when the program is compiled or run. The other reads the inputs, and leaves such a warning behind for the adjoints
 that the gradient will not send. It cannot warn at once, since a `scan` differentiates its body on trial, before it
 knows that the carry has a tangent.
+
+Which sites the differentiated result depends on is known only later still. So the tangents of each site pass a third
+primitive, which turns into such a warning if JAX finds no use for them.
 """
 
 import dataclasses
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.core import ShapedArray
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
 
 from jaxtap._errors import warn
-from jaxtap._jax import compat
-from jaxtap._jaxpr.constructs import Construct, Kind
+from jaxtap._jax import compat, custom_calls
+from jaxtap._jax.compat import Jaxpr
+from jaxtap._jaxpr.constructs import Construct, Kind, equations_within
 from jaxtap._jaxpr.effect import tap_effect
-from jaxtap._jaxpr.interpreter import Value
+from jaxtap._jaxpr.interpreter import Value, replaced
 from jaxtap._jaxpr.primitives import STOP_GRADIENT
 from jaxtap._lowering.plan import Item, Plan, describe_skipped
 from jaxtap._marking import skip_reasons
@@ -34,6 +42,7 @@ from jaxtap._sites.nodes import Node
 from jaxtap._trees import is_inexact
 
 _MOVING = frozenset({True})
+_WITHOUT_TANGENT = {STOP_GRADIENT, lax.bitcast_convert_type_p, lax.ceil_p, lax.floor_p, lax.round_p, lax.sign_p}
 
 
 class _Tangents(Flow[bool]):
@@ -51,7 +60,7 @@ class _Tangents(Flow[bool]):
         self, eqn: JaxprEqn, operands: list[frozenset[bool]], eqn_context: EqnContext
     ) -> frozenset[bool]:
         self.has_refs |= not all(isinstance(atom.aval, ShapedArray) for atom in (*eqn.invars, *eqn.outvars))
-        return frozenset() if eqn.primitive is STOP_GRADIENT else _MOVING
+        return frozenset() if eqn.primitive in _WITHOUT_TANGENT else _MOVING
 
     def at_mark(self, eqn: JaxprEqn, operands: list[frozenset[bool]], eqn_context: EqnContext) -> None:
         key = eqn.params["mark"].call, eqn.params["mark"].slot
@@ -70,8 +79,12 @@ def _frozen(plan: Plan, moving: Collection[int]) -> list[Item]:
     if tangents.has_refs:
         return []
     unreached = [item for item, mark in marks.items() if (mark.call, mark.slot) not in tangents.reached]
-    # Variables that only a differentiation would have made weights lack nothing.
-    return [item for item in unreached if marks[item].slot in item.node.values and plan.expects_adjoint(item.node)]
+    return [item for item in unreached if _is_expected(plan, item)]
+
+
+def _is_expected(plan: Plan, item: Item) -> bool:
+    """Variables that only a differentiation would have made weights lack nothing."""
+    return item.layouts[0].record.mark.slot in item.node.values and plan.expects_adjoint(item.node)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +116,31 @@ def warn_unless_differentiated(plan: Plan, results: Sequence[Value]) -> None:
             inexact = [settled(result) for result in results if is_inexact(jax.typeof(result))]
             reasons = dict.fromkeys(awaited.adjoints, skip_reasons.NO_OUTER_GRADIENT)
             _warning_p.bind(*inexact, message=_message(plan, reasons))
+
+
+@custom_calls.classic_custom_calls()
+def warn_if_unused(plan: Plan, item: Item, leaves: Sequence[Value]) -> list[Value]:
+    """`leaves`, except that a backward pass which reaches none of their tangents warns of the item."""
+    inexact = [index for index, leaf in enumerate(leaves) if is_inexact(jax.typeof(leaf))]
+    if not _is_expected(plan, item):
+        return list(leaves)
+    message = _message(plan, {(item.node, item.attribute): skip_reasons.UNUSED_OUTSIDE})
+
+    def jvp(primals: Sequence[Value], tangents: Sequence[Any]) -> tuple[list[Value], list[Any]]:
+        moving = [index for index, tangent in enumerate(tangents) if type(tangent) is not SymbolicZero]
+        watched = _if_unused_p.bind(*(tangents[index] for index in moving), message=message) if moving else []
+        return list(primals), replaced(tangents, moving, watched)
+
+    identity = jax.custom_jvp(lambda *values: list(values))
+    identity.defjvp(jvp, symbolic_zeros=True)
+    return replaced(leaves, inexact, identity(*(leaves[index] for index in inexact)))
+
+
+def warn_of_all_within(body: Jaxpr) -> None:
+    """For a body that the backward pass leaves out."""
+    for eqn, _ in equations_within(body):
+        if eqn.primitive is _if_unused_p:
+            _warning_p.bind(**eqn.params)
 
 
 def _message(plan: Plan, reasons: Mapping[tuple[Node, str], str]) -> str:
@@ -144,9 +182,34 @@ def _primitive(name: str, *, on_evaluation: Callable[..., None], on_differentiat
     mlir.register_lowering(primitive, evaluate, cacheable=False)
     ad.primitive_jvps[primitive] = jvp
     batching.fancy_primitive_batchers[primitive] = vmap
-    compat.define_single_run(primitive, is_in_recomputation=True)  # That is the run which `remat` differentiates.
     return primitive
 
 
 _if_differentiated_p = _primitive("jaxtap_if_gradient", on_evaluation=_silent, on_differentiation=_leave_warning)
 _warning_p = _primitive("jaxtap_warning", on_evaluation=warn, on_differentiation=_silent)
+
+
+def _if_unused_transpose(cotangents: Sequence[Any], *tangents: Any, message: str) -> list[Any]:
+    if all(type(cotangent) is ad.Zero for cotangent in cotangents):
+        _warning_p.bind(message=message)
+    pairs = zip(cotangents, tangents, strict=True)
+    return [cotangent if ad.is_undefined_primal(tangent) else None for cotangent, tangent in pairs]
+
+
+def _if_unused_dce(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn]:
+    """It keeps no unused tangent alive, since that could bring a NaN into the gradient, as zero times infinity."""
+    eqn = rest[-1]
+    invars, outvars = (list(itertools.compress(each, used)) for each in (eqn.invars, eqn.outvars))
+    return used, eqn.replace(primitive=eqn.primitive if invars else _warning_p, invars=invars, outvars=outvars)
+
+
+# An identity on tangents. Without its effect, JAX would drop it with all else that the result does not need.
+_if_unused_p = Primitive("jaxtap_if_unused")
+_if_unused_p.multiple_results = True
+_if_unused_p.def_impl(lambda *tangents, message: list(tangents))
+_if_unused_p.def_effectful_abstract_eval(lambda *avals, message: (list(avals), {tap_effect}))
+mlir.register_lowering(_if_unused_p, lambda _, *tangents, message: list(tangents))
+ad.primitive_jvps[_if_unused_p] = lambda primals, tangents, **params: (_if_unused_p.bind(*primals, **params), tangents)
+ad.primitive_transposes[_if_unused_p] = _if_unused_transpose
+batching.fancy_primitive_batchers[_if_unused_p] = lambda _, xs, dims, **params: (_if_unused_p.bind(*xs, **params), dims)
+pe.dce_rules[_if_unused_p] = _if_unused_dce
