@@ -46,6 +46,13 @@ def forget_run(subfun: Any) -> None:
             store.reset()
 
 
+def keep_one_run(function: Any, rule: Any) -> None:
+    """Forgets the function's run if the rule has run too, whose notes a backward rule needs."""
+    with contextlib.suppress(linear_util.StoreException):
+        if [store.val for store in rule.stores if store is not None]:
+            forget_run(function)
+
+
 def map_results(fn: Callable[[Sequence[Any]], list[Any]], result: Any, *, is_backward: bool) -> Any:
     """What a flat rule returns, with `fn` applied to the list of its values."""
     if is_backward and _HAS_LOGS:

@@ -45,7 +45,7 @@ def is_jvp_call(eqn: Operation) -> bool:
 def stage_derivative(eqn: JaxprEqn) -> Staged:
     """Traces the rules of a custom call, as for a derivative with respect to all its operands.
 
-    Raises `UserRuleError` rather than run a rule that `wrap_rules` has wrapped.
+    Raises `UserRuleError` rather than run a rule that `wrap_rules` has wrapped, unless that `may_compare`.
     """
     consts = construct_of(eqn).consts
     moving = [index for index, atom in enumerate(eqn.invars) if index >= consts and _has_tangent(atom.aval)]
@@ -82,14 +82,16 @@ def held_constant(values: Sequence[Any]) -> list[Any]:
     return [jax.lax.stop_gradient(each) if isinstance(jax.typeof(each), ShapedArray) else each for each in values]
 
 
-def wrap_rules(params: dict[str, Any], count: int, extras: Sequence[Any], run_rule: RunRule) -> dict[str, Any]:
+def wrap_rules(
+    params: dict[str, Any], count: int, extras: Sequence[Any], run_rule: RunRule, *, may_compare: bool = False
+) -> dict[str, Any]:
     """The `bind` parameters for a call that takes `extras` after its `count` operands."""
     added, extra_avals = len(extras), [jax.typeof(extra) for extra in extras]
     is_jvp = len(params["subfuns"]) == 2
     own_out_trees = None if is_jvp else params["out_trees"]  # The closures below must not keep the function.
 
     def run(rule: Callable[..., Any], args: Sequence[Any], values: Sequence[Any], *, is_backward: bool = False) -> Any:
-        if _is_comparing.get():
+        if _is_comparing.get() and not may_compare:
             raise UserRuleError
         return run_rule(rule, args, values, is_backward=is_backward)
 
