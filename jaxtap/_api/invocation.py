@@ -8,7 +8,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 import jax
@@ -86,28 +86,26 @@ def _plain_jit(fn: Any) -> Any:
 
 
 def jit_behind(fn: Any) -> tuple[Any, bool]:
-    """The function from `jax.jit` that `fn` is or calls, else `None`, and whether it traces Python numbers."""
+    """The function from `jax.jit` or `pmap` that `fn` is or calls, else `None`, and whether it takes `fn`'s arguments.
+
+    Only then does it trace Python numbers.
+    """
     for front_end in _frontends.loaded():
         if (filtered := front_end.filtered_jit(fn)) is not None:
             return filtered if compat.is_jitted(filtered) else None, False
     jitted = _plain_jit(fn)
-    return (jitted, True) if compat.is_jitted(jitted) else (None, False)
+    return (jitted, True) if compat.is_jitted(jitted) or jits.is_pmapped(jitted) else (None, False)
 
 
-def _is_pmapped(fn: Any) -> bool:
-    """`pmap` keeps its traces as `jit` does, so such a function counts as jitted."""
-    return isinstance(fn, FunctionType) and jits.is_pmapped(fn) and not compat.is_jit_disabled()
+def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The positions and keywords of the arguments that a `jit` or `pmap` takes as a whole."""
+    jitted, takes_same_arguments = jit_behind(fn)
+    return jits.static_arguments(jitted) if takes_same_arguments else ((), ())
 
 
-def _static_arguments(jitted: Any) -> tuple[Sequence[int], Sequence[str]]:
-    if jitted is None:
-        return (), ()
-    return (jits.static_arguments_of_pmap(jitted), ()) if _is_pmapped(jitted) else compat.static_arguments(jitted)
-
-
-def _are_static(jitted: Any, count: int, kwargs: Mapping[str, Any]) -> list[bool]:
-    """For the function and each argument, whether `jit` takes it as a whole."""
-    positions, names = _static_arguments(jitted)
+def _are_static(fn: Any, count: int, kwargs: Mapping[str, Any]) -> list[bool]:
+    """For the function and each argument."""
+    positions, names = static_arguments(fn)
     return [
         False,
         *(i in positions or i - count in positions for i in range(count)),
@@ -153,9 +151,9 @@ class Invocation:
         self.keywords = tuple(kwargs)
         self.parts = [fn, *args, *kwargs.values()]
         self._bound_keywords = {i for i, name in enumerate(kwargs, 1 + len(args)) if name not in given_keywords}
-        self.jitted, traces_numbers = (fn, True) if _is_pmapped(fn) else jit_behind(fn)
+        self.jitted, traces_numbers = jit_behind(fn)
 
-        are_static = _are_static(self.jitted if traces_numbers else None, len(args), kwargs)
+        are_static = _are_static(fn, len(args), kwargs)
         pieces = [
             _cut_part(part, is_static=is_static, is_jitted=self.jitted is not None)
             for part, is_static in zip(self.parts, are_static, strict=True)

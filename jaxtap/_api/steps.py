@@ -10,9 +10,9 @@ from typing import Any
 import jax
 
 from jaxtap._api.capturing import Capture
-from jaxtap._api.invocation import Invocation, jit_behind
+from jaxtap._api.invocation import Invocation, jit_behind, static_arguments
 from jaxtap._api.running import Marked, marked_program, prepare, run
-from jaxtap._jax import compat, jits
+from jaxtap._jax import jits
 from jaxtap._jax.jits import CompilerOptions
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.options import Options
@@ -22,16 +22,6 @@ from jaxtap._taps.taps import Taps
 
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
-
-
-def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]] | None:
-    """The positions and keywords that a function's compiled form leaves out. `None` if it is not jitted."""
-    if jits.is_pmapped(fn):
-        return jits.static_arguments_of_pmap(fn), ()
-    jitted, takes_same_arguments = jit_behind(fn)
-    if jitted is None:
-        return None
-    return compat.static_arguments(jitted) if takes_same_arguments else ((), ())
 
 
 def _with_jit(fn: Any, old: Any, new: Any) -> Any:
@@ -101,7 +91,7 @@ class Step:
         if invocation.jitted is not None:
             marked = marked_program(self.job, invocation)
             prepare(self.job, invocation)
-        positions, names = static_arguments(self.plain) or ((), ())
+        positions, names = static_arguments(self.plain)
         static_args = {index: arg for index, arg in enumerate(args) if {index, index - len(args)} & set(positions)}
         static_kwargs = {name: arg for name, arg in kwargs.items() if name in names}
         return TracedStep(self, marked, _types(invocation), static_args, static_kwargs)

@@ -6,9 +6,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+from jaxtap._api.invocation import jit_behind
 from jaxtap._api.monitor import Monitor
 from jaxtap._api.stand_ins import Jitted, Watcher
-from jaxtap._api.steps import CompilerOptions, Step, static_arguments
+from jaxtap._api.steps import CompilerOptions, Step
 from jaxtap._api.wrapping import wraps
 from jaxtap._lowering.loop_steps import MaxSteps
 from jaxtap._lowering.values import Reduce
@@ -74,7 +75,7 @@ def watch(
     monitor = Monitor(on_taps, every, start, where, capture, reduce, max_steps)
     step = Step(fn, monitor.query)
     watched = decorate(functools.partial(monitor.call, step))
-    if static_arguments(fn) is None:
+    if jit_behind(fn)[0] is None:
         return watched
 
     def ahead_of_time(args: Sequence[Any], kwargs: dict[str, Any]) -> Watcher:

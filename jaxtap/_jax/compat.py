@@ -308,11 +308,6 @@ def is_jitted(fn: Any) -> bool:
     return isinstance(fn, JitFunction) and bool(vars(fn)) and not is_jit_disabled()
 
 
-def static_arguments(fn: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
-    """The static positions and keywords of a function from `jax.jit`."""
-    return tuple(fn._jit_info.static_argnums), tuple(fn._jit_info.static_argnames)
-
-
 def jit_cache_entry(fn: Any, key: Hashable) -> dict[Hashable, Any]:
     """A dict that lasts as a trace of a jitted function does: until the function or JAX's caches go.
 

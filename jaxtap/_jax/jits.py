@@ -7,6 +7,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from jax._src import pjit, pmap, util
@@ -24,7 +25,7 @@ name_of = util.fun_name
 
 
 def compiler_options(jitted: Any) -> CompilerOptions:
-    return tuple(jitted._jit_info.compiler_options_kvs)
+    return () if is_pmapped(jitted) else tuple(jitted._jit_info.compiler_options_kvs)
 
 
 def without_compiler_options(jitted: Any) -> Any:
@@ -42,12 +43,16 @@ def compiled_with(jaxpr: OpenJaxpr, options: CompilerOptions) -> OpenJaxpr:
 
 
 def is_pmapped(fn: Any) -> bool:
-    return getattr(fn, "__code__", None) is _PMAPPED
+    """`pmap` keeps its traces as `jit` does."""
+    return isinstance(fn, FunctionType) and fn.__code__ is _PMAPPED and not compat.is_jit_disabled()
 
 
-def static_arguments_of_pmap(fn: Any) -> tuple[int, ...]:
-    infer_params = inspect.getclosurevars(fn).nonlocals["infer_params"]
-    return inspect.getclosurevars(infer_params).nonlocals["static_broadcasted_tuple"]
+def static_arguments(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
+    """The static positions and keywords of a function from `jax.jit` or `pmap`."""
+    if not is_pmapped(jitted):
+        return tuple(jitted._jit_info.static_argnums), tuple(jitted._jit_info.static_argnames)
+    infer_params = inspect.getclosurevars(jitted).nonlocals["infer_params"]
+    return inspect.getclosurevars(infer_params).nonlocals["static_broadcasted_tuple"], ()
 
 
 def _is_jitted_by_user() -> bool:
