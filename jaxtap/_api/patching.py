@@ -16,7 +16,7 @@ from jaxtap._lowering.extras import asked_by, check_names
 from jaxtap._lowering.loop_steps import StepOptions, Steps
 from jaxtap._lowering.options import Options
 from jaxtap._lowering.patch.backward_rules import BackwardRule
-from jaxtap._lowering.patch.early import EarlyEdits, holding_constant
+from jaxtap._lowering.patch.early import holding_constant, trace_edited
 from jaxtap._lowering.patch.edits import EDIT_NAMES
 from jaxtap._lowering.patch.patcher import Patcher
 from jaxtap._lowering.patch.places import places_in_program
@@ -66,9 +66,7 @@ class _Patch(Job):
         edits = Edits(make_edit_plan(survey, self.query), options, self.args(invocation, arrays))
         nodes = {node: node for node in edits.plan.nodes}
         if edits.plan.early or marked.is_outline:
-            early = EarlyEdits(edits)
-            program, survey = survey_call(invocation, self.needs, layer=early.editing)
-            nodes = early.nodes_in(survey)
+            program, survey, nodes = trace_edited(edits, lambda layer: survey_call(invocation, self.needs, layer=layer))
         patcher = Patcher(edits, places_in_program(edits.plan, survey, nodes))
         outputs, packed, _ = patcher(program, arrays, edits.args)
         return outputs, packed

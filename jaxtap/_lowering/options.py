@@ -13,15 +13,16 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.core import ShapedArray, Tracer
 from jax.extend.core import Literal, Var
 from jax.sharding import AbstractMesh
 
-from jaxtap._jax import compat
+from jaxtap._jax import compat, traces
 from jaxtap._jaxpr.fingerprints import jaxpr_key, value_key
 from jaxtap._jaxpr.interpreter import Staged, stage
 from jaxtap._trees import Template, cut, is_array, joined
@@ -48,14 +49,18 @@ class OptionCall:
             jax.default_matmul_precision(self.precision),
         ):
             staged = stage(lambda *leaves: cut(self.fn(values, *self.arguments.fill(leaves)), is_array), self.avals)
-        staged = _without_literals(staged)
-        rest, order = staged.avals[1], self.order
-        return Traced(staged, (jaxpr_key(staged.jaxpr, order), rest.structure, value_key(rest.leaves, order)))
+        return Traced(_without_literals(staged), self.order)
 
 
-class Traced(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Traced:
     staged: Staged  # Its result comes cut into its arrays and the rest.
-    fingerprint: Hashable
+    order: int
+
+    @functools.cached_property
+    def fingerprint(self) -> Hashable:
+        rest = self.staged.avals[1]
+        return jaxpr_key(self.staged.jaxpr, self.order), rest.structure, value_key(rest.leaves, self.order)
 
 
 def _without_literals(staged: Staged) -> Staged:
@@ -96,6 +101,16 @@ class Options:
             raise traced
         return traced
 
+    def rewound(self) -> Options:
+        """For a trace that may be repeated. Each use then gives what that of the same number gave in the last one."""
+        return _TracedApart(self)
+
+    def _forget_stale(self) -> None:
+        """A use that has read a value of the last trace must run again."""
+        for key, traced in list(self._traced.items()):
+            if isinstance(traced, Traced) and any(map(compat.has_escaped, traced.staged.consts)):
+                del self._traced[key]
+
     def fingerprint(self, option_call: OptionCall) -> Hashable:
         """`None` if the option raises. A lowering says what is wrong, and at which site."""
         with contextlib.suppress(Exception):
@@ -103,19 +118,19 @@ class Options:
         return None
 
 
-class Recorder(Options):
-    """Notes each use, and gives the program a stand-in for each of that use's constants."""
+class _TracedApart(Options):
+    """Evaluates the jaxpr of each use, so that a program can be traced again and run no option twice."""
 
     def __init__(self, options: Options) -> None:
         super().__init__(options.values)
         self.options: Options | None = options
-        self.option_calls: list[tuple[OptionCall, Hashable, list[Tracer]]] = []  # Each with its fingerprint.
-        self.is_reusable = True  # Whether all that the options read has a stand-in.
         self._counts: collections.Counter[Hashable] = collections.Counter()
 
-    def close(self) -> None:
-        """A derivative rule may run after the program is finished. It then calls the options as they are."""
-        self.options, self.option_calls = None, []
+    def rewound(self) -> Options:
+        assert self.options is not None
+        self._counts.clear()
+        self.options._forget_stale()
+        return self
 
     def call(self, name: Hashable, fn: Callable[..., Any], *args: Any) -> Any:
         if self.options is None:
@@ -125,14 +140,35 @@ class Recorder(Options):
         self._counts[name] += 1
         context = mesh, compat.named_axes(), jax.default_matmul_precision.value, compat.derivative_order()
         key = name, self._counts[name], arguments.structure, value_key(arguments.leaves, 0), avals, context
-        option_call = OptionCall(key, fn, arguments, avals, *context)
-        if self.options.fingerprint(option_call) is None:  # The lowering may go on without this use.
+        return joined(self._staged(self.options, OptionCall(key, fn, arguments, avals, *context))(*leaves))
+
+    def _staged(self, options: Options, option_call: OptionCall) -> Staged:
+        return options.traced(option_call).staged
+
+
+class Recorder(_TracedApart):
+    """Notes each use, and gives the program a stand-in for each of that use's constants."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.option_calls: list[tuple[OptionCall, Hashable, list[Tracer]]] = []  # Each with its fingerprint.
+        self.is_reusable = True  # Whether all that the options read has a stand-in.
+        self._outside = traces.current_trace()  # What the function computes and hands to an option can have none.
+
+    def close(self) -> None:
+        """A derivative rule may run after the program is finished. It then calls the options as they are."""
+        self.options, self.option_calls = None, []
+
+    def _staged(self, options: Options, option_call: OptionCall) -> Staged:
+        if options.fingerprint(option_call) is None:  # The lowering may go on without this use.
             self.option_calls.append((option_call, None, []))
-        traced = self.options.traced(option_call)
-        variables = traced.staged.jaxpr.invars[: len(traced.staged.consts)]
-        if not all(isinstance(var.aval, ShapedArray) for var in variables):  # A ref or a hijax value is an object.
+        traced = options.traced(option_call)
+        staged, fingerprint = traced.staged, traced.fingerprint
+        variables = staged.jaxpr.invars[: len(staged.consts)]
+        are_arrays = all(isinstance(var.aval, ShapedArray) for var in variables)  # A ref or a hijax value is an object.
+        if not (are_arrays and all(compat.is_known_under(const, self._outside) for const in staged.consts)):
             self.is_reusable = False
-            return joined(traced.staged(*leaves))
+            return staged
         stand_ins = [compat.stand_in(var.aval) for var in variables]
-        self.option_calls.append((option_call, traced.fingerprint, stand_ins))
-        return joined(traced.staged.with_consts(stand_ins)(*leaves))
+        self.option_calls.append((option_call, fingerprint, stand_ins))
+        return staged.with_consts(stand_ins)

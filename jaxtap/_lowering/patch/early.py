@@ -31,6 +31,7 @@ from jaxtap._lowering.patch.fetching import Wanted, fetch, wanted_at
 from jaxtap._lowering.patch.patcher import Patcher
 from jaxtap._lowering.patch.places import MarkAt, Places
 from jaxtap._lowering.patch.plan import Route, Target
+from jaxtap._lowering.patch.rule_log import RuleLog
 from jaxtap._lowering.patch.supplying import Edits, Outside
 from jaxtap._lowering.patch.timely_rules import TimelyRules
 from jaxtap._marking import marks, session, skip_reasons
@@ -39,6 +40,7 @@ from jaxtap._marking.eqn_contexts import EqnContext, walk
 from jaxtap._marking.labels import Call
 from jaxtap._marking.live import marking
 from jaxtap._marking.marks import Draft, MarkParams
+from jaxtap._marking.session import OpenLayer
 from jaxtap._marking.work import MarkingTask
 from jaxtap._sites.nodes import Node
 from jaxtap._sites.survey import Survey
@@ -46,11 +48,27 @@ from jaxtap._sites.survey import Survey
 Slot = tuple[Node, str]
 
 
+def trace_edited(
+    edits: Edits, trace: Callable[[OpenLayer], tuple[Staged, Survey]]
+) -> tuple[Staged, Survey, dict[Node, Node]]:
+    """The function with the early edits in place, and for each of the plan's sites that of its survey."""
+    rules = RuleLog(has_backward_rules=any(target.route is Route.RULE for target in edits.plan.early))
+
+    def attempt() -> tuple[EarlyEdits, Staged, Survey]:
+        early = EarlyEdits(edits, rules)
+        if early.last_marks or early.open_ended:  # Only these may take a further trace, which must run no edit again.
+            edits.options = edits.options.rewound()
+        return early, *trace(early.editing)
+
+    early, program, survey = rules.until_timely(attempt)
+    return program, survey, early.nodes_in(survey)
+
+
 class EarlyEdits:
     """What all the differentiations of one trace share."""
 
-    def __init__(self, edits: Edits) -> None:
-        self.edits, plan = edits, edits.plan
+    def __init__(self, edits: Edits, rules: RuleLog) -> None:
+        self.edits, self.rules, plan = edits, rules, edits.plan
         self._nodes = {
             node.call.serials.get(edits.depth): node
             for node in (*(target.node for target in plan.early), *(source.node for source in plan.sources))
@@ -222,8 +240,8 @@ class EditingTrace(PassThroughTrace):
 
     def _new_recording(self) -> Recording:
         # Any other piece is one primitive, which is differentiated at once.
-        is_late = self._open or any(target.route is Route.RULE for target in self._early.targets)
-        return Recording(TimelyRules if is_late else None)
+        is_late = self._open or self._early.rules.has_backward_rules
+        return Recording(functools.partial(TimelyRules, self._early.rules) if is_late else None)
 
     def _read(self, value: Any) -> Any:
         known = self._real.get(id(value))

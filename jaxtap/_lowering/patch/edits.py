@@ -12,12 +12,13 @@ import numpy as np
 
 from jaxtap._errors import explain
 from jaxtap._frontends.values import is_stateful
-from jaxtap._jax import compat
+from jaxtap._jax import compat, traces
 from jaxtap._jaxpr.interpreter import Value
 from jaxtap._lowering.extras import NAMES, Extras, call_with
 from jaxtap._lowering.patch.chosen_steps import if_chosen, is_chosen
 from jaxtap._lowering.patch.fitting import check_absent, conformed, new_leaves, unreached
-from jaxtap._lowering.patch.plan import Target
+from jaxtap._lowering.patch.plan import Route, Target
+from jaxtap._lowering.patch.timely_rules import RulesInEdit
 from jaxtap._marking.marks import IsBatched, MarkParams
 from jaxtap._marking.session import running_user_code
 from jaxtap._trees import cut, flatten, is_array, joined
@@ -51,7 +52,7 @@ def call_edit(target: Target, edit: Callable[..., Any], extras: Extras, *values:
         extras["args"] = joined(cut(extras["args"], is_array))
     state, known = _state_in(extras.get("args")), set(map(id, compat.escaped_constants()))
     try:
-        with running_user_code():
+        with running_user_code(), _timely_rules(target):
             result = call_with(extras, edit, *values)
     except jax.errors.UnexpectedTracerError as error:
         raise ValueError(f"{what} {_LEAKED}") from error
@@ -67,6 +68,12 @@ def call_edit(target: Target, edit: Callable[..., Any], extras: Extras, *values:
             "the model, or compute the state from what jaxtap.transform captures."
         )
     return result
+
+
+def _timely_rules(target: Target) -> contextlib.AbstractContextManager[None]:
+    if not (target.is_early and target.route is Route.VALUE):
+        return contextlib.nullcontext()
+    return traces.under(RulesInEdit(len(target.record.eqn_context.passes)))
 
 
 def _state_in(args: Any) -> list[Value]:

@@ -7,12 +7,13 @@
         x = self.scaled(x)      # Both rules would read 5.0.
 
 So the rule of a call that is differentiated is traced at that call, and the piece gets a rule that evaluates the jaxpr.
+Which calls those are is a guess at first, which `rule_log.py` checks.
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -29,9 +30,10 @@ from jaxtap._jax.compat import OpenJaxpr
 from jaxtap._jax.origins import LiveOperation
 from jaxtap._jax.traces import Params, PassThroughTrace
 from jaxtap._jaxpr.constructs import Construct, Kind, construct_of, equations_within
-from jaxtap._jaxpr.derivative_rules import is_jvp_call, wrap_rules
-from jaxtap._jaxpr.interpreter import Frame, Interpreter, Staged, Value, replaced, stage
+from jaxtap._jaxpr.derivative_rules import wrap_rules
+from jaxtap._jaxpr.interpreter import Frame, Interpreter, Staged, Value, stage
 from jaxtap._jaxpr.primitives import CUSTOM_JVP, STOP_GRADIENT
+from jaxtap._lowering.patch.rule_log import Key, Moving, RuleLog, RuleUse
 from jaxtap._marking import marks
 from jaxtap._trees import cut, is_inexact, joined
 
@@ -39,132 +41,175 @@ from jaxtap._trees import cut, is_inexact, joined
 class TimelyRules(PassThroughTrace):
     """Lies above the trace that records a piece. That has no tangents, so this one follows which values would."""
 
-    def __init__(self) -> None:
+    def __init__(self, log: RuleLog) -> None:
         super().__init__()
+        self._log = log
         self._moving: dict[int, Value] = {}  # Each is held, so that no other takes its identity.
 
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         moving = [id(arg) in self._moving or compat.has_tangent(arg) for arg in args]
+        log, key = self._log, ()
         if primitive is compat.shard_map_p:
-            results = self._shard_map(args, params, moving)
-        elif any(moving):
-            results = _bind_differentiated(primitive, args, params, moving)
+            results = _shard_map(args, params, functools.partial(self._for_body, moving))
+        elif _has_user_rules(construct := _construct(primitive, params)):
+            key = log.next_key()
+            call = _Call(log, key, compat.derivative_order(), keeps_function=False)
+            results = call.bind(primitive, args, params, moving)
+        elif _holds_user_rules(construct):
+            key = log.next_key()
+            results = _InBodies(log, key, compat.derivative_order(), any(moving)).bind(primitive, args, params)
         else:
             results = primitive.bind(*args, **params)
         values = list(results) if primitive.multiple_results else [results]
         if primitive is marks.gate_p:
             self._note(itertools.compress(values, moving))
-        elif any(moving) and primitive is not STOP_GRADIENT:
+        elif (any(moving) and primitive is not STOP_GRADIENT) or (key and log.is_needed_within(key)):
             self._note(values)
         return results
 
     def _note(self, values: Iterable[Value]) -> None:
         self._moving.update((id(value), value) for value in values if is_inexact(jax.typeof(value)))
 
-    def _shard_map(self, args: Sequence[Any], params: Params, moving: Sequence[bool]) -> Any:
-        [body] = params["subfuns"]
-
-        def timely_body(*blocks: Value) -> Any:
-            trace = TimelyRules()
-            trace._note([*self._moving.values(), *itertools.compress(blocks, moving)])
-            with traces.under(trace):
-                return body(*blocks)
-
-        return compat.shard_map_p.bind(*args, **params | {"subfuns": (timely_body,)})
+    def _for_body(self, moving: Sequence[bool], blocks: Sequence[Value]) -> TimelyRules:
+        trace = TimelyRules(self._log)
+        trace._note([*self._moving.values(), *itertools.compress(blocks, moving)])
+        return trace
 
 
-def _bind_differentiated(primitive: Primitive, args: Sequence[Any], params: Params, moving: list[bool]) -> Any:
-    construct = construct_of(LiveOperation(primitive, params, source_info_util.current()))
-    if _has_user_rules(construct):
-        moving = moving if params["symbolic_zeros"] else [True] * len(args)
-        return _bind_traced(primitive, args, params, moving, compat.derivative_order(), keeps_function=False)
-    rules = _rules_within(construct)
-    if not rules:
-        return primitive.bind(*args, **params)
-    program = stage(lambda *operands: primitive.bind(*operands, **params), list(map(jax.typeof, args)))
-    if any(eqn.params["symbolic_zeros"] for eqn in rules):
-        _rehearse(program, moving)
-    return _InBodies(compat.derivative_order()).evaluate(program, args)
+class RulesInEdit(PassThroughTrace):
+    """Lies below an edit, whose Python runs only once. So each rule is traced at its call, in case JAX needs it."""
+
+    def __init__(self, order: int) -> None:
+        super().__init__()
+        self._order = order
+
+    def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
+        if primitive is compat.shard_map_p:
+            return _shard_map(args, params, lambda _: RulesInEdit(self._order))
+        construct = _construct(primitive, params)
+        is_plain_call = _has_user_rules(construct) and not params["symbolic_zeros"]
+        if not (is_plain_call or _holds_user_rules(construct)):
+            return primitive.bind(*args, **params)
+        results = _InBodies(None, (), self._order, is_moving=True).bind(primitive, args, params)
+        if is_plain_call:
+            custom_calls.keep_one_run(*params["subfuns"][:2])
+        return results
+
+
+def _shard_map(args: Sequence[Any], params: Params, layer: Callable[[Sequence[Value]], PassThroughTrace]) -> Any:
+    """Its body is Python, which needs a trace of its own. `layer` makes that for the body's arguments."""
+    [body] = params["subfuns"]
+
+    def timely_body(*blocks: Value) -> Any:
+        with traces.under(layer(blocks)):
+            return body(*blocks)
+
+    return compat.shard_map_p.bind(*args, **params | {"subfuns": (timely_body,)})
+
+
+def _construct(primitive: Primitive, params: Params) -> Construct:
+    return construct_of(LiveOperation(primitive, params, source_info_util.current()))
 
 
 def _has_user_rules(construct: Construct) -> bool:
     return construct.kind is Kind.CUSTOM and construct.has_user_rules
 
 
-def _rules_within(construct: Construct) -> list[JaxprEqn]:
-    """The calls with rules of the user's in the bodies of a construct."""
-    within = (pair for body in construct.bodies for pair in equations_within(body))
-    return [eqn for eqn, inner in within if _has_user_rules(inner)]
-
-
-def _rehearse(program: Staged, moving: Sequence[bool]) -> None:
-    """Differentiates a program for nothing but the traces of its rules, which JAX keeps in its equations.
-
-    A rule with `symbolic_zeros` is told which operands have tangents, and within a body only JAX can tell that.
-    """
-    indices = [index for index, aval in enumerate(program.in_avals) if moving[index] and is_inexact(aval)]
-
-    def derivative(*values: Value) -> None:
-        primals = [values[index] for index in indices]
-        jax.jvp(lambda *changed: program(*replaced(values, indices, changed)), primals, primals)
-
-    with contextlib.suppress(Exception):  # As for a rule that raises.
-        stage(derivative, program.in_avals)
+def _holds_user_rules(construct: Construct) -> bool:
+    return any(_has_user_rules(inner) for body in construct.bodies for _, inner in equations_within(body))
 
 
 @dataclasses.dataclass
 class _InBodies(Interpreter):
-    """JAX runs the rules within a `jit`, a `remat` or a loop when that is bound.
+    """JAX runs the rules within a `jit`, a `remat` or a loop when that is bound."""
 
-    For a rule without `symbolic_zeros` one trace serves, whichever operands have tangents after the edits.
-    """
-
+    log: RuleLog | None
+    key: Key
     order: int  # How many differentiations are to come.
+    is_moving: bool  # Whether any operand of the program has a tangent.
+
+    def bind(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
+        program = stage(lambda *operands: primitive.bind(*operands, **params), list(map(jax.typeof, args)))
+        return self.evaluate(program, args)
 
     def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
-        has_plain_rules = any(not inner.params["symbolic_zeros"] for inner in _rules_within(construct))
-        return has_plain_rules and construct.kind is not Kind.CUSTOM
+        return construct.kind is not Kind.CUSTOM and _holds_user_rules(construct)
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         construct = construct_of(eqn)
-        if not _has_user_rules(construct) or eqn.params["symbolic_zeros"]:
+        if not _has_user_rules(construct):
             return super().equation(eqn, args, frame)
-        params = eqn.primitive.get_bind_params(eqn.params)
-        moving = [is_jvp_call(eqn) or index >= construct.consts for index in range(len(args))]
-        return _bind_traced(eqn.primitive, args, params, moving, self.order, keeps_function=True)
+        # Within a body only JAX can tell which operands have tangents, and only a rule with `symbolic_zeros` cares.
+        guess = [self.is_moving and not eqn.params["symbolic_zeros"]] * len(args)
+        call = _Call(self.log, (*self.key, frame.position), self.order, keeps_function=True, consts=construct.consts)
+        return call.bind(eqn.primitive, args, eqn.primitive.get_bind_params(eqn.params), guess)
 
 
-def _bind_traced(
-    primitive: Primitive, args: Sequence[Value], params: Params, moving: list[bool], order: int, *, keeps_function: bool
-) -> list[Value]:
-    """Binds a custom call. Unless it `keeps_function`, only the rule's Python runs, as under JAX's own `grad`."""
-    function, rule, *backward = params["subfuns"]
-    form = _RuleForm(primitive is CUSTOM_JVP, moving)
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """Unless it `keeps_function`, only the rule's Python runs if that is needed, as under JAX's own `grad`."""
 
-    def run_again(*values: Any) -> Any:
-        custom_calls.forget_run(rule)
-        return rule.call_wrapped(*values)
+    log: RuleLog | None  # `None` within an edit.
+    key: Key
+    order: int
+    keeps_function: bool
+    consts: int = 0  # How many of the operands the function closes over.
 
-    try:
-        traced = form.trace(run_again, list(map(jax.typeof, args)), order)
-    except Exception:  # Under a `backward` rule JAX may never need it. If JAX does, it raises again.
-        traced = None
-    if traced is None or any(map(compat.has_escaped, traced.consts)):
-        custom_calls.forget_run(rule)
-        return primitive.bind(*args, **params)
-    closure, traced = traced.consts, traced.with_consts([])
+    def bind(self, primitive: Primitive, args: Sequence[Value], params: Params, guess: Sequence[bool]) -> list[Value]:
+        """`guess` says which operands have tangents."""
+        is_jvp, sees_zeros, count = primitive is CUSTOM_JVP, params["symbolic_zeros"], len(args)
+        function, rule, *backward = params["subfuns"]
 
-    def run_rule(rule: Callable[..., Any], args: Sequence[Any], extras: Sequence[Value], *, is_backward: bool) -> Any:
-        if is_backward or not form.covers(args):
-            return rule(*args)
-        return joined(traced.with_consts(extras)(*form.operands(args)))
+        def as_told(moving: Sequence[bool]) -> Sequence[bool]:
+            """For a rule without `symbolic_zeros` one trace serves, whichever operands have tangents."""
+            return moving if sees_zeros else [any(moving) and (is_jvp or i >= self.consts) for i in range(count)]
 
-    subfuns = function, custom_calls.replace_subfun(rule, run_again), *backward
-    params = wrap_rules(params | {"subfuns": subfuns}, len(args), closure, run_rule)
-    if not keeps_function:
-        by_rule = custom_calls.replace_subfun(function, form.function(traced, len(closure), params))
-        params["subfuns"] = by_rule, *params["subfuns"][1:]
-    return primitive.bind(*args, *closure, **params)
+        use = RuleUse(self.key, tuple(as_told(guess)), may_be_spared=self.keeps_function or self.order > 1)
+        if self.log is not None:
+            self.log.follow(use)
+        form = _RuleForm(is_jvp, use.traced)
+
+        def run_again(*values: Any) -> Any:
+            custom_calls.forget_run(rule)
+            return rule.call_wrapped(*values)
+
+        traced, closure, failure = None, [], None
+        if any(use.traced):
+            try:
+                traced = self._trace(form, run_again, list(map(jax.typeof, args)))
+            except Exception as error:  # Under a `backward` rule JAX may never need it.
+                failure = f"The derivative rule of {function.debug_info.func_name!r} fails at its call: {error!r}"
+                custom_calls.forget_run(rule)
+        if traced is not None:
+            closure, traced = traced.consts, traced.with_consts([])
+            params = params | {"subfuns": (function, custom_calls.replace_subfun(rule, run_again), *backward)}
+
+        def run_rule(rule: Callable[..., Any], args: Sequence[Any], extras: Sequence[Value], is_backward: bool) -> Any:
+            if is_backward:
+                return rule(*args)
+            asked = form.asked(args) if sees_zeros else as_told([True])
+            use.note(asked)
+            if traced is not None and use.covers(asked):
+                return joined(traced.with_consts(extras)(*form.operands(args)))
+            results = rule(*args)  # A rule that has failed mostly does so again, with its own error.
+            if failure is not None and use.covers(asked):
+                raise ValueError(failure)
+            return results
+
+        params = wrap_rules(params, count, closure, run_rule, may_compare=self.log is None)
+        if traced is not None and not self.keeps_function:
+            by_rule = custom_calls.replace_subfun(function, form.function(traced, len(closure), params))
+            params["subfuns"] = by_rule, *params["subfuns"][1:]
+        return primitive.bind(*args, *closure, **params)
+
+    def _trace(self, form: _RuleForm, rule: Callable[..., Any], avals: Sequence[AbstractValue]) -> Staged:
+        traced = form.trace(rule, avals)
+        if any(map(compat.has_escaped, traced.consts)):
+            raise ValueError("It closes over a value from a trace that has ended. Pass that as an argument.")
+        if self.order <= 1:
+            return traced
+        within = _InBodies(self.log, self.key, self.order - 1, is_moving=True)
+        return stage(lambda *values: within.evaluate(traced, values), traced.in_avals)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,9 +217,9 @@ class _RuleForm:
     """A JVP rule takes the primals and then the tangents. A forward rule takes a flag after each primal."""
 
     is_jvp: bool
-    moving: list[bool]  # The operands for whose tangents it is traced.
+    moving: Moving  # The operands for whose tangents it is traced.
 
-    def trace(self, rule: Callable[..., Any], avals: Sequence[AbstractValue], order: int) -> Staged:
+    def trace(self, rule: Callable[..., Any], avals: Sequence[AbstractValue]) -> Staged:
         """It takes the primals and a JVP rule's moving tangents. Its results come cut from their symbolic zeros."""
         tangents = [aval.to_tangent_aval() for aval in avals] if self.is_jvp else []
 
@@ -187,15 +232,11 @@ class _RuleForm:
                 results = rule(*itertools.chain(*zip(primals, self.moving, strict=True)))
             return cut(list(results), lambda result: type(result) is not SymbolicZero)
 
-        traced = stage(flat, [*avals, *itertools.compress(tangents, self.moving)])
-        if order <= 1:
-            return traced
-        return stage(lambda *values: _InBodies(order - 1).evaluate(traced, values), traced.in_avals)
+        return stage(flat, [*avals, *itertools.compress(tangents, self.moving)])
 
-    def covers(self, args: Sequence[Any]) -> bool:
-        """Whether the trace serves for some arguments of the rule."""
-        wanted = [type(each) is not SymbolicZero for each in args[len(self.moving) :]] if self.is_jvp else args[1::2]
-        return all(itertools.compress(self.moving, wanted))
+    def asked(self, args: Sequence[Any]) -> Sequence[bool]:
+        """Which operands have tangents, for some arguments of a rule with `symbolic_zeros`."""
+        return [type(each) is not SymbolicZero for each in args[len(self.moving) :]] if self.is_jvp else args[1::2]
 
     def operands(self, args: Sequence[Any]) -> list[Value]:
         """Those of the trace, for some arguments of the rule."""
