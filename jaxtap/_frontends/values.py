@@ -73,6 +73,8 @@ def request(call: Call, slot: str, value: Any, **changes: Any) -> None:
         mark, leaves = mark.replace(present=(), batch_dims=(), problem=skip_reasons.FOREIGN_INTERPRETER), []
         if mark.phase == "opening":
             return
+    if mark.phase == "request" and any(each.needs.edits for each in session.sessions()):
+        call.note_arrays(slot, leaves)
     marks.record(mark, leaves)
 
 

@@ -368,7 +368,7 @@ def define_uncached_staging(primitive: Any) -> None:
     partial_eval.custom_staging_rules[primitive] = stage
 
 
-def _traces(innermost: object = None) -> Iterator[Any]:
+def traces_from(innermost: object = None) -> Iterator[Any]:
     trace = innermost or core.trace_ctx.trace
     while trace is not None:
         yield trace
@@ -395,7 +395,7 @@ def is_staging() -> bool:
 
 def derivative_order() -> int:
     """How many differentiations are running."""
-    return sum(isinstance(trace, JVPTrace | LinearizeTrace) for trace in _traces())
+    return sum(isinstance(trace, JVPTrace | LinearizeTrace) for trace in traces_from())
 
 
 def is_differentiating() -> bool:
@@ -444,12 +444,12 @@ def belongs_to(value: object, trace: object) -> bool:
 
 def is_known_under(value: Any, trace: object) -> bool:
     """Whether a value is concrete, or belongs to a trace or to one below that."""
-    return not isinstance(value, core.Tracer) or any(value._trace is each for each in _traces(trace))
+    return not isinstance(value, core.Tracer) or any(value._trace is each for each in traces_from(trace))
 
 
 def foreign_traces(outermost: object) -> list[Any]:
     """The running traces above `outermost` that are neither JAX's own transformations nor jaxtap's."""
-    above = itertools.takewhile(lambda trace: trace is not outermost, _traces())
+    above = itertools.takewhile(lambda trace: trace is not outermost, traces_from())
     return [trace for trace in above if not type(trace).__module__.startswith(("jax._src.", "jaxtap."))]
 
 

@@ -5,7 +5,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -59,12 +59,14 @@ class PassThroughTrace(core.Trace):
     Its values are those of the trace below, so the code that runs under it cannot tell that it is there.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, sees_eager_calls: bool = False) -> None:
         super().__init__()
         self.parent_trace = current_trace()
         self.requires_low = False
         # Flax and Haiku refuse to change a variable under another trace than the one that made it. They compare this.
-        self._weakref = self.parent_trace._weakref
+        # So does `jit`, which outside any trace then runs what it has compiled, and binds nothing.
+        if compat.is_tracing() or not sees_eager_calls:
+            self._weakref = self.parent_trace._weakref
 
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         """Gives what `primitive.bind(*args, **params)` gives. It runs under the trace below."""
@@ -73,6 +75,9 @@ class PassThroughTrace(core.Trace):
     def intercept_constant(self, constant: Any, stage: Callable[[Any], Any]) -> Any:
         """Gives `stage(constant)`, which is how `jnp.asarray` makes a traced value of a concrete one."""
         return stage(constant)
+
+    def recorded(self, value: Any) -> Any:
+        """If this trace has given out `value` from a `Recording`, what is valid in its place now. Else `None`."""
 
     @property
     def main(self) -> object:
@@ -110,6 +115,21 @@ class PassThroughTrace(core.Trace):
         return self.parent_trace.cur_qdd(value)
 
 
+def _recorded(value: Any, trace: object) -> Iterator[Any]:
+    layers = (each for each in compat.traces_from(trace) if isinstance(each, PassThroughTrace))
+    return (found for layer in layers if (found := layer.recorded(value)) is not None)
+
+
+def is_in_reach(value: Any, trace: object) -> bool:
+    """Whether a primitive that is bound on `trace` can take a value."""
+    return compat.is_known_under(value, trace) or next(_recorded(value, trace), None) is not None
+
+
+def in_force(value: Any) -> Any:
+    """What the running trace would put in the place of a value, for code that runs out of its sight."""
+    return next(_recorded(value, current_trace()), value)
+
+
 class Recording:
     """Makes a jaxpr of primitives that come one at a time, with no Python function around them.
 
@@ -127,7 +147,7 @@ class Recording:
         with under(self._top):
             results = primitive.bind(*args, **params)
         found = list(map(self._unless_passed_on, results if primitive.multiple_results else [results]))
-        self.results += [each for each in found if isinstance(each, core.Tracer) and each._trace is self._trace]
+        self.results += [each for each in found if self.owns(each)]
         if not primitive.multiple_results:
             return found[0]
         return found if isinstance(results, list | tuple) else results.update(found)
@@ -139,8 +159,10 @@ class Recording:
 
     def constant_of(self, value: Any) -> Any:
         """JAX folds some operations on constants, and gives a tracer without an equation. This is its value."""
-        is_own = isinstance(value, core.Tracer) and value._trace is self._trace
-        return self._trace.get_const(value) if is_own else value
+        return self._trace.get_const(value) if self.owns(value) else value
+
+    def owns(self, value: Any) -> bool:
+        return isinstance(value, core.Tracer) and value._trace is self._trace
 
     def finish(self) -> tuple[core.Jaxpr, list[Any]]:
         """A jaxpr that returns `results`, and the values from outside, which are its arguments."""

@@ -280,7 +280,7 @@ def construct_of(eqn: Operation) -> Construct:
     return Construct(Kind.OPAQUE, eqn.primitive.name, bodies) if bodies else _plain(eqn.primitive.name)
 
 
-def kind_of(eqn: JaxprEqn) -> Kind | None:
+def kind_of(eqn: Operation) -> Kind | None:
     """A quicker `construct_of(eqn).kind`, with `None` for the primitives that are not in the table."""
     return construct_of(eqn).kind if eqn.primitive in CONSTRUCTS else None
 

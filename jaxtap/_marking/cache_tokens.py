@@ -88,11 +88,6 @@ def _may_be_of_custom_rule(trace: object) -> bool:
     return not is_of_function and any(each.name == RULES for each in _thread.levels)
 
 
-def retire_all() -> None:
-    _thread.tokens.clear()
-    _refresh()
-
-
 def retire(trace: object) -> None:
     """Retires each token under which a cache may be about to store `trace`, or a trace around that."""
     if _may_be_of_custom_rule(trace):  # JAX keeps that in a jaxpr which it has stored already, under any token.

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import jax
@@ -58,6 +59,7 @@ class Call:
     # had marks. It is `None` for a call that an edit has made.
     serials: dict[int, tuple[str, str, int] | None] = dataclasses.field(default_factory=dict)
     drafts: list[Any] = dataclasses.field(default_factory=list)  # Those of its marks, in order.
+    arrays: dict[str, list[weakref.ref[Any]]] = dataclasses.field(default_factory=dict)  # By slot, as Python has them.
 
     # Only until the method returns, since they may hold tracers.
     module: Any = None
@@ -77,6 +79,13 @@ class Call:
         if self.addresses is None:
             return (self.name,)
         return with_method(self.addresses[depth], self.method) if depth in self.addresses else ()
+
+    def note_arrays(self, slot: str, arrays: Iterable[Any]) -> None:
+        self.arrays.setdefault(slot, []).extend(weakref.ref(array) for array in arrays if isinstance(array, jax.Array))
+
+    def arrays_of(self, slot: str) -> list[Any]:
+        """Those that something still holds, such as the closure of a custom rule."""
+        return [array for reference in self.arrays.get(slot, ()) if (array := reference()) is not None]
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
         """A scope for its marks, which leaves no name in the finished program."""

@@ -51,6 +51,7 @@ class MarkingTrace(PassThroughTrace):
     ) -> None:
         super().__init__()
         self.marker, self._caller, self._layers = marker, caller, layers
+        marker.closed_over = self._closed_over
         self._arguments = set(map(id, arguments))
         self._constants: list[Any] = []  # Held, so that no other object takes their identities.
         for argument in arguments:
@@ -89,12 +90,15 @@ class MarkingTrace(PassThroughTrace):
     def _closed_over(self, array: Any) -> Any:
         """JAX takes a closure's arrays into its trace without a primitive, so the caller's marker would miss them."""
         caller = self._caller
-        if caller is None or caller.trace is None or id(array) in self._arguments:
+        if caller is None or caller.closed_over is None or id(array) in self._arguments:
             return array
-        if not self.marker.is_from_outside(array) or not compat.is_known_under(array, caller.trace):
+        if not self.marker.is_from_outside(array):
+            return array
+        array = caller.closed_over(array)
+        if not traces.is_in_reach(array, caller.trace):
             return array
         with traces.under(caller.trace), session.interpreting(), caller.binding():
-            return caller.read(array)
+            return traces.in_force(caller.read(array))
 
     def _results(self, operation: LiveOperation, args: list[Value]) -> list[Value]:
         marker = self.marker

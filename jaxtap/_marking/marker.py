@@ -90,6 +90,8 @@ class Marker:
         self._lent_inputs: dict[Region, LentInputs] = {}
         self._ended: list[tuple[Scope, ScopeLeaves]] = []
         self.inlined_at: Any = None  # The traceback that all equations have while an inlined `jit` is marked.
+        # Gives what an array from the function's own closure stands for, while the function runs.
+        self.closed_over: Callable[[Any], Any] | None = None
         self.keeps_tape = task.needs.weights or task.needs.variables
 
     @contextlib.contextmanager
@@ -125,7 +127,7 @@ class Marker:
         self.ledger, self.writer = Ledger(), MarkWriter(Ambient(), None)
         self._regions, self._scopes, self._lent_inputs = [], [], {}
         self._weights = RunningWeights(can_bypass=False)
-        self.trace = None
+        self.trace = self.closed_over = None
 
     # Regions.
 

@@ -133,6 +133,7 @@ class PlainScope(Region):
             with self._marking():
                 [value] = self.writer.gate(self._mark("inputs", self._inputs, [index]), [value])
             self._gated_inputs[index] = value
+            self.call.note_arrays("inputs", [array])
             self.lend(array, value, (self._inputs.read, index))
         else:
             self.lend(array, value)
@@ -169,6 +170,7 @@ class PlainScope(Region):
         gated = self.writer.gate(mark, [values[index] for index in arrays]) if arrays else []
         self.writer.record(mark, gated)
         values.update(zip(arrays, gated, strict=True))
+        self.call.note_arrays("intermediates", computed.values())
         for index, array in computed.items():
             self.ledger.substitute(array, values[index], (self.results.read, index))
 
