@@ -179,3 +179,93 @@ def test_no_value_is_made_up_for_a_site_on_the_tangents_of_a_rule():
     with pytest.warns(jaxtap.JaxtapWarning, match="'site/tangent': it depends on tangents"):
         _, taps = step_through(jaxtap.transform(step, capture="intermediates"), X)
     assert_close(dict(taps.intermediates), {"site/primal": 2 * X, "site": 2 * X})
+
+
+def frozen(make, around=lambda fn: fn, edit=lambda x, weight: x):
+    """Only an edit gives the scope's input a tangent."""
+    return lambda weight, x: loss_with(make, around)(edit(x, tap(weight, "weight")))
+
+
+def check_adapter(make, around=lambda fn: fn, run=step_through):
+    runs = []
+    adapter = lambda x, taps: runs.append(x.shape) or x + taps.intermediates["weight"]
+    found = run(patch(jax.value_and_grad(frozen(make, around)), inputs={"site": adapter}, read="weight"), 0.5, X)
+    assert_close(found, step_through(jax.value_and_grad(frozen(make, around, jnp.add)), 0.5, X))
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize(("make", "around"), [(with_jvp, "vmap"), (with_vjp, "scan"), (with_symbolic_jvp, "jit")])
+def test_a_rule_that_only_an_edit_makes_jax_need_runs_at_its_call_and_the_edit_once(make, around):
+    with checking_leaks():
+        check_adapter(make, AROUND[around])
+
+
+def test_so_it_does_if_the_rule_could_not_even_run_later():
+    check_adapter(with_a_closure, jax.vmap)
+
+
+def test_so_it_does_outside_jit_and_within_another_wrapper():
+    check_adapter(with_symbolic_vjp, run=lambda fn, *args: fn(*args))
+    options = Options()
+    shared = jax.jit(with_jvp(options))  # JAX keeps the first trace of its rule.
+
+    def make(own):
+        options.scale = own.scale
+        return shared
+
+    check_adapter(make, run=lambda fn, *args: step_through(jaxtap.transform(fn), *args)[0])
+
+
+def test_a_rule_is_told_of_the_tangents_that_an_edit_adds_and_of_no_others():
+    def loss(x, data, edit=lambda inputs: inputs):
+        options, fn = Options(), eqx.filter_custom_jvp(lambda *values: sum(values))
+        fn.def_jvp(lambda values, dots: (sum(values), options.scale * len(jax.tree.leaves(dots)) * dots[0]))
+        x, first, second = edit((x, data + 1, data + 2))
+        with jax.named_scope("site"):
+            for options.scale in 2.0, 5.0:
+                x = fn(x, first, second)
+        return x.sum()
+
+    mix = lambda inputs: (inputs[0], inputs[0] + inputs[1], inputs[2])
+    assert_close(step_through(patch(jax.grad(loss), inputs={"site": mix}), X, X), jnp.full(2, (2 * 2.0) * (2 * 5.0)))
+
+
+def test_the_function_runs_in_place_of_a_rule_that_an_edit_makes_needless():
+    fn = jax.custom_vjp(lambda x: x)
+    fn.defvjp(lambda x: (2 * x, None), lambda _, g: (g,))
+    step = jax.value_and_grad(lambda x: x + jax.named_scope("site")(fn)(x))
+    assert step_through(patch(step, inputs={"site": lax.stop_gradient}), 3.0) == (6, 1)
+
+
+def test_a_rule_that_only_a_pullback_needs_runs_at_its_call():
+    loss = lambda weight, x: jax.named_scope("outer")(lambda: loss_with(with_jvp)(x) * weight)()
+    of_data = lambda call, g: ((None, call.pullback(g)[0][0].sum()), None)
+    found = step_through(patch(jax.grad(loss), backward={"outer": of_data}), 1.0, X)
+    assert_close(found, step_through(jax.grad(loss, 1), 1.0, X).sum())
+
+
+def test_a_rule_that_fails_at_its_call_does_not_get_a_later_chance():
+    def loss(x):
+        options, fn = Options(), jax.custom_jvp(lambda x: x)
+        fn.defjvp(lambda primals, tangents: (primals[0], options.later * tangents[0]))
+        with jax.named_scope("site"):
+            x, options.later = fn(x), 2.0
+        return x
+
+    with pytest.raises(ValueError, match="fails at its call: AttributeError"):
+        step_through(patch(jax.grad(loss), **EDITS["backward"][0]), 1.0)
+
+
+@pytest.mark.parametrize(("make", "around"), [(with_jvp, "jit"), (with_vjp, "vmap"), (with_jvp, "shard_map")])
+def test_a_rule_within_an_edit_runs_at_its_call(make, around):
+    edit = lambda x: x * loss_with(make, AROUND[around])(x)
+    loss = lambda x: tap(x, "h").sum()
+    found = step_through(patch(jax.grad(loss), intermediates={"h": edit}), X)
+    assert_close(found, step_through(jax.grad(lambda x: loss(edit(x))), X))
+
+
+def test_an_edit_may_use_a_value_that_the_function_hands_to_it():
+    handed = []
+    loss = lambda weight, x: handed.append(weight) or frozen(with_jvp)(weight, x)
+    found = patch(jax.grad(loss), inputs={"site": lambda x: x + handed[-1]})(0.5, X)
+    assert_close(found, step_through(jax.grad(frozen(with_jvp, edit=jnp.add)), 0.5, X))

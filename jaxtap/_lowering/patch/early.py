@@ -27,6 +27,7 @@ from jaxtap._jax.traces import Params, PassThroughTrace, Recording
 from jaxtap._jaxpr.constructs import construct_of, equations_within
 from jaxtap._jaxpr.derivative_rules import held_constant
 from jaxtap._jaxpr.interpreter import ExtraOutputs, Staged, Value, enclosing, stage
+from jaxtap._lowering.patch.closed_over import guarded
 from jaxtap._lowering.patch.fetching import Wanted, fetch, wanted_at
 from jaxtap._lowering.patch.patcher import Patcher
 from jaxtap._lowering.patch.places import MarkAt, Places
@@ -42,6 +43,7 @@ from jaxtap._marking.live import marking
 from jaxtap._marking.marks import Draft, MarkParams
 from jaxtap._marking.session import OpenLayer
 from jaxtap._marking.work import MarkingTask
+from jaxtap._paths import listed
 from jaxtap._sites.nodes import Node
 from jaxtap._sites.survey import Survey
 
@@ -56,12 +58,25 @@ def trace_edited(
 
     def attempt() -> tuple[EarlyEdits, Staged, Survey]:
         early = EarlyEdits(edits, rules)
-        if early.last_marks or early.open_ended:  # Only these may take a further trace, which must run no edit again.
-            edits.options = edits.options.rewound()
-        return early, *trace(early.editing)
+        edits.replaced.clear()
+        whole = [*early.last_marks, *early.open_ended]  # The sites that are recorded before they are differentiated.
+        if not whole:
+            return early, *trace(early.editing)
+        edits.options = edits.options.rewound()  # A further trace must run no edit again.
+        try:
+            program, survey = trace(early.editing)
+        except jax.errors.UnexpectedTracerError as error:
+            raise _closed_over_error(whole) from error
+        if any(map(compat.has_escaped, program.consts)):
+            raise _closed_over_error(whole)
+        return early, program, survey
 
     early, program, survey = rules.until_timely(attempt)
     return program, survey, early.nodes_in(survey)
+
+
+def _closed_over_error(nodes: Sequence[Node]) -> ValueError:
+    return ValueError(f"Cannot patch at {listed(node.path for node in nodes)}: {skip_reasons.CLOSED_OVER_BY_RULE}.")
 
 
 class EarlyEdits:
@@ -208,6 +223,8 @@ class EditingTrace(PassThroughTrace):
                 return primitive.bind(*(map(self._recording.constant_of, args) if self._recording else args), **params)
             params = {"mark": self._with_first_draft(operation)}
         elif self._recording is None and not self._holds_work(operation):
+            if self._early.edits.needs_guard(operation):
+                params = guarded(params, len(args), self._early.edits.replaced)
             return primitive.bind(*args, **params)
         self._recording = self._recording or self._new_recording()
         with source_info_util.set_name_stack(stack):
@@ -230,6 +247,10 @@ class EditingTrace(PassThroughTrace):
             return super().process_shard_map(primitive, fun, args, **params)
         with traces.under(self.parent_trace):
             return primitive.bind(*map(self._read, args), subfuns=(edited_body,), **params)
+
+    def recorded(self, value: Any) -> Any:
+        is_recorded = id(value) in self._real or (self._recording is not None and self._recording.owns(value))
+        return self._read(value) if is_recorded else None
 
     def finish(self, results: Sequence[Any]) -> list[Any]:
         """What to return in place of the function's flat results."""

@@ -28,6 +28,7 @@ from jaxtap._jaxpr.interpreter import (
 from jaxtap._lowering.backward_taps import tap_backward, tied
 from jaxtap._lowering.patch.backward_rules import CustomDerivative
 from jaxtap._lowering.patch.batched_rules import Batch, dims_in_front
+from jaxtap._lowering.patch.closed_over import Replaced, guarded_equation
 from jaxtap._lowering.patch.edits import Supplies, apply_function, read_lanes
 from jaxtap._lowering.patch.fitting import check_absent, new_leaves
 from jaxtap._lowering.patch.places import MarkAt, Places
@@ -74,6 +75,11 @@ class Patcher(Supplier):
         with hidden():
             return jax.tree.map(lambda result: tied(result, handles), results)
 
+    def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
+        if self.edits.needs_guard(eqn):
+            eqn = guarded_equation(eqn, self.edits.replaced)
+        return super().equation(eqn, args, frame)
+
     # Placing the edits.
 
     def _place(self, target: Target, places: Places) -> None:
@@ -99,6 +105,8 @@ class Patcher(Supplier):
         def action(operands: list[Value], frame: Frame) -> list[Value]:
             old = [operands[index] for index in kept]
             new = self._apply(target, record, mark, old, frame)
+            if target.route is Route.VALUE:
+                self.edits.replaced.append(Replaced(mark.call, target.slot, str(target)))
             if self.keeps_marks and target.slot == "weights":  # So that `watch` finds the arrays that are updated.
                 new = list(map(functools.partial(in_place_of, mark.call), old, new))
             return replaced(operands, kept, new)

@@ -15,8 +15,6 @@ import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
-from jaxtap._marking import cache_tokens
-
 T = TypeVar("T")
 Key = tuple[Hashable, ...]  # The way to a custom call, which is the same in each trace.
 Moving = tuple[bool, ...]  # For each operand, whether it has a tangent.
@@ -73,7 +71,6 @@ class RuleLog:
             except Exception:  # A late rule may have raised only for being late.
                 if not self._learn([use for use in self._uses if not use.covers(use.asked)]):
                     raise
-            cache_tokens.retire_all()  # The trace of a jitted function keeps what its rules gave when they ran late.
 
     def _learn(self, uses: Sequence[RuleUse]) -> bool:
         """Whether any was traced for the wrong operands. What is known to be needed only grows, so the traces end."""

@@ -16,6 +16,8 @@ from jax.extend.core import JaxprEqn
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jax.meshes import moved_here
+from jaxtap._jax.origins import Operation
+from jaxtap._jaxpr.constructs import Kind, construct_of, kind_of
 from jaxtap._jaxpr.interpreter import (
     Ambient,
     ExtraOutputs,
@@ -24,6 +26,7 @@ from jaxtap._jaxpr.interpreter import (
 )
 from jaxtap._lowering.base import Lowering
 from jaxtap._lowering.options import Options
+from jaxtap._lowering.patch.closed_over import Replaced
 from jaxtap._lowering.patch.edits import Supplies
 from jaxtap._lowering.patch.fetching import Lanes, Step, Wanted, wanted_at
 from jaxtap._lowering.patch.places import Places
@@ -50,6 +53,11 @@ class Edits:
     def __post_init__(self) -> None:
         self.depth = len(session.sessions())  # That of the session which traces the function.
         self.replacements: dict[int, Any] = self.options.call("replacements", _replacements)
+        self.replaced: list[Replaced] = []  # So far.
+
+    def needs_guard(self, operation: Operation) -> bool:
+        """Whether it is a custom call whose rules could close over an array that has been edited."""
+        return bool(self.replaced) and kind_of(operation) is Kind.CUSTOM and construct_of(operation).has_user_rules
 
 
 def _replacements(edits: Sequence[Any]) -> dict[int, Any]:

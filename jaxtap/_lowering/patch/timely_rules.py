@@ -88,7 +88,7 @@ class RulesInEdit(PassThroughTrace):
             return _shard_map(args, params, lambda _: RulesInEdit(self._order))
         construct = _construct(primitive, params)
         is_plain_call = _has_user_rules(construct) and not params["symbolic_zeros"]
-        if not (is_plain_call or _holds_user_rules(construct)):
+        if not (is_plain_call or (not construct.is_jax_function and _holds_user_rules(construct))):
             return primitive.bind(*args, **params)
         results = _InBodies(None, (), self._order, is_moving=True).bind(primitive, args, params)
         if is_plain_call:
@@ -108,7 +108,7 @@ def _shard_map(args: Sequence[Any], params: Params, layer: Callable[[Sequence[Va
 
 
 def _construct(primitive: Primitive, params: Params) -> Construct:
-    return construct_of(LiveOperation(primitive, params, source_info_util.current()))
+    return construct_of(LiveOperation(primitive, params, source_info_util.new_source_info()))
 
 
 def _has_user_rules(construct: Construct) -> bool:

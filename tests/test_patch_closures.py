@@ -1,0 +1,91 @@
+"""An edit reaches the code that closes over the edited array, or is refused."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+from devices import make_mesh
+from jax import lax
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from models import assert_close
+from stepping import step_through
+
+from jaxtap import patch
+
+X = jnp.array([1.0, 2.0])
+PULLBACK = {"backward": {"outer": lambda call, g: call.pullback(g)}}
+
+
+def in_function(x, mask):
+    fn = jax.custom_vjp(lambda x: x * mask)
+    fn.defvjp(lambda x: (fn(x), None), lambda _, g: (g,))
+    return fn(x)
+
+
+def in_forward_rule(x, mask):
+    fn = jax.custom_vjp(lambda x: x)
+    fn.defvjp(lambda x: (x, mask), lambda mask, g: (g * mask,))
+    return fn(x)
+
+
+def in_backward_rule(x, mask):
+    fn = jax.custom_vjp(lambda x: x)
+    fn.defvjp(lambda x: (x, None), lambda _, g: (g * mask,))
+    return fn(x)
+
+
+def in_shard_map(x, mask):
+    mesh = make_mesh((2,), ("data",), (AxisType.Auto,))
+    return jax.shard_map(lambda x: x * mask.sum(), mesh=mesh, in_specs=P("data"), out_specs=P("data"))(x)
+
+
+def as_operand(x, mask):
+    fn = jax.custom_vjp(lambda x, mask: x)
+    fn.defvjp(lambda x, mask: (x, mask), lambda mask, g: (g * mask, None))
+    return fn(x, mask)
+
+
+def step_with(use, edit=lambda mask: mask):
+    def loss(x):
+        with jax.named_scope("outer"):
+            mask = edit(jax.named_scope("mask")(lambda: lax.stop_gradient(jnp.cos(x)))())
+            return use(x, mask).sum() + mask.sum()
+
+    return jax.value_and_grad(loss)
+
+
+@pytest.mark.parametrize("others", [{}, PULLBACK])
+@pytest.mark.parametrize("use", [in_function, in_forward_rule, in_shard_map, as_operand])
+def test_a_closure_gets_the_edited_array(use, others):
+    found = step_through(patch(step_with(use), intermediates={"outer/mask": jnp.exp}, **others), X)
+    assert_close(found, step_through(step_with(use, jnp.exp), X))
+
+
+def test_a_backward_rule_that_closes_over_the_edited_array_is_refused():
+    with pytest.raises(ValueError, match=r"edit of 'outer/mask' would not reach .* as a residual"):
+        step_through(patch(step_with(in_backward_rule), intermediates={"outer/mask": jnp.exp}), X)
+
+
+def test_so_is_one_that_closes_over_an_array_from_a_site_that_is_traced_apart():
+    with pytest.raises(ValueError, match=r"at 'outer': .* as a residual"):
+        step_through(patch(step_with(in_backward_rule), **PULLBACK), X)
+
+
+class Frozen(nn.Module):
+    use: object
+
+    @nn.compact
+    def __call__(self, x):
+        weight = self.param("weight", lambda _: X)
+        return (self.use(x, weight) * weight).sum()
+
+
+@pytest.mark.parametrize("use", [in_function, in_forward_rule, in_backward_rule])
+def test_with_the_gradient_outside_a_rule_that_closes_over_an_edited_weight_is_refused(use):
+    variables = {"params": {"weight": X + 1}}
+    patched = lambda use: patch(Frozen(use).apply, weights={Frozen: lambda own: {"weight": -own["weight"]}})
+    by_hand = jax.grad(Frozen(as_operand).apply, 1)({"params": {"weight": -X - 1}}, X)
+    assert_close(jax.grad(patched(as_operand), 1)(variables, X), by_hand)
+    with pytest.raises(ValueError, match="`weights` edit of 'Frozen' would not reach the derivative rule"):
+        jax.grad(patched(use), 1)(variables, X)
