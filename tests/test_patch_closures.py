@@ -89,3 +89,10 @@ def test_with_the_gradient_outside_a_rule_that_closes_over_an_edited_weight_is_r
     assert_close(jax.grad(patched(as_operand), 1)(variables, X), by_hand)
     with pytest.raises(ValueError, match="`weights` edit of 'Frozen' would not reach the derivative rule"):
         jax.grad(patched(use), 1)(variables, X)
+
+
+@pytest.mark.parametrize("use", [in_function, in_forward_rule])
+def test_no_gradient_is_lost_through_the_closure_of_a_custom_function_in_an_edit(use):
+    loss = jax.named_scope("site")(jnp.sin)
+    with pytest.raises(Exception, match=r"closed-over value|unexpected tracer"):
+        jax.jit(patch(jax.grad(loss), intermediates={"site": lambda y: use(y, 2 * y)}))(1.0)

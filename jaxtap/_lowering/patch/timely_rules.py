@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax.core import AbstractValue, eval_jaxpr
+from jax.core import AbstractValue, Tracer, eval_jaxpr
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Primitive, Var
@@ -159,10 +159,11 @@ class _Call:
         """`guess` says which operands have tangents."""
         is_jvp, sees_zeros, count = primitive is CUSTOM_JVP, params["symbolic_zeros"], len(args)
         function, rule, *backward = params["subfuns"]
+        fixed = 0 if is_jvp else self.consts  # A forward rule raises if one of these has a tangent.
 
         def as_told(moving: Sequence[bool]) -> Sequence[bool]:
             """For a rule without `symbolic_zeros` one trace serves, whichever operands have tangents."""
-            return moving if sees_zeros else [any(moving) and (is_jvp or i >= self.consts) for i in range(count)]
+            return moving if sees_zeros else [False] * fixed + [any(moving)] * (count - fixed)
 
         use = RuleUse(self.key, tuple(as_told(guess)), may_be_spared=self.keeps_function or self.order > 1)
         if self.log is not None:
@@ -187,7 +188,7 @@ class _Call:
         def run_rule(rule: Callable[..., Any], args: Sequence[Any], extras: Sequence[Value], is_backward: bool) -> Any:
             if is_backward:
                 return rule(*args)
-            asked = form.asked(args) if sees_zeros else as_told([True])
+            asked = form.asked(args) if sees_zeros or any(form.asked(args)[:fixed]) else as_told([True])
             use.note(asked)
             if traced is not None and use.covers(asked):
                 return joined(traced.with_consts(extras)(*form.operands(args)))
@@ -202,8 +203,11 @@ class _Call:
             params["subfuns"] = by_rule, *params["subfuns"][1:]
         return primitive.bind(*args, *closure, **params)
 
-    def _trace(self, form: _RuleForm, rule: Callable[..., Any], avals: Sequence[AbstractValue]) -> Staged:
+    def _trace(self, form: _RuleForm, rule: Callable[..., Any], avals: Sequence[AbstractValue]) -> Staged | None:
         traced = form.trace(rule, avals)
+        # As operands these would lose their tangents. For the model's own rules, the first trace has ruled that out.
+        if self.log is None and any(isinstance(each, Tracer) and is_inexact(each.aval) for each in traced.consts):
+            return None
         if any(map(compat.has_escaped, traced.consts)):
             raise ValueError("It closes over a value from a trace that has ended. Pass that as an argument.")
         if self.order <= 1:
@@ -235,7 +239,7 @@ class _RuleForm:
         return stage(flat, [*avals, *itertools.compress(tangents, self.moving)])
 
     def asked(self, args: Sequence[Any]) -> Sequence[bool]:
-        """Which operands have tangents, for some arguments of a rule with `symbolic_zeros`."""
+        """Which operands have tangents, for some arguments of the rule."""
         return [type(each) is not SymbolicZero for each in args[len(self.moving) :]] if self.is_jvp else args[1::2]
 
     def operands(self, args: Sequence[Any]) -> list[Value]:
