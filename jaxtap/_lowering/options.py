@@ -62,6 +62,9 @@ class Traced:
         rest = self.staged.avals[1]
         return jaxpr_key(self.staged.jaxpr, self.order), rest.structure, value_key(rest.leaves, self.order)
 
+    def is_valid_under(self, trace: object) -> bool:
+        return all(compat.is_known_under(const, trace) for const in self.staged.consts)
+
 
 def _without_literals(staged: Staged) -> Staged:
     """Makes constants of the numbers that a function spells out, so that a sweep over one compiles once."""
@@ -108,7 +111,7 @@ class Options:
     def _forget_stale(self) -> None:
         """A use that has read a value of the last trace must run again."""
         for key, traced in list(self._traced.items()):
-            if isinstance(traced, Traced) and any(map(compat.has_escaped, traced.staged.consts)):
+            if isinstance(traced, Traced) and not traced.is_valid_under(traces.current_trace()):
                 del self._traced[key]
 
     def fingerprint(self, option_call: OptionCall) -> Hashable:
@@ -166,7 +169,7 @@ class Recorder(_TracedApart):
         staged, fingerprint = traced.staged, traced.fingerprint
         variables = staged.jaxpr.invars[: len(staged.consts)]
         are_arrays = all(isinstance(var.aval, ShapedArray) for var in variables)  # A ref or a hijax value is an object.
-        if not (are_arrays and all(compat.is_known_under(const, self._outside) for const in staged.consts)):
+        if not (are_arrays and traced.is_valid_under(self._outside)):
             self.is_reusable = False
             return staged
         stand_ins = [compat.stand_in(var.aval) for var in variables]

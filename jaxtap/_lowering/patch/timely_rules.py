@@ -60,7 +60,7 @@ class TimelyRules(PassThroughTrace):
             results = _InBodies(log, key, compat.derivative_order(), any(moving)).bind(primitive, args, params)
         else:
             results = primitive.bind(*args, **params)
-        values = list(results) if primitive.multiple_results else [results]
+        values: list[Any] = list(results) if primitive.multiple_results else [results]
         if primitive is marks.gate_p:
             self._note(itertools.compress(values, moving))
         elif (any(moving) and primitive is not STOP_GRADIENT) or (key and log.is_needed_within(key)):
