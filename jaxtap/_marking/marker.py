@@ -77,6 +77,8 @@ class Marker:
         self.task, self.outer = task, outer
         self.ledger, self.writer = Ledger(), MarkWriter(ambient, task.probes)
         self.trace: Any = traces.current_trace()
+        # Gives what an array from the function's own closure stands for, while the function runs.
+        self.closed_over: Callable[[Any], Any] | None = None
         self.eqn_context = outer  # That of the latest primitive.
         self._prefix = source_info_util.current_name_stack().stack
         self._depth = len(_thread.markers)
@@ -90,8 +92,6 @@ class Marker:
         self._lent_inputs: dict[Region, LentInputs] = {}
         self._ended: list[tuple[Scope, ScopeLeaves]] = []
         self.inlined_at: Any = None  # The traceback that all equations have while an inlined `jit` is marked.
-        # Gives what an array from the function's own closure stands for, while the function runs.
-        self.closed_over: Callable[[Any], Any] | None = None
         self.keeps_tape = task.needs.weights or task.needs.variables
 
     @contextlib.contextmanager
@@ -127,7 +127,8 @@ class Marker:
         self.ledger, self.writer = Ledger(), MarkWriter(Ambient(), None)
         self._regions, self._scopes, self._lent_inputs = [], [], {}
         self._weights = RunningWeights(can_bypass=False)
-        self.trace = self.closed_over = None
+        self.trace = None
+        self.closed_over = None
 
     # Regions.
 
