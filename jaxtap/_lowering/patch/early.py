@@ -27,10 +27,12 @@ from jaxtap._jax.traces import Params, PassThroughTrace, Recording
 from jaxtap._jaxpr.constructs import construct_of, equations_within
 from jaxtap._jaxpr.derivative_rules import held_constant
 from jaxtap._jaxpr.interpreter import ExtraOutputs, Staged, Value, enclosing, stage
+from jaxtap._lowering.patch.closed_over import guarded
 from jaxtap._lowering.patch.fetching import Wanted, fetch, wanted_at
 from jaxtap._lowering.patch.patcher import Patcher
 from jaxtap._lowering.patch.places import MarkAt, Places
 from jaxtap._lowering.patch.plan import Route, Target
+from jaxtap._lowering.patch.rule_log import RuleLog
 from jaxtap._lowering.patch.supplying import Edits, Outside
 from jaxtap._lowering.patch.timely_rules import TimelyRules
 from jaxtap._marking import marks, session, skip_reasons
@@ -39,18 +41,49 @@ from jaxtap._marking.eqn_contexts import EqnContext, walk
 from jaxtap._marking.labels import Call
 from jaxtap._marking.live import marking
 from jaxtap._marking.marks import Draft, MarkParams
+from jaxtap._marking.session import OpenLayer
 from jaxtap._marking.work import MarkingTask
+from jaxtap._paths import listed
 from jaxtap._sites.nodes import Node
 from jaxtap._sites.survey import Survey
 
 Slot = tuple[Node, str]
 
 
+def trace_edited(
+    edits: Edits, trace: Callable[[OpenLayer], tuple[Staged, Survey]]
+) -> tuple[Staged, Survey, dict[Node, Node]]:
+    """The function with the early edits in place, and for each of the plan's sites that of its survey."""
+    rules = RuleLog(has_backward_rules=any(target.route is Route.RULE for target in edits.plan.early))
+
+    def attempt() -> tuple[EarlyEdits, Staged, Survey]:
+        early = EarlyEdits(edits, rules)
+        edits.replaced.clear()
+        whole = [*early.last_marks, *early.open_ended]  # The sites that are recorded before they are differentiated.
+        if not whole:
+            return early, *trace(early.editing)
+        edits.options = edits.options.rewound()  # A further trace must run no edit again.
+        try:
+            program, survey = trace(early.editing)
+        except jax.errors.UnexpectedTracerError as error:
+            raise _closed_over_error(whole) from error
+        if any(map(compat.has_escaped, program.consts)):
+            raise _closed_over_error(whole)
+        return early, program, survey
+
+    early, program, survey = rules.until_timely(attempt)
+    return program, survey, early.nodes_in(survey)
+
+
+def _closed_over_error(nodes: Sequence[Node]) -> ValueError:
+    return ValueError(f"Cannot patch at {listed(node.path for node in nodes)}: {skip_reasons.CLOSED_OVER_BY_RULE}.")
+
+
 class EarlyEdits:
     """What all the differentiations of one trace share."""
 
-    def __init__(self, edits: Edits) -> None:
-        self.edits, plan = edits, edits.plan
+    def __init__(self, edits: Edits, rules: RuleLog) -> None:
+        self.edits, self.rules, plan = edits, rules, edits.plan
         self._nodes = {
             node.call.serials.get(edits.depth): node
             for node in (*(target.node for target in plan.early), *(source.node for source in plan.sources))
@@ -190,6 +223,8 @@ class EditingTrace(PassThroughTrace):
                 return primitive.bind(*(map(self._recording.constant_of, args) if self._recording else args), **params)
             params = {"mark": self._with_first_draft(operation)}
         elif self._recording is None and not self._holds_work(operation):
+            if self._early.edits.needs_guard(operation):
+                params = guarded(params, len(args), self._early.edits.replaced)
             return primitive.bind(*args, **params)
         self._recording = self._recording or self._new_recording()
         with source_info_util.set_name_stack(stack):
@@ -213,6 +248,10 @@ class EditingTrace(PassThroughTrace):
         with traces.under(self.parent_trace):
             return primitive.bind(*map(self._read, args), subfuns=(edited_body,), **params)
 
+    def recorded(self, value: Any) -> Any:
+        is_recorded = id(value) in self._real or (self._recording is not None and self._recording.owns(value))
+        return self._read(value) if is_recorded else None
+
     def finish(self, results: Sequence[Any]) -> list[Any]:
         """What to return in place of the function's flat results."""
         if self._recording is not None:
@@ -222,8 +261,8 @@ class EditingTrace(PassThroughTrace):
 
     def _new_recording(self) -> Recording:
         # Any other piece is one primitive, which is differentiated at once.
-        is_late = self._open or any(target.route is Route.RULE for target in self._early.targets)
-        return Recording(TimelyRules if is_late else None)
+        is_late = self._open or self._early.rules.has_backward_rules
+        return Recording(functools.partial(TimelyRules, self._early.rules) if is_late else None)
 
     def _read(self, value: Any) -> Any:
         known = self._real.get(id(value))
