@@ -285,11 +285,18 @@ def kind_of(eqn: JaxprEqn) -> Kind | None:
     return construct_of(eqn).kind if eqn.primitive in CONSTRUCTS else None
 
 
-def constants_in(construct: Construct) -> Iterator[Any]:
-    """The concrete arrays that the bodies of a construct hold, at any depth."""
-    bodies = list(construct.bodies)
-    bodies += [inner for body in bodies for _, within in equations_within(body) for inner in within.bodies]
-    return (const for body in bodies for const in compat.consts_of(body))
+def constants_in(construct: Construct) -> dict[int, int]:
+    """The bytes of each concrete array that the bodies of a construct hold at any depth, by its identity."""
+    return {identity: size for body in construct.bodies for identity, size in _constants_in(body).items()}
+
+
+@compat.kept_with_jaxpr
+def _constants_in(jaxpr: Jaxpr) -> dict[int, int]:
+    found = {id(const): getattr(const, "nbytes", 0) for const in compat.consts_of(jaxpr)}
+    for eqn in jaxpr.eqns:
+        if (construct := construct_of(eqn)).bodies:
+            found |= constants_in(construct)
+    return found
 
 
 def equations_within(jaxpr: Jaxpr, seen: set[int] | None = None) -> Iterator[tuple[JaxprEqn, Construct]]:

@@ -65,7 +65,7 @@ class _FirstSeen:
         key = order, equation_key(eqn, order)
         with self._lock:
             if key not in self._entries:
-                size = sum(getattr(each, "nbytes", 0) for each in constants_in(construct_of(eqn)))
+                size = sum(constants_in(construct_of(eqn)).values())
                 self._entries[key] = _runner(eqn), size
                 self._bytes += size
             self._entries.move_to_end(key)

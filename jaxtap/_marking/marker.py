@@ -24,9 +24,8 @@ from jax.core import Tracer
 from jax.extend import source_info_util
 
 from jaxtap._jax import compat, traces
-from jaxtap._jax.compat import Jaxpr
 from jaxtap._jax.origins import Operation
-from jaxtap._jaxpr.constructs import Construct, Kind, construct_of, equations_within
+from jaxtap._jaxpr.constructs import Construct, Kind, constants_in, equations_within
 from jaxtap._jaxpr.interpreter import Ambient, Value
 from jaxtap._jaxpr.primitives import STOP_GRADIENT
 from jaxtap._marking import marks, session, skip_reasons
@@ -254,7 +253,7 @@ class Marker:
         read = functools.partial(self._claim, read=self.read) if marks.is_weights_gate(operation) else self.read
         operands = list(map(read, args))
         if construct.bodies and (self._weights.by_region or self.task.needs.inputs):
-            self._note_out_of_reach(frozenset().union(*map(_constants_in, construct.bodies)))
+            self._note_out_of_reach(constants_in(construct))
         try:
             results = list(evaluate(operands))
         except Exception:
@@ -381,13 +380,6 @@ class Marker:
 
 
 _GATE = Construct(Kind.PLAIN, marks.gate_p.name)
-
-
-@compat.kept_with_jaxpr
-def _constants_in(jaxpr: Jaxpr) -> frozenset[int]:
-    """The identities of the concrete arrays that a jaxpr holds, at any depth."""
-    within = (_constants_in(body) for eqn in jaxpr.eqns for body in construct_of(eqn).bodies)
-    return frozenset(map(id, compat.consts_of(jaxpr))).union(*within)
 
 
 def _own(region: Region, mark: MarkParams, arrays: Sequence[Value]) -> list[int]:
