@@ -19,6 +19,8 @@ from jaxtap._jax.compat import DeviceArray, TreeDef
 Predicate = Callable[[Any], bool]
 T = TypeVar("T")
 
+_LEAF = jax.tree.structure(0)
+
 
 def _never(_: object) -> bool:
     return False
@@ -60,12 +62,10 @@ class Structure:
 
 def flatten(tree: Any, is_leaf: Predicate = _never, *, named: bool = False) -> tuple[list[Any], Structure]:
     """The leaves of `tree` and its structure. `named` keeps the names of fields, for `Template.present`."""
-    stops = lambda node: type(node) is dict or is_leaf(node)
-    if named:
-        keyed, treedef = jax.tree.flatten_with_path(tree, stops)
-        paths, nodes = tuple(path for path, _ in keyed), [node for _, node in keyed]
+    if type(tree) is dict or isinstance(tree, Tracer):  # Nearly all that a site marks, and JAX would find one leaf.
+        paths, nodes, treedef = ((),) if named else (), [tree], _LEAF
     else:
-        paths, (nodes, treedef) = (), jax.tree.flatten(tree, stops)
+        paths, nodes, treedef = _down_to_dicts(tree, is_leaf, named=named)
     leaves, dicts = [], []
     for node in nodes:
         if type(node) is dict:
@@ -76,6 +76,14 @@ def flatten(tree: Any, is_leaf: Predicate = _never, *, named: bool = False) -> t
             leaves.append(node)
             dicts.append(None)
     return leaves, Structure(treedef, tuple(dicts), paths)
+
+
+def _down_to_dicts(tree: Any, is_leaf: Predicate, *, named: bool) -> tuple[tuple[KeyPath, ...], list[Any], TreeDef]:
+    stops = lambda node: type(node) is dict or is_leaf(node)
+    if not named:
+        return (), *jax.tree.flatten(tree, stops)
+    keyed, treedef = jax.tree.flatten_with_path(tree, stops)
+    return tuple(path for path, _ in keyed), [node for _, node in keyed], treedef
 
 
 @jax.tree_util.register_static

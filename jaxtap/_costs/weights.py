@@ -28,7 +28,7 @@ _COPIES = COPYING | PRESERVING
 class Weight(NamedTuple):
     stored: Array
     part: tuple[Hashable, ...]  # Equal for the same part of the stored array, and empty for all of it.
-    share: Fraction
+    share: Fraction | int
 
 
 def bytes_of(aval: AbstractValue) -> int:
@@ -55,7 +55,7 @@ def _before_update(array: Array) -> Array | None:
 
 
 def _traced_back(array: Array) -> Weight:
-    part, share, is_carried = (), Fraction(1), False
+    part, share, is_carried = (), 1, False
     while (source := _copied_from(array)) is not None:
         is_carried |= array.role is Role.CARRY
         if array.role is Role.RESULT and array.operation and array.operation.eqn.primitive not in PRESERVING:
@@ -75,7 +75,7 @@ def _traced_back(array: Array) -> Weight:
 
 
 def total_bytes(weights: Iterable[Weight]) -> int:
-    shares: dict[Array, Fraction] = collections.defaultdict(Fraction)
+    shares: dict[Array, Fraction | int] = collections.defaultdict(int)
     for weight in set(weights):
         shares[weight.stored] += weight.share
     return sum(int(min(share, 1) * bytes_of(stored.aval) * _rows(stored)) for stored, share in shares.items())

@@ -47,7 +47,7 @@ def _is_box(value: object) -> bool:
 
 def _unboxed(value: Any) -> Any:
     """The array in a box such as `nn.Partitioned`. Its `unbox` would compute another, with a sharding constraint."""
-    arrays = jax.tree.leaves(value)
+    arrays = jax.tree.leaves(value) if _is_box(value) else ()
     return arrays[0] if len(arrays) == 1 else value
 
 
@@ -58,14 +58,15 @@ def _arrays_by_path(variables: Any) -> dict[str, Any]:
 def _other_variables(collections: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for collection, variables in collections.items():
-        for path, array in _arrays_by_path(variables if collection != "params" else {}).items():
+        for path, array in _arrays_by_path(variables).items() if collection != "params" else ():
             found[f"{collection}/{path}" if path in found else path] = array
     return found
 
 
 def _are_modules(value: object) -> bool:
-    items = value if isinstance(value, list | tuple) else [value]
-    return all(isinstance(item, nn.Module) for item in items)
+    if isinstance(value, (list, tuple)):
+        return all(isinstance(item, nn.Module) for item in value)
+    return isinstance(value, nn.Module)
 
 
 def _is_probing() -> bool:

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 from jax.extend.core import DebugInfo, JaxprEqn, Primitive, primitives
 
 from jaxtap._jax import compat, custom_calls, origins
@@ -265,7 +266,7 @@ def _jaxprs_in(values: Iterable[Any]) -> tuple[Jaxpr, ...]:
 
 def bodies_in(eqn: Operation) -> tuple[Jaxpr, ...]:
     """The jaxprs among an equation's own parameters."""
-    return _jaxprs_in(eqn.params.values())
+    return () if eqn.primitive in _COMMON else _jaxprs_in(eqn.params.values())
 
 
 @functools.cache
@@ -273,7 +274,19 @@ def _plain(name: str) -> Construct:
     return Construct(Kind.PLAIN, name)
 
 
+# Most of a model's equations are one of these, whose parameters need no search.
+_COMMON = {
+    primitive: _plain(primitive.name)
+    for primitive in (
+        *(lax.add_p, compat.add_any_p, lax.sub_p, lax.mul_p, lax.div_p, lax.dot_general_p, lax.reduce_sum_p),
+        *(lax.broadcast_in_dim_p, lax.convert_element_type_p, lax.reshape_p, lax.transpose_p),
+    )
+}
+
+
 def construct_of(eqn: Operation) -> Construct:
+    if common := _COMMON.get(eqn.primitive):
+        return common
     if describe := CONSTRUCTS.get(eqn.primitive):
         return describe(eqn.params)
     bodies = _jaxprs_in(eqn.params.values())

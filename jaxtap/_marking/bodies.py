@@ -34,7 +34,7 @@ from jaxtap._jaxpr.interpreter import (
 )
 from jaxtap._marking import marks, session, skip_reasons
 from jaxtap._marking.carries import keeps_state_apart, user_carry
-from jaxtap._marking.drafts import settled
+from jaxtap._marking.drafts import settled, settled_params
 from jaxtap._marking.eqn_contexts import EqnContext, with_hoisted_scopes
 from jaxtap._marking.labels import Call, Label, with_role
 from jaxtap._marking.marker import Marker
@@ -60,14 +60,14 @@ class Replay(Interpreter):
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         marker = self.marker
-        with marker.at(eqn):
+        with marker.binding(), marker.at(eqn):
             if marks.is_mark(eqn):
                 return marker.mark(eqn, args)
             construct = construct_of(eqn)
             if has_work(marker, eqn, construct):
                 evaluate = functools.partial(self._marked, eqn, construct)
                 return marker.compute(eqn, construct, args, evaluate, is_plain=False)
-            params = settled(eqn.params) if construct.bodies else eqn.params
+            params = settled_params(eqn) if construct.bodies else eqn.params
             return marker.compute(eqn, construct, args, lambda args: bind(eqn, args, params), is_plain=not eqn.effects)
 
     def _marked(self, eqn: JaxprEqn, construct: Construct, args: list[Value]) -> list[Value]:
@@ -173,7 +173,7 @@ class _Bodies(Interpreter):
         return Frame(ambient=ambient)
 
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
-        return super().equation(eqn.replace(params=settled(eqn.params)), args, frame)
+        return super().equation(eqn.replace(params=settled_params(eqn)), args, frame)
 
     def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
         if self.loop is not None or _passes_operands(self.marker, construct):

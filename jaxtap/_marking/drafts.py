@@ -22,6 +22,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Atom, Jaxpr
+from jaxtap._jax.origins import Operation
 from jaxtap._jaxpr.constructs import bodies_in
 from jaxtap._jaxpr.interpreter import renamed
 from jaxtap._marking import marks, session
@@ -30,9 +31,14 @@ from jaxtap._marking.marks import Draft, MarkParams
 T = TypeVar("T")
 
 
-def settled(value: T) -> T:
-    """A jaxpr, or an equation's parameters, with final marks for the complete drafts. Itself, if it has none."""
-    return _Settler().anything(value) if session.sessions()[0].has_drafts else value
+def settled(jaxpr: T) -> T:
+    """A jaxpr with final marks for the complete drafts. Itself, if it has none."""
+    return _Settler().anything(jaxpr) if session.sessions()[0].has_drafts else jaxpr
+
+
+def settled_params(eqn: Operation) -> dict[str, Any]:
+    """The same for an equation's parameters."""
+    return _Settler().anything(eqn.params) if session.sessions()[0].has_drafts and _holds_drafts(eqn) else eqn.params
 
 
 class _Settler:
@@ -56,13 +62,14 @@ class _Settler:
         if not _has_drafts(jaxpr):
             return jaxpr
         body = compat.opened(jaxpr)
-        eqns = [self._within(eqn) if bodies_in(eqn) else eqn for eqn in body.eqns]
+        eqns = [self._within(eqn) if _holds_drafts(eqn) else eqn for eqn in body.eqns]
         if not any(map(_complete_draft, eqns)):
             return jaxpr if _are_same(eqns, body.eqns) else compat.with_body(jaxpr, eqns=eqns)
         bypassed: dict[Var, Atom] = {}  # From the result of a leaf that is dropped, to its operand.
         final = []
         for eqn in _joined(eqns):
-            eqn = eqn.replace(invars=renamed(eqn.invars, bypassed))
+            if any(isinstance(atom, Var) and atom in bypassed for atom in eqn.invars):
+                eqn = eqn.replace(invars=renamed(eqn.invars, bypassed))
             draft = _complete_draft(eqn)
             final += [eqn] if draft is None else _final(eqn, draft, bypassed)
         return compat.with_body(jaxpr, eqns=final, outvars=renamed(body.outvars, bypassed))
@@ -77,9 +84,13 @@ def _has_drafts(jaxpr: Jaxpr) -> bool:
     for eqn in jaxpr.eqns:
         if marks.is_mark(eqn) and eqn.params["mark"].draft is not None:
             return True
-        if any(map(_has_drafts, bodies_in(eqn))):
+        if _holds_drafts(eqn):
             return True
     return False
+
+
+def _holds_drafts(eqn: Operation) -> bool:
+    return any(map(_has_drafts, bodies_in(eqn)))
 
 
 def _are_same(new: Sequence[object], old: Sequence[object]) -> bool:

@@ -7,7 +7,6 @@ JAX gives each equation a stack such as `vmap(transpose(jvp(block/attn)))`, whic
 from __future__ import annotations
 
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -91,7 +90,8 @@ class EqnContext:
             return self
         scopes, axes, entries = list(self.scopes), list(self.axes), set(self.entries)
         marked, hidden, recomputed = self.marked, self.hidden, self.recomputed
-        passes, problem, vmaps, in_setup = self.passes, self.problem, len(self.vmaps), self.in_setup
+        passes, transposes, problem, in_setup = self.passes, self.transposes, self.problem, self.in_setup
+        vmaps = len(self.vmaps) if axes else 0
         for depth, entry in enumerate(stack):
             if id(entry) in entries:  # The backward pass of `remat` repeats the stack that it was called under.
                 continue
@@ -103,6 +103,7 @@ class EqnContext:
                     vmaps += 1
                 elif name in ("jvp", "transpose"):
                     passes, marked = (*passes, entry), False
+                    transposes += (id(entry),) if name == "transpose" else ()
             elif isinstance(name, Label):
                 marked = name.role == "marked" or (marked and name.role not in ("unmarked", "condition"))
                 problem = problem or (skip_reasons.IN_CONDITION if name.role == "condition" else None)
@@ -121,7 +122,7 @@ class EqnContext:
             axes=tuple(axes),
             entries=frozenset(entries),
             passes=passes,
-            transposes=tuple(id(entry) for entry in passes if entry.name == "transpose"),
+            transposes=transposes,
             marked=marked,
             hidden=hidden,
             recomputed=recomputed,
@@ -136,7 +137,7 @@ class EqnContext:
         if construct.kind is Kind.WHILE and body == 1:
             return self._out_of_reach(skip_reasons.IN_CONDITION, self.in_jax_function)
         checked = construct.mapped.axes if construct.mapped and construct.mapped.check_vma else ()
-        return dataclasses.replace(
+        return changed(
             self,
             checked_axes=self.checked_axes.union(checked),
             axes=self.axes if construct.axis is None else (*self.axes, construct.axis),
@@ -176,14 +177,19 @@ def walk(
 ) -> Iterator[Visit]:
     """Every equation outside the bodies that `skips` picks, in the order of tracing, each before those within it."""
     jaxpr, outer = compat.opened(jaxpr), outer or EqnContext()
-    last_use = functools.cache(lambda: last_uses(jaxpr))
+    used, previous = None, None
     deferred: set[int] = set()  # The labels whose bodies have been walked.
     for index, (eqn, eqn_context) in enumerate(zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)):
         construct = construct_of(eqn)
         yield Visit((*position, index), eqn, construct, eqn_context)
+        if eqn_context is previous and not construct.bodies:
+            continue
+        previous = eqn_context
         # Linearizing a `while` loop computes its values in a new loop, and leaves the old one behind, unused.
-        if construct.kind is Kind.WHILE and eqn_context.passes and not any(var in last_use() for var in eqn.outvars):
-            eqn_context = dataclasses.replace(eqn_context, recomputed=True)
+        if construct.kind is Kind.WHILE and eqn_context.passes:
+            used = used or last_uses(jaxpr)
+            if used.keys().isdisjoint(eqn.outvars):
+                eqn_context = dataclasses.replace(eqn_context, recomputed=True)
         for entry in eqn.source_info.name_stack.stack:
             if isinstance(entry.name, Label) and entry.name.body is not None and id(entry) not in deferred:
                 deferred.add(id(entry))
@@ -196,7 +202,7 @@ def walk(
                 )
 
 
-# For each jaxpr with records: its latest context, and those of its equations. Several analyses read it in turn.
+# For each marked jaxpr: its latest context, and those of its equations. Several analyses read it in turn.
 _located: weakref.WeakKeyDictionary[OpenJaxpr, tuple[EqnContext, Sequence[EqnContext]]] = weakref.WeakKeyDictionary()
 
 
@@ -211,7 +217,8 @@ def locate(jaxpr: OpenJaxpr, outer: EqnContext) -> Sequence[EqnContext]:
         if key not in known:
             known[key] = outer.under(stack, eqn)
         eqn_contexts.append(known[key])
-    if tap_effect in jaxpr.effects:  # Any other may be one that JAX keeps for good.
+    has_calls = any(scope.call for each in known.values() for scope in each.scopes[len(outer.scopes) :])
+    if has_calls or tap_effect in jaxpr.effects:  # Any other may be one that JAX keeps for good.
         _located[jaxpr] = outer, eqn_contexts
     return eqn_contexts
 

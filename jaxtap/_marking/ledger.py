@@ -58,9 +58,12 @@ class Ledger:
     def now(self) -> int:
         return len(self._entries)
 
-    def note_made(self, array: Value) -> None:
-        if self.made_at(array) == NOT_MADE and compat.is_computed(array):
-            self._add(array, self.now, source=array)
+    def note_made(self, array: Value) -> bool:
+        """Returns whether it is a new array with an equation."""
+        is_new = self.made_at(array) == NOT_MADE and compat.is_computed(array)
+        if is_new:
+            self._add(array, len(self._entries), source=array)
+        return is_new
 
     def note_alias(self, alias: Value, array: Value) -> None:
         """An alias is a second object for an array. Reading it counts as reading the array."""
@@ -70,7 +73,7 @@ class Ledger:
                 self._substitutes[id(alias)] = Substitute(alias, alias, known.leaves)
 
     def _add(self, array: Value, computed_at: int, source: Value) -> None:
-        self._times[id(array)] = self.now
+        self._times[id(array)] = len(self._entries)
         self._entries.append(_Entry(ArrayRef(array), computed_at, id(source)))
         self.note_primal(array)
 

@@ -31,7 +31,7 @@ from jaxtap._jaxpr.interpreter import Ambient, Value, stage
 from jaxtap._marking import cache_tokens, marks, session
 from jaxtap._marking.bodies import Replay, for_shard_map, has_work, mark_op
 from jaxtap._marking.closures import Closure
-from jaxtap._marking.drafts import settled
+from jaxtap._marking.drafts import settled_params
 from jaxtap._marking.eqn_contexts import EqnContext
 from jaxtap._marking.invariant_calls import anchored
 from jaxtap._marking.marker import Marker
@@ -70,7 +70,7 @@ class MarkingTrace(PassThroughTrace):
             return stage(constant)
         operation = LiveOperation(marks.gate_p, {}, source_info_util.current())
         constant = self._closed_over(constant)
-        with session.interpreting(), self.marker.at(operation):
+        with session.interpreting(), self.marker.binding(), self.marker.at(operation):
             value = self.marker.constant(constant, stage)
         if self._caller is not None:  # The caller has seen the constant, and must not take this for another array.
             self._arguments.add(id(value))
@@ -98,7 +98,7 @@ class MarkingTrace(PassThroughTrace):
 
     def _results(self, operation: LiveOperation, args: list[Value]) -> list[Value]:
         marker = self.marker
-        with marker.at(operation):
+        with marker.binding(), marker.at(operation):
             if marks.is_mark(operation):
                 return marker.mark(operation, args)
             construct = construct_of(operation)
@@ -106,10 +106,9 @@ class MarkingTrace(PassThroughTrace):
             is_jax_jvp_call = is_jvp_call(operation) and (construct.expands_later or not construct.has_user_rules)
             if is_custom and not is_jax_jvp_call:
                 return self._custom_call(operation, construct, args)
-            # A custom call can be bound only once, and the tape may have to repeat it.
-            if not (has_work(marker, operation, construct) or (is_custom and marker.keeps_tape)):
-                params = settled(operation.params) if construct.bodies else operation.params
-                evaluate = functools.partial(_bind, operation.primitive, params)
+            if not has_work(marker, operation, construct):
+                params = settled_params(operation) if construct.bodies else operation.params
+                evaluate = functools.partial(_bind_afresh if is_custom else _bind, operation.primitive, params)
                 return marker.compute(operation, construct, args, evaluate, is_plain=True)
         # Staging it alone gives the equations that it would be in a body, which are what the names of ops go by.
         with source_info_util.user_context(operation.source_info.traceback):
@@ -160,7 +159,7 @@ class MarkingTrace(PassThroughTrace):
             trees.append(compat.emptied(results))
             return list(results)
 
-        with marker.at(operation):
+        with marker.binding(), marker.at(operation):
             call = None
             if marker.eqn_context.markable:
                 call = site_of(operation, _SHARD_MAP, marker.eqn_context, marker.task.needs)
@@ -177,6 +176,13 @@ _SHARD_MAP = Construct(Kind.SHARD_MAP, compat.shard_map_p.name)
 def _bind(primitive: Primitive, params: Params, args: Sequence[Value]) -> list[Value]:
     results = primitive.bind(*args, **params)
     return list(results) if primitive.multiple_results else [results]
+
+
+def _bind_afresh(primitive: Primitive, params: Params, args: Sequence[Value]) -> list[Value]:
+    """For one of JAX's own custom calls, which the tape may have to repeat."""
+    for subfun in params["subfuns"]:
+        custom_calls.forget_run(subfun)
+    return _bind(primitive, params, args)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.core import Tracer
@@ -34,11 +34,9 @@ from jaxtap._marking.labels import Call, Label
 from jaxtap._marking.ledger import NOT_MADE, Ledger
 from jaxtap._marking.marks import MarkParams
 from jaxtap._marking.regions import LentInputs, PlainScope, Region, ScopeLeaves
-from jaxtap._marking.weights import ModuleWeights, RunningWeights
+from jaxtap._marking.weights import Evaluate, ModuleWeights, RunningWeights
 from jaxtap._marking.work import MarkingTask
 from jaxtap._marking.writing import MarkWriter
-
-Evaluate = Callable[[list[Value]], Sequence[Value]]
 
 
 class _Thread(threading.local):
@@ -80,29 +78,27 @@ class Marker:
         self._prefix = source_info_util.current_name_stack().stack
         self._depth = len(_thread.markers)
         self._label = (compat.scope_entry(Label("jaxtap", role="marked")),) if is_root else ()
-        self._seen_stack: tuple[Any, ...] | None = None  # As Python has it.
-        self._stack = source_info_util.NameStack()  # The same with labels.
+        self._seen_stack = self._prefix  # As Python has it.
+        self._stack = source_info_util.NameStack((*self._prefix, *self._label))  # The same with labels.
         self._regions: list[Region] = []
         self._scopes: list[PlainScope] = []  # Those among the regions.
         # A `backward` rule governs only what its module reads after that module's gate.
-        self._weights = RunningWeights(can_bypass=not task.needs.variables)
+        self._weights = RunningWeights(self.ledger, can_bypass=not task.needs.variables)
         self._lent_inputs: dict[Region, LentInputs] = {}
         self._ended: list[tuple[Scope, ScopeLeaves]] = []
         self.inlined_at: Any = None  # The traceback that all equations have while an inlined `jit` is marked.
         self.keeps_tape = task.needs.weights or task.needs.variables
 
-    @contextlib.contextmanager
-    def at(self, operation: Operation) -> Iterator[None]:
-        """Goes around each primitive. Ends the regions that are over, and begins the new ones."""
-        stack = self._whole_stack()
-        with self.binding():
-            self._follow(operation, stack)
-            with source_info_util.user_context(operation.source_info.traceback, name_stack=self._stack):
-                yield
-
     def binding(self) -> contextlib.AbstractContextManager[None]:
         """Goes around all that it binds, also while a function within its own is running."""
         return _Binding(self)
+
+    def at(self, operation: Operation) -> contextlib.AbstractContextManager[object]:
+        """Goes around each primitive, within `binding`. Ends the regions that are over, and begins the new ones."""
+        stack = self._whole_stack()
+        if self._scopes or not compat.is_same_stack(stack, self._seen_stack):
+            self._follow(operation, stack)
+        return source_info_util.user_context(operation.source_info.traceback, name_stack=self._stack)
 
     def finish(self, results: Sequence[Any]) -> list[Any]:
         """Ends all regions, and gives what stands in for the function's results."""
@@ -123,13 +119,13 @@ class Marker:
         self._complete_scopes()
         self.ledger, self.writer = Ledger(), MarkWriter(Ambient(), None)
         self._regions, self._scopes, self._lent_inputs = [], [], {}
-        self._weights = RunningWeights(can_bypass=False)
+        self._weights = RunningWeights(self.ledger, can_bypass=False)
         self.trace = None
 
     # Regions.
 
     def _follow(self, operation: Operation, stack: tuple[Any, ...]) -> None:
-        is_unchanged = self._seen_stack is not None and compat.is_same_stack(stack, self._seen_stack)
+        is_unchanged = compat.is_same_stack(stack, self._seen_stack)
         own = stack[len(self._prefix) :]
         if not is_unchanged:
             self._seen_stack, self.eqn_context = stack, self.outer.under(own, operation)
@@ -142,9 +138,9 @@ class Marker:
     def _whole_stack(self) -> tuple[Any, ...]:
         """A differentiation within the function binds what it hoists out of a scan with the body's name stack alone."""
         stack = source_info_util.current_name_stack().stack
-        if len(_thread.markers) == self._depth:
+        if len(_thread.markers) == self._depth + 1:
             return stack
-        inner = _thread.markers[-1]
+        inner = _thread.markers[-2]
         root = (*inner._prefix, *inner._label)
         return stack if compat.is_same_stack(stack[: len(root)], root) else (*inner._stack.stack, *stack)
 
@@ -170,9 +166,10 @@ class Marker:
         self._stack = self._labelled(own)
 
     def _labelled(self, own: tuple[Any, ...]) -> source_info_util.NameStack:
-        labels = {id(scope.scope.entry): scope.label for scope in self._scopes}
-        entries = (labels.get(id(entry), entry) for entry in own)
-        return source_info_util.NameStack((*self._prefix, *self._label, *entries))
+        if self._scopes:
+            labels = {id(scope.scope.entry): scope.label for scope in self._scopes}
+            own = tuple(labels.get(id(entry), entry) for entry in own)
+        return source_info_util.NameStack(self._prefix + self._label + own)
 
     def _begin_region(self, scope: Scope, own: tuple[Any, ...], operation: Operation) -> None:
         if not scope.markable:
@@ -250,36 +247,43 @@ class Marker:
             args = list(map(self.ledger.holder_of, args))
         if construct.kind is Kind.SCAN and self.eqn_context.passes and not self.eqn_context.marked:
             self._disown_hoisted(construct)
-        read = functools.partial(self._claim, read=self.read) if marks.is_weights_gate(operation) else self.read
-        operands = list(map(read, args))
-        if construct.bodies and (self._weights.by_region or self.task.needs.inputs):
-            self._note_out_of_reach(constants_in(construct))
+        if self._weights.by_region or self.task.needs.inputs:
+            operands = self._noted_operands(operation, construct, args)
+        else:
+            operands = list(map(self.ledger.read, args))
         try:
             results = list(evaluate(operands))
         except Exception:
             if self.task.probes is not None:
                 self.task.probes.has_failed = True
             raise
-        # A primitive that does nothing returns its operand, and the user must get back their own object.
-        originals = dict(zip(map(id, operands), args, strict=True))
-        made = [result for result in results if isinstance(result, Tracer) and id(result) not in originals]
-        if len(made) < len(results):
-            results = [originals.get(id(result), result) for result in results]
-        before = self.ledger.now
-        for result in made:
-            self.ledger.note_made(result)
-        if self.ledger.now > before or not results:
+        are_new, has_computed = True, not results
+        passed = set(map(id, operands))
+        for index, result in enumerate(results):
+            if id(result) in passed:  # The primitive does nothing, and the user must get back their own object.
+                originals = dict(zip(map(id, operands), args, strict=True))
+                results[index], are_new = originals[id(result)], False
+            elif isinstance(result, Tracer):
+                has_computed |= self.ledger.note_made(result)
+            else:
+                are_new = False
+        if has_computed:
             for scope in self._scopes:
                 scope.has_computed = True
-        if self.keeps_tape and len(made) == len(results):
+        if self.keeps_tape and are_new:
             can_repeat = is_plain and (construct.kind is Kind.PLAIN or construct.is_jax_function)
-            self._note_step(args, results, (lambda *operands: evaluate(list(operands))) if can_repeat else None)
+            self._weights.note_step(args, results, evaluate if can_repeat else None, in_setup=self.eqn_context.in_setup)
         return results
 
-    def _note_out_of_reach(self, constants: Collection[int]) -> None:
-        """A `jit` keeps a concrete array that it closes over to itself, so no substitute reaches that use."""
-        for lender in (*self._weights.by_region.values(), *self._scopes):
-            lender.note_out_of_reach(constants)
+    def _noted_operands(self, operation: Operation, construct: Construct, args: Sequence[Value]) -> list[Value]:
+        """What stands in for some operands, where a running module or scope must know what is read."""
+        read = functools.partial(self._claim, read=self.read) if marks.is_weights_gate(operation) else self.read
+        operands = list(map(read, args))
+        # A `jit` keeps a concrete array that it closes over to itself, so no substitute reaches that use.
+        if construct.bodies and (constants := constants_in(construct)):
+            for lender in (*self._weights.by_region.values(), *self._scopes):
+                lender.note_out_of_reach(constants)
+        return operands
 
     def constant(self, constant: Any, stage: Callable[[Any], Value]) -> Value:
         """The traced value of a concrete one."""
@@ -289,11 +293,8 @@ class Marker:
             return value
         value = stage(constant)
         if self.keeps_tape and isinstance(value, Tracer):
-            self._note_step([constant], [value], lambda value: [value])
+            self._weights.note_step([constant], [value], list, in_setup=self.eqn_context.in_setup)
         return value
-
-    def _note_step(self, args: Sequence[Value], results: Sequence[Value], repeat: Any) -> None:
-        self._weights.note_step(args, results, repeat, in_setup=self.eqn_context.in_setup)
 
     # Marks.
 
@@ -321,7 +322,7 @@ class Marker:
         [alias] = marks.bind(marks.gate_p, mark, [self._peek(array)])
         self.ledger.note_alias(alias, array)
         if self.keeps_tape:
-            self._note_step([array], [alias], None)
+            self._weights.note_step([array], [alias], None, in_setup=self.eqn_context.in_setup)
         return alias
 
     def _grant(self, mark: MarkParams, operands: Sequence[Value]) -> None:

@@ -27,10 +27,12 @@ from jaxtap._jax import compat
 from jaxtap._jaxpr.interpreter import Staged, Value, stage
 from jaxtap._marking import marks, skip_reasons
 from jaxtap._marking.labels import hidden
-from jaxtap._marking.ledger import NOT_MADE
+from jaxtap._marking.ledger import NOT_MADE, Ledger
 from jaxtap._marking.marks import Draft, MarkParams
 from jaxtap._marking.regions import Region
 from jaxtap._trees import cut, flatten, is_array, is_inexact, is_number
+
+Evaluate = Callable[[list[Value]], Sequence[Value]]
 
 
 class Opening(NamedTuple):
@@ -43,15 +45,14 @@ class Opening(NamedTuple):
     are_aliases: bool = False  # Whether no other code holds `possible_weights`, so that the gate may outlast the call.
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True)
 class Step:
     """How some arrays were computed."""
 
     time: int
     operands: Sequence[Any]
     results: Sequence[Any]
-    # Takes the operands. `None` if a site lies at the step: that would lose its adjoint and its edits to the copy.
-    repeat: Callable[..., Sequence[Any]] | None
+    repeat: Evaluate | None  # `None` if a site lies at the step: that would lose its adjoint and its edits to the copy.
 
 
 class Tape:
@@ -59,19 +60,13 @@ class Tape:
         self._readers: dict[int, list[Step]] = collections.defaultdict(list)
         self._makers: dict[int, Step] = {}
 
-    def note(
-        self,
-        operands: Sequence[Any],
-        results: Sequence[Any],
-        repeat: Callable[..., Sequence[Any]] | None,
-        is_gated: Callable[[Any], bool],
-    ) -> None:
-        """`is_gated` tells the running modules' weights. What is computed from those belongs to them."""
+    def note(self, operands: Sequence[Any], results: Sequence[Any], repeat: Evaluate | None, free: set[int]) -> None:
+        """`free` are the operands that are no running module's weights. What is computed from those belongs to it."""
         step = Step(len(self._makers), operands, results, repeat)
-        for operand in operands:
-            if not is_gated(operand):
-                self._readers[id(operand)].append(step)
-        self._makers.update(dict.fromkeys(map(id, results), step))
+        for identity in free:
+            self._readers[identity].append(step)
+        for result in results:
+            self._makers[id(result)] = step
 
     def note_site(self, array: Value) -> None:
         if step := self._makers.get(id(array)):
@@ -100,7 +95,7 @@ def _repeated(steps: Sequence[Step], array: Value, read: Callable[[Value], Value
         values = dict(given)  # Its own tracers must not outlive the trace.
         for step in steps:
             assert step.repeat is not None
-            results = step.repeat(*(values[id(operand)] for operand in step.operands))
+            results = step.repeat([values[id(operand)] for operand in step.operands])
             values.update(zip(map(id, step.results), results, strict=True))
         return values[id(array)]
 
@@ -137,6 +132,7 @@ class ModuleWeights:
         held = [*own, *self.arrays.values()]
         self._steps = [] if self._given is None else tape.steps_from(held, self._given)
         self._derived = {id(result) for step in self._steps for result in step.results}.difference(self._given or ())
+        self.held = self._derived.union(self.arrays)  # Its arrays, and what was computed from them before the call.
 
     def _can_be_gated(self, array: Any) -> bool:
         """NumPy computes with its own arrays out of JAX's sight. The value of a ref is read within the call."""
@@ -172,17 +168,14 @@ class ModuleWeights:
         before, after = self._gated[id(array)]
         return before if self.region.ledger.peek(array) is after else None
 
-    def holds(self, array: Value) -> bool:
-        """Whether this is one of its arrays, or was computed from them before the call."""
-        return id(array) in self.arrays or id(array) in self._derived
-
-    def note_read(self, array: Value) -> None:
+    def note_read(self, array: Value, *, is_from_outside: bool) -> None:
         """Is called before any primitive in the call gets `array`, also in a submodule."""
         if id(array) in self.own:
             self._read.add(id(array))
-        elif self._given is not None and id(array) not in self._given and not self.holds(array):
-            is_from_outside = self.region.ledger.made_at(array) == NOT_MADE and isinstance(array, jax.Array)
-            self._has_read_other_arrays |= is_from_outside and is_inexact(jax.typeof(array))
+        elif (
+            is_from_outside and self._given is not None and id(array) not in self._given and id(array) not in self.held
+        ):
+            self._has_read_other_arrays |= isinstance(array, jax.Array) and is_inexact(jax.typeof(array))
 
     def note_own_read(self, array: Value, read: Callable[[Value], Value]) -> None:
         """The same, if this is the innermost call that holds it."""
@@ -277,20 +270,24 @@ class ModuleWeights:
 class RunningWeights:
     """The weights of the calls that are running in one function. `can_bypass` allows a claim to skip a gate."""
 
-    def __init__(self, *, can_bypass: bool) -> None:
+    def __init__(self, ledger: Ledger, *, can_bypass: bool) -> None:
         self.by_region: dict[Region, ModuleWeights] = {}  # Outermost first.
         self.tape = Tape()
-        self._can_bypass = can_bypass
+        self._ledger, self._can_bypass = ledger, can_bypass
 
     def _holder(self, array: Value) -> ModuleWeights | None:
         for weights in reversed(self.by_region.values()):
-            if weights.holds(array):
+            if id(array) in weights.held:
                 return weights
         return None
 
-    def note_read(self, array: Value, read: Callable[[Value], Value]) -> None:
+    def _tell_all(self, array: Value) -> None:
+        is_from_outside = self._ledger.made_at(array) == NOT_MADE
         for weights in self.by_region.values():
-            weights.note_read(array)
+            weights.note_read(array, is_from_outside=is_from_outside)
+
+    def note_read(self, array: Value, read: Callable[[Value], Value]) -> None:
+        self._tell_all(array)
         if holder := self._holder(array):
             holder.note_own_read(array, read)
 
@@ -299,16 +296,14 @@ class RunningWeights:
         holder = self._holder(array)
         if holder is None or id(array) not in holder.arrays or not self._can_bypass:
             return None
-        for weights in self.by_region.values():
-            weights.note_read(array)
+        self._tell_all(array)
         holder.handed_on.add(id(array))
         return holder.before_gate(array)
 
-    def note_step(self, operands: Sequence[Value], results: Sequence[Value], repeat: Any, *, in_setup: bool) -> None:
-        def is_gated(array: Value) -> bool:
-            for each in self.by_region.values():
-                if id(array) in each.own or (id(array) in each.arrays and not in_setup):
-                    return True
-            return False
-
-        self.tape.note(operands, results, repeat, is_gated)
+    def note_step(
+        self, operands: Sequence[Value], results: Sequence[Value], repeat: Evaluate | None, *, in_setup: bool
+    ) -> None:
+        free = set(map(id, operands))
+        for each in self.by_region.values():
+            free = free - each.own if in_setup else free.difference(each.arrays) - each.own
+        self.tape.note(operands, results, repeat, free)

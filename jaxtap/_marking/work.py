@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import fnmatch
+import weakref
+from collections.abc import MutableMapping
 
 from jaxtap._jax import compat, origins
 from jaxtap._jax.compat import Jaxpr
@@ -62,8 +64,8 @@ class MarkingTask:
     tracks_lanes: bool = True
     wraps_rules: bool = True
     probes: Probes | None = None
-    # By identity, so each jaxpr is held too.
-    _known: dict[tuple[int, bool], tuple[Jaxpr, bool]] = dataclasses.field(default_factory=dict)
+    # Whether each jaxpr has work in it, by whether it is markable. Most are rewritten, and can go then.
+    _known: MutableMapping[Jaxpr, dict[bool, bool]] = dataclasses.field(default_factory=weakref.WeakKeyDictionary)
 
     def has_work_at(self, operation: Operation, construct: Construct, eqn_context: EqnContext) -> bool:
         """Whether an equation is a site, or holds anything to mark."""
@@ -85,15 +87,17 @@ class MarkingTask:
         return any(self._has_work_in(body, markable=markable) for body in construct.bodies)
 
     def _has_work_in(self, jaxpr: Jaxpr, *, markable: bool) -> bool:
-        key = id(jaxpr), markable
-        if key not in self._known:
-            self._known[key] = jaxpr, self._search(compat.opened(jaxpr), markable=markable)
-        return self._known[key][1]
+        known = self._known.setdefault(jaxpr, {})
+        if markable not in known:
+            known[markable] = self._search(compat.opened(jaxpr), markable=markable)
+        return known[markable]
 
     def _search(self, jaxpr: compat.OpenJaxpr, *, markable: bool) -> bool:
+        if any(map(marks.is_request, jaxpr.eqns)):
+            return True
         outer = EqnContext(marked=not markable, in_jax_function=origins.is_jax_function(jaxpr) and not self.needs.ops)
         for eqn, eqn_context in zip(jaxpr.eqns, locate(jaxpr, outer), strict=True):
-            if any(scope.markable for scope in eqn_context.scopes) or marks.is_request(eqn):
+            if any(scope.markable for scope in eqn_context.scopes):
                 return True
             if self.has_work_at(eqn, construct_of(eqn), eqn_context):
                 return True

@@ -112,16 +112,18 @@ class Dataflow:
         def read(atoms: Sequence[Atom]) -> list[Array]:
             return [arrays[atom] if isinstance(atom, Var) else self._add(Role.GIVEN, atom.aval) for atom in atoms]
 
-        used = last_uses(opened)
+        used = last_uses(opened).keys()
         if body is not None and body.operation.construct.kind is not Kind.BRANCH:  # It gets what any branch reads.
             body.operation.ignored += [arrays[var] for var in opened.invars if var not in used]
         for index, (eqn, eqn_context) in enumerate(zip(opened.eqns, locate(opened, outer), strict=True)):
             operation = Operation(eqn, construct_of(eqn), eqn_context, (*position, index), body)
-            operation.is_unused = not any(var in used for var in eqn.outvars)
+            operation.is_unused = used.isdisjoint(eqn.outvars)
             self.operations.append(operation)
             results = self._results(operation, read(eqn.invars))
             atoms = eqn.invars if eqn.primitive is marks.record_p else eqn.outvars
-            arrays.update((atom, each) for atom, each in zip(atoms, results, strict=False) if isinstance(atom, Var))
+            for atom, result in zip(atoms, results, strict=False):
+                if isinstance(atom, Var):
+                    arrays[atom] = result
         return read(opened.outvars)
 
     def _results(self, operation: Operation, operands: list[Array]) -> list[Array]:
@@ -134,6 +136,8 @@ class Dataflow:
             recorded = [self._add(Role.RECORDED, leaf.aval, operation, [leaf]) for leaf in leaves]
             self.recorded[operation.position] = recorded
             return recorded
+        if not construct.bodies:
+            return self._primitive(operation, operands)
         operation.is_opened = True
         if construct.kind in LOOPS:
             return self._loop(operation, operands)
@@ -153,11 +157,16 @@ class Dataflow:
         if eqn.primitive in COPYING and len(eqn.outvars) == len(operands):  # Each result is one operand.
             pairs = zip(eqn.outvars, operands, strict=True)
             return [self._add(Role.RESULT, var.aval, operation, [operand]) for var, operand in pairs]
-        refs = [each.unrecorded() for each in operands if eqn.effects and isinstance(each.aval, compat.AbstractRef)]
-        sources = [*operands, *(self._last_writes[ref] for ref in refs if ref in self._last_writes)]
+        sources = self._through_refs(operation) if eqn.effects else operands
+        return [self._add(Role.RESULT, var.aval, operation, sources) for var in eqn.outvars]
+
+    def _through_refs(self, operation: Operation) -> list[Array]:
+        """The operands, and what was last written to the refs among them. Each of those may be written again."""
+        refs = [each.unrecorded() for each in operation.operands if isinstance(each.aval, compat.AbstractRef)]
+        sources = [*operation.operands, *(self._last_writes[ref] for ref in refs if ref in self._last_writes)]
         for ref in refs:
             self._last_writes[ref] = self._add(Role.RESULT, ref.aval, operation, sources)
-        return [self._add(Role.RESULT, var.aval, operation, sources) for var in eqn.outvars]
+        return sources
 
     def _branches(self, operation: Operation, operands: list[Array]) -> list[Array]:
         operation.operands, arguments = operands[:1], operands[1:]

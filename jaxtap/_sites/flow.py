@@ -39,14 +39,17 @@ class Flow(Generic[Source]):
     def run(self, jaxpr: Jaxpr, arguments: Sequence[frozenset[Source]], outer: EqnContext) -> list[frozenset[Source]]:
         body = compat.opened(jaxpr)
         sources: dict[Var, frozenset[Source]] = dict(zip(body.invars, arguments, strict=False))
+        none = frozenset()
 
         def read(atoms: Sequence[Atom]) -> list[frozenset[Source]]:
-            return [sources.get(atom, frozenset()) if isinstance(atom, Var) else frozenset() for atom in atoms]
+            return [sources.get(atom, none) if isinstance(atom, Var) else none for atom in atoms]
 
         for eqn, eqn_context in zip(body.eqns, locate(body, outer), strict=True):
             results = self._through(eqn, read(eqn.invars), eqn_context)
             atoms = eqn.invars if eqn.primitive is marks.record_p else eqn.outvars
-            sources.update((atom, each) for atom, each in zip(atoms, results, strict=False) if isinstance(atom, Var))
+            for atom, result in zip(atoms, results, strict=False):
+                if isinstance(atom, Var):
+                    sources[atom] = result
         return read(body.outvars)
 
     def _through(

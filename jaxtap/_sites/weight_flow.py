@@ -20,6 +20,7 @@ from collections.abc import Collection, Sequence
 
 from jax.extend.core import JaxprEqn
 
+from jaxtap._jax import compat
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr.primitives import COPYING, STOP_GRADIENT
 from jaxtap._marking import marks
@@ -89,6 +90,11 @@ class _Overlaps(Flow[int]):
     def __init__(self, weights: Collection[Weight]) -> None:
         self._weights = weights
         self.counted_above: set[Weight] = set()
+
+    def run(self, jaxpr: Jaxpr, arguments: Sequence[frozenset[int]], outer: EqnContext) -> list[frozenset[int]]:
+        if outer.transposes:  # All that a backward pass computes counts as constant.
+            return [frozenset()] * len(compat.opened(jaxpr).outvars)
+        return super().run(jaxpr, arguments, outer)
 
     def through_primitive(
         self, eqn: JaxprEqn, operands: list[frozenset[int]], eqn_context: EqnContext
