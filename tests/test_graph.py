@@ -79,6 +79,12 @@ def test_parents_follow_each_value_through_constructs_on_its_own():
     assert parents_of(model) == {"a": "", "b": "", "test": "", "yes": "b", "written": "a test yes", "read": "written"}
 
 
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+def test_a_value_that_remat_computes_again_is_still_its_sites(wrap):
+    loss = lambda x: (site("last", site("middle", site("first", x)) ** 2) + 1).sum()
+    assert "middle" in parents_of(lambda x: site("gradient", jax.grad(wrap(loss))(x)))["gradient"].split()
+
+
 def test_a_carry_leads_back_to_earlier_sites():
     def model(x):
         step = lambda h, _: (site("second", site("first", h)), site("out", h))

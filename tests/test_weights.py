@@ -305,6 +305,15 @@ def test_a_transformed_weight_is_followed_into_any_object(keep):
     assert_close(by_gradient_call(loss, variables).weight_adjoints["Keeping"], jax.grad(loss)(variables)["params"])
 
 
+@ways
+@pytest.mark.parametrize("transform", [jax.nn.relu, jax.vmap(jax.nn.softplus)], ids=["relu", "vmap of softplus"])
+def test_setup_may_transform_a_weight_with_a_custom_function_of_jaxs(capture, transform):
+    loss, variables = derived_loss(Derived(lambda w: transform(w + 1)), lambda model, x: model(model(x)))
+    found = capture(loss, variables).weight_adjoints
+    expected = jax.grad(loss)(variables)["params"]["log_decay"]
+    assert_close(found["Derived#0"]["log_decay"] + found["Derived#1"]["log_decay"], expected)
+
+
 def test_a_module_may_hold_a_value_of_an_earlier_trace():
     seen = []
     loss, variables = derived_loss(Derived(lambda w: (seen.append(w), jnp.exp(w))[1]), "__call__")

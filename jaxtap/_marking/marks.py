@@ -178,6 +178,12 @@ def is_weights_gate(operation: Operation) -> bool:
     return mark.slot == "weights" and mark.phase == "value"
 
 
+def is_of_site_value(operation: Operation) -> bool:
+    """Whether a mark is for what a site returns or carries."""
+    mark: MarkParams = operation.params["mark"]
+    return mark.slot == mark.call.main_slot and mark.phase == "value"
+
+
 def is_request(operation: Operation) -> bool:
     if operation.primitive is not record_p:
         return False

@@ -89,7 +89,8 @@ class Dataflow:
     def __init__(self, jaxpr: Jaxpr) -> None:
         self.operations: list[Operation] = []
         self.arrays: list[Array] = []
-        self.recorded: dict[Position, list[Array]] = {}  # The leaves of each record.
+        # The leaves of each record. What `remat` computes again has only a gate, which then counts as a record.
+        self.recorded: dict[Position, list[Array]] = {}
         self._constants: dict[int, Array] = {}
         self._last_writes: dict[Array, Array] = {}  # For each ref.
         self._read(jaxpr, [self._add(Role.GIVEN, var.aval) for var in compat.opened(jaxpr).invars], None)
@@ -129,9 +130,10 @@ class Dataflow:
     def _results(self, operation: Operation, operands: list[Array]) -> list[Array]:
         """For a record: what stands for its leaves from here on."""
         eqn, construct = operation.eqn, operation.construct
-        if eqn.primitive is marks.gate_p or only_pins_precision(eqn):
+        is_site_again = operation.eqn_context.recomputed and marks.is_mark(eqn) and marks.is_of_site_value(eqn)
+        if (eqn.primitive is marks.gate_p and not is_site_again) or only_pins_precision(eqn):
             return operands
-        if eqn.primitive is marks.record_p:
+        if marks.is_mark(eqn):
             leaves = eqn.params["mark"].split(operands)[0]
             recorded = [self._add(Role.RECORDED, leaf.aval, operation, [leaf]) for leaf in leaves]
             self.recorded[operation.position] = recorded

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from jaxtap._marking import marks
+from jaxtap._marking.labels import Call
 from jaxtap._sites.dataflow import Array, Dataflow, Role
 from jaxtap._sites.nodes import Node
 from jaxtap._sites.survey import Survey
@@ -16,6 +18,7 @@ def find_parents(survey: Survey, nodes: Sequence[Node]) -> Parents:
     for index, node in enumerate(nodes):
         if record := node.values.get(node.call.main_slot):
             site_at.update(dict.fromkeys(flow.recorded.get(record.position, ()), index))
+    recomputed = _recomputed(flow, nodes)
 
     feeds: list[set[int]] = [set() for _ in nodes]  # As `Parents` takes them: the sites, and then the junctions.
     reaching: dict[Array, frozenset[int]] = {}
@@ -30,6 +33,8 @@ def find_parents(survey: Survey, nodes: Sequence[Node]) -> Parents:
         if array in site_at:
             feeds[site_at[array]] |= found
             found = frozenset({site_at[array]})
+        elif array in recomputed:
+            found = recomputed[array]
         elif len(found) > _MOST_COPIED:
             feeds.append(set(found))
             found = frozenset({len(feeds) - 1})
@@ -38,6 +43,21 @@ def find_parents(survey: Survey, nodes: Sequence[Node]) -> Parents:
         feeds[junction].update(*(reaching[source] for source in carry.sources))
     aliases = {node.path: alias for node in nodes if (alias := node.alias)}
     return Parents([node.path for node in nodes], feeds, aliases)
+
+
+def _recomputed(flow: Dataflow, nodes: Sequence[Node]) -> dict[Array, frozenset[int]]:
+    """The values that `remat` computes again, with their sites. A jaxpr that is evaluated twice gives a call two."""
+    sites: dict[Call, frozenset[int]] = {}
+    for index, node in enumerate(nodes):
+        sites[node.call] = sites.get(node.call, frozenset()) | {index}
+    found = {}
+    for arrays in flow.recorded.values():
+        for array in arrays:
+            assert array.operation is not None
+            eqn, eqn_context = array.operation.eqn, array.operation.eqn_context
+            if eqn_context.recomputed and marks.is_of_site_value(eqn) and eqn.params["mark"].call in sites:
+                found[array] = sites[eqn.params["mark"].call]
+    return found
 
 
 def _inputs(array: Array) -> list[Array]:
