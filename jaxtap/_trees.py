@@ -166,7 +166,7 @@ def _cut_leaves(leaves: list[Any], structure: Structure, wanted: Predicate) -> t
 def changed(record: T, **changes: Any) -> T:
     """`dataclasses.replace` at a tenth of its time, for what tracing copies at each site. It runs no constructor."""
     new = object.__new__(type(record))
-    vars(new).update(vars(record), **changes)
+    object.__setattr__(new, "__dict__", record.__dict__ | changes)
     return new
 
 

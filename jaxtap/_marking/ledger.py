@@ -37,9 +37,12 @@ class Substitute(NamedTuple):
 class ArrayRef(weakref.ref[Value]):
     """The ledger's reference to an array. One that Python has dropped can never be read, and needs no gate."""
 
+    __slots__ = ()
 
-class _Entry(NamedTuple):
-    array: ArrayRef
+
+class _Entry(ArrayRef):
+    __slots__ = ("computed_at", "source")
+
     computed_at: int  # For an alias, that is earlier than the entry itself.
     source: int  # The identity of the array that it is an alias of, or else its own.
 
@@ -74,7 +77,9 @@ class Ledger:
 
     def _add(self, array: Value, computed_at: int, source: Value) -> None:
         self._times[id(array)] = len(self._entries)
-        self._entries.append(_Entry(ArrayRef(array), computed_at, id(source)))
+        entry = _Entry(array)
+        entry.computed_at, entry.source = computed_at, id(source)
+        self._entries.append(entry)
         self.note_primal(array)
 
     def note_primal(self, array: Value) -> None:
@@ -90,7 +95,7 @@ class Ledger:
 
     def made_at(self, array: Value) -> int:
         time = self._times.get(id(array), NOT_MADE)
-        is_same_object = time != NOT_MADE and self._entries[time].array() is array
+        is_same_object = time != NOT_MADE and self._entries[time]() is array
         return time if is_same_object else NOT_MADE
 
     def computed_at(self, array: Value) -> int:
@@ -104,7 +109,7 @@ class Ledger:
     def computed_since(self, time: int) -> Iterator[Value]:
         """Those of the arrays that Python can still reach, in order."""
         for entry in self._entries[time:]:
-            array = entry.array()
+            array = entry()
             if array is not None and entry.computed_at >= time:
                 yield array
 
