@@ -58,7 +58,9 @@ def _arrays_by_path(variables: Any) -> dict[str, Any]:
 def _other_variables(collections: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for collection, variables in collections.items():
-        for path, array in _arrays_by_path(variables).items() if collection != "params" else ():
+        if collection == "params":
+            continue
+        for path, array in _arrays_by_path(variables).items():
             found[f"{collection}/{path}" if path in found else path] = array
     return found
 

@@ -182,7 +182,7 @@ def walk(
     for index, (eqn, eqn_context) in enumerate(zip(jaxpr.eqns, locate(jaxpr, outer), strict=True)):
         construct = construct_of(eqn)
         yield Visit((*position, index), eqn, construct, eqn_context)
-        if eqn_context is previous and not construct.bodies:
+        if eqn_context is previous and not construct.bodies:  # Its labels have been searched.
             continue
         previous = eqn_context
         # Linearizing a `while` loop computes its values in a new loop, and leaves the old one behind, unused.

@@ -61,7 +61,7 @@ class Tape:
         self._makers: dict[int, Step] = {}
 
     def note(self, operands: Sequence[Any], results: Sequence[Any], repeat: Evaluate | None, free: set[int]) -> None:
-        """`free` are the operands that are no running module's weights. What is computed from those belongs to it."""
+        """`free` leaves out the running modules' weights. What is computed from those belongs to them."""
         step = Step(len(self._makers), operands, results, repeat)
         for identity in free:
             self._readers[identity].append(step)
@@ -172,9 +172,7 @@ class ModuleWeights:
         """Is called before any primitive in the call gets `array`, also in a submodule."""
         if id(array) in self.own:
             self._read.add(id(array))
-        elif (
-            is_from_outside and self._given is not None and id(array) not in self._given and id(array) not in self.held
-        ):
+        elif is_from_outside and self._given is not None and not (id(array) in self._given or id(array) in self.held):
             self._has_read_other_arrays |= isinstance(array, jax.Array) and is_inexact(jax.typeof(array))
 
     def note_own_read(self, array: Value, read: Callable[[Value], Value]) -> None:
@@ -305,5 +303,7 @@ class RunningWeights:
     ) -> None:
         free = set(map(id, operands))
         for each in self.by_region.values():
-            free = free - each.own if in_setup else free.difference(each.arrays) - each.own
+            free = free - each.own
+            if not in_setup:
+                free = free.difference(each.arrays)
         self.tape.note(operands, results, repeat, free)
