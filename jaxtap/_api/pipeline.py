@@ -21,6 +21,7 @@ from jaxtap._marking import session
 from jaxtap._marking.drafts import settled
 from jaxtap._marking.hooks import marking_before_transforms
 from jaxtap._marking.live import marking
+from jaxtap._marking.reuse import trace_is_uncached
 from jaxtap._marking.session import Needs, OpenLayer, Session
 from jaxtap._marking.work import MarkingTask
 from jaxtap._sites.survey import Survey
@@ -67,7 +68,7 @@ def stage_marked(fn: Callable[..., Any], avals: Sequence[AbstractValue], opened:
     """Traces a function that makes marks, and gives those their final form."""
 
     def traced(*arrays: Value) -> Any:
-        session.trace_is_uncached()
+        trace_is_uncached()
         opened.trace = weakref.ref(compat.staging_trace())
         return fn(*arrays)
 

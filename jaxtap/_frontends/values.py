@@ -20,6 +20,7 @@ from jaxtap._jax import compat, traces
 from jaxtap._marking import marks, session, skip_reasons
 from jaxtap._marking.labels import Call
 from jaxtap._marking.live import MarkingTrace
+from jaxtap._marking.reuse import Reuse
 from jaxtap._trees import cut, flatten, hides_tracers, is_array, is_inexact, is_number
 
 _PLAIN_TYPES = frozenset({dict, list, tuple, compat.DeviceArray})  # `isinstance` is slow for a variable.
@@ -153,7 +154,7 @@ def mark_result(call: Call, value: Any) -> Any:
 
 def mark_tag(value: Any, name: str) -> Any:
     """What `tap` does."""
-    if not session.begin_marking(session.Reuse.FOR_SAME_TAPS):
+    if not session.begin_marking(Reuse.FOR_SAME_TAPS):
         return value
     call = Call("tag", name)
     with call.scope():

@@ -38,6 +38,7 @@ from jaxtap._marking.drafts import settled, settled_params
 from jaxtap._marking.eqn_contexts import EqnContext, with_hoisted_scopes
 from jaxtap._marking.labels import Call, Label, with_role
 from jaxtap._marking.marker import Marker
+from jaxtap._marking.reuse import trace_is_uncached
 from jaxtap._marking.solvers import as_forward_solve
 from jaxtap._marking.unreachable import deferred_body
 from jaxtap._marking.work import site_of
@@ -185,7 +186,7 @@ class _Bodies(Interpreter):
 
     def stage(self, fn: Callable[..., Any], avals: Sequence[AbstractValue], like: Jaxpr) -> Staged:
         def uncached(*args: Value) -> Any:
-            session.trace_is_uncached()
+            trace_is_uncached()
             return fn(*args)
 
         staged = stage(uncached, avals, like)

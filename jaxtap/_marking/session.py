@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import enum
 import inspect
 import operator
 import threading
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -19,6 +17,7 @@ from jax.extend import source_info_util
 from jaxtap._jax import compat
 from jaxtap._marking import cache_tokens
 from jaxtap._marking.labels import Call
+from jaxtap._marking.reuse import Reuse, limit_reuse
 
 T = TypeVar("T")
 
@@ -112,25 +111,10 @@ class Session:
 _wanted = jax.make_user_context(default_value=None)
 
 
-class Reuse(enum.IntEnum):
-    """Which other calls of a function, within one session, its trace can serve."""
-
-    NEVER = 0
-    FOR_SAME_TAPS = 1  # Those in which `tap` would do the same, since it has no other marks.
-    ANYWHERE = 2
-
-
-@dataclasses.dataclass
-class NotedMarks:
-    reuse: Reuse = Reuse.ANYWHERE
-
-
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.sessions: list[Session] = []
-        self.noted = NotedMarks()  # Of the innermost function that is being traced for a cache.
         self.is_in_jvp_rule = False
-        self.marked_traces: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 _thread = _Thread()
@@ -145,44 +129,14 @@ def listening() -> list[Session]:
     """The sessions that want marks now."""
     found = [session for session in _thread.sessions if not session.muted]
     if len(found) < len(_thread.sessions):  # The running trace will lack marks.
-        _keep_from_caches(Reuse.NEVER)
+        limit_reuse(Reuse.NEVER)
     return found
-
-
-def _limit_reuse(reuse: Reuse) -> None:
-    _thread.noted.reuse = min(_thread.noted.reuse, reuse)
-
-
-@contextlib.contextmanager
-def noting_marks() -> Iterator[NotedMarks]:
-    """Goes around a trace. Its marks are also those of the trace around it."""
-    outer, noted = _thread.noted, NotedMarks()
-    _thread.noted = noted
-    try:
-        yield noted
-    finally:
-        _thread.noted = outer
-        _limit_reuse(noted.reuse)
-
-
-def note_reused_taps(trace: object) -> None:
-    """Says that a cache is about to return an earlier trace with taps, as if it had just made them."""
-    _limit_reuse(Reuse.FOR_SAME_TAPS)
-    cache_tokens.retire(trace)
-
-
-def _keep_from_caches(reuse: Reuse) -> None:
-    _limit_reuse(reuse)
-    trace = compat.staging_trace()
-    if trace is not None and trace not in _thread.marked_traces:
-        _thread.marked_traces.add(trace)
-        cache_tokens.retire(trace)
 
 
 def begin_marking(reuse: Reuse = Reuse.NEVER) -> list[Session]:
     """Says that marks may be about to enter the running trace, so that no cache reuses it. Returns `listening()`."""
     if _thread.sessions:
-        _keep_from_caches(reuse)
+        limit_reuse(reuse)
     return listening()
 
 
@@ -279,11 +233,6 @@ def note_gradient() -> None:
 def is_differentiating() -> bool:
     """Whether a differentiation is running within the innermost wrapper."""
     return _thread.sessions[-1].differentiations > 0
-
-
-def trace_is_uncached() -> None:
-    """Says that jaxtap started the running trace, so that no cache will hold it."""
-    _thread.marked_traces.add(compat.staging_trace())
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from jaxtap._jax import origins
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._marking import cache_tokens, session, shared_taps
 from jaxtap._marking.retracing import Outline, check_same_work
-from jaxtap._marking.session import Reuse
+from jaxtap._marking.reuse import Reuse, note_reused_taps, noting_marks
 
 Trace = tuple[Jaxpr, Any]  # With the types of its results.
 
@@ -47,7 +47,7 @@ class _Traces:
         if session.tap_conditions() not in self.with_taps:
             return None
         jaxpr, results = self.with_taps[session.tap_conditions()]
-        session.note_reused_taps(jaxpr)
+        note_reused_taps(jaxpr)
         return shared_taps.with_new_calls(jaxpr), results
 
 
@@ -92,20 +92,20 @@ class SessionCache(_StandIn):
         if origins.is_plain_jax_function(fun) and not (sessions[-1].needs.calls or sessions[-1].needs.ops):
             with cache_tokens.level("functions"), session.interpreting():
                 return self._cache(fun, *args, **kwargs)
-        return self._look_up(fun, *args, **kwargs)
+        return self._look_up(fun, args, kwargs)  # Not spread, which would use up the C stack.
 
-    def _look_up(self, fun: Any, *args: Any, **kwargs: Any) -> Any:
+    def _look_up(self, fun: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._cache(_proxy(fun), *args, **kwargs)
 
 
 class TracingCache(SessionCache):
     """For the one cache that all others ask to run a function's Python."""
 
-    def _look_up(self, fun: Any, *args: Any, **kwargs: Any) -> Trace:
+    def _look_up(self, fun: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
         proxy = _proxy(fun)
         if session.is_interpreting():
             return self._cache(proxy, *args, **kwargs)
-        with session.noting_marks() as noted, cache_tokens.fixed(id(proxy)):
+        with noting_marks() as noted, cache_tokens.fixed(id(proxy)):
             first = self._cache(proxy, *args, **kwargs)
         traces = proxy.traces.get(first[0])
         if traces is None:
@@ -113,7 +113,7 @@ class TracingCache(SessionCache):
             return traces.keep(first, noted.reuse)
         if (reused := traces.reused()) is not None:
             return reused
-        with session.noting_marks() as noted:
+        with noting_marks() as noted:
             again = self._cache(_Proxy(fun), *args, **kwargs)
         if not any(each.layer for each in session.sessions()):  # Edits make traces differ. Those without were checked.
             check_same_work(traces.outline, again[0])

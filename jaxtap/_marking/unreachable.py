@@ -19,6 +19,7 @@ from jaxtap._jaxpr.constructs import LOOPS, equations_within
 from jaxtap._jaxpr.interpreter import stage
 from jaxtap._marking import marks, session
 from jaxtap._marking.labels import Label
+from jaxtap._marking.reuse import trace_is_uncached
 
 _LIBRARIES = ("jax", "jaxlib", "jaxtap", "equinox", "lineax", "optimistix", "diffrax", "builtins", "collections")
 
@@ -52,7 +53,7 @@ def deferred_body(eqn: JaxprEqn) -> Jaxpr | None:
         return None
 
     def implementation(*args: object) -> None:
-        session.trace_is_uncached()
+        trace_is_uncached()
         with session.running_user_code():
             eqn.primitive.impl(*args, **eqn.params)
 

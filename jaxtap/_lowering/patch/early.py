@@ -41,6 +41,7 @@ from jaxtap._marking.eqn_contexts import EqnContext, walk
 from jaxtap._marking.labels import Call
 from jaxtap._marking.live import marking
 from jaxtap._marking.marks import Draft, MarkParams
+from jaxtap._marking.reuse import trace_is_uncached
 from jaxtap._marking.session import OpenLayer
 from jaxtap._marking.work import MarkingTask
 from jaxtap._paths import listed
@@ -339,7 +340,7 @@ class EditingTrace(PassThroughTrace):
         return places
 
     def _patched(self, piece: Staged, places: Places) -> tuple[list[Value], ExtraOutputs]:
-        session.trace_is_uncached()
+        trace_is_uncached()
         edits = self._early.edits
         patcher = Patcher(edits, places, self._noted, self._outside)
         if not session.listening():
