@@ -4,12 +4,14 @@
 
 All arguments are shapes. Times are of the processor, and memory is Python's peak. Each call traces the model anew.
 With cold caches, `jax.clear_caches` has just run. With warm ones, JAX still has its own functions from the last call.
-Short tasks are repeated, and their best time counts. The whole takes about three minutes.
+Python allocates room for frames in chunks, so a deep trace's time depends on the depth from which it is called. Each
+task is therefore timed from several depths. The whole takes about a quarter of an hour.
 """
 
 import argparse
 import functools
 import gc
+import statistics
 import time
 import tracemalloc
 from collections.abc import Callable, Iterator
@@ -21,6 +23,7 @@ import jax.numpy as jnp
 
 import jaxtap
 
+DEPTHS = range(0, 150, 30)
 dense = functools.partial(nn.Dense, use_bias=False)
 
 
@@ -51,30 +54,39 @@ class Block(nn.Module):
 class Large(nn.Module):
     layers: int
     is_scanned: bool
+    has_remat: bool
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = nn.Embed(128256, 8192)(tokens)
+        block = nn.remat(Block) if self.has_remat else Block
         if self.is_scanned:
             lifted = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
-            x, _ = nn.scan(nn.remat(Block), length=self.layers, **lifted)()(x, None)
+            x, _ = nn.scan(block, length=self.layers, **lifted)()(x, None)
         else:
             for _ in range(self.layers):
-                x, _ = nn.remat(Block)()(x, None)
+                x, _ = block()(x, None)
         return nn.logsumexp(dense(128256)(x), -1).mean()
 
 
-def seconds(task: Callable[[], Any], *, is_cold: bool = False, budget: float = 2.0) -> float:
-    """The best of as many runs as begin within `budget` seconds."""
-    times, end = [], time.process_time() + budget
-    while not times or time.process_time() < end:
-        if is_cold:
-            jax.clear_caches()
-        gc.collect()
-        start = time.process_time()
-        task()
-        times.append(time.process_time() - start)
-    return min(times)
+def seconds(task: Callable[[], Any], depth: int = 0, *, is_cold: bool = False) -> float:
+    """Of one run, which begins `depth` frames further down."""
+    if depth:
+        return seconds(task, depth - 1, is_cold=is_cold)
+    if is_cold:
+        jax.clear_caches()
+    gc.collect()
+    start = time.process_time()
+    task()
+    return time.process_time() - start
+
+
+def compared(trace: Callable[[], Any], costs: Callable[[], Any], *, is_cold: bool = False) -> str:
+    """The mean time of each, the ratio of those, and the range of the ratios at single depths."""
+    pairs = [[seconds(task, depth, is_cold=is_cold) for task in (trace, costs)] for depth in DEPTHS]
+    plain, counted = map(statistics.mean, zip(*pairs, strict=True))
+    ratios = [second / first for first, second in pairs]
+    return f"{plain:.2f} | {counted:.2f} | {counted / plain:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def megabytes(task: Callable[[], Any]) -> float:
@@ -100,7 +112,7 @@ def growth(count: int) -> str:
     trace, costs = tasks(model, args)
     lists = [jaxtap.sites(model.apply)(*args) for _ in range(2)]  # Each finds its parents once.
     parents = lambda: lists.pop().parents
-    cells = [f"{each:.3f}" for each in (seconds(trace), seconds(costs), seconds(parents, budget=0))]
+    cells = [compared(trace, costs), f"{seconds(parents):.3f}"]
     cells += [f"{megabytes(task):.1f}" for task in (costs, parents)]
     return f"| {count:,} | {' | '.join(cells)} |"
 
@@ -108,10 +120,10 @@ def growth(count: int) -> str:
 def large(model: Large) -> Iterator[str]:
     args = shapes(model, jax.ShapeDtypeStruct((1, 4096), jnp.int32))
     billions = sum(leaf.size for leaf in jax.tree.leaves(args[0])) / 1e9
-    times = [(seconds(task, is_cold=True), seconds(task)) for task in tasks(model, args)]
-    name = "Scanned" if model.is_scanned else "Unrolled"
-    for caches, plain, counted in zip(("Cold", "Warm"), *times, strict=True):
-        yield f"| {name} | {billions:.1f} billion | {caches} | {plain:.2f} | {counted:.2f} | {counted / plain:.2f} |"
+    name = ("Scanned" if model.is_scanned else "Unrolled") + (", with remat" if model.has_remat else "")
+    for caches in ("Cold", "Warm"):
+        times = compared(*tasks(model, args), is_cold=caches == "Cold")
+        yield f"| {name} | {billions:.1f} billion | {caches} | {times} |"
 
 
 def main() -> None:
@@ -119,12 +131,12 @@ def main() -> None:
     parser.add_argument("--sites", type=int, nargs="*", default=[200, 2000])
     parser.add_argument("--layers", type=int, default=80)
     options = parser.parse_args()
-    print("| Sites | Trace, s | `costs`, s | `parents`, s | `costs`, MB | `parents`, MB |\n|--:|--:|--:|--:|--:|--:|")
+    print("| Sites | Trace, s | `costs`, s | Ratio | `parents`, s | `costs`, MB | `parents`, MB |\n" + "|--:" * 7 + "|")
     for count in options.sites:
         print(growth(count), flush=True)
     print("\n| Layers | Weights | Caches | Trace, s | `costs`, s | Ratio |\n|---|--:|---|--:|--:|--:|")
-    for is_scanned in (True, False):
-        print(*large(Large(options.layers, is_scanned)), sep="\n", flush=True)
+    for is_scanned, has_remat in ((True, True), (False, True), (False, False)):
+        print(*large(Large(options.layers, is_scanned, has_remat)), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
