@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from models import assert_close
 from stepping import step_through
 
-from jaxtap import patch
+from jaxtap import patch, tap
 
 X = jnp.array([1.0, 2.0])
 PULLBACK = {"backward": {"outer": lambda call, g: call.pullback(g)}}
@@ -94,5 +94,51 @@ def test_with_the_gradient_outside_a_rule_that_closes_over_an_edited_weight_is_r
 @pytest.mark.parametrize("use", [in_function, in_forward_rule])
 def test_no_gradient_is_lost_through_the_closure_of_a_custom_function_in_an_edit(use):
     loss = jax.named_scope("site")(jnp.sin)
-    with pytest.raises(Exception, match=r"closed-over value|unexpected tracer"):
+    with pytest.raises(Exception, match=r"closed-over value|value that is being differentiated"):
         jax.jit(patch(jax.grad(loss), intermediates={"site": lambda y: use(y, 2 * y)}))(1.0)
+
+
+def quantized_with_vjp(x):
+    scale = lax.stop_gradient(jnp.abs(x).max()) / 3
+    fn = jax.custom_vjp(lambda x: jnp.round(x / scale) * scale)
+    fn.defvjp(lambda x: (fn(x), scale), lambda slope, g: (slope * g,))
+    return fn(x)
+
+
+def quantized_with_jvp(x, hold=lax.stop_gradient):
+    scale = hold(jnp.abs(x).max()) / 3
+    fn = jax.custom_jvp(lambda x: jnp.round(x / scale) * scale)
+    fn.defjvp(lambda primals, tangents: (fn(*primals), scale * tangents[0]))
+    return fn(x)
+
+
+def cubed(edit=lambda value: value):
+    return lambda x: (edit(tap(jnp.sin(x), "site")) ** 3).sum()
+
+
+@pytest.mark.parametrize("quantize", [quantized_with_vjp, quantized_with_jvp])
+def test_a_rule_in_an_edit_may_close_over_a_scale_that_the_edit_computes(quantize):
+    found = step_through(patch(jax.value_and_grad(cubed()), intermediates={"site": quantize}), X)
+    assert_close(found, step_through(jax.value_and_grad(cubed(quantize)), X))
+
+
+def test_a_scale_with_a_tangent_is_refused_there():
+    edit = lambda x: quantized_with_jvp(x, hold=jnp.asarray)
+    with pytest.raises(ValueError, match="closes over a value that is being differentiated"):
+        patch(jax.jit(jax.grad(cubed())), intermediates={"site": edit})(X)
+
+
+def test_a_backward_rule_that_closes_over_a_value_of_its_edit_is_refused():
+    edit = lambda x: in_backward_rule(x, lax.stop_gradient(x))
+    with pytest.raises(ValueError, match=r"at 'site': .* as a residual"):
+        step_through(patch(jax.grad(cubed()), intermediates={"site": edit}), X)
+
+
+def test_a_gradient_around_the_step_reaches_what_a_rule_in_an_edit_closes_over():
+    def surrogate(slope):
+        fn = jax.custom_jvp(lambda x: x)
+        fn.defjvp(lambda primals, tangents: (primals[0], slope * tangents[0]))
+        return lambda x: fn(x)
+
+    patched = lambda slope: patch(jax.grad(cubed()), intermediates={"site": surrogate(slope)})(X).sum()
+    assert_close(step_through(jax.grad(patched), 2.0), step_through(jax.grad(cubed()), X).sum())

@@ -172,8 +172,8 @@ RULE_UNDER_VMAP = "a vmap batched it before jaxtap could see it; patch inside th
 TWO_RULES = "two patterns give it a rule; keep one"
 OPEN_EDIT_STEPS = "its while_loop has no fixed length; give `steps` as indices from its start, or a slice with a stop"
 CLOSED_OVER_BY_RULE = (
-    "such a site is traced apart, and an array from within it is used elsewhere, as by a custom rule that closes over "
-    "it; pass that array to the custom function as an argument, and to a backward rule as a residual"
+    "an array from the site or its edit is used after their trace has ended, as by a custom rule that closes over it; "
+    "pass that array to the custom function as an argument, and to a backward rule as a residual"
 )
 TRACES_DIFFERENTLY = (
     "an edit under the function's own gradient takes a second trace, and the site was not the same in that; patch the "

@@ -1,4 +1,4 @@
-"""Refuses a custom rule that reads an edited array from its closure, where it would get the unedited one.
+"""Refuses a custom rule whose closure would give a wrong result, such as the unedited form of an edited array.
 
 w = self.param("w", ...)                        # The edit gives each later primitive another `w`.
 fn.defvjp(forward, lambda _, g: (g * w,))       # But this runs once the function is over.
@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+import jax
+from jax.core import Tracer
 from jax.extend.core import JaxprEqn, Primitive
 
 from jaxtap._jax import custom_calls, traces
@@ -19,6 +21,7 @@ from jaxtap._jaxpr.derivative_rules import wrap_rules
 from jaxtap._jaxpr.hijax import as_custom_call
 from jaxtap._jaxpr.interpreter import Value
 from jaxtap._marking.labels import Call
+from jaxtap._trees import is_inexact
 
 
 class Replaced(NamedTuple):
@@ -55,6 +58,21 @@ def guarded_equation(eqn: JaxprEqn, replaced: Sequence[Replaced]) -> JaxprEqn:
         return functools.partial(eqn.primitive.bind, **params | {"subfuns": subfuns})
 
     return as_custom_call(eqn, construct_of(eqn).bodies[0], with_rules)
+
+
+@custom_calls.classic_custom_calls()
+def refusing_tangent(value: Value, function: str) -> Value:
+    """A value from a rule's closure, to be passed as an operand. The rule would ignore its tangent."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise ValueError(
+            f"An edit calls {function!r}, whose derivative rule closes over a value that is being differentiated. Pass "
+            "that value to the function as an argument, or use jax.lax.stop_gradient on it."
+        )
+
+    identity = jax.custom_jvp(lambda value: value)
+    identity.defjvp(refuse)
+    return identity(value) if isinstance(value, Tracer) and is_inexact(value.aval) else value
 
 
 class _Checking(PassThroughTrace):

@@ -61,15 +61,15 @@ def trace_edited(
         early = EarlyEdits(edits, rules)
         edits.replaced.clear()
         whole = [*early.last_marks, *early.open_ended]  # The sites that are recorded before they are differentiated.
-        if not whole:
-            return early, *trace(early.editing)
-        edits.options = edits.options.rewound()  # A further trace must run no edit again.
+        if whole:
+            edits.options = edits.options.rewound()  # A further trace must run no edit again.
+        apart = whole or [target.node for target in early.targets or edits.plan.targets]
         try:
             program, survey = trace(early.editing)
         except jax.errors.UnexpectedTracerError as error:
-            raise _closed_over_error(whole) from error
+            raise _closed_over_error(apart) from error
         if any(map(compat.has_escaped, program.consts)):
-            raise _closed_over_error(whole)
+            raise _closed_over_error(apart)
         return early, program, survey
 
     early, program, survey = rules.until_timely(attempt)

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax.core import AbstractValue, Tracer, eval_jaxpr
+from jax.core import AbstractValue, eval_jaxpr
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Primitive, Var
@@ -33,6 +33,7 @@ from jaxtap._jaxpr.constructs import Construct, Kind, construct_of, equations_wi
 from jaxtap._jaxpr.derivative_rules import wrap_rules
 from jaxtap._jaxpr.interpreter import Frame, Interpreter, Staged, Value, stage
 from jaxtap._jaxpr.primitives import CUSTOM_JVP, STOP_GRADIENT
+from jaxtap._lowering.patch.closed_over import refusing_tangent
 from jaxtap._lowering.patch.rule_log import Key, Moving, RuleLog, RuleUse
 from jaxtap._marking import marks
 from jaxtap._trees import cut, is_inexact, joined
@@ -183,6 +184,8 @@ class _Call:
                 custom_calls.forget_run(rule)
         if traced is not None:
             closure, traced = traced.consts, traced.with_consts([])
+            if self.log is None:  # For the model's own rules, the first trace has shown that these have no tangents.
+                closure = [refusing_tangent(each, function.debug_info.func_name) for each in closure]
             params = params | {"subfuns": (function, custom_calls.replace_subfun(rule, run_again), *backward)}
 
         def run_rule(rule: Callable[..., Any], args: Sequence[Any], extras: Sequence[Value], is_backward: bool) -> Any:
@@ -205,9 +208,8 @@ class _Call:
 
     def _trace(self, form: _RuleForm, rule: Callable[..., Any], avals: Sequence[AbstractValue]) -> Staged | None:
         traced = form.trace(rule, avals)
-        # As operands these would lose their tangents. For the model's own rules, the first trace has ruled that out.
-        if self.log is None and any(isinstance(each, Tracer) and is_inexact(each.aval) for each in traced.consts):
-            return None
+        if self.log is None and any(map(compat.has_tangent, traced.consts)):
+            return None  # It is from a differentiation around the edit, and outlives that.
         if any(map(compat.has_escaped, traced.consts)):
             raise ValueError("It closes over a value from a trace that has ended. Pass that as an argument.")
         if self.order <= 1:
