@@ -130,6 +130,11 @@ def test_each_call_of_a_shared_trace_has_its_own_adjoint(inside):
     assert [np.ravel(adjoint).tolist() for adjoint in taps.adjoints.values()] == [[3, 3], [5, 5]]
 
 
+def test_each_call_of_a_shared_trace_has_its_own_adjoint_under_the_new_flags():
+    with upgraded_jax():
+        test_each_call_of_a_shared_trace_has_its_own_adjoint(jax.remat)
+
+
 def test_a_trace_from_under_a_foreign_interpreter_serves_no_other_call():
     inner = jax.jit(lambda x: jaxtap.tap(2 * x, "y"))
     with pytest.warns(jaxtap.JaxtapWarning, match="jet"):
@@ -188,6 +193,10 @@ def with_an_invariant_carry(x):
     return lax.scan(lambda c, _: ((c[0] * c[1], Passing()(c[1])), None), (x, x), length=2)[0][1] * x
 
 
+def with_a_constant_carry(x):
+    return sum(lax.scan(lambda c, _: (Passing()((2 * c[0], c[1])), None), (x, 1.0), length=2)[0])
+
+
 def with_equal_constants(x):
     with jax.ensure_compile_time_eval():
         ones, key = jnp.ones(2), jax.random.key(0)
@@ -208,6 +217,8 @@ def with_checks(x):
     "pure",
     [
         with_an_invariant_carry,
+        with_a_constant_carry,
+        lambda x: x * lax.cond(x[0] > 0, Passing(), lambda c: c, CONCRETE[1]),
         with_equal_constants,
         with_checks,
         lambda x: x * (1 - jaxtap.tap(0.5, "rate")),
@@ -226,6 +237,17 @@ def test_a_pure_function_is_never_refused(pure):
 
     sites = jaxtap.sites(step, where=Scale)([Scale(jnp.ones(2)), Scale(jnp.ones(2))], X)
     assert len(sites) == 4
+
+
+def test_a_solver_whose_operator_holds_tracers_is_not_refused():
+    optx = pytest.importorskip("optimistix")
+    residual = lambda y, module: module(y) - 1
+    solve = lambda module, y: optx.root_find(residual, optx.Newton(1e-3, 1e-3), y, module).value
+    once, twice = (
+        jaxtap.sites(fn, where=Scale)(Scale(jnp.ones(2)), jnp.asarray(X))
+        for fn in (solve, lambda module, y: solve(module, solve(module, y)))
+    )
+    assert len(twice) == 2 * len(once)
 
 
 def test_jitted_linen_blocks_with_dropout_keep_their_names_and_their_result():

@@ -61,13 +61,16 @@ class Outline:
         self.operations: list[Any] = []  # What each of those does, and to which constants.
         self.wiring: list[Any] = []  # Which arrays it reads, and its parameters.
         self.gates = 0
-        self.has_only_aliases = True  # Whether each gate is on a traced array that a site passes on.
-        self._add(jaxpr)
+        self.gates_change_only_wiring = True
+        self._add(jaxpr, is_body=False)
 
-    def _add(self, jaxpr: Jaxpr) -> None:
+    def _add(self, jaxpr: Jaxpr, *, is_body: bool) -> None:
         body, numbers = compat.opened(jaxpr), itertools.count()
-        sources: dict[Any, Any] = dict(zip(body.constvars, map(_Constant, compat.consts_of(jaxpr)), strict=False))
-        sources |= {var: next(numbers) for var in (*body.constvars, *body.invars) if var not in sources}
+        sources: dict[Any, Any] = {var: next(numbers) for var in (*body.constvars, *body.invars)}
+        arguments, aliased_arguments = set(sources), set()
+        for var, const in zip(body.constvars, compat.consts_of(jaxpr), strict=False):
+            if not (is_body and isinstance(const, Tracer)):  # Those of a lineax operator are new in each trace.
+                sources[var] = _Constant(const)
 
         def read(atoms: Sequence[Atom]) -> list[Any]:
             return [_Constant(atom.val) if isinstance(atom, Literal) else sources[atom] for atom in atoms]
@@ -77,11 +80,17 @@ class Outline:
             if eqn.primitive is marks.gate_p:
                 sources.update(zip(eqn.outvars, operands, strict=False))
                 self.gates += 1
-                self.has_only_aliases &= eqn.params["mark"].phase == "alias" and isinstance(operands[0], int)
+                if eqn.params["mark"].phase != "alias" or isinstance(operands[0], _Constant):
+                    self.gates_change_only_wiring = False
+                elif eqn.invars[0] in arguments or eqn.invars[0] in aliased_arguments:
+                    aliased_arguments.add(eqn.outvars[0])
             elif eqn.primitive is not marks.record_p:
                 sources.update(zip(eqn.outvars, numbers, strict=False))
                 self._add_equation(eqn, operands)
         self._note(None, None, read(body.outvars))
+        # But for the alias, JAX would pass that operand around the construct, and might fold it as a constant.
+        if is_body and any(not isinstance(atom, Literal) and atom in aliased_arguments for atom in body.outvars):
+            self.gates_change_only_wiring = False
 
     def _add_equation(self, eqn: JaxprEqn, operands: list[Any]) -> None:
         construct = construct_of(eqn)
@@ -90,7 +99,7 @@ class Outline:
         params = [construct.axis, construct.is_reversed] if construct.bodies else map(_numbers_in, eqn.params.values())
         self._note(eqn, eqn.primitive, [*operands, *params])
         for inner in construct.bodies:
-            self._add(inner)
+            self._add(inner, is_body=True)
 
     def _note(self, eqn: JaxprEqn | None, operation: Any, wiring: list[Any]) -> None:
         self.equations.append(eqn)
@@ -103,9 +112,9 @@ def check_same_work(old: Outline, again: Jaxpr) -> None:
     new = Outline(again)
     if old.gates == new.gates:
         pairs = old.wiring, new.wiring
-    elif old.has_only_aliases and new.has_only_aliases:  # JAX takes a carry out of a loop only if it has no alias.
+    elif old.gates_change_only_wiring and new.gates_change_only_wiring:
         pairs = old.operations, new.operations
-    else:  # Other marks change the equations too.
+    else:
         return
     for one, other, eqn in itertools.zip_longest(*pairs, new.equations):
         if one != other:

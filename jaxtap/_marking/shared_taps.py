@@ -7,7 +7,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Jaxpr
-from jaxtap._jaxpr.constructs import Kind, equations_within, kind_of
+from jaxtap._jaxpr.constructs import Kind, equations_within
 from jaxtap._jaxpr.effect import tap_effect
 from jaxtap._marking import marks
 from jaxtap._marking.labels import Call, Label
@@ -15,8 +15,10 @@ from jaxtap._marking.labels import Call, Label
 
 def can_copy(jaxpr: Jaxpr) -> bool:
     """The rules of a custom call would be shared, and an opaque construct does not show its bodies."""
-    kinds = (kind_of(eqn) for eqn, _ in equations_within(jaxpr) if tap_effect in eqn.effects)
-    return not {Kind.CUSTOM, Kind.OPAQUE}.intersection(kinds)
+    constructs = (each for _, each in equations_within(jaxpr) if each.kind in (Kind.CUSTOM, Kind.OPAQUE))
+    # Effects would not tell. In 0.10, a hijax primitive does not pass on those of its body.
+    within = (eqn for each in constructs for body in each.bodies for eqn, _ in equations_within(body))
+    return not any(map(marks.is_mark, within))
 
 
 def with_new_calls(jaxpr: Jaxpr) -> Jaxpr:
