@@ -125,6 +125,29 @@ def test_a_site_that_passes_an_array_on_feeds_only_those_who_read_its_result(aro
     assert parents_of(around(model)) == expected
 
 
+def test_a_site_that_passes_an_array_on_changes_no_listed_shape():
+    def model(x):
+        with jax.named_scope("scope"):
+            doubled = 2 * x
+            passed = tap(doubled, "passed")
+        lax.scan(lambda c, _: ((2 * c[0], tap(c[1], "kept")), None), (passed, doubled), length=3)
+
+    sites, (_, taps) = jaxtap.sites(model)(X), jax.eval_shape(jaxtap.transform(model), X)
+    assert {each.path: each.shape for each in sites} == jax.tree.map(jnp.shape, {**taps.intermediates, **taps.carries})
+    assert "scope/passed" not in sites.parents["kept"]
+
+
+def test_parents_are_refused_if_a_site_that_passes_an_array_on_hides_a_bound_from_jax():
+    def model(x):
+        x, bound = lax.fori_loop(0, 2, lambda _, c: (2 * c[0], tap(c[1], "bound")), (x, 3))
+        return lax.fori_loop(0, bound, lambda _, x: 2 * x, x)
+
+    sites = jaxtap.sites(model)(X)
+    assert [each.path for each in sites] == ["bound", "scan#0", "scan#1"]
+    with pytest.raises(ValueError, match="cannot find the parents"):
+        dict(sites.parents)
+
+
 def test_the_parents_of_a_residual_stream_take_memory_in_step_with_its_length():
     def size(depth):
         sites = jaxtap.sites(lambda x: residual(x, depth))(X)

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optimistix as optx
 import pytest
 from flags import upgraded_jax
 from jax import lax
@@ -240,7 +241,6 @@ def test_a_pure_function_is_never_refused(pure):
 
 
 def test_a_solver_whose_operator_holds_tracers_is_not_refused():
-    optx = pytest.importorskip("optimistix")
     residual = lambda y, module: module(y) - 1
     solve = lambda module, y: optx.root_find(residual, optx.Newton(1e-3, 1e-3), y, module).value
     once, twice = (

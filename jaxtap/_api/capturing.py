@@ -17,7 +17,7 @@ from jaxtap._lowering.options import Options
 from jaxtap._lowering.plan import make_plan
 from jaxtap._lowering.query import DEFAULT_MAX_BYTES, Query
 from jaxtap._lowering.values import Reduce
-from jaxtap._sites.parents import find_parents
+from jaxtap._sites.parents import find_parents, may_differ_without_aliases
 from jaxtap._sites.selection import Selection, Where, describe
 from jaxtap._taps.site_list import SiteList
 from jaxtap._taps.taps import Taps
@@ -146,6 +146,9 @@ def sites(fn: Callable[P, Any], *, where: Where = None) -> Callable[P, SiteList]
     def list_sites(*args: Any, **kwargs: Any) -> SiteList:
         _, survey = survey_call(Invocation(fn, args, kwargs), selection.needs._replace(parents=True))
         nodes = selection.select(survey)[0]
-        return SiteList(map(describe, nodes), functools.partial(find_parents, survey, nodes))
+        listed = nodes
+        if may_differ_without_aliases(survey):
+            listed = selection.select(survey_call(Invocation(fn, args, kwargs), selection.needs)[1])[0]
+        return SiteList(map(describe, listed), functools.partial(find_parents, survey, nodes, listed))
 
     return list_sites

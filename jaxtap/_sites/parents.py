@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jaxtap._jaxpr.constructs import equations_within
 from jaxtap._marking import marks
 from jaxtap._marking.labels import Call
 from jaxtap._sites.dataflow import Array, Dataflow, Role
@@ -12,7 +13,23 @@ from jaxtap._taps.parents import Parents
 _MOST_COPIED = 8  # A larger set is referred to, or each array of a residual stream would list all earlier layers.
 
 
-def find_parents(survey: Survey, nodes: Sequence[Node]) -> Parents:
+def may_differ_without_aliases(survey: Survey) -> bool:
+    """Whether a capture, which lacks the aliases that parents need, may have other sites or shapes.
+
+    JAX passes an array without an alias around a loop or a branch, and a scope counts it only once.
+    """
+    gates = (eqn for eqn, _ in equations_within(survey.jaxpr) if eqn.primitive is marks.gate_p)
+    has_open_shapes = any(node.call.kind in ("scope", "loop", "op") for node in survey.sites)
+    return has_open_shapes and any(gate.params["mark"].phase == "alias" for gate in gates)
+
+
+def find_parents(survey: Survey, nodes: Sequence[Node], listed: Sequence[Node]) -> Parents:
+    """Those of `listed`, which may be from another trace than `survey` and its `nodes`."""
+    if [node.path for node in nodes] != [node.path for node in listed]:
+        raise ValueError(
+            "jaxtap cannot find the parents of these sites. It traced the function again to follow the arrays that "
+            "sites pass on, and met other sites, as when a loop's bound passes through a site. Narrow `where`."
+        )
     flow = Dataflow(survey.jaxpr)
     site_at: dict[Array, int] = {}
     for index, node in enumerate(nodes):
