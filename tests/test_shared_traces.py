@@ -184,10 +184,11 @@ def test_each_kind_of_difference_is_refused(impure):
 CONCRETE = [jnp.zeros(2), jnp.ones(2)]
 
 
-def test_a_difference_is_refused_between_a_call_outside_a_gradient_and_one_inside():
-    inner, _ = counting(jax.jit, lambda x: Passing()(x))
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.vmap])
+def test_a_difference_is_refused_between_a_call_outside_a_gradient_and_one_inside(around):
+    inner, _ = counting(jax.jit, lambda x: around(Passing())(x))
     with pytest.raises(ValueError, match="reads Python state that has changed"):
-        jaxtap.sites(lambda x: jax.grad(lambda x: inner(x).sum())(inner(x)))(X)
+        jaxtap.transform(lambda x: jax.grad(lambda x: inner(x).sum())(inner(x)))(X)
 
 
 def with_an_invariant_carry(x):
@@ -225,6 +226,8 @@ def with_checks(x):
         lambda x: x * (1 - jaxtap.tap(0.5, "rate")),
         lambda x: x * jax.pure_callback(lambda v: v, jax.typeof(x), lax.stop_gradient(x)),
         lambda x: jax.vmap(lambda v: lax.cond(v > 0, Passing(), jnp.sin, v))(x),
+        lambda x: jax.vmap(lambda v: v * lax.cond(v > 0, Passing(), lambda c: c, CONCRETE[1]))(x)[0],
+        lambda x: jax.vmap(with_a_constant_carry)(x),
         lambda x: jax.grad(lambda x: with_an_invariant_carry(x).sum())(x),
     ],
 )
@@ -236,8 +239,8 @@ def test_a_pure_function_is_never_refused(pure):
         target = first(modules[0], first(modules[1], x))
         return jax.grad(lambda x: (first(modules[0], first(modules[1], x)) * target).sum())(x)
 
-    sites = jaxtap.sites(step, where=Scale)([Scale(jnp.ones(2)), Scale(jnp.ones(2))], X)
-    assert len(sites) == 4
+    _, taps = jax.eval_shape(jaxtap.transform(step, where=Scale), [Scale(jnp.ones(2)), Scale(jnp.ones(2))], X)
+    assert len(taps.intermediates) == 4
 
 
 def test_a_solver_whose_operator_holds_tracers_is_not_refused():

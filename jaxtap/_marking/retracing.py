@@ -61,13 +61,15 @@ class Outline:
         self.operations: list[Any] = []  # What each of those does, and to which constants.
         self.wiring: list[Any] = []  # Which arrays it reads, and its parameters.
         self.gates = 0
-        self.gates_change_only_wiring = True
+        self.has_records = False
+        self.has_only_aliases = True  # Any other gate comes with work of jaxtap's own.
+        self.may_hide_constants = False  # Whether JAX might compute in Python what an alias makes it trace.
         self._add(jaxpr, is_body=False)
 
     def _add(self, jaxpr: Jaxpr, *, is_body: bool) -> None:
         body, numbers = compat.opened(jaxpr), itertools.count()
         sources: dict[Any, Any] = {var: next(numbers) for var in (*body.constvars, *body.invars)}
-        arguments, aliased_arguments = set(sources), set()
+        arguments, aliased = range(len(sources)), []
         for var, const in zip(body.constvars, compat.consts_of(jaxpr), strict=False):
             if not (is_body and isinstance(const, Tracer)):  # Those of a lineax operator are new in each trace.
                 sources[var] = _Constant(const)
@@ -80,17 +82,22 @@ class Outline:
             if eqn.primitive is marks.gate_p:
                 sources.update(zip(eqn.outvars, operands, strict=False))
                 self.gates += 1
-                if eqn.params["mark"].phase != "alias" or isinstance(operands[0], _Constant):
-                    self.gates_change_only_wiring = False
-                elif eqn.invars[0] in arguments or eqn.invars[0] in aliased_arguments:
-                    aliased_arguments.add(eqn.outvars[0])
-            elif eqn.primitive is not marks.record_p:
+                if eqn.params["mark"].phase == "alias":
+                    aliased.append(operands[0])
+                else:
+                    self.has_only_aliases = False
+            elif eqn.primitive is marks.record_p:
+                self.has_records = True
+                _, guards, _ = eqn.params["mark"].split(eqn.invars)
+                self.may_hide_constants |= bool(guards)  # A `vmap` has opened a branch, so its results do not show.
+            else:
                 sources.update(zip(eqn.outvars, numbers, strict=False))
                 self._add_equation(eqn, operands)
-        self._note(None, None, read(body.outvars))
-        # But for the alias, JAX would pass that operand around the construct, and might fold it as a constant.
-        if is_body and any(not isinstance(atom, Literal) and atom in aliased_arguments for atom in body.outvars):
-            self.gates_change_only_wiring = False
+        results = read(body.outvars)
+        self._note(None, None, results)
+        # But for an alias, JAX would pass these around the construct, and they may be constants there.
+        passed_on = [each for each in results if is_body and isinstance(each, int) and each in arguments]
+        self.may_hide_constants |= any(isinstance(each, _Constant) or each in passed_on for each in aliased)
 
     def _add_equation(self, eqn: JaxprEqn, operands: list[Any]) -> None:
         construct = construct_of(eqn)
@@ -111,12 +118,21 @@ def check_same_work(old: Outline, again: Jaxpr) -> None:
     """Raises if the result would not be the one that JAX gives."""
     new = Outline(again)
     if old.gates == new.gates:
-        pairs = old.wiring, new.wiring
-    elif old.gates_change_only_wiring and new.gates_change_only_wiring:
-        pairs = old.operations, new.operations
-    else:
+        _check_equal(old.wiring, new.wiring, new.equations, again)
+    elif old.may_hide_constants or new.may_hide_constants:
         return
-    for one, other, eqn in itertools.zip_longest(*pairs, new.equations):
+    elif old.has_only_aliases and new.has_only_aliases:  # A body takes an array and its alias as two operands.
+        _check_equal(old.operations, new.operations, new.equations, again)
+    elif old.has_records and new.has_records:  # More gates only add operations. A first mark may change them.
+        fewer, more = sorted((old, new), key=lambda outline: outline.gates)
+        remaining = iter(more.operations)
+        for operation, eqn in zip(fewer.operations, fewer.equations, strict=True):
+            if operation not in remaining:
+                raise ValueError(_message(again, eqn))
+
+
+def _check_equal(old: list[Any], new: list[Any], equations: list[JaxprEqn | None], again: Jaxpr) -> None:
+    for one, other, eqn in itertools.zip_longest(old, new, equations):
         if one != other:
             raise ValueError(_message(again, eqn))
 
