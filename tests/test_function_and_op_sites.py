@@ -484,3 +484,17 @@ def test_nested_wrappers_see_each_call_once():
 def test_a_numpy_batch_may_meet_a_custom_function_under_vmap():
     rectify = jax.vmap(lambda x: jaxtap.tap(jax.nn.relu(x), "y"))
     assert jaxtap.transform(rectify)(np.float32([-1, 2]))[1].intermediates["y"].tolist() == [0, 2]
+
+
+@gradients
+def test_ops_are_found_in_a_shard_map_that_is_not_jitted(gradient):
+    mesh = jax.make_mesh((1,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(jax.lax.sin, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    _, taps = gradient(lambda x: 3 * mapped(x).sum(), where=["@sin", "@shard_map"])(X)
+    assert_close(dict(taps.intermediates), {"@sin": np.sin(X)[None], "@shard_map": np.sin(X)})
+    assert_close(dict(taps.adjoints), {"@sin": np.full((1, *X.shape), 3.0), "@shard_map": np.full(X.shape, 3.0)})
+
+
+def test_all_ops_are_found_in_a_function_that_makes_a_ref():
+    _, taps = jaxtap.transform(lambda x: jax.lax.sin(jax.new_ref(x)[...]), where="@*")(X)
+    assert_close(dict(taps.intermediates), {"@get": X, "@sin": np.sin(X)})

@@ -74,6 +74,7 @@ API_BOUNDARY = api_boundary(abs).__code__
 JitFunction = type(jax.jit(abs))
 
 add_any_p, pvary_p, reshard_p = ad_util.add_any_p, core.pvary_p, pjit.reshard_p
+MAKING_REFS = (core.ref_p, core.empty_ref_p)
 layout_constraint_p, reduced_vary_cast_p = pjit.layout_constraint_p, core.reduced_vary_cast_p
 forward_rule_p = custom_derivatives.remat_opt_p  # Holds that of a `custom_vjp` with `optimize_remat`.
 hijax_p, shard_map_p, custom_vmap_p = hijax.call_hi_primitive_p, shard_map.shard_map_p, custom_batching.custom_vmap_p

@@ -48,6 +48,8 @@ def op_name(eqn: Operation) -> str:
     """The name of the jitted or custom function that an equation calls, else that of its primitive."""
     if eqn.primitive is lax.div_p and origins.is_within(softmax, eqn):
         return "softmax"  # It may have no equation of its own.
+    if eqn.primitive is compat.shard_map_p:  # While Python binds it, it has no body to describe.
+        return eqn.primitive.name
     return construct_of(eqn).name
 
 

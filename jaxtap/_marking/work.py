@@ -31,6 +31,8 @@ def site_of(operation: Operation, construct: Construct, eqn_context: EqnContext,
             return Call("loop", construct.name, is_unlisted=is_within_jax)
     if not needs.ops or eqn_context.in_jax_function or marks.is_mark(operation) or construct.is_inline:
         return None
+    if operation.primitive in compat.MAKING_REFS:  # A ref is no value, and no staged function may return one.
+        return None
     name = op_name(operation)
     # A rule that calls its own function, or a `jit` of that, is the same op.
     if name == eqn_context.custom_call or any(scope.entry.name == f"@{name}" for scope in eqn_context.scopes):
