@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optimistix as optx
 import pytest
 from flags import upgraded_jax
 from jax import lax
@@ -130,6 +131,11 @@ def test_each_call_of_a_shared_trace_has_its_own_adjoint(inside):
     assert [np.ravel(adjoint).tolist() for adjoint in taps.adjoints.values()] == [[3, 3], [5, 5]]
 
 
+def test_each_call_of_a_shared_trace_has_its_own_adjoint_under_the_new_flags():
+    with upgraded_jax():
+        test_each_call_of_a_shared_trace_has_its_own_adjoint(jax.remat)
+
+
 def test_a_trace_from_under_a_foreign_interpreter_serves_no_other_call():
     inner = jax.jit(lambda x: jaxtap.tap(2 * x, "y"))
     with pytest.warns(jaxtap.JaxtapWarning, match="jet"):
@@ -178,14 +184,19 @@ def test_each_kind_of_difference_is_refused(impure):
 CONCRETE = [jnp.zeros(2), jnp.ones(2)]
 
 
-def test_a_difference_is_refused_between_a_call_outside_a_gradient_and_one_inside():
-    inner, _ = counting(jax.jit, lambda x: Passing()(x))
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.vmap])
+def test_a_difference_is_refused_between_a_call_outside_a_gradient_and_one_inside(around):
+    inner, _ = counting(jax.jit, lambda x: around(Passing())(x))
     with pytest.raises(ValueError, match="reads Python state that has changed"):
-        jaxtap.sites(lambda x: jax.grad(lambda x: inner(x).sum())(inner(x)))(X)
+        jaxtap.transform(lambda x: jax.grad(lambda x: inner(x).sum())(inner(x)))(X)
 
 
 def with_an_invariant_carry(x):
     return lax.scan(lambda c, _: ((c[0] * c[1], Passing()(c[1])), None), (x, x), length=2)[0][1] * x
+
+
+def with_a_constant_carry(x):
+    return sum(lax.scan(lambda c, _: (Passing()((2 * c[0], c[1])), None), (x, 1.0), length=2)[0])
 
 
 def with_equal_constants(x):
@@ -208,11 +219,15 @@ def with_checks(x):
     "pure",
     [
         with_an_invariant_carry,
+        with_a_constant_carry,
+        lambda x: x * lax.cond(x[0] > 0, Passing(), lambda c: c, CONCRETE[1]),
         with_equal_constants,
         with_checks,
         lambda x: x * (1 - jaxtap.tap(0.5, "rate")),
         lambda x: x * jax.pure_callback(lambda v: v, jax.typeof(x), lax.stop_gradient(x)),
         lambda x: jax.vmap(lambda v: lax.cond(v > 0, Passing(), jnp.sin, v))(x),
+        lambda x: jax.vmap(lambda v: v * lax.cond(v > 0, Passing(), lambda c: c, CONCRETE[1]))(x)[0],
+        lambda x: jax.vmap(with_a_constant_carry)(x),
         lambda x: jax.grad(lambda x: with_an_invariant_carry(x).sum())(x),
     ],
 )
@@ -224,8 +239,18 @@ def test_a_pure_function_is_never_refused(pure):
         target = first(modules[0], first(modules[1], x))
         return jax.grad(lambda x: (first(modules[0], first(modules[1], x)) * target).sum())(x)
 
-    sites = jaxtap.sites(step, where=Scale)([Scale(jnp.ones(2)), Scale(jnp.ones(2))], X)
-    assert len(sites) == 4
+    _, taps = jax.eval_shape(jaxtap.transform(step, where=Scale), [Scale(jnp.ones(2)), Scale(jnp.ones(2))], X)
+    assert len(taps.intermediates) == 4
+
+
+def test_a_solver_whose_operator_holds_tracers_is_not_refused():
+    residual = lambda y, module: module(y) - 1
+    solve = lambda module, y: optx.root_find(residual, optx.Newton(1e-3, 1e-3), y, module).value
+    once, twice = (
+        jaxtap.sites(fn, where=Scale)(Scale(jnp.ones(2)), jnp.asarray(X))
+        for fn in (solve, lambda module, y: solve(module, solve(module, y)))
+    )
+    assert len(twice) == 2 * len(once)
 
 
 def test_jitted_linen_blocks_with_dropout_keep_their_names_and_their_result():
