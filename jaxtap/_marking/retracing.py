@@ -142,6 +142,6 @@ def _message(jaxpr: Jaxpr, eqn: JaxprEqn | None) -> str:
     line = "" if eqn is None else user_line(eqn)
     return printable(
         f"jaxtap traced {function} again, to mark the sites of another call, and it computed something else"
-        f"{line and f', first at {line}'}. It reads Python state that has changed since its first call, or tests arrays "
-        "with `is`. JAX would reuse the first trace. Pass that state to the function as an argument."
+        f"{line and f', first at {line}'}. It reads Python state that has changed since its first call, or tests "
+        "arrays with `is`. JAX would reuse the first trace. Pass that state to the function as an argument."
     )
