@@ -27,7 +27,10 @@ def stateful_blocks(draw, depth=3, in_jvp=False):
         kind, name, flag = draw(st.sampled_from(kinds)), draw(st.sampled_from("AB")), draw(st.booleans())
         depths = [] if kind in LEAF_KINDS else [depth - 1, 0] if kind == "cond" else [depth - 1]
         is_forward = in_jvp or (kind == "custom_jvp" and flag)
-        return Construct(kind, name, flag=flag, bodies=tuple(draw(stateful_blocks(d, is_forward)) for d in depths))
+        bodies = tuple(draw(stateful_blocks(d, is_forward)) for d in depths)
+        # Each call of a jitted function has its own sites, and so its own run of a backward rule. JAX may share that.
+        is_shared_rule = kind == "jit" and "custom_vjp" in kinds_in(bodies[0])
+        return Construct(kind, name, flag=flag and not is_shared_rule, bodies=bodies)
 
     return tuple(construct() for _ in range(draw(st.sampled_from([1, 1, 2]))))
 
@@ -35,6 +38,17 @@ def stateful_blocks(draw, depth=3, in_jvp=False):
 def kinds_in(block):
     inner = (kinds_in(body) for construct in block for body in construct.bodies)
     return {construct.kind for construct in block}.union(*inner)
+
+
+def needs_a_second_trace(block):
+    """Whether a jitted function is called twice, and has marks that can serve only one call."""
+
+    def needs_one(construct):
+        kinds = kinds_in(construct.bodies[0]) if construct.kind == "jit" and construct.flag else set()
+        is_marked_at_once = kinds & {"vmap", "custom_jvp", "custom_vjp"} and kinds & {*SITE_KINDS}
+        return is_marked_at_once or kinds & {"call", *MODULE_KINDS} or any(map(needs_a_second_trace, construct.bodies))
+
+    return any(map(needs_one, block))
 
 
 class Linen(nn.Module):
@@ -64,13 +78,10 @@ def layer(body, w, state):
 
 
 class StatefulProgram:
-    """A block with its Python state. `log` lists every effect, in order.
+    """A block with its Python state. `log` lists every effect, in order."""
 
-    With `retraces`, a jitted function that holds a site is traced for each of its calls, as jaxtap may do.
-    """
-
-    def __init__(self, block, retraces=False):
-        self.block, self.retraces = block, retraces
+    def __init__(self, block):
+        self.block = block
         self.log, self.count, self.gain, self.rng = [], 0, 1.0, np.random.default_rng(0)
 
     def loss(self, w, x):
@@ -140,10 +151,8 @@ class StatefulProgram:
             return x + jax.lax.stop_gradient(y)
 
         def jitted(w, x):
-            first = second = jax.jit(body)
-            if self.retraces and not kinds_in(construct.bodies[0]).isdisjoint(SITE_KINDS):
-                second = jax.jit(lambda w, x: body(w, x))
-            return second(w, first(w, x)) if flag else first(w, x)
+            inner = jax.jit(body)
+            return inner(w, inner(w, x)) if flag else inner(w, x)
 
         if kind in ("custom_jvp", "custom_vjp"):
             return self._custom(construct, key, body)

@@ -16,7 +16,7 @@ import pytest
 from hypothesis import strategies as st
 from random_programs import MAX_STEPS, MODULE_KINDS, Construct, as_jax, blocks
 from random_routes import TWO_INPUTS, Route, W, X, random_programs, seeded_programs
-from random_state import StatefulProgram, kinds_in, stateful_blocks
+from random_state import StatefulProgram, kinds_in, needs_a_second_trace, stateful_blocks
 from random_unrolling import LOOPS, Unrolling
 from stepping import step_through
 
@@ -300,7 +300,7 @@ def plain_history(program, gradient, is_traced_once):
     return history(program, lambda w, x: step_through(jitted if is_traced_once else jax.jit(lambda *a: fn(*a)), w, x))
 
 
-# Under JAX's upgrade flags a custom function is traced at each call, so its effects are not JAX's. See the limits.
+# Under JAX's upgrade flags the calls of a custom function share a trace, so most of these programs would be refused.
 @random_programs(30, upgraded=st.just(False), block=stateful_blocks(), gradient=GRADIENTS, with_inputs=st.booleans())
 def test_results_and_python_effects_are_those_of_plain_jax(block, route, gradient, with_inputs):
     program = StatefulProgram(block)
@@ -318,11 +318,13 @@ def test_results_and_python_effects_are_those_of_plain_jax(block, route, gradien
         close(taps.intermediates["/start"], x)
         return result
 
-    results, logs = history(program, call)
+    try:
+        results, logs = history(program, call)
+    except ValueError as error:
+        if "reads Python state that has changed" in str(error) and needs_a_second_trace(block):
+            return
+        raise
     expected_results, expected_logs = plain_history(StatefulProgram(block), gradient, route is Route.KEPT)
-    if logs != expected_logs:
-        retracing = StatefulProgram(block, retraces=True)
-        expected_results, expected_logs = plain_history(retracing, gradient, route is Route.KEPT)
     for log, expected_log in zip(logs, expected_logs, strict=True):
         assert log == expected_log
     close(results, expected_results)
