@@ -28,9 +28,7 @@ def stateful_blocks(draw, depth=3, in_jvp=False):
         depths = [] if kind in LEAF_KINDS else [depth - 1, 0] if kind == "cond" else [depth - 1]
         is_forward = in_jvp or (kind == "custom_jvp" and flag)
         bodies = tuple(draw(stateful_blocks(d, is_forward)) for d in depths)
-        # Each call of a jitted function has its own sites, and so its own run of a backward rule. JAX may share that.
-        is_shared_rule = kind == "jit" and "custom_vjp" in kinds_in(bodies[0])
-        return Construct(kind, name, flag=flag and not is_shared_rule, bodies=bodies)
+        return Construct(kind, name, flag=flag, bodies=bodies)
 
     return tuple(construct() for _ in range(draw(st.sampled_from([1, 1, 2]))))
 
@@ -41,12 +39,13 @@ def kinds_in(block):
 
 
 def needs_a_second_trace(block):
-    """Whether a jitted function is called twice, and has marks that can serve only one call."""
+    """Whether a jitted function is called twice, and has a backward rule, or marks that can serve only one call."""
 
     def needs_one(construct):
         kinds = kinds_in(construct.bodies[0]) if construct.kind == "jit" and construct.flag else set()
         is_marked_at_once = kinds & {"vmap", "custom_jvp", "custom_vjp"} and kinds & {*SITE_KINDS}
-        return is_marked_at_once or kinds & {"call", *MODULE_KINDS} or any(map(needs_a_second_trace, construct.bodies))
+        is_traced_again = is_marked_at_once or kinds & {"call", "custom_vjp", *MODULE_KINDS}
+        return is_traced_again or any(map(needs_a_second_trace, construct.bodies))
 
     return any(map(needs_one, block))
 

@@ -191,6 +191,80 @@ def test_a_difference_is_refused_between_a_call_outside_a_gradient_and_one_insid
         jaxtap.transform(lambda x: jax.grad(lambda x: inner(x).sum())(inner(x)))(X)
 
 
+def with_a_constant(x):
+    return x * (1 - jaxtap.tap(0.5, "rate"))
+
+
+def in_both_places(inner):
+    return lambda x: jax.grad(lambda x, target: (inner(x) * target).sum())(x, inner(x))
+
+
+@pytest.mark.parametrize("states", [itertools.count, lambda: itertools.cycle([0, 1]), lambda: iter([0, 1, 1, 1])])
+@pytest.mark.parametrize(
+    "impure",
+    [
+        lambda n, x: with_a_constant(x) * (n + 2),
+        lambda n, x: x - jnp.sin(x) if n else jnp.sin(x) - x,
+        lambda n, x: jnp.sin(jax.vmap(Passing())(x)) if n else jax.vmap(Passing())(x),
+    ],
+)
+def test_it_is_so_also_where_aliases_change_the_equations(impure, states):
+    state = states()
+    inner = jax.jit(lambda x: impure(next(state), Passing()(x)))
+    with pytest.raises(ValueError, match="reads Python state that has changed"):
+        jaxtap.costs(in_both_places(inner))(X)
+
+
+def test_a_function_whose_equations_aliases_change_gives_the_result_of_jax():
+    step = in_both_places(jax.jit(lambda x: with_a_constant(Passing()(x))))
+    assert_close(jaxtap.transform(step)(X)[0], X / 4)
+
+
+def with_a_backward_rule(factor):
+    fn = jax.custom_vjp(lambda x: x)
+    fn.defvjp(lambda x: (x, None), lambda _, g: (g * factor(),))
+    return fn
+
+
+def with_a_forward_rule(factor):
+    fn = jax.custom_vjp(lambda x: x)
+    fn.defvjp(lambda x: (x, np.full(2, factor(), "f4")), lambda slope, g: (g * slope,))
+    return fn
+
+
+def with_a_jvp_rule(factor):
+    fn = jax.custom_jvp(lambda x: x)
+    fn.defjvp(lambda primals, tangents: (primals[0], tangents[0] * factor()))
+    return fn
+
+
+def check_refuses_only_a_rule_that_counts(make, around):
+    def gradient(factor):
+        inner = around(make(factor))
+        return jaxtap.grad_with_taps(lambda x: inner(inner(jaxtap.tap(x, "x"))).sum())(X)[0]
+
+    assert_close(gradient(lambda: 3), np.full(2, 9.0))
+    with pytest.raises(ValueError, match=r"a derivative rule of '<lambda>' again.*as a residual"):
+        gradient(itertools.count(3).__next__)
+
+
+@pytest.mark.parametrize(
+    "around", [jax.jit, jax.remat, lambda fn: jax.jit(jax.vmap(fn)), lambda fn: jax.jit(scanned(fn))]
+)
+def test_a_backward_rule_that_jax_traces_once_is_refused_if_its_second_trace_differs(around):
+    check_refuses_only_a_rule_that_counts(with_a_backward_rule, around)
+
+
+def test_it_is_so_under_the_new_flags():
+    with upgraded_jax():
+        check_refuses_only_a_rule_that_counts(with_a_backward_rule, jax.jit)
+
+
+@pytest.mark.parametrize("make", [with_a_backward_rule, with_a_forward_rule, with_a_jvp_rule])
+def test_so_is_any_rule_in_a_function_that_is_traced_for_each_call(make):
+    check_refuses_only_a_rule_that_counts(make, lambda fn: jax.jit(lambda x: fn(Passing()(x))))
+
+
 def with_an_invariant_carry(x):
     return lax.scan(lambda c, _: ((c[0] * c[1], Passing()(c[1])), None), (x, x), length=2)[0][1] * x
 
@@ -223,7 +297,7 @@ def with_checks(x):
         lambda x: x * lax.cond(x[0] > 0, Passing(), lambda c: c, CONCRETE[1]),
         with_equal_constants,
         with_checks,
-        lambda x: x * (1 - jaxtap.tap(0.5, "rate")),
+        with_a_constant,
         lambda x: x * jax.pure_callback(lambda v: v, jax.typeof(x), lax.stop_gradient(x)),
         lambda x: jax.vmap(lambda v: lax.cond(v > 0, Passing(), jnp.sin, v))(x),
         lambda x: jax.vmap(lambda v: v * lax.cond(v > 0, Passing(), lambda c: c, CONCRETE[1]))(x)[0],

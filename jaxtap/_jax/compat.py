@@ -127,6 +127,15 @@ def with_body(jaxpr: Jaxpr, **changes: Any) -> Jaxpr:
     return body if opened(jaxpr) is jaxpr else jaxpr.replace(jaxpr=body)
 
 
+def map_jaxprs(fn: Callable[[Jaxpr], Jaxpr], value: Any) -> Any:
+    """A jaxpr, or an equation's parameters, with `fn` applied to each jaxpr."""
+    if isinstance(value, dict):
+        return {name: map_jaxprs(fn, param) for name, param in value.items()}
+    if isinstance(value, tuple) and any(map(is_jaxpr, value)):
+        return getattr(type(value), "_make", tuple)(map_jaxprs(fn, item) for item in value)
+    return fn(value) if is_jaxpr(value) else value
+
+
 def kept_with_jaxpr(find: Callable[[Jaxpr], T]) -> Callable[[Jaxpr], T]:
     """Keeps a fact about a jaxpr for as long as that lives. The fact must not refer to the jaxpr."""
     return util.weakref_lru_cache(find, trace_context_in_key=False)

@@ -312,6 +312,13 @@ def _constants_in(jaxpr: Jaxpr) -> dict[int, int]:
     return found
 
 
+@compat.kept_with_jaxpr
+def holds_user_rules(jaxpr: Jaxpr) -> bool:
+    """Whether it calls a `custom_jvp` or `custom_vjp` function with rules of the user's, at any depth."""
+    constructs = map(construct_of, jaxpr.eqns)
+    return any(each.has_user_rules or any(map(holds_user_rules, each.bodies)) for each in constructs)
+
+
 def equations_within(jaxpr: Jaxpr, seen: set[int] | None = None) -> Iterator[tuple[JaxprEqn, Construct]]:
     """Every equation at any depth. A body that several equations share comes once."""
     seen = set() if seen is None else seen

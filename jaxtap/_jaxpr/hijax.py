@@ -16,7 +16,7 @@ from jax.interpreters import ad
 from jaxtap._jax import compat, custom_calls
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr import primitives
-from jaxtap._jaxpr.constructs import Construct, Kind, construct_of, equations_within
+from jaxtap._jaxpr.constructs import Construct, Kind, construct_of, equations_within, holds_user_rules
 from jaxtap._jaxpr.interpreter import Frame, Interpreter, Value, in_avals, stage
 from jaxtap._jaxpr.stream_tags import streamed_paths
 
@@ -36,6 +36,13 @@ def as_classic(eqn: JaxprEqn, construct: Construct) -> JaxprEqn:
     as_rule = (lambda rule: rule) if construct.has_user_rules else functools.wraps(custom_calls.hijax_rule(hijax))
     with_rules = _with_vjp if type(hijax) is compat.HiCustomVjp else _with_jvp
     return as_custom_call(eqn, body, lambda fn: with_rules(fn, hijax, as_rule))
+
+
+def with_classic_rules(eqn: JaxprEqn) -> JaxprEqn:
+    """The classic form of an equation that has custom rules of the user's, or holds some. Any other stays."""
+    construct = construct_of(eqn)
+    has_rules = construct.has_user_rules or any(map(holds_user_rules, construct.bodies))
+    return as_classic(eqn, construct) if construct.classic_kind is not None and has_rules else eqn
 
 
 def _remat_params(hijax: Any, body: Jaxpr) -> dict[str, Any]:

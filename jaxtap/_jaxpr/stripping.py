@@ -1,5 +1,6 @@
 """Takes marks or events out of a jaxpr by editing it, which works also where no rule can rewrite a body."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +14,7 @@ from jaxtap._jaxpr.interpreter import renamed
 
 def without(unwanted: Callable[[JaxprEqn], bool], value: Any) -> Any:
     """A jaxpr, or an equation's parameters, less the unwanted equations, which are identities or sinks."""
-    if isinstance(value, dict):
-        return {name: without(unwanted, param) for name, param in value.items()}
-    if isinstance(value, tuple) and any(map(compat.is_jaxpr, value)):
-        return getattr(type(value), "_make", tuple)(without(unwanted, item) for item in value)
-    return _stripped(unwanted, value) if compat.is_jaxpr(value) else value
+    return compat.map_jaxprs(functools.partial(_stripped, unwanted), value)
 
 
 def _stripped(unwanted: Callable[[JaxprEqn], bool], jaxpr: compat.Jaxpr) -> compat.Jaxpr:

@@ -7,7 +7,7 @@ import dataclasses
 import inspect
 import operator
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -205,9 +205,32 @@ def is_under_foreign_interpreter() -> bool:
     return bool(compat.foreign_traces(_thread.sessions[0].trace()))
 
 
-def tap_conditions() -> Hashable:
-    """All that decides which marks a `tap` makes now, beside its arguments and the session."""
-    return wants_gates(), is_under_foreign_interpreter(), *(session.muted for session in _thread.sessions)
+class Conditions(NamedTuple):
+    """All that decides which marks a site makes, beside its arguments."""
+
+    wanted: _Wanted | None = None
+    wants_gates: bool = False
+    is_under_foreign_interpreter: bool = False
+    muted: tuple[bool, ...] = ()  # For each session.
+
+
+def conditions() -> Conditions:
+    if not _thread.sessions:
+        return Conditions()
+    are_muted = tuple(session.muted for session in _thread.sessions)
+    return Conditions(_wanted.value, wants_gates(), is_under_foreign_interpreter(), are_muted)
+
+
+@contextlib.contextmanager
+def as_under(earlier: Conditions) -> Iterator[None]:
+    """Brings back the gates and the muting of an earlier moment in the same session."""
+    outermost = _thread.sessions[0]
+    differentiations, outermost.differentiations = outermost.differentiations, int(earlier.wants_gates)
+    try:
+        with muted(earlier.muted.index(True)) if any(earlier.muted) else contextlib.nullcontext():
+            yield
+    finally:
+        outermost.differentiations = differentiations
 
 
 @contextlib.contextmanager

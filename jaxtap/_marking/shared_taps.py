@@ -13,6 +13,7 @@ from jaxtap._marking import marks
 from jaxtap._marking.labels import Call, Label
 
 
+@compat.kept_with_jaxpr
 def can_copy(jaxpr: Jaxpr) -> bool:
     """The rules of a custom call would be shared, and an opaque construct does not show its bodies."""
     constructs = (each for _, each in equations_within(jaxpr) if each.kind in (Kind.CUSTOM, Kind.OPAQUE))
@@ -29,17 +30,14 @@ class _Copier:
     def __init__(self) -> None:
         self._scopes: dict[Call, Any] = {}  # The name stack's entry for each new call, by the old one.
 
-    def copy(self, value: Any) -> Any:
-        """Of a jaxpr, or of any other parameter."""
-        if type(value) is tuple:
-            return tuple(map(self.copy, value))
-        if not compat.is_jaxpr(value) or tap_effect not in value.effects:
-            return value
-        return compat.with_body(value, eqns=list(map(self._equation, compat.opened(value).eqns)))
+    def copy(self, jaxpr: Jaxpr) -> Jaxpr:
+        if tap_effect not in jaxpr.effects:
+            return jaxpr
+        return compat.with_body(jaxpr, eqns=list(map(self._equation, compat.opened(jaxpr).eqns)))
 
     def _equation(self, eqn: JaxprEqn) -> JaxprEqn:
         if not marks.is_mark(eqn):
-            return eqn.replace(params={name: self.copy(param) for name, param in eqn.params.items()})
+            return eqn.replace(params=compat.map_jaxprs(self.copy, eqn.params))
         mark: marks.MarkParams = eqn.params["mark"]
         if mark.call not in self._scopes:
             call = Call(mark.call.kind, mark.call.name)

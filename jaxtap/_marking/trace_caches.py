@@ -8,47 +8,72 @@ a megabyte at each call of a wrapper around a small jitted model. So JAX is give
 when the session ends, and takes its traces with it.
 """
 
-import dataclasses
-import functools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
-from jaxtap._jax import origins
+from jaxtap._jax import compat, origins
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._marking import cache_tokens, session, shared_taps
-from jaxtap._marking.retracing import Outline, check_same_work
+from jaxtap._marking.retracing import Outline
 from jaxtap._marking.reuse import Reuse, note_reused_taps, noting_marks
+from jaxtap._marking.session import Conditions
+from jaxtap._marking.shared_rules import SharedRules
 
 Trace = tuple[Jaxpr, Any]  # With the types of its results.
 
 
-@dataclasses.dataclass
 class _Traces:
     """Those of the calls that share one trace without jaxtap."""
 
-    first: Trace
-    is_unmarked: bool
-    with_taps: dict[Hashable, Trace] = dataclasses.field(default_factory=dict)  # By `session.tap_conditions`.
-
-    @functools.cached_property
-    def outline(self) -> Outline:
-        return Outline(self.first[0])
+    def __init__(self, first: Jaxpr) -> None:
+        self._first, self._first_conditions = first, session.conditions()
+        self._outlines: dict[Conditions, Outline] = {}
+        self._rules = SharedRules()
+        self._unmarked: Trace | None = None
+        self._with_taps: dict[Conditions, Trace] = {}
 
     def keep(self, trace: Trace, reuse: Reuse) -> Trace:
-        if reuse is Reuse.FOR_SAME_TAPS and shared_taps.can_copy(trace[0]):
-            self.with_taps[session.tap_conditions()] = trace
+        is_unmarked = reuse is Reuse.ANYWHERE and trace[0] is self._first
+        if not _is_editing():
+            trace = self._rules.checked(trace[0]), trace[1]
+        if is_unmarked:
+            self._unmarked = trace
+        elif reuse is Reuse.FOR_SAME_TAPS:
+            self._with_taps[session.conditions()] = trace
         return trace
 
     def reused(self) -> Trace | None:
         """A trace that can serve the present call."""
-        if self.is_unmarked:
-            return self.first
-        if session.tap_conditions() not in self.with_taps:
+        if self._unmarked is not None:
+            return self._unmarked
+        trace = self._with_taps.get(session.conditions())
+        if trace is None or not shared_taps.can_copy(trace[0]):
             return None
-        jaxpr, results = self.with_taps[session.tap_conditions()]
-        note_reused_taps(jaxpr)
-        return shared_taps.with_new_calls(jaxpr), results
+        note_reused_taps(trace[0])
+        return shared_taps.with_new_calls(trace[0]), trace[1]
+
+    def check(self, again: Jaxpr, trace: Callable[[], Trace]) -> None:
+        """Raises unless a new trace computes what the first does. `trace` makes yet another."""
+        conditions, outline = session.conditions(), Outline(again)
+        if not self._outlines:
+            self._outlines[self._first_conditions] = Outline(self._first)
+        first, function = self._outlines[self._first_conditions], compat.opened(again).debug_info.func_src_info
+        if conditions in self._outlines:
+            outline.check_equals(self._outlines[conditions], function)
+        elif any(conditions.muted):  # It only serves an analysis, and the real call follows.
+            return
+        elif not outline.equals_but_for_aliases(first):
+            # An alias makes JAX trace what it would compute in Python. So only like traces can be compared.
+            with session.as_under(self._first_conditions):
+                for _ in range(2):  # State may alternate.
+                    Outline(trace()[0]).check_equals(first, function)
+        self._outlines.setdefault(conditions, outline)
+
+
+def _is_editing() -> bool:
+    """Edits make traces differ. Those without the edits have been checked."""
+    return any(each.layer for each in session.sessions())
 
 
 class _Proxy:
@@ -109,14 +134,14 @@ class TracingCache(SessionCache):
             first = self._cache(proxy, *args, **kwargs)
         traces = proxy.traces.get(first[0])
         if traces is None:
-            traces = proxy.traces[first[0]] = _Traces(first, is_unmarked=noted.reuse is Reuse.ANYWHERE)
+            traces = proxy.traces[first[0]] = _Traces(first[0])
             return traces.keep(first, noted.reuse)
         if (reused := traces.reused()) is not None:
             return reused
         with noting_marks() as noted:
             again = self._cache(_Proxy(fun), *args, **kwargs)
-        if not any(each.layer for each in session.sessions()):  # Edits make traces differ. Those without were checked.
-            check_same_work(traces.outline, again[0])
+        if not _is_editing():
+            traces.check(again[0], lambda: self._cache(_Proxy(fun), *args, **kwargs))
         return traces.keep(again, noted.reuse)
 
     def evict_weakref(self, fun: Any) -> None:
