@@ -258,10 +258,56 @@ def test_a_rule_that_fails_at_its_call_does_not_get_a_later_chance():
 
 @pytest.mark.parametrize(("make", "around"), [(with_jvp, "jit"), (with_vjp, "vmap"), (with_jvp, "shard_map")])
 def test_a_rule_within_an_edit_runs_at_its_call(make, around):
-    edit = lambda x: x * loss_with(make, AROUND[around])(x)
+    edit = lambda x: x * loss_with(make, AROUND.get(around, lambda fn: fn))(x)
     loss = lambda x: tap(x, "h").sum()
     found = step_through(patch(jax.grad(loss), intermediates={"h": edit}), X)
     assert_close(found, step_through(jax.grad(lambda x: loss(edit(x))), X))
+
+
+@pytest.mark.parametrize("around", [None, "jit", "scan", "vmap"])
+@pytest.mark.parametrize("make", [with_symbolic_jvp, with_symbolic_vjp])
+def test_so_does_one_with_symbolic_zeros(make, around):
+    test_a_rule_within_an_edit_runs_at_its_call(make, around)
+
+
+@pytest.mark.parametrize(("make", "around"), [(with_jvp, None), (with_vjp, "jit"), (with_jvp, "remat")])
+def test_so_does_one_under_the_new_flags(make, around):
+    with upgraded_jax():
+        test_a_rule_within_an_edit_runs_at_its_call(make, around)
+
+
+def test_so_does_one_with_symbolic_zeros_under_a_second_derivative():
+    edit = lambda x: x * loss_with(with_symbolic_jvp)(x)
+    twice = lambda loss: jax.grad(lambda x: (jax.grad(loss)(x) ** 2).sum())
+    loss = lambda x: tap(x, "h").sum()
+    found = step_through(patch(twice(loss), intermediates={"h": edit}), X)
+    assert_close(found, step_through(twice(lambda x: loss(edit(x))), X))
+
+
+@pytest.mark.parametrize("make", [with_symbolic_jvp, with_symbolic_vjp])
+def test_a_kept_step_follows_what_such_a_rule_reads_at_its_call(make):
+    options = Options()
+
+    def edit(x):
+        options.scale = scale
+        x, options.scale = make(options)(x), 7.0
+        return x
+
+    loss = lambda x: tap(x, "h").sum()
+    patched = patch(jax.jit(jax.grad(loss)), intermediates={"h": edit})
+    for scale in 2.0, 3.0:
+        assert_close(patched(X), jnp.full(2, scale))
+
+
+def test_such_a_rule_is_refused_if_an_operand_has_no_tangent_after_all():
+    product = eqx.filter_custom_jvp(jnp.multiply)
+    product.def_jvp(lambda primals, dots: (primals[0] * primals[1], dots[0] * primals[1]))
+    step = jax.grad(lambda x, data: tap((x, data + 1), "pair")[0].sum())
+    edit = lambda hold: lambda pair: (product(pair[0], hold(pair[1])), pair[1])
+    with_edit = lambda hold: patch(step, intermediates={"pair": edit(hold)})
+    with pytest.raises(ValueError, match=r"edit of 'pair' calls .*stop_gradient"):
+        with_edit(jnp.positive)(X, X)
+    assert_close(with_edit(lax.stop_gradient)(X, X), X + 1)
 
 
 def test_an_edit_may_use_a_value_that_the_function_hands_to_it():

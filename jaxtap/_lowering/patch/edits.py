@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxtap._errors import explain
 from jaxtap._frontends.values import is_stateful
-from jaxtap._jax import compat, traces
+from jaxtap._jax import compat, custom_calls, traces
 from jaxtap._jaxpr.interpreter import Value
 from jaxtap._lowering.extras import NAMES, Extras, call_with
 from jaxtap._lowering.patch.chosen_steps import if_chosen, is_chosen
@@ -52,7 +52,7 @@ def call_edit(target: Target, edit: Callable[..., Any], extras: Extras, *values:
         extras["args"] = joined(cut(extras["args"], is_array))
     state, known = _state_in(extras.get("args")), set(map(id, compat.escaped_constants()))
     try:
-        with running_user_code(), _timely_rules(target):
+        with running_user_code():
             result = call_with(extras, edit, *values)
     except jax.errors.UnexpectedTracerError as error:
         raise ValueError(f"{what} {_LEAKED}") from error
@@ -70,10 +70,14 @@ def call_edit(target: Target, edit: Callable[..., Any], extras: Extras, *values:
     return result
 
 
-def _timely_rules(target: Target) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def _timely_rules(target: Target, moving: Sequence[Value]) -> Iterator[None]:
     if not (target.is_early and target.route is Route.VALUE):
-        return contextlib.nullcontext()
-    return traces.under(RulesInEdit(len(target.record.eqn_context.passes)))
+        yield
+        return
+    trace = RulesInEdit(str(target), len(target.record.eqn_context.passes), moving)
+    with custom_calls.classic_custom_calls(), traces.under(trace):
+        yield
 
 
 def _state_in(args: Any) -> list[Value]:
@@ -100,7 +104,9 @@ def apply_function(
             known = {index: _read_only(constant) for index, constant in mark.constants} | zeros | present
             value = mark.template.present([known.get(index) for index in range(len(mark.avals))])
             own = {"inputs": value} if target.slot == "inputs" else {}
-            result = call_edit(target, edit, {**supplies.extras, **own, **target.reading.extras(read, what)}, value)
+            extras = {**supplies.extras, **own, **target.reading.extras(read, what)}
+            with _timely_rules(target, [*examples, *read]):
+                result = call_edit(target, edit, extras, value)
             new = new_leaves(mark, result, what)
             check_absent(mark, new, what)
         return [conformed(new[index], jax.typeof(old), what) for index, old in present.items()]
