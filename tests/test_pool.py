@@ -219,6 +219,24 @@ def test_the_whole_range_and_what_is_not_finite(x):
 MAPPED = jax.jit(jax.vmap(tagged))
 
 
+def test_a_complex_size_that_has_overflowed_stays_infinite():
+    pooled = jaxtap.pool(capture(np.complex64([[3e38 + 3e38j, 3e38 - 3e38j], [1, 1]]), ALL, MAPPED)).intermediates["x"]
+    assert pooled["rms"] == pooled["stats"]["rms"] == pooled["stats"]["absmax"] == np.inf
+    assert_close(pooled["stats"]["std"], np.complex128([3e38 + 3e38j, 3e38 - 3e38j, 1, 1]).std())
+
+
+def test_the_parts_of_a_complex_mean_are_pooled_apart():
+    x = np.complex64([[complex(np.inf, 1), 1j], [2 + 3j, 3j]])
+    assert jaxtap.pool(capture(x, fn=MAPPED)).intermediates["x"]["mean"] == complex(np.inf, 2)
+
+
+def test_the_ends_of_complex128():
+    x = np.array([[1 + 1j]] + [[-1 - 1j]] * 10) * np.finfo(np.float64).max
+    with jax.enable_x64():
+        pooled = jaxtap.pool(capture(x, fn=MAPPED)).intermediates["x"]
+    assert_close([pooled["mean"] / 1e308, pooled["std"] / 1e308], [(x / 1e308).mean(), (x / 1e308).std()])
+
+
 def test_counts_that_outgrow_32_bits_do_not_wrap():
     taps = jax.tree.map(lambda counts: counts * (2**31 - 1), capture(np.float32([1]), BINS))
     assert jaxtap.pool(taps, taps).intermediates["x"].tolist() == [0, 0, 0, 2**32 - 2]

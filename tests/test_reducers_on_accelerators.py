@@ -55,6 +55,17 @@ def test_other_dtypes(dtype):
         assert_near(everything(x), by_numpy(x))
 
 
+@pytest.mark.parametrize("measure", [everything, on_this_machine], ids=["cuda", "here"])
+def test_a_complex_size_beyond_float32_is_infinite(measure):
+    x = (np.where(ODD > 0.5, 3e38, -3e38) * (1 + 1j)).astype(np.complex64)
+    found = measure(x)
+    assert found["rms"] == found["absmax"] == found["stats"]["rms"] == found["stats"]["std"] == np.inf
+    assert_near(found["stats"]["mean"], x.astype(np.complex128).mean())
+    x[1:] = 1  # Now only the largest magnitude is out of range.
+    found, expected = measure(x), by_numpy(x)["stats"] | {"absmax": np.inf}
+    assert_near((found["rms"], found["stats"]), (expected["rms"], expected))
+
+
 def test_the_ends_of_float32_and_both_at_once():
     signs, rising = np.where(X > 0, 1.0, -1.0), np.geomspace(SMALLEST, 3e38, X.size).reshape(X.shape)
     lonely = np.where(X.max() == X, 1e38, 1e-30)

@@ -176,3 +176,12 @@ def test_long_paths_lose_the_same_start():
     lines = str(jaxtap.sites(model, where=lambda site: site.kind == "tag")(FIVE)).splitlines()[1:]
     paths = [line.split()[0] for line in lines]
     assert paths == ["…/embed", "…/h/0/mlp", "…/h/0/attention/residual_dropout", "…/h/1/mlp", "head"]
+
+
+@pytest.mark.parametrize("power", [-200, 200])
+def test_a_table_and_a_plot_hold_over_the_range_of_float64(power):
+    with jax.enable_x64():
+        _, taps = jaxtap.transform(jax.vmap(lambda x: jaxtap.tap(x, "x")))(np.array([[1, -7], [5, 5]]) * 10.0**power)
+        assert f"5e{power:+}" in str(taps) and "!" not in str(taps)
+        drawn = np.concatenate([line.get_ydata() for line in jaxtap.plot(taps).axes[0].lines])
+    assert np.isclose(drawn, 5 * 10.0**power, atol=0).any()

@@ -29,7 +29,7 @@ def root_mean_square(x: jax.Array, mask: Mask) -> jax.Array:
     plain, raised, lowered = _totals([_sum([_square(size * scale) for size in sizes]) for scale in (1, up, down)])
     scale = sums.scale_for(plain, count)
     total = jnp.where(scale == 1, plain, jnp.where(scale == up, raised, lowered))
-    return sums.unscale(lax.sqrt(total / count), scale)
+    return sums.unscale_size(lax.sqrt(total / count), scale, x)
 
 
 def _square(size: jax.Array) -> jax.Array:
@@ -91,8 +91,8 @@ def statistics(x: jax.Array, mask: Mask) -> Statistics:
     peak = lax.bitcast_convert_type(whole.peak, count.dtype)
     found = {
         "mean": lax.complex(*means) if jnp.iscomplexobj(x) else means[0],
-        "std": jnp.where(whole.nonfinite > 0, peak, sums.unscale(lax.sqrt(variance), scale)),
-        "rms": jnp.where(whole.nonfinite > 0, peak, sums.unscale(rms, scale)),
+        "std": jnp.where(whole.nonfinite > 0, peak, sums.unscale_size(lax.sqrt(variance), scale, x)),
+        "rms": jnp.where(whole.nonfinite > 0, peak, sums.unscale_size(rms, scale, x)),
         "absmax": peak,
         "zeros": whole.zeros / count,
         "nonfinite": whole.nonfinite / count,

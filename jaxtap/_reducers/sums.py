@@ -31,7 +31,7 @@ def root_mean_square(x: jax.Array, mask: Mask) -> jax.Array:
 
     # With an answer for each lane of a `vmap`, the `cond` would run both branches and copy the array.
     scaled = lax.cond(lane_max(scale != 1), again, lambda: total)
-    return unscale(_root(scaled / count), scale)
+    return unscale_size(_root(scaled / count), scale, x)
 
 
 def rescaling(dtype: np.dtype) -> np.ndarray:
@@ -63,7 +63,7 @@ def moments(x: jax.Array, mask: Mask, peak: jax.Array) -> tuple[jax.Array, jax.A
     rms = _root(variance + _total([_square(mean) for mean in means]))
     means = [unscale(mean, scale) for mean in means]
     mean = lax.complex(*means) if jnp.iscomplexobj(x) else means[0]
-    return mean, unscale(_root(variance), scale), unscale(rms, scale)
+    return mean, unscale_size(_root(variance), scale, x), unscale_size(rms, scale, x)
 
 
 def integer_moments(x: jax.Array, mask: Mask) -> tuple[jax.Array, jax.Array]:
@@ -106,6 +106,11 @@ def unscale(value: jax.Array, scale: jax.Array) -> jax.Array:
     """Undoes the scale. The mean of many times the largest float may have been rounded up, and must stay finite."""
     largest = jnp.finfo(value.dtype).max
     return lax.select(lax.is_finite(value), lax.clamp(-largest, value / scale, largest), value)
+
+
+def unscale_size(size: jax.Array, scale: jax.Array, x: jax.Array) -> jax.Array:
+    """The same for the RMS or the spread of `x`. Those of finite complex numbers can truly exceed the largest float."""
+    return size / scale if jnp.iscomplexobj(x) else unscale(size, scale)
 
 
 def _read(x: jax.Array, after: jax.Array) -> jax.Array:

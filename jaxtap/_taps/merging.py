@@ -36,9 +36,9 @@ def merge(name: str, parts: Parts, means: np.ndarray | None = None) -> np.ndarra
     if name == "std":
         assert means is not None
         means = _wide(means, weights > 0)
-        # Halves, since the distance between two finite means may not be finite.
-        distances = np.where(weights > 0, np.abs(means / 2 - _mean(means, shares) / 2), 0)
-        spread = np.hypot(_root_mean_square(values, shares), 2 * _root_mean_square(distances, shares))
+        # Quarters, since the distance between two finite means may not be finite.
+        distances = np.where(weights > 0, np.abs(means / 4 - _mean(means, shares) / 4), 0)
+        spread = np.hypot(_root_mean_square(values, shares), 4 * _root_mean_square(distances, shares))
         widest = values.max(0, initial=0)  # Infinite or NaN if an element is.
         return np.where(np.isfinite(widest), spread, widest).astype(parts.values.dtype)
     return _root_mean_square(values, shares).astype(parts.values.dtype)
@@ -56,13 +56,15 @@ def _narrow(total: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _mean(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Equal values give just that value, so that a constant array keeps a spread of zero."""
-    mean = (values * shares).sum(0)
-    if values.dtype.kind == "c":
+    """Rounding cannot take it beyond the values. So it stays finite, and a constant keeps a spread of zero."""
+    if values.dtype.kind == "c":  # A complex product would turn an infinity in one part into a NaN in the other.
+        mean = np.array(_mean(values.real, shares), values.dtype)
+        mean.imag = _mean(values.imag, shares)
         return mean
+    mean = (values * shares).sum(0)
     lowest = values.min(0, where=shares > 0, initial=np.inf)
     highest = values.max(0, where=shares > 0, initial=-np.inf)
-    return np.where(lowest == highest, lowest, mean)
+    return np.where(lowest <= highest, np.clip(mean, lowest, highest), mean)
 
 
 def _root_mean_square(values: np.ndarray, shares: np.ndarray) -> np.ndarray:

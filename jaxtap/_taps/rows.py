@@ -223,9 +223,7 @@ def sizes(leaf: Leaf, reduced: bool) -> np.ma.MaskedArray | None:
     values = np.abs(values.astype(np.complex128)) if is_complex(values) else values
     if not (reduced and leaf.scalar):
         values = values.reshape(*leaf.rows, int(np.prod(values.shape[len(leaf.rows) :])))
-        # einsum widens piece by piece, so a large capture is not copied.
-        squares = np.einsum("...i,...i->...", values, values, dtype=np.float64, casting="unsafe")
-        values = np.sqrt(squares / max(values.shape[-1], 1))
+        values = _root_mean_square(values, values.shape[-1])
     return np.ma.masked_array(np.asarray(values, np.float64), ~leaf.ran())
 
 
@@ -233,8 +231,20 @@ def merged(found: np.ma.MaskedArray, keep: int | None = None) -> np.ndarray:
     """The RMS of the sizes that ran, over all axes but one. Zero where none ran."""
     others = tuple(axis for axis in range(found.ndim) if axis != keep)
     counts = np.sum(~np.ma.getmaskarray(found), others)
-    with np.errstate(over="ignore"):
-        return np.sqrt(np.sum(found.filled(0) ** 2, others) / np.maximum(counts, 1))
+    values = found.filled(0) if keep is None else np.moveaxis(found.filled(0), keep, 0)
+    return _root_mean_square(values.reshape(*counts.shape, values.size // max(counts.size, 1)), counts)
+
+
+def _root_mean_square(values: np.ndarray, counts: np.ndarray | int) -> np.ndarray:
+    """Along the last axis, of which `counts` elements are seen."""
+    unit = np.ones(values.shape[:-1])
+    if values.dtype == np.float64:  # Its squares could leave its range.
+        peak = np.abs(values).max(-1, initial=0, where=np.isfinite(values))
+        unit = np.where(peak > 0, peak, 1)
+        values = values / unit[..., None]
+    # einsum widens piece by piece, so a large capture is not copied.
+    squares = np.einsum("...i,...i->...", values, values, dtype=np.float64, casting="unsafe")
+    return unit * np.sqrt(squares / np.maximum(counts, 1))
 
 
 def along_steps(leaf: Leaf, found: np.ma.MaskedArray) -> np.ndarray | None:
