@@ -99,6 +99,12 @@ def test_nonfinite_values_are_flagged_with_their_rows():
     assert cells(taps, "b")[1:] == ["inf", "inf", "! inf value; ! inf adjoint"]
 
 
+def test_the_first_row_with_a_nan_adjoint_is_the_one_that_the_backward_pass_reaches_first():
+    layer = lambda h, gain: (jaxtap.tap(h + jnp.sqrt(gain * h), "h"), None)  # With a gain of 0, its derivative is NaN.
+    loss = lambda h: jax.lax.scan(layer, h, jnp.array([1.0, 1, 1, 0, 1]))[0]
+    assert str(jaxtap.grad_with_taps(loss, where="h")(1.0)[1]).endswith("! NaN adjoint in 3 of 5 rows, first 2")
+
+
 def test_skipped_sites_are_shown_with_the_reason():
     taps = taps_of(skipped=[("solve/while", "carries", "it has no max_steps")])
     assert cells(taps, "solve/while") == ["skipped: carries"]
@@ -182,6 +188,7 @@ def test_long_paths_lose_the_same_start():
 def test_a_table_and_a_plot_hold_over_the_range_of_float64(power):
     with jax.enable_x64():
         _, taps = jaxtap.transform(jax.vmap(lambda x: jaxtap.tap(x, "x")))(np.array([[1, -7], [5, 5]]) * 10.0**power)
-        assert f"5e{power:+}" in str(taps) and "!" not in str(taps)
+        assert f"5e{power:+}" in str(taps)
+        assert "!" not in str(taps)
         drawn = np.concatenate([line.get_ydata() for line in jaxtap.plot(taps).axes[0].lines])
     assert np.isclose(drawn, 5 * 10.0**power, atol=0).any()

@@ -84,8 +84,8 @@ def _tree(taps: Contents) -> tuple[str, Line, list[str]]:
         slot, kind = VIEWS[leaf.attribute]
         keys = (*_LABELS.get(slot, (slot,)), *leaf.keys)
         line = sites[leaf.path].children.setdefault(keys, Line(f"[{'/'.join(keys) or 'output'}]"))
-        if len(bad := _fill(line, kind, headings[kind], leaf, reduced)):
-            faults.append((min(times(leaf, places[leaf.path], bad).tolist()), line))
+        if (time := _fill(line, kind, headings[kind], leaf, reduced, places[leaf.path])) is not None:
+            faults.append((time, line))
         if slot in ("intermediates", "carries"):
             results.add(line)
         for steps in leaf.kept_steps.values():
@@ -106,18 +106,17 @@ def _tree(taps: Contents) -> tuple[str, Line, list[str]]:
     return title, root, [column for column in ("shape", *headings.values()) if column in used]
 
 
-def _fill(line: Line, kind: str, column: str, leaf: Leaf, reduced: bool) -> np.ndarray:
-    """Writes a leaf into a column of its line, and gives the indices of its rows that are not finite."""
+def _fill(line: Line, kind: str, column: str, leaf: Leaf, reduced: bool, place: int) -> list[int] | None:
+    """Writes a leaf into a column of its line, and gives the time of its first row that is not finite."""
     dtype = str(leaf.array.dtype)
     for long, short in (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c")):
         dtype = dtype.replace(long, short)
     line.cells.setdefault("shape", Cell(f"{dtype}[{','.join(map(str, leaf.array.shape))}]"))
     found = sizes(leaf, reduced)
     if found is None:
-        return np.zeros(0)
+        return None
     ran = found.compressed()
     finite, fault = ran[np.isfinite(ran)], "NaN" if np.isnan(ran).any() else "inf"
-    bad = ~np.isfinite(found.filled(0))
     if not ran.size and found.size:
         line.cells[column] = Cell("not run")
     elif ran.size and (leaf.scalar or not reduced):
@@ -125,13 +124,16 @@ def _fill(line: Line, kind: str, column: str, leaf: Leaf, reduced: bool) -> np.n
         line.cells[column] = Cell(_span(finite, ".3g") or fault, size, along_steps(leaf, found))
     elif ran.size and leaf.array.size:
         line.cells[column] = _vector_cell(leaf, found)
-    if bad.any():
-        first = min(map(leaf.by_step, map(tuple, np.argwhere(bad).tolist())))
-        where = f" in {bad.sum()} of {ran.size} rows, first {','.join(map(str, first))}" if first else ""
-        line.cells[column] = dataclasses.replace(line.cells.get(column, Cell(fault)), flagged=True)
-        line.notes.append(f"! {fault} {kind}{where}")
-        line.flagged = True
-    return np.argwhere(bad)
+    bad = np.argwhere(~np.isfinite(found.filled(0)))
+    if not len(bad):
+        return None
+    time, row = min(zip(times(leaf, place, bad).tolist(), bad.tolist(), strict=True))
+    first = ",".join(map(str, leaf.by_step(tuple(row))))
+    where = f" in {len(bad)} of {ran.size} rows, first {first}" if first else ""
+    line.cells[column] = dataclasses.replace(line.cells.get(column, Cell(fault)), flagged=True)
+    line.notes.append(f"! {fault} {kind}{where}")
+    line.flagged = True
+    return time
 
 
 def _vector_cell(leaf: Leaf, found: np.ma.MaskedArray) -> Cell:
