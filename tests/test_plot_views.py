@@ -207,6 +207,29 @@ def test_the_padding_of_an_inner_while_takes_no_room():
     assert not np.isfinite(panel["twice"][:, 1]).any()
 
 
+@pytest.mark.parametrize("in_layers", [False, True])
+def test_the_while_loops_of_a_solver_made_of_modules_are_time_steps(in_layers):
+    """As in diffrax, where one module loops over the steps, and another over the stages of each."""
+
+    def two_times(body, x):
+        return jax.lax.while_loop(lambda state: state[0] < 2, lambda state: (state[0] + 1, body(state[1])), (0, x))[1]
+
+    class Repeat(nn.Module):
+        loop: object
+        body: object
+
+        def __call__(self, x):
+            return self.loop(self.body, x)
+
+    repeat = lambda loop, body: lambda x: Repeat(loop, body, parent=None).apply({}, x)
+    solve, outer = repeat(two_times, repeat(two_times, doubled)), lambda body, x: scan(body, x, 2)
+    fn = repeat(outer, solve) if in_layers else lambda x: outer(solve, x)
+    figure = jaxtap.plot(jaxtap.transform(fn, where="twice", max_steps=2)(ONE)[1])
+    expected = rms([1, 16]) * 2.0 ** np.arange(1, 5) if in_layers else 2.0 ** np.arange(1, 9)
+    assert_curve(figure.axes[0].lines[0].get_xydata(), range(len(expected)), expected)
+    assert ("Merged" in words(figure)) == in_layers
+
+
 def test_kept_rows_are_drawn_at_their_steps():
     nested = jaxtap.transform(lambda x: scan(lambda x: scan(doubled, x, 4), x, 2), where="twice", steps=[3, 1])(ONE)[1]
     (axes,) = jaxtap.plot(nested).axes

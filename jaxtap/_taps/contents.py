@@ -198,7 +198,9 @@ class Loop:
     reverse: bool = False  # Its last step runs first.
     steps: tuple[int, ...] | None = None  # The step that each row holds, unless row `i` holds step `i`.
     around_gradient: bool = False  # Each step takes a gradient of its own, as for microbatches.
-    modules: int | None = None  # How many calls of modules are around it. An earlier release did not record that.
+    # How many calls of modules are around it. An earlier release did not record that. A `while` loop within another,
+    # or within a scan that is in no module, has the number of that loop.
+    modules: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

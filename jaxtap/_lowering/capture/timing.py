@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Jaxpr
-from jaxtap._jaxpr.constructs import construct_of
+from jaxtap._jaxpr.constructs import LOOPS, Kind, construct_of
 from jaxtap._jaxpr.interpreter import Position
 from jaxtap._lowering.plan import Item, Plan
 from jaxtap._marking.labels import Label
@@ -30,14 +30,20 @@ class Clock:
     def _loop(self, position: Position, reverse: bool) -> Loop:
         """A loop is around the gradient if it holds a backward pass, and nothing differentiates it."""
         body, entries = self.plan.survey.jaxpr, {}
+        modules, outer_kind = 0, None
         for index, body_index in zip(position[::2], (*position[1::2], 0), strict=True):
             eqn = compat.opened(body).eqns[index]
-            body = construct_of(eqn).bodies[body_index]
+            construct = construct_of(eqn)
+            body = construct.bodies[body_index]
             # By identity, since the backward pass of `remat` repeats the stack that it was called under.
             entries |= {id(entry): entry for entry in eqn.source_info.name_stack.stack}
+            if construct.kind in LOOPS:
+                # A `while` is never over layers. Within time steps it refines them, as a solver's stages do.
+                is_within_time = outer_kind is Kind.WHILE or (outer_kind is Kind.SCAN and modules == 0)
+                if not (construct.kind is Kind.WHILE and is_within_time):
+                    modules = _modules(entries.values())
+                outer_kind = construct.kind
         is_differentiated = not _transforms(entries.values()).isdisjoint(("jvp", "transpose"))
-        calls = [entry.name.call for entry in entries.values() if isinstance(entry.name, Label)]
-        modules = sum(call is not None and call.kind == "module" for call in calls)
         around_gradient = not is_differentiated and self._has_backward_pass(body)
         return Loop(self.moments[position], reverse, None, around_gradient, modules)
 
@@ -65,6 +71,12 @@ class Clock:
 def _transforms(entries: Iterable[Any]) -> set[str]:
     """The names of the transformations in a name stack."""
     return {entry.name for entry in entries if compat.is_transform(entry)}
+
+
+def _modules(entries: Iterable[Any]) -> int:
+    """How many calls of modules a name stack holds."""
+    calls = [entry.name.call for entry in entries if isinstance(entry.name, Label)]
+    return sum(call is not None and call.kind == "module" for call in calls)
 
 
 def roots(plan: Plan) -> tuple[str, ...]:
