@@ -58,8 +58,8 @@ def _narrow(total: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def _mean(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
     """Rounding cannot take it beyond the values. So it stays finite, and a constant keeps a spread of zero."""
     if values.dtype.kind == "c":  # A complex product would turn an infinity in one part into a NaN in the other.
-        mean = np.array(_mean(values.real, shares), values.dtype)
-        mean.imag = _mean(values.imag, shares)
+        mean = np.array(_mean(np.real(values), shares), values.dtype)
+        mean.imag = _mean(np.imag(values), shares)
         return mean
     mean = (values * shares).sum(0)
     lowest = values.min(0, where=shares > 0, initial=np.inf)
