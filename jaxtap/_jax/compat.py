@@ -41,6 +41,7 @@ from jax._src import source_info_util as source_info
 from jax._src.core import Jaxpr as OpenJaxpr
 from jax._src.interpreters import ad, partial_eval, remat
 from jax._src.interpreters.ad import JVPTrace, JVPTracer, LinearizeTrace
+from jax._src.interpreters.batching import AxisData as AxisData
 from jax._src.lax.control_flow import solves
 from jax._src.source_info_util import Scope, Transform
 from jax._src.traceback_util import api_boundary
@@ -265,9 +266,9 @@ def on_abstract_mesh(mesh: Any) -> contextlib.AbstractContextManager[object]:
     return contextlib.nullcontext() if is_set else jax.sharding.use_abstract_mesh(mesh)
 
 
-def named_axes() -> Any:
+def named_axes(added: Sequence[tuple[str, int]] = (), *, are_checked: bool = False) -> Any:
     """Those of the running `vmap`s and `shard_map`s, which collectives may use, and whether types track them."""
-    return core.trace_ctx.axis_env, config._check_vma.value
+    return core.trace_ctx.axis_env.extend_pure(added), are_checked if added else config._check_vma.value
 
 
 @contextlib.contextmanager

@@ -45,14 +45,14 @@ class Flow(Generic[Source]):
             return [sources.get(atom, none) if isinstance(atom, Var) else none for atom in atoms]
 
         for eqn, eqn_context in zip(body.eqns, locate(body, outer), strict=True):
-            results = self._through(eqn, read(eqn.invars), eqn_context)
+            results = self.through_equation(eqn, read(eqn.invars), eqn_context)
             atoms = eqn.invars if eqn.primitive is marks.record_p else eqn.outvars
             for atom, result in zip(atoms, results, strict=False):
                 if isinstance(atom, Var):
                     sources[atom] = result
         return read(body.outvars)
 
-    def _through(
+    def through_equation(
         self, eqn: JaxprEqn, operands: list[frozenset[Source]], eqn_context: EqnContext
     ) -> list[frozenset[Source]]:
         if marks.is_mark(eqn):
