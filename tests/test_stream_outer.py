@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from flags import upgraded_jax
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from models import assert_close
 
 import jaxtap
@@ -165,6 +166,29 @@ def test_a_site_that_a_tangent_reaches_in_a_roundabout_way_is_not_taken_for_froz
     events = []
     jax.grad(jaxtap.stream(lambda x: square(before(x)), events.append))(jnp.float32(1))
     assert sent(events) == [("y", 6)]
+
+
+@pytest.mark.parametrize("case", ["bare", "symbolic zeros", "shard_map"])
+def test_a_site_that_a_jvp_rule_freezes_costs_a_warning(case):
+    events, runs, pair = [], [], jax.custom_jvp(lambda x: (x, 2 * x))
+
+    def rule(primals, tangents):
+        runs.append(case)
+        zeros = SymbolicZero(jax.typeof(*tangents)) if case == "symbolic zeros" else jnp.zeros_like(*tangents)
+        return (*primals, 2 * primals[0]), (zeros, 2 * tangents[0])
+
+    def loss(x):
+        frozen, moving = pair(x)
+        return tap(frozen, "frozen") * tap(moving, "moving")
+
+    pair.defjvp(rule, symbolic_zeros=case == "symbolic zeros")
+    if case == "shard_map":
+        mesh = jax.sharding.Mesh(jax.devices()[:1], "i")
+        loss = jax.shard_map(loss, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    streamed = jaxtap.stream(lambda x: loss(x).sum(), events.append)
+    with pytest.warns(JaxtapWarning, match="1 selected.*\n  'frozen': it does not depend on what is differentiated"):
+        assert jax.jit(jax.grad(streamed))(V).tolist() == [2, 4, 6]
+    assert (sent(events), len(runs)) == ([("moving", [1, 2, 3])], 1)
 
 
 def with_rules(function=lambda x: x, forward=lambda x: x, backward=lambda g: g):

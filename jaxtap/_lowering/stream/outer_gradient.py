@@ -10,7 +10,9 @@ Which sites the differentiated result depends on is known only later still. So t
 primitive, which turns into such a warning if JAX finds no use for them.
 """
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -27,9 +29,10 @@ from jax.interpreters import partial_eval as pe
 from jaxtap._errors import warn
 from jaxtap._jax import compat, custom_calls
 from jaxtap._jax.compat import Jaxpr
-from jaxtap._jaxpr.constructs import Construct, Kind, equations_within
+from jaxtap._jaxpr.constructs import Construct, Kind, construct_of, equations_within
+from jaxtap._jaxpr.derivative_rules import is_jvp_call
 from jaxtap._jaxpr.effect import tap_effect
-from jaxtap._jaxpr.interpreter import Value, replaced
+from jaxtap._jaxpr.interpreter import Value, bind, replaced, stage
 from jaxtap._jaxpr.primitives import STOP_GRADIENT
 from jaxtap._lowering.plan import Item, Plan, describe_skipped
 from jaxtap._marking import skip_reasons
@@ -41,6 +44,7 @@ from jaxtap._sites.flow import Flow
 from jaxtap._sites.nodes import Node
 from jaxtap._trees import is_inexact
 
+_Moves = frozenset[bool]  # `_MOVING` for a value that may have a tangent, and otherwise empty.
 _MOVING = frozenset({True})
 _WITHOUT_TANGENT = {STOP_GRADIENT, lax.bitcast_convert_type_p, lax.ceil_p, lax.floor_p, lax.round_p, lax.sign_p}
 
@@ -56,13 +60,30 @@ class _Tangents(Flow[bool]):
     def enters(self, construct: Construct) -> bool:
         return construct.kind not in (Kind.OPAQUE, Kind.CUSTOM)  # A rule may give a step function a slope.
 
-    def through_primitive(
-        self, eqn: JaxprEqn, operands: list[frozenset[bool]], eqn_context: EqnContext
-    ) -> frozenset[bool]:
+    def through_primitive(self, eqn: JaxprEqn, operands: list[_Moves], eqn_context: EqnContext) -> _Moves:
         self.has_refs |= not all(isinstance(atom.aval, ShapedArray) for atom in (*eqn.invars, *eqn.outvars))
         return frozenset() if eqn.primitive in _WITHOUT_TANGENT else _MOVING
 
-    def at_mark(self, eqn: JaxprEqn, operands: list[frozenset[bool]], eqn_context: EqnContext) -> None:
+    def through_equation(self, eqn: JaxprEqn, operands: list[_Moves], eqn_context: EqnContext) -> list[_Moves]:
+        """A JVP rule may give zeros, so JAX is asked. It keeps the rule's trace, whose Python so still runs once."""
+        results = super().through_equation(eqn, operands, eqn_context)
+        if not (any(results) and is_jvp_call(eqn) and construct_of(eqn).has_user_rules) or eqn_context.problem:
+            return results
+        moving = [index for index, sources in enumerate(operands) if sources]
+
+        def call(args: Sequence[Value], values: Sequence[Value]) -> None:
+            outputs = bind(eqn, replaced(args, moving, values))
+            results[:] = [_MOVING if compat.has_tangent(output) else frozenset() for output in outputs]
+
+        linearize = lambda *args: jax.linearize(functools.partial(call, args), [args[index] for index in moving])[0]
+        mesh_axes = [each for axis in eqn_context.axes for each in axis.mesh_axes]
+        named_axes = compat.named_axes(mesh_axes, are_checked=bool(eqn_context.checked_axes))
+        # A rule that raises will do so again if the gradient reaches it.
+        with eqn.ctx.manager, compat.with_named_axes(named_axes), contextlib.suppress(Exception):
+            stage(linearize, [atom.aval for atom in eqn.invars])
+        return results
+
+    def at_mark(self, eqn: JaxprEqn, operands: list[_Moves], eqn_context: EqnContext) -> None:
         key = eqn.params["mark"].call, eqn.params["mark"].slot
         if eqn.primitive is gate_p and key in self.tapped and any(operands):
             self.reached.add(key)
