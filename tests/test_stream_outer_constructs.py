@@ -10,6 +10,7 @@ import pytest
 from flags import upgraded_jax
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import checkify
 from models import equations
 
 import jaxtap
@@ -93,6 +94,36 @@ def test_a_batched_condition_is_refused_if_only_adjoints_are_streamed():
 def test_a_batched_condition_is_refused_around_a_hijax_function(double):
     with upgraded_jax(), refused("a vmap batches the condition"):
         jax.vmap(lambda x: lax.cond(x > 0, custom(double), jnp.negative, x))(V)
+
+
+def in_a_rule(kind, double):
+    """A function that doubles, and calls `double` only when it is differentiated."""
+    if kind == "forward":
+        return custom(lambda x: 2 * x, forward=double)
+    if kind == "backward":
+        call = jax.custom_vjp(lambda x: 2 * x)
+        call.defvjp(lambda x: (2 * x, None), lambda _, g: (double(g),))
+        return call
+    call = jax.custom_jvp(lambda x: 2 * x)
+    call.defjvp(lambda primals, tangents: (double(*primals), 2 * tangents[0]))
+    return call
+
+
+@pytest.mark.parametrize("kind", ["forward", "backward", "jvp"])
+def test_a_stream_in_a_custom_rule_is_refused_under_a_batched_cond(double, kind):
+    batched = jax.vmap(lambda x: lax.cond(x > 0, in_a_rule(kind, double), jnp.negative, x))
+    with refused("a vmap batches the condition"):
+        jax.eval_shape(jax.grad(lambda xs: jax.jit(batched)(xs).sum()), V)
+
+
+def test_a_stream_in_a_custom_rule_is_refused_only_if_some_lanes_would_not_run_it(double):
+    step = in_a_rule("jvp", double)
+    batched = jax.vmap(lambda x: BATCHED_CONDITIONS["while"](step, x))
+    assert batched(V).tolist() == [4, -2]
+    with refused("a vmap batches the condition"):
+        jax.jvp(batched, [V], [V])
+    jax.jit(lambda xs: jax.jvp(jax.vmap(lambda x: twice(step, x)), [xs], [xs]))(V)
+    assert double.sent() == [[2, -2], [4, -4]]
 
 
 @pytest.mark.parametrize("batching", BATCHINGS)
@@ -199,16 +230,25 @@ def test_a_wrapper_that_would_run_a_stream_twice_is_refused(double):
         jax.jvp(jaxtap.stream(lambda x: twice(double, x), id, capture="intermediates"), [1.0], [1.0])
 
 
+def test_checkify_is_refused_around_a_condition_and_repeats_no_event_of_a_body(double):
+    with refused("which checkify runs twice"):
+        checkify.checkify(lambda x: lax.while_loop(lambda x: double(x) < 5, lambda x: x + 1, x))(1.0)
+    assert (checkify.checkify(lambda x: twice(double, x))(1.0)[1], double.sent()) == (4, [2, 4])
+
+
 def test_a_transposition_is_refused(double):
     with refused("JAX transposes"):
         jax.linear_transpose(double, 1.0)(1.0)
 
 
-@pytest.mark.parametrize("around", [lambda fn: fn, wrapped])
-def test_a_linen_scan_is_refused_unless_it_runs_only_its_steps(double, around):
+@pytest.mark.parametrize(("around", "is_traced"), [(lambda fn: fn, False), (wrapped, False), (lambda fn: fn, True)])
+def test_a_linen_scan_is_refused_unless_it_runs_only_its_steps(double, around, is_traced):
+    streamed = jax.jit(double) if is_traced else double
+    assert streamed(1.0) == 2
+
     class Cell(nn.Module):
         def __call__(self, h, _):
-            return h * double(1.0), None
+            return h * streamed(1.0), None
 
     def run(**options):
         cells = nn.scan(Cell, variable_broadcast="params", length=3, **options)()
@@ -216,4 +256,5 @@ def test_a_linen_scan_is_refused_unless_it_runs_only_its_steps(double, around):
 
     with refused("the nn.scan around the stream"):
         run()
-    assert (run(check_constancy_invariants=False), double.sent()) == (8, [2, 2, 2])
+    assert double.sent() == [2]
+    assert (run(check_constancy_invariants=False), double.sent()[1:]) == (8, [2, 2, 2])

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from jaxtap import _frontends
 from jaxtap._api.invocation import Invocation
 from jaxtap._api.late_rules import LateRules
 from jaxtap._api.pipeline import survey_call
-from jaxtap._api.running import Job, Marked, marked_program, run
+from jaxtap._api.running import Job, Marked, run
 from jaxtap._api.wrapping import wraps
 from jaxtap._jax import compat
 from jaxtap._lowering.base import Lowering
@@ -19,6 +18,7 @@ from jaxtap._lowering.plan import make_plan
 from jaxtap._lowering.query import Query
 from jaxtap._lowering.stream.callbacks import Delivery, Streamer
 from jaxtap._lowering.stream.events import Event, Listener
+from jaxtap._lowering.stream.outer_constructs import mend_for_good
 from jaxtap._lowering.values import Reduce, fixed_part, reducers_in
 from jaxtap._paths import listed
 from jaxtap._sites.selection import Where
@@ -71,18 +71,6 @@ class _Stream(Job):
                 "Take jax.grad of the streamed function, or stream a function that calls jax.grad."
             )
         return Streamer(make_plan(marked.survey, self.query), self.delivery, options)
-
-
-def _refuse_probe(job: _Stream, invocation: Invocation) -> None:
-    """It would not do to send nothing, since a `jit` in the body may keep that trace for the real steps."""
-    if any(front_end.is_probing() for front_end in _frontends.loaded()):
-        sites, _ = job.query.selection.select(marked_program(job, invocation).survey)
-        if sites:
-            raise ValueError(
-                f"Cannot stream {listed([node.path for node in sites], 4)}: the nn.scan around the stream also runs "
-                "its body to find what is constant, which would send events of no step. Put jaxtap.stream "
-                "outermost, or pass check_constancy_invariants=False to nn.scan."
-            )
 
 
 def stream(
@@ -143,16 +131,14 @@ def stream(
         if value is not None and not callable(value):
             raise TypeError(f"`{name}` must be a function of one argument, and is a {type(value).__name__}.")
     check_names(when, "`when`")
+    mend_for_good()  # A custom rule calls the stream only after JAX has transformed the constructs around that rule.
     delivery = Delivery(Listener(print if on_event is None else on_event), every, when, buffer)
     traced_job = _Stream(query, delivery)  # Whoever traces the call may yet differentiate it.
     eager_job = _Stream(query, delivery, needs_own_gradient=query.asks_for_adjoint)
 
     @decorate
     def streamed(*args: Any, **kwargs: Any) -> Any:
-        invocation = Invocation(fn, args, kwargs)
-        if not compat.is_tracing():
-            return run(eager_job, invocation)[0]
-        _refuse_probe(traced_job, invocation)
-        return run(traced_job, invocation)[0]
+        job = traced_job if compat.is_tracing() else eager_job
+        return run(job, Invocation(fn, args, kwargs))[0]
 
     return streamed

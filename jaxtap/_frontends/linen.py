@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -35,6 +36,7 @@ add_wrapper(Kind.WHILE, lift.while_loop, "inner", key=2)
 
 _APPLIED = compat.code_of(linen_module.apply, "scope_fn")
 _CORE_APPLY = compat.code_of(core.apply, "wrapper")
+_PROBING_SCAN = compat.code_of(axes_scan.scan, "scan_fn")
 
 
 def _name(module: nn.Module) -> str:
@@ -183,8 +185,8 @@ class _Linen(FrontEnd):
     def here(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         return functools.partial(_as_parent, linen_module._context.module_stack[-1])
 
-    def is_probing(self) -> bool:
-        return _is_probing() or any(session.muted for session in sessions())
+    def is_in_probed_loop(self) -> bool:
+        return any(frame.f_code is _PROBING_SCAN for frame, _ in traceback.walk_stack(sys._getframe()))
 
     def intercept(self, run: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module, name = context.module, context.method_name

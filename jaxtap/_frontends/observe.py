@@ -68,8 +68,8 @@ class FrontEnd:
         """Whether the module is being called to make its variables."""
         return False
 
-    def is_probing(self) -> bool:
-        """Whether the library is running a loop's body only to find what is constant in it."""
+    def is_in_probed_loop(self) -> bool:
+        """Whether the library is making a loop whose body it runs once more, to find what is constant in it."""
         return False
 
     def name_outside_calls(self, module: Any) -> str | None:

@@ -2,6 +2,7 @@
 
 `replaced` takes only these, so nothing else in JAX can be replaced. Each replacement calls the original. But for those
 of `watching`, it does no more on a thread where jaxtap is not at work, or for an equation without jaxtap's effect.
+Only `BATCH_COND` and `BATCH_WHILE` also act on one that holds a user's custom rule, in which a stream may yet turn up.
 """
 
 # pyright: reportPrivateImportUsage=false
@@ -10,10 +11,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
-from jax._src import ad_checkpoint, pjit, pmap
+from jax._src import ad_checkpoint, checkify, pjit, pmap
 from jax._src.interpreters import ad, batching, partial_eval
 from jax._src.lax.control_flow import loops, solves
 from jax.extend.core import primitives
@@ -74,7 +76,7 @@ WHILE_REMAT = Patch(partial_eval.partial_eval_jaxpr_custom_rules, primitives.whi
 # JAX 0.10 drops a `remat` with effects if those need none of its operands, and nothing uses its results.
 REMAT_DCE = (Patch(partial_eval.dce_rules, primitives.remat_p),) if compat.is_before(0, 12, 1) else ()
 
-# For good once `stream` has traced a site, since JAX transforms a construct around the wrapper after that has returned.
+# For good once `stream` has been called, since JAX transforms a construct around the wrapper after that has returned.
 # `_lowering/stream/outer_constructs.py` has the replacements.
 
 # With a batched condition, JAX runs both branches, or further steps, in all lanes, and tells the body nothing.
@@ -83,6 +85,8 @@ BATCH_WHILE = Patch(batching.fancy_primitive_batchers, primitives.while_p)
 # Differentiation runs a `while` loop once for its values and again for its tangents, with its effects both times.
 # `WHILE_REMAT` gets a second replacement for that, and `WHILE_TRANSPOSE` one that warns of the loop's adjoints.
 SPLIT_WHILE = Patch(partial_eval.custom_partial_eval_rules, primitives.while_p)
+# `checkify` runs the condition of a `while` loop twice, with its effects both times.
+CHECK_WHILE = Patch(checkify.error_checks, primitives.while_p)
 # The `remat` of `jax_remat3` recomputes effects too, which the classic one does not.
 CALL_REMAT = Patch(ad_checkpoint.RematTraced, "__call__")
 # Differentiation moves out of a `scan` what no step changes, even an effect. The second does so within `remat`.
@@ -110,3 +114,9 @@ def replaced(wrappers: Mapping[Patch, Callable[[Any], Any]]) -> Iterator[None]:
             else:
                 replacements.replace(patch.owner, str(patch.key), wrap(patch.current()))
         yield
+
+
+def mended(rules: Mapping[Patch, Callable[..., Any]]) -> contextlib.AbstractContextManager[None]:
+    """Puts each rule in the place of JAX's function, which it gets before that function's arguments."""
+    wrap = lambda rule, original: lambda *args, **kwargs: rule(original, *args, **kwargs)  # A `partial` is no method.
+    return replaced({patch: functools.partial(wrap, rule) for patch, rule in rules.items()})

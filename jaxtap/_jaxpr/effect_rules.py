@@ -53,13 +53,13 @@ def _new_equation(rule: Callable[..., Any], trace: Any, operands: Sequence[Any],
 
 @Shared
 def keeping_effects() -> contextlib.AbstractContextManager[None]:
-    mended = {
+    rules = {
         patches.NEW_EQUATION: _new_equation,
         patches.WHILE_TRANSPOSE: _while_transpose,
         patches.WHILE_REMAT: _while_remat,
         **dict.fromkeys(patches.REMAT_DCE, _remat_dce),
     }
-    return patches.replaced({patch: functools.partial(functools.partial, rule) for patch, rule in mended.items()})
+    return patches.mended(rules)
 
 
 @functools.cache

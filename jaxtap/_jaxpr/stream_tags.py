@@ -8,24 +8,32 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 
 from jaxtap._jax import compat
-from jaxtap._jax.compat import Jaxpr
+from jaxtap._jax.compat import AxisData, Jaxpr
 from jaxtap._jaxpr.constructs import Construct, construct_of
 from jaxtap._jaxpr.effect import tap_effect
 from jaxtap._jaxpr.interpreter import Value
 from jaxtap._paths import listed
 
-_tag_p = Primitive("jaxtap_stream")
-_tag_p.multiple_results = True
-_tag_p.def_impl(lambda *, paths: [])
-_tag_p.def_effectful_abstract_eval(lambda *, paths: ([], {tap_effect}))
-mlir.register_lowering(_tag_p, lambda _, *, paths: [])
+
+class MaskedAxis(AxisData):
+    """The axis of a `vmap`, within a construct that discards the results of some lanes."""
 
 
-def tag_stream(paths: Iterable[str]) -> None:
-    _tag_p.bind(paths=tuple(dict.fromkeys(paths)))
+def _tag_vmap(axis: AxisData, operands: Sequence[Value], dims: Sequence[int | None], *, paths: Sequence[str]) -> Any:
+    if isinstance(axis, MaskedAxis) or any(dim is not None for dim in dims):
+        refuse_batched_condition(paths)
+    return tag_p.bind(*operands, paths=paths), []
+
+
+tag_p = Primitive("jaxtap_stream")
+tag_p.multiple_results = True
+tag_p.def_impl(lambda *_, paths: [])
+tag_p.def_effectful_abstract_eval(lambda *_, paths: ([], {tap_effect}))
+mlir.register_lowering(tag_p, lambda *_, paths: [])
+batching.fancy_primitive_batchers[tag_p] = _tag_vmap
 
 
 def streamed_paths(bodies: Iterable[Jaxpr]) -> tuple[str, ...]:
@@ -39,7 +47,7 @@ def streamed_paths(bodies: Iterable[Jaxpr]) -> tuple[str, ...]:
 def _paths_in(jaxpr: Jaxpr) -> list[str]:
     paths = []
     for eqn in jaxpr.eqns:
-        if eqn.primitive is _tag_p:
+        if eqn.primitive is tag_p:
             paths += eqn.params["paths"]
         else:
             paths += streamed_paths(construct_of(eqn).bodies)
@@ -50,8 +58,8 @@ def refuse(paths: Iterable[str], cause: str) -> NoReturn:
     raise ValueError(f"Cannot stream {listed(list(dict.fromkeys(paths)), 4)}: {cause}. Put jaxtap.stream outermost.")
 
 
-def refuse_batched_condition(construct: str, paths: Sequence[str]) -> NoReturn:
-    refuse(paths, f"a vmap batches the condition of a {construct} around the stream, which cannot tell what lanes run")
+def refuse_batched_condition(paths: Sequence[str]) -> NoReturn:
+    refuse(paths, "a vmap batches the condition of a cond or loop around the stream, which cannot tell what lanes run")
 
 
 def refuse_second_run(construct: Construct) -> None:
@@ -60,23 +68,8 @@ def refuse_second_run(construct: Construct) -> None:
         refuse(paths, f"another jaxtap wrapper runs {construct.name!r} twice for a derivative, with the stream in it")
 
 
-def _unbatched_vmap(
-    axis: object, operands: Sequence[Value], dims: Sequence[int | None], *, paths: Sequence[str]
-) -> Any:
-    if dims[0] is not None:
-        refuse_batched_condition("while_loop", paths)
-    return _unbatched_p.bind(*operands, paths=paths), None
-
-
-_unbatched_p = Primitive("jaxtap_unbatched")
-_unbatched_p.def_impl(lambda predicate, *, paths: predicate)
-_unbatched_p.def_abstract_eval(lambda aval, *, paths: aval)
-mlir.register_lowering(_unbatched_p, lambda _, predicate, *, paths: [predicate])
-batching.fancy_primitive_batchers[_unbatched_p] = _unbatched_vmap
-ad.defjvp(_unbatched_p, None)
-
-
 def checked_predicate(predicate: Value, bodies: Iterable[Jaxpr]) -> Value:
-    """The predicate of a `while` loop. If the loop is around a stream, a `vmap` that batches the result raises."""
-    paths = streamed_paths(bodies)
-    return _unbatched_p.bind(predicate, paths=paths) if paths else predicate
+    """The predicate of a `while` loop. If the loop is around a stream, a `vmap` that batches the predicate raises."""
+    if paths := streamed_paths(bodies):
+        tag_p.bind(predicate, paths=paths)
+    return predicate

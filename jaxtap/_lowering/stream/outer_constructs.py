@@ -1,52 +1,65 @@
 """Mends those of JAX's rules by which a construct around a stream would drop, repeat or invent events.
 
-`_jax/patches.py` lists them. For a construct that holds no stream, each defers to JAX's rule.
+`_jax/patches.py` lists them. For a construct that can hold no stream, each defers to JAX's rule.
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.interpreters import partial_eval as pe
 
+from jaxtap import _frontends
 from jaxtap._jax import compat, patches
-from jaxtap._jax.compat import Jaxpr
-from jaxtap._jax.replacing import Shared
+from jaxtap._jax.compat import AxisData, Jaxpr
 from jaxtap._jax.while_splitting import only_known_loop, with_later_loop
-from jaxtap._jaxpr.constructs import bodies_in, equations_within
+from jaxtap._jaxpr.constructs import bodies_in, construct_of, equations_within
 from jaxtap._jaxpr.effect import tap_effect
 from jaxtap._jaxpr.effect_rules import keep_effects_for_good
 from jaxtap._jaxpr.hijax import classic_remat
-from jaxtap._jaxpr.interpreter import Frame, Interpreter, Value, in_avals, stage
-from jaxtap._jaxpr.stream_tags import checked_predicate, refuse, refuse_batched_condition, streamed_paths, tag_stream
+from jaxtap._jaxpr.interpreter import Value, stage
+from jaxtap._jaxpr.stream_tags import MaskedAxis, refuse, refuse_batched_condition, streamed_paths, tag_p
 from jaxtap._jaxpr.stripping import without
 from jaxtap._lowering.stream.events import Channel, is_send
 from jaxtap._lowering.stream.outer_gradient import warn_of_all_within
 from jaxtap._marking.labels import hidden
 
 Rule = Callable[..., Any]
+Dims = Sequence[int | None]
+_never_closed = contextlib.ExitStack()
 
 
-def _batch_cond(rule: Rule, axis: object, operands: Sequence[Value], dims: Sequence[int | None], **params: Any) -> Any:
+def _may_stream(bodies: Sequence[Jaxpr]) -> bool:
+    """A custom derivative rule may hold a stream, but is traced only when it is needed."""
+    within = (construct for body in bodies for _, construct in equations_within(body))
+    return bool(streamed_paths(bodies)) or any(construct.has_user_rules for construct in within)
+
+
+def _masked(axis: AxisData, bodies: Sequence[Jaxpr]) -> AxisData:
+    """JAX keeps the axis for the custom rules in the bodies, so the tag of a stream in those meets it later."""
+    if paths := streamed_paths(bodies):
+        refuse_batched_condition(paths)
+    return MaskedAxis(*(getattr(axis, field.name) for field in dataclasses.fields(axis)))
+
+
+def _batch_cond(rule: Rule, axis: AxisData, operands: Sequence[Value], dims: Dims, **params: Any) -> Any:
     is_batched = dims[0] is not None and "branches_platforms" not in params  # All lanes are on one platform.
-    if is_batched and (paths := streamed_paths(params["branches"])):
-        refuse_batched_condition("cond or switch", paths)
+    if is_batched and _may_stream(params["branches"]):
+        axis = _masked(axis, params["branches"])
     return rule(axis, operands, dims, **params)
 
 
-def _batch_while(rule: Rule, axis: object, operands: Sequence[Value], dims: Sequence[int | None], **params: Any) -> Any:
-    """Only JAX's rule finds out whether the predicate is batched, so it gets one that raises then."""
+def _batch_while(rule: Rule, axis: AxisData, operands: Sequence[Value], dims: Dims, **params: Any) -> Any:
     bodies = params["body_jaxpr"], params["cond_jaxpr"]
-    if not streamed_paths(bodies):
-        return rule(axis, operands, dims, **params)
-    condition = params["cond_jaxpr"]
-    check = lambda *values: checked_predicate(Interpreter().run(condition, values, Frame())[0], bodies)
-    checked = stage(check, in_avals(condition), condition)
-    added = len(checked.consts)
-    params |= {"cond_jaxpr": compat.closed(checked.jaxpr), "cond_nconsts": added + params["cond_nconsts"]}
-    return rule(axis, [*checked.consts, *operands], [*[None] * added, *dims], **params)
+    if _may_stream(bodies):
+        trial = stage(lambda: rule(axis, operands, dims, **params)[0], [])  # Only the rule finds out what is batched.
+        if any(construct_of(eqn).is_batched_loop for eqn in trial.jaxpr.eqns):
+            axis = _masked(axis, bodies)
+    return rule(axis, operands, dims, **params)
 
 
 def _channels(*bodies: Jaxpr) -> list[Channel]:
@@ -88,6 +101,12 @@ def _transpose_while(rule: Rule, *args: Any, **params: Any) -> Any:
     return cotangents
 
 
+def _check_while(rule: Rule, *args: Any, **params: Any) -> Any:
+    if paths := streamed_paths([params["cond_jaxpr"]]):
+        refuse(paths, "the stream is in the condition of a while_loop, which checkify runs twice")
+    return rule(*args, **params)
+
+
 def _hoist(hoist: Rule, body: Jaxpr, consts: Sequence[Value], residuals: int, *rest: int) -> Any:
     """Moves nothing out of a scan if a send would go too."""
 
@@ -115,29 +134,49 @@ def _call_remat(call: Rule, remat: Any, *operands: Value) -> Any:
     return classic_remat(remat, operands) if streamed_paths([remat.jaxpr]) else call(remat, *operands)
 
 
-@Shared
-def _mending_constructs() -> contextlib.AbstractContextManager[None]:
-    mended = {
+@functools.cache
+def mend_for_good() -> None:
+    rules = {
         patches.BATCH_COND: _batch_cond,
         patches.BATCH_WHILE: _batch_while,
         patches.SPLIT_WHILE: _split_while,
         patches.WHILE_REMAT: _split_while_in_remat,
         patches.WHILE_TRANSPOSE: _transpose_while,
+        patches.CHECK_WHILE: _check_while,
+        patches.CALL_REMAT: _call_remat,
         **dict(zip(patches.SCAN_HOISTING, (_hoist, _split_scan_in_remat), strict=False)),
     }
-    wrappers = {patch: functools.partial(functools.partial, rule) for patch, rule in mended.items()}
-    return patches.replaced(wrappers | {patches.CALL_REMAT: lambda call: lambda *args: _call_remat(call, *args)})
-
-
-@functools.cache
-def _mend_for_good() -> None:
     keep_effects_for_good()
-    _mending_constructs.__enter__()
+    _never_closed.enter_context(patches.mended(rules))
+
+
+def _refuse_probed_loop(paths: Sequence[str]) -> None:
+    """It would not do to send nothing in the extra run, since JAX may keep that trace for the real steps."""
+    if any(front_end.is_in_probed_loop() for front_end in _frontends.loaded()):
+        cause = "the nn.scan around the stream runs its body once more, unless it has check_constancy_invariants=False"
+        refuse(paths, cause)
+
+
+def _split_tag(trace: Any, *operands: Value, paths: Sequence[str]) -> list[Value]:
+    _refuse_probed_loop(paths)
+    return trace.default_process_primitive(tag_p, operands, {"paths": paths})
+
+
+def _keep_tag(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn]:
+    eqn = rest[-1]
+    _refuse_probed_loop(eqn.params["paths"])
+    return [True] * len(eqn.invars), eqn
+
+
+# A stream in a `jit` that has its trace runs no Python. But Flax takes that trace apart, in one of these two ways.
+pe.custom_partial_eval_rules[tag_p] = _split_tag
+pe.dce_rules[tag_p] = _keep_tag
 
 
 def begin_stream(paths: Sequence[str]) -> None:
     """Lets the constructs around the running trace know that it sends the events of these sites."""
     if paths:
-        _mend_for_good()
+        mend_for_good()  # A streamed function may have been unpickled.
+        _refuse_probed_loop(paths)
         with hidden():
-            tag_stream(paths)
+            tag_p.bind(paths=tuple(dict.fromkeys(paths)))
