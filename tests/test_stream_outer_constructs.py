@@ -116,12 +116,17 @@ def test_a_stream_in_a_custom_rule_is_refused_under_a_batched_cond(double, kind)
         jax.eval_shape(jax.grad(lambda xs: jax.jit(batched)(xs).sum()), V)
 
 
+@pytest.mark.parametrize("batching", BATCHINGS)
+def test_a_stream_in_a_custom_rule_is_refused_under_a_batched_while(double, batching):
+    batched = BATCHINGS[batching](lambda x: BATCHED_CONDITIONS["while"](in_a_rule("jvp", double), x))
+    with refused("a vmap batches the condition"):
+        jax.eval_shape(lambda xs: jax.jvp(batched, [xs], [xs]), V)
+
+
 def test_a_stream_in_a_custom_rule_is_refused_only_if_some_lanes_would_not_run_it(double):
     step = in_a_rule("jvp", double)
     batched = jax.vmap(lambda x: BATCHED_CONDITIONS["while"](step, x))
     assert batched(V).tolist() == [4, -2]
-    with refused("a vmap batches the condition"):
-        jax.jvp(batched, [V], [V])
     jax.jit(lambda xs: jax.jvp(jax.vmap(lambda x: twice(step, x)), [xs], [xs]))(V)
     assert double.sent() == [[2, -2], [4, -4]]
 

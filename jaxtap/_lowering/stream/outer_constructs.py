@@ -15,9 +15,10 @@ from jax.interpreters import partial_eval as pe
 
 from jaxtap import _frontends
 from jaxtap._jax import compat, patches
+from jaxtap._jax.batching import is_lane_max
 from jaxtap._jax.compat import AxisData, Jaxpr
 from jaxtap._jax.while_splitting import only_known_loop, with_later_loop
-from jaxtap._jaxpr.constructs import bodies_in, construct_of, equations_within
+from jaxtap._jaxpr.constructs import bodies_in, construct_of, equations_within, holds_user_rules
 from jaxtap._jaxpr.effect import tap_effect
 from jaxtap._jaxpr.effect_rules import keep_effects_for_good
 from jaxtap._jaxpr.hijax import classic_remat
@@ -35,8 +36,7 @@ _never_closed = contextlib.ExitStack()
 
 def _may_stream(bodies: Sequence[Jaxpr]) -> bool:
     """A custom derivative rule may hold a stream, but is traced only when it is needed."""
-    within = (construct for body in bodies for _, construct in equations_within(body))
-    return bool(streamed_paths(bodies)) or any(construct.has_user_rules for construct in within)
+    return bool(streamed_paths(bodies)) or any(map(holds_user_rules, bodies))
 
 
 def _masked(axis: AxisData, bodies: Sequence[Jaxpr]) -> AxisData:
@@ -55,11 +55,14 @@ def _batch_cond(rule: Rule, axis: AxisData, operands: Sequence[Value], dims: Dim
 
 def _batch_while(rule: Rule, axis: AxisData, operands: Sequence[Value], dims: Dims, **params: Any) -> Any:
     bodies = params["body_jaxpr"], params["cond_jaxpr"]
-    if _may_stream(bodies):
+    if not _may_stream(bodies):
+        is_masked = False
+    elif any(map(is_lane_max, params["cond_jaxpr"].eqns)):
+        is_masked = not streamed_paths(bodies)  # A wrapper masks the lanes. For a stream in sight, it has a check.
+    else:
         trial = stage(lambda: rule(axis, operands, dims, **params)[0], [])  # Only the rule finds out what is batched.
-        if any(construct_of(eqn).is_batched_loop for eqn in trial.jaxpr.eqns):
-            axis = _masked(axis, bodies)
-    return rule(axis, operands, dims, **params)
+        is_masked = any(construct_of(eqn).is_batched_loop for eqn in trial.jaxpr.eqns)
+    return rule(_masked(axis, bodies) if is_masked else axis, operands, dims, **params)
 
 
 def _channels(*bodies: Jaxpr) -> list[Channel]:
