@@ -154,6 +154,17 @@ def test_a_parameter_under_a_name_scope_is_a_weight_of_the_module_around_it():
     assert_close(dict(taps.weight_adjoints), {"gated/linear": grads["gated/gate/inner/linear"], "gated": own})
 
 
+def test_a_method_that_reads_no_weight_has_adjoints_of_zero():
+    def net(xs):
+        core = hk.GRU(3)
+        return energy(hk.dynamic_unroll(core, xs, core.initial_state(len(X)))[0])
+
+    loss, xs = hk.without_apply_rng(hk.transform(net)), jnp.stack([X, X])
+    params = jax.jit(loss.init)(jax.random.key(0), xs)
+    _, taps = jaxtap.grad_with_taps(loss.apply, where="gru.initial_state", capture="weight_adjoints")(params, xs)
+    assert_close(taps.weight_adjoints["gru.initial_state"], jax.tree.map(jnp.zeros_like, params["gru"]))
+
+
 def test_haiku_may_draw_keys_and_make_weights_under_a_plain_vmap():
     def net(x):
         hidden = jax.vmap(lambda row: hk.dropout(hk.next_rng_key(), 0.5, hk.Linear(3)(row)))(x)

@@ -173,7 +173,8 @@ class ModuleWeights:
         if id(array) in self.own:
             self._read.add(id(array))
         elif is_from_outside and self._given is not None and not (id(array) in self._given or id(array) in self.held):
-            self._has_read_other_arrays |= isinstance(array, jax.Array) and is_inexact(jax.typeof(array))
+            is_variable = isinstance(array, jax.Array) and not compat.is_literal(array)
+            self._has_read_other_arrays |= is_variable and is_inexact(jax.typeof(array))
 
     def note_own_read(self, array: Value, read: Callable[[Value], Value]) -> None:
         """The same, if this is the innermost call that holds it."""
