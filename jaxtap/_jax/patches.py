@@ -64,7 +64,7 @@ SPLIT_CUSTOM_CALLS = (
 # A linear solve runs the user's operator once more to transpose it, which would renumber the operator's sites.
 TRANSPOSE_OPERATOR = Patch(solves, "_transpose_one_output")
 
-# For as long as those above, and for good once a program sends events, since a gradient outside the wrapper meets
+# For as long as those above, and for good with `stream` or any events, since a gradient outside the wrapper meets
 # them later. Each mends a rule of JAX that mishandles an effect. `_jaxpr/effect_rules.py` has the replacements.
 
 # The partial evaluation of `shard_map` and of `custom_vjp` drops an equation with effects if nothing uses its results.
