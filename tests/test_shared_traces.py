@@ -1,11 +1,14 @@
 """Calls that share one trace in JAX give JAX's result under a wrapper too, or an error."""
 
+import gc
 import itertools
+import weakref
 
 import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import lineax as lx
 import numpy as np
 import optimistix as optx
 import pytest
@@ -265,6 +268,51 @@ def test_so_is_any_rule_in_a_function_that_is_traced_for_each_call(make):
     check_refuses_only_a_rule_that_counts(make, lambda fn: jax.jit(lambda x: fn(Passing()(x))))
 
 
+@jax.custom_vjp
+def with_slope(x, slope):
+    return x
+
+
+with_slope.defvjp(lambda x, slope: (x, slope), lambda slope, g: (g * slope, None))
+
+
+def carrying_the_slope():
+    body = lambda carry, _: ((with_slope(*carry), carry[1]), None)
+    return lambda x, slope: lax.scan(body, (x, slope), length=1)[0][0]
+
+
+@pytest.mark.parametrize("make", [carrying_the_slope, lambda: jax.closure_convert(with_slope, X, 2.0)[0]])
+def test_a_backward_rule_may_get_another_constant_at_each_call(make):
+    def loss(x):
+        inner = make()
+        return inner(inner(jaxtap.tap(x, "x"), 2.0), 3.0).sum()
+
+    assert_close(jaxtap.grad_with_taps(loss)(X)[0], np.full(2, 6.0))
+
+
+def test_the_constants_of_a_trace_with_rules_do_not_wait_for_the_garbage_collector():
+    def trace():
+        constant = jnp.ones(2)
+        inner = jax.jit(lambda x: with_slope(x * constant, 2.0))
+        jaxtap.sites(jax.grad(lambda x: inner(Passing()(x)).sum()))(X)
+        return weakref.ref(constant)
+
+    gc.disable()
+    try:
+        assert trace()() is None
+    finally:
+        gc.enable()
+
+
+def test_a_linear_solve_may_be_called_both_within_a_jvp_rule_and_outside():
+    solve = jax.jit(jax.vmap(lambda b: lax.custom_linear_solve(Passing(), b, lambda matvec, b: matvec(b))))
+    implicit = jax.custom_jvp(solve)
+    implicit.defjvp(lambda primals, tangents: (solve(*primals), solve(*tangents)))
+    derivative = lambda x: jax.jvp(lambda x: implicit(solve(x)), (x,), (x,))
+    (_, tangent), _ = jaxtap.transform(derivative, where="Passing#0")(X)
+    assert_close(tangent, X)
+
+
 def with_an_invariant_carry(x):
     return lax.scan(lambda c, _: ((c[0] * c[1], Passing()(c[1])), None), (x, x), length=2)[0][1] * x
 
@@ -325,6 +373,23 @@ def test_a_solver_whose_operator_holds_tracers_is_not_refused():
         for fn in (solve, lambda module, y: solve(module, solve(module, y)))
     )
     assert len(twice) == 2 * len(once)
+
+
+def test_a_jaxpr_among_the_static_parts_of_a_lineax_operator_keeps_its_identity():
+    def solve(x):
+        static = eqx.filter_closure_convert(with_a_jvp_rule(lambda: 2), x)
+        operator = lx.JacobianLinearOperator(lambda y, fn: fn(y), lax.stop_gradient(x), static)
+        return lx.linear_solve(operator, jaxtap.tap(x, "x"), lx.LU()).value.sum()
+
+    _, taps = jax.eval_shape(jaxtap.transform(jax.grad(solve), where="x"), X)
+    assert list(taps.adjoints) == ["x"]
+
+
+def test_a_lineax_operator_may_hold_tangents():
+    loss = lambda module, matrix: lx.linear_solve(lx.MatrixLinearOperator(matrix), module(X)).value.sum()
+    step = jaxtap.transform(jax.grad(loss, (0, 1)), where=Scale, capture="weight_adjoints")
+    _, taps = step(Scale(jnp.ones(2)), 2 * jnp.eye(2))
+    assert_close(dict(taps.weight_adjoints), {"Scale": {"factor": X / 2}})
 
 
 def test_jitted_linen_blocks_with_dropout_keep_their_names_and_their_result():

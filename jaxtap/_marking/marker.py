@@ -334,8 +334,9 @@ class Marker:
         is_opening, mark = mark.phase == "opening", mark.replace(phase="value")
         weights = self._weights.by_region.get(region) if region else None
         lacks_opening = mark.slot in ("weights", "variables") and not is_opening and weights is None
+        holds_tangents = is_opening and len(arrays) < len(mark.avals)  # Reverse mode has taken its operands.
         # Another interpreter has moved it, so no array is known to be the call's own.
-        if region is None or mark.sizes or guards or lacks_opening:
+        if region is None or mark.sizes or guards or lacks_opening or holds_tangents:
             if not is_opening and (mark.avals or mark.slot != "weights"):
                 self.writer.record(_with_gates(mark, ()), list(map(self._peek, operands)))
             return

@@ -212,25 +212,27 @@ class Conditions(NamedTuple):
     wants_gates: bool = False
     is_under_foreign_interpreter: bool = False
     muted: tuple[bool, ...] = ()  # For each session.
+    is_in_jvp_rule: bool = False  # It only matters to the sites in a linear solve.
 
 
 def conditions() -> Conditions:
     if not _thread.sessions:
         return Conditions()
     are_muted = tuple(session.muted for session in _thread.sessions)
-    return Conditions(_wanted.value, wants_gates(), is_under_foreign_interpreter(), are_muted)
+    return Conditions(_wanted.value, wants_gates(), is_under_foreign_interpreter(), are_muted, is_in_jvp_rule())
 
 
 @contextlib.contextmanager
 def as_under(earlier: Conditions) -> Iterator[None]:
-    """Brings back the gates and the muting of an earlier moment in the same session."""
+    """Brings back the conditions of an earlier moment in the same session, but for a foreign interpreter."""
     outermost = _thread.sessions[0]
     differentiations, outermost.differentiations = outermost.differentiations, int(earlier.wants_gates)
+    was_in_jvp_rule, _thread.is_in_jvp_rule = _thread.is_in_jvp_rule, earlier.is_in_jvp_rule
     try:
         with muted(earlier.muted.index(True)) if any(earlier.muted) else contextlib.nullcontext():
             yield
     finally:
-        outermost.differentiations = differentiations
+        outermost.differentiations, _thread.is_in_jvp_rule = differentiations, was_in_jvp_rule
 
 
 @contextlib.contextmanager

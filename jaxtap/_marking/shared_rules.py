@@ -4,19 +4,20 @@ JAX may then derive the backward pass once for all those calls. But each call ge
 derives it for each, and runs the rules again. All traces of one rule must so compute the same.
 """
 
-import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 from jax.core import Tracer
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
 from jaxtap._jax import compat, custom_calls
 from jaxtap._jax.compat import Jaxpr
-from jaxtap._jaxpr.constructs import construct_of, holds_user_rules
+from jaxtap._jaxpr.constructs import Kind, construct_of, holds_user_rules
 from jaxtap._jaxpr.derivative_rules import is_jvp_call
+from jaxtap._jaxpr.fingerprints import value_key
 from jaxtap._jaxpr.hijax import with_classic_rules
 from jaxtap._jaxpr.interpreter import stage
 from jaxtap._marking import session
@@ -32,23 +33,28 @@ class SharedRules:
 
     def checked(self, jaxpr: Jaxpr) -> Jaxpr:
         """A copy whose rules raise if they compute something new."""
-        numbers, conditions = itertools.count(), session.conditions()
+        return _Copier(self._outlines).copy(jaxpr)
 
-        @functools.cache  # Equations that share a body go on sharing it.
-        def copy(jaxpr: Jaxpr) -> Jaxpr:
-            if not holds_user_rules(jaxpr):
-                return jaxpr
-            return compat.with_body(jaxpr, eqns=list(map(equation, compat.opened(jaxpr).eqns)))
 
-        def equation(eqn: JaxprEqn) -> JaxprEqn:
-            eqn = with_classic_rules(eqn)
-            construct = construct_of(eqn)
-            if construct.has_user_rules:
-                rules = _Rules(self._outlines, construct.name, (conditions, next(numbers)))
-                return eqn.replace(params=rules.params_of(eqn))
-            return eqn.replace(params=compat.map_jaxprs(copy, eqn.params)) if construct.bodies else eqn
+class _Copier:
+    def __init__(self, outlines: dict[Hashable, Outline]) -> None:
+        self._outlines, self._numbers, self._conditions = outlines, itertools.count(), session.conditions()
+        self._copies: dict[Jaxpr, Jaxpr] = {}  # Equations that share a body go on sharing it.
 
-        return copy(jaxpr)
+    def copy(self, jaxpr: Jaxpr) -> Jaxpr:
+        if jaxpr not in self._copies and holds_user_rules(jaxpr):
+            self._copies[jaxpr] = compat.with_body(jaxpr, eqns=list(map(self._equation, compat.opened(jaxpr).eqns)))
+        return self._copies.get(jaxpr, jaxpr)
+
+    def _equation(self, eqn: JaxprEqn) -> JaxprEqn:
+        eqn = with_classic_rules(eqn)
+        construct = construct_of(eqn)
+        if construct.has_user_rules:
+            rules = _Rules(self._outlines, construct.name, (self._conditions, next(self._numbers)))
+            return eqn.replace(params=rules.params_of(eqn))
+        if construct.kind is Kind.OPAQUE or not construct.bodies:  # Equinox knows its jaxprs by their identity.
+            return eqn
+        return eqn.replace(params=compat.map_jaxprs(self.copy, eqn.params))
 
 
 class _Rules:
@@ -75,8 +81,9 @@ class _Rules:
     def _backward(self, rule: Callable[..., Any], *args: Any) -> Any:
         arrays, template = cut(args, _is_tracer)
         traced = stage(lambda *values: cut(rule(*template.fill(values)), _is_tracer), list(map(jax.typeof, arrays)))
+        known = [None if type(each) is SymbolicZero else value_key(each, 0) for each in template.static_leaves()]
         # The residuals' structure depends on what the forward rule was asked.
-        self._check((*self._zeros, template.holes, *traced.in_avals), traced.jaxpr, traced.consts)
+        self._check((*self._zeros, template.holes, *traced.in_avals, *known), traced.jaxpr, traced.consts)
         return joined(traced(*arrays))
 
     def _check(self, given: Hashable, jaxpr: Jaxpr, consts: Sequence[Any]) -> None:

@@ -40,14 +40,14 @@ class _Traces:
         if is_unmarked:
             self._unmarked = trace
         elif reuse is Reuse.FOR_SAME_TAPS:
-            self._with_taps[session.conditions()] = trace
+            self._with_taps[_tap_conditions()] = trace
         return trace
 
     def reused(self) -> Trace | None:
         """A trace that can serve the present call."""
         if self._unmarked is not None:
             return self._unmarked
-        trace = self._with_taps.get(session.conditions())
+        trace = self._with_taps.get(_tap_conditions())
         if trace is None or not shared_taps.can_copy(trace[0]):
             return None
         note_reused_taps(trace[0])
@@ -69,6 +69,11 @@ class _Traces:
                 for _ in range(2):  # State may alternate.
                     Outline(trace()[0]).check_equals(first, function)
         self._outlines.setdefault(conditions, outline)
+
+
+def _tap_conditions() -> Conditions:
+    """A trace with a tap in a linear solve is never copied."""
+    return session.conditions()._replace(is_in_jvp_rule=False)
 
 
 def _is_editing() -> bool:
