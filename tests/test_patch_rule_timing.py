@@ -299,15 +299,42 @@ def test_a_kept_step_follows_what_such_a_rule_reads_at_its_call(make):
         assert_close(patched(X), jnp.full(2, scale))
 
 
-def test_such_a_rule_is_refused_if_an_operand_has_no_tangent_after_all():
-    product = eqx.filter_custom_jvp(jnp.multiply)
-    product.def_jvp(lambda primals, dots: (primals[0] * primals[1], dots[0] * primals[1]))
-    step = jax.grad(lambda x, data: tap((x, data + 1), "pair")[0].sum())
-    edit = lambda hold: lambda pair: (product(pair[0], hold(pair[1])), pair[1])
-    with_edit = lambda hold: patch(step, intermediates={"pair": edit(hold)})
-    with pytest.raises(ValueError, match=r"edit of 'pair' calls .*stop_gradient"):
-        with_edit(jnp.positive)(X, X)
-    assert_close(with_edit(lax.stop_gradient)(X, X), X + 1)
+def product_by_jvp(first, second):
+    fn = eqx.filter_custom_jvp(jnp.multiply)
+    terms = lambda xs, dots: [x * dot for x, dot in zip(xs[::-1], dots, strict=True) if dot is not None]
+    fn.def_jvp(lambda xs, dots: (fn(*xs), sum(terms(xs, dots))))
+    return fn(first, second)
+
+
+def product_by_vjp(first, second):
+    """It keeps only the residuals that it needs."""
+    fn = jax.custom_vjp(jnp.multiply)
+    slope = lambda own, other: jnp.sin(other.value) if own.perturbed else None
+    forward = lambda a, b: (a.value * b.value, (slope(a, b), slope(b, a)))
+    fn.defvjp(forward, lambda slopes, g: jax.tree.map(g.__mul__, slopes), symbolic_zeros=True)
+    return fn(first, second)
+
+
+@pytest.mark.parametrize("is_scanned", [False, True])
+@pytest.mark.parametrize("product", [product_by_jvp, product_by_vjp])
+def test_such_a_rule_may_get_data_or_a_first_carry_beside_a_differentiated_value(product, is_scanned):
+    def loss(weight, x, edit=lambda y, inputs: y):
+        layer = lambda x, _: (edit(jax.named_scope("layer")(jnp.multiply)(x, weight), [x]), None)
+        return (lax.scan(layer, x, length=2) if is_scanned else layer(x, None))[0].sum()
+
+    edit = lambda y, inputs: product(y, inputs[0])
+    found = step_through(patch(jax.grad(loss), intermediates={"**/layer": edit}), X / 3, X)
+    assert_close(found, step_through(jax.grad(functools.partial(loss, edit=edit)), X / 3, X))
+
+
+def test_a_step_whose_edit_calls_such_a_rule_is_kept():
+    traces = []
+    step = jax.jit(jax.grad(lambda x: traces.append(x.shape) or tap(x, "h").sum()))
+    patched = patch(step, intermediates={"h": lambda h: product_by_jvp(h, jnp.round(h))})
+    assert_close(patched(X), X)
+    traces.clear()
+    assert_close(patched(2 * X), 2 * X)
+    assert not traces
 
 
 def test_an_edit_may_use_a_value_that_the_function_hands_to_it():

@@ -75,7 +75,7 @@ def _timely_rules(target: Target, moving: Sequence[Value]) -> Iterator[None]:
     if not (target.is_early and target.route is Route.VALUE):
         yield
         return
-    trace = RulesInEdit(str(target), len(target.record.eqn_context.passes), moving)
+    trace = RulesInEdit(len(target.record.eqn_context.passes), moving)
     with custom_calls.classic_custom_calls(), traces.under(trace):
         yield
 

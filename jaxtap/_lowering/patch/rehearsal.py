@@ -1,7 +1,8 @@
 """Traces the rules with `symbolic_zeros` that an edit calls, at their calls.
 
 Such a rule depends on which operands have tangents, and JAX sees an edit only once that has returned. So the call is
-differentiated at once, and the result thrown away. JAX keeps each rule's jaxpr, and finds it again later.
+differentiated at once, and the result thrown away. JAX keeps each rule's jaxpr, and finds it again later. If it needs
+the rule for other operands, as for a frozen weight or the first carry of a `scan`, it traces the rule then.
 """
 
 import contextlib
@@ -13,36 +14,32 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxtap._jaxpr.constructs import construct_of
-from jaxtap._jaxpr.derivative_rules import wrap_rules
+from jaxtap._jaxpr.derivative_rules import is_jvp_call, wrap_rules
+from jaxtap._jaxpr.fingerprints import jaxpr_key
 from jaxtap._jaxpr.interpreter import Staged, Value, replaced, stage
 from jaxtap._marking import session
+from jaxtap._trees import is_inexact
+
+
+def _as_user_code(rule: Callable[..., Any], args: Sequence[Any], extras: Sequence[Value], is_backward: bool) -> Any:
+    with session.running_user_code():
+        return rule(*args)
 
 
 class Rehearsal:
-    """For one primitive of an edit. `edit` names that, to begin a message."""
+    """For one primitive of an edit."""
 
-    def __init__(self, edit: str) -> None:
-        self._edit = edit
-        self._has_rules = self._is_over = False
+    def __init__(self) -> None:
+        self._has_rules, self._is_safe = False, True
 
     def bind(self, eqn: JaxprEqn, args: Sequence[Value]) -> list[Value]:
-        """Binds a custom call whose rule is refused if it is first needed after the rehearsal."""
-        name, self._has_rules = construct_of(eqn).name, True
-
-        def run_rule(rule: Callable[..., Any], args: Sequence[Any], extras: Sequence[Value], is_backward: bool) -> Any:
-            with session.running_user_code():
-                results = rule(*args)
-            # A gradient outside the wrapper runs every rule late.
-            if self._is_over and not is_backward and session.sessions() and session.is_differentiating():
-                raise ValueError(
-                    f"{self._edit} calls {name!r}, whose rule has symbolic_zeros and must be traced at that call. But "
-                    "not all operands that seemed to have tangents there do. Use jax.lax.stop_gradient on those that "
-                    "are not differentiated, or patch the loss and differentiate that."
-                )
-            return results
-
-        params = eqn.primitive.get_bind_params(eqn.params)
-        return eqn.primitive.bind(*args, **wrap_rules(params, len(args), (), run_rule))
+        """Binds a custom call whose rule has `symbolic_zeros`."""
+        self._has_rules = True
+        # JAX keeps the residuals' structure only for a forward rule's newest trace, so a wrong guess could garble them.
+        operands = [atom for atom in eqn.invars[construct_of(eqn).consts :] if is_inexact(atom.aval)]
+        self._is_safe &= is_jvp_call(eqn) or len(operands) == 1
+        params = wrap_rules(eqn.primitive.get_bind_params(eqn.params), len(args), (), _as_user_code, may_compare=True)
+        return eqn.primitive.bind(*args, **params)
 
     def run(self, program: Staged, moving: Sequence[bool], order: int) -> None:
         """`moving` says which of the program's arguments have tangents, and `order` under how many derivatives."""
@@ -55,7 +52,7 @@ class Rehearsal:
         derived: Callable[..., Any] = program
         for _ in range(order):
             derived = functools.partial(linearized, derived)
-        if self._has_rules and indices:
+        if self._has_rules and self._is_safe and indices:
             with session.interpreting(), contextlib.suppress(Exception):  # JAX may never need a rule that fails.
                 stage(derived, program.in_avals)
-        self._is_over = True
+                jaxpr_key(program.jaxpr, order)  # The key of a kept program asks each rule for all of its operands.

@@ -107,18 +107,18 @@ class TimelyRules(_FollowingTangents):
 class RulesInEdit(_FollowingTangents):
     """For an edit, whose Python runs only once. So each rule is traced at its call, in case JAX needs it."""
 
-    def __init__(self, edit: str, order: int, moving: Iterable[Value]) -> None:
+    def __init__(self, order: int, moving: Iterable[Value]) -> None:
         super().__init__(moving)
-        self._edit, self._order = edit, order
+        self._order = order
 
     def _for_body(self, moving: Iterable[Value]) -> RulesInEdit:
-        return RulesInEdit(self._edit, self._order, moving)
+        return RulesInEdit(self._order, moving)
 
     def _bind(self, primitive: Primitive, args: Sequence[Any], params: Params, moving: Sequence[bool]) -> Any:
         construct = _construct(primitive, params)
         if not (_has_user_rules(construct) or (not construct.is_jax_function and _holds_user_rules(construct))):
             return primitive.bind(*args, **params)
-        rehearsal, alone = Rehearsal(self._edit), _alone(primitive, args, params)
+        rehearsal, alone = Rehearsal(), _alone(primitive, args, params)
         within = _InBodies(rehearsal, (), self._order, is_moving=True)
         program = stage(lambda *operands: within.evaluate(alone, operands), alone.in_avals)
         rehearsal.run(program, moving, self._order)
