@@ -323,7 +323,7 @@ def test_such_a_rule_may_get_data_or_a_first_carry_beside_a_differentiated_value
         return (lax.scan(layer, x, length=2) if is_scanned else layer(x, None))[0].sum()
 
     edit = lambda y, inputs: product(y, inputs[0])
-    found = step_through(patch(jax.grad(loss), intermediates={"**/layer": edit}), X / 3, X)
+    found = patch(jax.jit(jax.grad(loss)), intermediates={"**/layer": edit})(X / 3, X)
     assert_close(found, step_through(jax.grad(functools.partial(loss, edit=edit)), X / 3, X))
 
 

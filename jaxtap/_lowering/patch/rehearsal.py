@@ -34,11 +34,13 @@ class Rehearsal:
 
     def bind(self, eqn: JaxprEqn, args: Sequence[Value]) -> list[Value]:
         """Binds a custom call whose rule has `symbolic_zeros`."""
-        self._has_rules = True
-        # JAX keeps the residuals' structure only for a forward rule's newest trace, so a wrong guess could garble them.
+        # JAX keeps the residuals' structure only for a forward rule's newest trace. One more, for a wrong guess or
+        # for the key of a kept program, could garble them.
         operands = [atom for atom in eqn.invars[construct_of(eqn).consts :] if is_inexact(atom.aval)]
-        self._is_safe &= is_jvp_call(eqn) or len(operands) == 1
-        params = wrap_rules(eqn.primitive.get_bind_params(eqn.params), len(args), (), _as_user_code, may_compare=True)
+        is_safe = is_jvp_call(eqn) or len(operands) <= 1
+        self._has_rules, self._is_safe = True, self._is_safe and is_safe
+        params = eqn.primitive.get_bind_params(eqn.params)
+        params = wrap_rules(params, len(args), (), _as_user_code, may_compare=is_safe)
         return eqn.primitive.bind(*args, **params)
 
     def run(self, program: Staged, moving: Sequence[bool], order: int) -> None:

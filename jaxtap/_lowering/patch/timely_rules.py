@@ -51,7 +51,8 @@ class _FollowingTangents(PassThroughTrace):
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         moving = [id(arg) in self._moving or compat.has_tangent(arg) for arg in args]
         if primitive is compat.shard_map_p:
-            results = primitive.bind(*args, **params | {"subfuns": (self._followed(*params["subfuns"], moving),)})
+            [body] = params["subfuns"]
+            results = primitive.bind(*args, **params | {"subfuns": (self._followed(body, moving),)})
         else:
             results = self._bind(primitive, args, params, moving)
         values: list[Any] = list(results) if primitive.multiple_results else [results]
