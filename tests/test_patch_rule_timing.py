@@ -330,7 +330,7 @@ def test_such_a_rule_may_get_data_or_a_first_carry_beside_a_differentiated_value
 def test_a_step_whose_edit_calls_such_a_rule_is_kept():
     traces = []
     step = jax.jit(jax.grad(lambda x: traces.append(x.shape) or tap(x, "h").sum()))
-    patched = patch(step, intermediates={"h": lambda h: product_by_jvp(h, jnp.round(h))})
+    patched = patch(step, intermediates={"h": lambda h: product_by_jvp(h, lax.stop_gradient(h))})
     assert_close(patched(X), X)
     traces.clear()
     assert_close(patched(2 * X), 2 * X)
