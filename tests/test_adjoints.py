@@ -82,6 +82,15 @@ def test_a_scopes_inputs_come_in_order_of_first_use_and_count_only_the_path_thro
     assert (taps.inputs["mix"], taps.input_adjoints["mix"]) == ((3, 2), (12, 9))
 
 
+@pytest.mark.parametrize("other", [jnp.ones(3), jnp.ones((4, 3), jnp.bfloat16)])
+def test_that_order_is_the_same_with_and_without_a_jit(other):
+    """JAX broadcasts or converts the second operand before it reads the first."""
+    layer, x = jax.named_scope("layer")(jnp.add), jnp.ones((4, 3))
+    for fn in layer, jax.jit(layer):
+        _, taps = jax.eval_shape(jaxtap.transform(fn, capture="inputs"), x, other)
+        assert [(each.shape, each.dtype) for each in taps.inputs["layer"]] == [(a.shape, a.dtype) for a in (other, x)]
+
+
 def test_a_modules_inputs_come_in_signature_order_and_hold_only_arrays():
     class Attend(nn.Module):
         def __call__(self, query, train, *, keys, mask=None, size=3):

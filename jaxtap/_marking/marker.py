@@ -26,7 +26,7 @@ from jax.extend import source_info_util
 from jaxtap._jax import compat, traces
 from jaxtap._jax.origins import Operation
 from jaxtap._jaxpr.constructs import Construct, Kind, constants_in, equations_within
-from jaxtap._jaxpr.interpreter import Ambient, Value
+from jaxtap._jaxpr.interpreter import Ambient, Value, free_variables
 from jaxtap._jaxpr.primitives import STOP_GRADIENT
 from jaxtap._marking import marks, session, skip_reasons
 from jaxtap._marking.eqn_contexts import EqnContext, Scope
@@ -281,6 +281,11 @@ class Marker:
     def _noted_operands(self, operation: Operation, construct: Construct, args: Sequence[Value]) -> list[Value]:
         """What stands in for some operands, where a running module or scope must know what is read."""
         read = functools.partial(self._claim, read=self.read) if marks.is_weights_gate(operation) else self.read
+        if construct.is_inline and self._scopes:  # A scope's inputs come in the order that they would have in a body.
+            body = compat.opened(construct.bodies[0])
+            by_variable = dict(zip(body.invars, args, strict=True))
+            for variable in filter(by_variable.__contains__, free_variables(body.eqns)):
+                read(by_variable[variable])
         operands = list(map(read, args))
         # A `jit` keeps a concrete array that it closes over to itself, so no substitute reaches that use.
         if construct.bodies and (constants := constants_in(construct)):
