@@ -5,10 +5,12 @@ import re
 import typing
 
 import diffrax
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax
 import numpy as np
+import optimistix
 import pytest
 from flags import upgraded_jax
 from jax import lax
@@ -154,6 +156,17 @@ def test_a_site_in_the_users_own_class_of_operator_is_reported():
     with pytest.warns(jaxtap.JaxtapWarning, match="inside linear_solve"):
         _, taps = jax.eval_shape(jaxtap.transform(solve), EIGENVALUES)
     assert any(path.endswith("/product") for path in taps.skipped)
+
+
+def test_a_gradient_outside_a_stream_passes_a_root_finder():
+    def loss(layer):
+        residual = lambda y, layer: layer(y) - 1
+        return optimistix.root_find(residual, optimistix.Newton(1e-3, 1e-3), jnp.ones(2), layer).value.sum()
+
+    layer = eqx.nn.Linear(2, 2, key=jax.random.key(0))
+    with pytest.warns(jaxtap.JaxtapWarning):
+        found = jax.eval_shape(jax.grad(jaxtap.stream(loss, id)), layer)
+    assert found.weight.shape == layer.weight.shape
 
 
 def test_an_operator_without_a_site_is_not_reported():

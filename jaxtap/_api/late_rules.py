@@ -43,4 +43,10 @@ class _Search(Job):
                 f"No events will come for {listed(missing, 4)} in the derivative rule of {self.function!r}, since the "
                 "derivative is taken outside the stream. Take it inside, as in jaxtap.stream(jax.grad(fn))."
             )
-        return Lowering(marked.survey.holding_marks)
+        return _Unmarking(marked.survey.holding_marks)
+
+
+class _Unmarking(Lowering):
+    def unmarked(self, params: dict[str, Any]) -> dict[str, Any]:
+        """JAX has yet to transpose the rule. Equinox then knows the jaxprs in a primitive's tuple by their identity."""
+        return super().unmarked(params) | {name: param for name, param in params.items() if type(param) is tuple}

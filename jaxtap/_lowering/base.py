@@ -70,12 +70,16 @@ class Lowering(Interpreter):
 
     def equation(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         if frame.position in self.holding_marks and not self.keeps_marks and construct_of(eqn).kind is Kind.OPAQUE:
-            return bind(eqn, args, without(marks.is_mark, eqn.params))  # It may not tolerate an effect.
+            return bind(eqn, args, self.unmarked(eqn.params))
         if not marks.is_mark(eqn):
             return super().equation(eqn, args, frame) if frame.position in self.holding_marks else bind(eqn, args)
         leaves = eqn.params["mark"].split(args)[0]
         with on_mesh_of(leaves):
             return self._at_mark(eqn, [*leaves, *moved_here(args[len(leaves) :])], frame.on_this_mesh())
+
+    def unmarked(self, params: dict[str, Any]) -> dict[str, Any]:
+        """For an opaque primitive, which may not tolerate an effect."""
+        return without(marks.is_mark, params)
 
     def _at_mark(self, eqn: JaxprEqn, args: list[Any], frame: Frame) -> list[Any]:
         count = len(eqn.outvars)
