@@ -112,23 +112,20 @@ def in_a_rule(kind, double):
 @pytest.mark.parametrize("kind", ["forward", "backward", "jvp"])
 def test_a_stream_in_a_custom_rule_is_refused_under_a_batched_cond(double, kind):
     batched = jax.vmap(lambda x: lax.cond(x > 0, in_a_rule(kind, double), jnp.negative, x))
-    with refused("a vmap batches the condition"):
+    with refused("in a custom derivative rule within a batched"):
         jax.eval_shape(jax.grad(lambda xs: jax.jit(batched)(xs).sum()), V)
 
 
 @pytest.mark.parametrize("batching", BATCHINGS)
 def test_a_stream_in_a_custom_rule_is_refused_under_a_batched_while(double, batching):
     batched = BATCHINGS[batching](lambda x: BATCHED_CONDITIONS["while"](in_a_rule("jvp", double), x))
-    with refused("a vmap batches the condition"):
+    with refused("in a custom derivative rule within a batched"):
         jax.eval_shape(lambda xs: jax.jvp(batched, [xs], [xs]), V)
 
 
-def test_a_stream_in_a_custom_rule_is_refused_only_if_some_lanes_would_not_run_it(double):
-    step = in_a_rule("jvp", double)
-    batched = jax.vmap(lambda x: BATCHED_CONDITIONS["while"](step, x))
-    assert batched(V).tolist() == [4, -2]
-    jax.jit(lambda xs: jax.jvp(jax.vmap(lambda x: twice(step, x)), [xs], [xs]))(V)
-    assert double.sent() == [[2, -2], [4, -4]]
+def test_it_is_not_refused_if_the_rule_never_runs(double):
+    batched = jax.vmap(lambda x: BATCHED_CONDITIONS["while"](in_a_rule("jvp", double), x))
+    assert (batched(V).tolist(), double.sent()) == ([4, -2], [])
 
 
 @pytest.mark.parametrize("batching", BATCHINGS)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -50,10 +50,6 @@ _is_running_p = _primitive("jaxtap_lane_is_running", jnp.ones_like, lambda predi
 def lane_max(value: Any) -> jax.Array:
     """The largest of a count or a boolean over all lanes, unbatched."""
     return _max_p.bind(value)
-
-
-def is_lane_max(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is _max_p
 
 
 def lane_is_running(predicate: Any) -> jax.Array:

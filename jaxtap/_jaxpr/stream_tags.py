@@ -19,11 +19,13 @@ from jaxtap._paths import listed
 
 
 class MaskedAxis(AxisData):
-    """The axis of a `vmap`, within a construct that discards the results of some lanes."""
+    """The axis of a `vmap`, within a construct that may discard the results of some lanes."""
 
 
 def _tag_vmap(axis: AxisData, operands: Sequence[Value], dims: Sequence[int | None], *, paths: Sequence[str]) -> Any:
-    if isinstance(axis, MaskedAxis) or any(dim is not None for dim in dims):
+    if isinstance(axis, MaskedAxis):
+        refuse(paths, "the stream is in a custom derivative rule within a batched cond or loop, where lanes may idle")
+    if any(dim is not None for dim in dims):
         refuse_batched_condition(paths)
     return tag_p.bind(*operands, paths=paths), []
 

@@ -15,7 +15,6 @@ from jax.interpreters import partial_eval as pe
 
 from jaxtap import _frontends
 from jaxtap._jax import compat, patches
-from jaxtap._jax.batching import is_lane_max
 from jaxtap._jax.compat import AxisData, Jaxpr
 from jaxtap._jax.while_splitting import only_known_loop, with_later_loop
 from jaxtap._jaxpr.constructs import bodies_in, construct_of, equations_within, holds_user_rules
@@ -34,35 +33,30 @@ Dims = Sequence[int | None]
 _never_closed = contextlib.ExitStack()
 
 
-def _may_stream(bodies: Sequence[Jaxpr]) -> bool:
-    """A custom derivative rule may hold a stream, but is traced only when it is needed."""
-    return bool(streamed_paths(bodies)) or any(map(holds_user_rules, bodies))
-
-
 def _masked(axis: AxisData, bodies: Sequence[Jaxpr]) -> AxisData:
-    """JAX keeps the axis for the custom rules in the bodies, so the tag of a stream in those meets it later."""
-    if paths := streamed_paths(bodies):
-        refuse_batched_condition(paths)
+    """A custom rule is traced only when it is needed. JAX keeps the axis for it, so a stream in it meets this one."""
+    if not any(map(holds_user_rules, bodies)):
+        return axis
     return MaskedAxis(*(getattr(axis, field.name) for field in dataclasses.fields(axis)))
 
 
 def _batch_cond(rule: Rule, axis: AxisData, operands: Sequence[Value], dims: Dims, **params: Any) -> Any:
-    is_batched = dims[0] is not None and "branches_platforms" not in params  # All lanes are on one platform.
-    if is_batched and _may_stream(params["branches"]):
-        axis = _masked(axis, params["branches"])
-    return rule(axis, operands, dims, **params)
+    if dims[0] is None or "branches_platforms" in params:  # All lanes are on one platform.
+        return rule(axis, operands, dims, **params)
+    if paths := streamed_paths(params["branches"]):
+        refuse_batched_condition(paths)
+    return rule(_masked(axis, params["branches"]), operands, dims, **params)
 
 
 def _batch_while(rule: Rule, axis: AxisData, operands: Sequence[Value], dims: Dims, **params: Any) -> Any:
+    """Only JAX's rule finds out whether the condition is batched. With no stream in sight, it counts as such."""
     bodies = params["body_jaxpr"], params["cond_jaxpr"]
-    if not _may_stream(bodies):
-        is_masked = False
-    elif any(map(is_lane_max, params["cond_jaxpr"].eqns)):
-        is_masked = not streamed_paths(bodies)  # A wrapper masks the lanes. For a stream in sight, it has a check.
-    else:
-        trial = stage(lambda: rule(axis, operands, dims, **params)[0], [])  # Only the rule finds out what is batched.
-        is_masked = any(construct_of(eqn).is_batched_loop for eqn in trial.jaxpr.eqns)
-    return rule(_masked(axis, bodies) if is_masked else axis, operands, dims, **params)
+    if not (paths := streamed_paths(bodies)):
+        return rule(_masked(axis, bodies), operands, dims, **params)
+    trial = stage(lambda: rule(axis, operands, dims, **params)[0], [])
+    if any(construct_of(eqn).is_batched_loop for eqn in trial.jaxpr.eqns):
+        refuse_batched_condition(paths)
+    return rule(axis, operands, dims, **params)
 
 
 def _channels(*bodies: Jaxpr) -> list[Channel]:
