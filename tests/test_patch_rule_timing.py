@@ -264,39 +264,37 @@ def test_a_rule_within_an_edit_runs_at_its_call(make, around):
     assert_close(found, step_through(jax.grad(lambda x: loss(edit(x))), X))
 
 
-@pytest.mark.parametrize("around", [None, "jit", "scan", "vmap"])
-@pytest.mark.parametrize("make", [with_symbolic_jvp, with_symbolic_vjp])
-def test_so_does_one_with_symbolic_zeros(make, around):
-    test_a_rule_within_an_edit_runs_at_its_call(make, around)
-
-
 @pytest.mark.parametrize(("make", "around"), [(with_jvp, None), (with_vjp, "jit"), (with_jvp, "remat")])
 def test_so_does_one_under_the_new_flags(make, around):
     with upgraded_jax():
         test_a_rule_within_an_edit_runs_at_its_call(make, around)
 
 
-def test_so_does_one_with_symbolic_zeros_under_a_second_derivative():
-    edit = lambda x: x * loss_with(with_symbolic_jvp)(x)
-    twice = lambda loss: jax.grad(lambda x: (jax.grad(loss)(x) ** 2).sum())
-    loss = lambda x: tap(x, "h").sum()
-    found = step_through(patch(twice(loss), intermediates={"h": edit}), X)
-    assert_close(found, step_through(twice(lambda x: loss(edit(x))), X))
+@pytest.mark.parametrize("around", [None, "jit", "scan", "vmap"])
+@pytest.mark.parametrize("make", [with_symbolic_jvp, with_symbolic_vjp])
+def test_one_with_symbolic_zeros_is_refused_if_what_it_reads_has_changed(make, around):
+    with pytest.raises(ValueError, match=r"edit of 'h' calls .* has changed since the call"):
+        test_a_rule_within_an_edit_runs_at_its_call(make, around)
 
 
 @pytest.mark.parametrize("make", [with_symbolic_jvp, with_symbolic_vjp])
-def test_a_kept_step_follows_what_such_a_rule_reads_at_its_call(make):
-    options = Options()
+def test_a_kept_step_follows_what_such_a_rule_reads_or_refuses_it(make):
+    options, calls = Options(), []
 
     def edit(x):
-        options.scale = scale
-        x, options.scale = make(options)(x), 7.0
+        options.scale = at_call
+        x, options.scale = make(options)(x), afterwards
+        calls.append(1)
         return x
 
-    loss = lambda x: tap(x, "h").sum()
-    patched = patch(jax.jit(jax.grad(loss)), intermediates={"h": edit})
-    for scale in 2.0, 3.0:
-        assert_close(patched(X), jnp.full(2, scale))
+    patched = patch(jax.jit(jax.grad(lambda x: tap(x, "h").sum())), intermediates={"h": edit})
+    for at_call in 2.0, 3.0:
+        afterwards = at_call
+        assert_close(patched(X), jnp.full(2, at_call))
+    at_call = 5.0
+    with pytest.raises(ValueError, match="has changed since the call"):
+        patched(X)
+    assert len(calls) == 3
 
 
 def product_by_jvp(first, second):
@@ -324,6 +322,15 @@ def test_such_a_rule_may_get_data_or_a_first_carry_beside_a_differentiated_value
 
     edit = lambda y, inputs: product(y, inputs[0])
     found = patch(jax.jit(jax.grad(loss)), intermediates={"**/layer": edit})(X / 3, X)
+    assert_close(found, step_through(jax.grad(functools.partial(loss, edit=edit)), X / 3, X))
+
+
+def test_so_it_may_with_the_gradient_outside():
+    def loss(weight, x, edit=lambda pair: pair):
+        return lax.scan(lambda x, _: (edit(tap((x * weight, x), "pair"))[0], None), x, length=2)[0].sum()
+
+    edit = lambda pair: (product_by_vjp(*pair), pair[1])
+    found = jax.grad(patch(jax.jit(loss), intermediates={"**/pair": edit}))(X / 3, X)
     assert_close(found, step_through(jax.grad(functools.partial(loss, edit=edit)), X / 3, X))
 
 

@@ -17,7 +17,8 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Atom, Jaxpr
 from jaxtap._jaxpr.constructs import Kind, construct_of, kind_of
-from jaxtap._jaxpr.derivative_rules import stage_derivative
+from jaxtap._jaxpr.derivative_rules import is_jvp_call, stage_derivative
+from jaxtap._trees import is_inexact
 
 
 class _Fingerprint:
@@ -77,6 +78,9 @@ def equation_key(eqn: JaxprEqn, order: int) -> Hashable:
     function = eqn.primitive, eqn.ctx, jaxpr_key(construct_of(eqn).bodies[0], 0)
     if order == 0:
         return function
+    # JAX keeps the residuals' structure only for a forward rule's newest trace, so one more trace could garble them.
+    if params.get("symbolic_zeros") and not is_jvp_call(eqn) and sum(is_inexact(atom.aval) for atom in eqn.invars) > 1:
+        return function, _Identity(params)
     with contextlib.suppress(Exception):  # A rule for inference only.
         derivative = stage_derivative(eqn)
         return function, jaxpr_key(derivative.jaxpr, order - 1), value_key(derivative.consts, 0)

@@ -61,12 +61,12 @@ def guarded_equation(eqn: JaxprEqn, replaced: Sequence[Replaced]) -> JaxprEqn:
 
 
 @custom_calls.classic_custom_calls()
-def refusing_tangent(value: Value, function: str) -> Value:
+def refusing_tangent(value: Value, edit: str, function: str) -> Value:
     """A value from a rule's closure, to be passed as an operand. The rule would ignore its tangent."""
 
     def refuse(*_: Any) -> NoReturn:
         raise ValueError(
-            f"An edit calls {function!r}, whose derivative rule closes over a value that is being differentiated. Pass "
+            f"{edit} calls {function!r}, whose derivative rule closes over a value that is being differentiated. Pass "
             "that value to the function as an argument, or use jax.lax.stop_gradient on it."
         )
 

@@ -52,7 +52,7 @@ def call_edit(target: Target, edit: Callable[..., Any], extras: Extras, *values:
         extras["args"] = joined(cut(extras["args"], is_array))
     state, known = _state_in(extras.get("args")), set(map(id, compat.escaped_constants()))
     try:
-        with running_user_code():
+        with running_user_code(), _timely_rules(target):
             result = call_with(extras, edit, *values)
     except jax.errors.UnexpectedTracerError as error:
         raise ValueError(f"{what} {_LEAKED}") from error
@@ -71,12 +71,12 @@ def call_edit(target: Target, edit: Callable[..., Any], extras: Extras, *values:
 
 
 @contextlib.contextmanager
-def _timely_rules(target: Target, moving: Sequence[Value]) -> Iterator[None]:
+def _timely_rules(target: Target) -> Iterator[None]:
     if not (target.is_early and target.route is Route.VALUE):
         yield
         return
-    trace = RulesInEdit(len(target.record.eqn_context.passes), moving)
-    with custom_calls.classic_custom_calls(), traces.under(trace):
+    order = len(target.record.eqn_context.passes)
+    with custom_calls.classic_custom_calls(), traces.under(RulesInEdit(target, order)):
         yield
 
 
@@ -104,9 +104,7 @@ def apply_function(
             known = {index: _read_only(constant) for index, constant in mark.constants} | zeros | present
             value = mark.template.present([known.get(index) for index in range(len(mark.avals))])
             own = {"inputs": value} if target.slot == "inputs" else {}
-            extras = {**supplies.extras, **own, **target.reading.extras(read, what)}
-            with _timely_rules(target, [*examples, *read]):
-                result = call_edit(target, edit, extras, value)
+            result = call_edit(target, edit, {**supplies.extras, **own, **target.reading.extras(read, what)}, value)
             new = new_leaves(mark, result, what)
             check_absent(mark, new, what)
         return [conformed(new[index], jax.typeof(old), what) for index, old in present.items()]

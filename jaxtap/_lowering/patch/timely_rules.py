@@ -13,6 +13,7 @@ Which calls those are is a guess at first, which `rule_log.py` checks.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -34,102 +35,79 @@ from jaxtap._jaxpr.hijax import with_classic_rules
 from jaxtap._jaxpr.interpreter import Frame, Interpreter, Staged, Value, stage
 from jaxtap._jaxpr.primitives import CUSTOM_JVP, STOP_GRADIENT
 from jaxtap._lowering.patch.closed_over import refusing_tangent
-from jaxtap._lowering.patch.rehearsal import Rehearsal
+from jaxtap._lowering.patch.plan import Target
 from jaxtap._lowering.patch.rule_log import Key, Moving, RuleLog, RuleUse
+from jaxtap._lowering.patch.symbolic_rules import bind_unless_stale
 from jaxtap._marking import marks
 from jaxtap._trees import cut, is_inexact, joined
 
 
-class _FollowingTangents(PassThroughTrace):
-    """Lies above a trace that only records. That has no tangents, so this one follows which values would."""
+class TimelyRules(PassThroughTrace):
+    """Lies above the trace that records a piece. That has no tangents, so this one follows which values would."""
 
-    def __init__(self, moving: Iterable[Value] = ()) -> None:
+    def __init__(self, log: RuleLog) -> None:
         super().__init__()
+        self._log = log
         self._moving: dict[int, Value] = {}  # Each is held, so that no other takes its identity.
-        self._note(moving)
 
     def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
         moving = [id(arg) in self._moving or compat.has_tangent(arg) for arg in args]
+        log, key = self._log, ()
         if primitive is compat.shard_map_p:
-            [body] = params["subfuns"]
-            results = primitive.bind(*args, **params | {"subfuns": (self._followed(body, moving),)})
+            results = _shard_map(args, params, functools.partial(self._for_body, moving))
+        elif _has_user_rules(construct := _construct(primitive, params)):
+            key = log.next_key()
+            call = _Call(log, key, compat.derivative_order(), keeps_function=False)
+            results = call.bind(primitive, args, params, moving)
+        elif _holds_user_rules(construct):
+            key = log.next_key()
+            results = _InBodies(log, key, compat.derivative_order(), any(moving)).bind(primitive, args, params)
         else:
-            results = self._bind(primitive, args, params, moving)
+            results = primitive.bind(*args, **params)
         values: list[Any] = list(results) if primitive.multiple_results else [results]
         if primitive is marks.gate_p:
             self._note(itertools.compress(values, moving))
-        elif any(moving) and primitive is not STOP_GRADIENT:
+        elif (any(moving) and primitive is not STOP_GRADIENT) or (key and log.is_needed_within(key)):
             self._note(values)
         return results
-
-    def _bind(self, primitive: Primitive, args: Sequence[Any], params: Params, moving: Sequence[bool]) -> Any:
-        raise NotImplementedError
-
-    def _for_body(self, moving: Iterable[Value]) -> _FollowingTangents:
-        raise NotImplementedError
 
     def _note(self, values: Iterable[Value]) -> None:
         self._moving.update((id(value), value) for value in values if is_inexact(jax.typeof(value)))
 
-    def _followed(self, body: Callable[..., Any], moving: Sequence[bool]) -> Callable[..., Any]:
-        """The body of a `shard_map` is Python, which needs a trace of its own."""
-
-        def followed(*blocks: Value) -> Any:
-            with traces.under(self._for_body([*self._moving.values(), *itertools.compress(blocks, moving)])):
-                return body(*blocks)
-
-        return followed
+    def _for_body(self, moving: Sequence[bool], blocks: Sequence[Value]) -> TimelyRules:
+        trace = TimelyRules(self._log)
+        trace._note([*self._moving.values(), *itertools.compress(blocks, moving)])
+        return trace
 
 
-class TimelyRules(_FollowingTangents):
-    """For a piece."""
+class RulesInEdit(PassThroughTrace):
+    """Lies below an edit, whose Python runs only once. So a rule is traced at its call, in case JAX needs it."""
 
-    def __init__(self, log: RuleLog, moving: Iterable[Value] = ()) -> None:
-        super().__init__(moving)
-        self._log = log
+    def __init__(self, edit: Target, order: int) -> None:
+        super().__init__()
+        self._edit, self._order = edit, order
 
-    def _for_body(self, moving: Iterable[Value]) -> TimelyRules:
-        return TimelyRules(self._log, moving)
-
-    def _bind(self, primitive: Primitive, args: Sequence[Any], params: Params, moving: Sequence[bool]) -> Any:
-        log, construct = self._log, _construct(primitive, params)
-        if not (_has_user_rules(construct) or _holds_user_rules(construct)):
-            return primitive.bind(*args, **params)
-        key, order = log.next_key(), compat.derivative_order()
-        if _has_user_rules(construct):
-            results = _Call(log, key, order, keeps_function=False).bind(primitive, args, params, moving)
-        else:
-            results = _InBodies(log, key, order, any(moving)).evaluate(_alone(primitive, args, params), args)
-        if log.is_needed_within(key):
-            self._note(jax.tree.leaves(results))
-        return results
-
-
-class RulesInEdit(_FollowingTangents):
-    """For an edit, whose Python runs only once. So each rule is traced at its call, in case JAX needs it."""
-
-    def __init__(self, order: int, moving: Iterable[Value]) -> None:
-        super().__init__(moving)
-        self._order = order
-
-    def _for_body(self, moving: Iterable[Value]) -> RulesInEdit:
-        return RulesInEdit(self._order, moving)
-
-    def _bind(self, primitive: Primitive, args: Sequence[Any], params: Params, moving: Sequence[bool]) -> Any:
+    def intercept(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
+        if primitive is compat.shard_map_p:
+            return _shard_map(args, params, lambda _: RulesInEdit(self._edit, self._order))
         construct = _construct(primitive, params)
         if not (_has_user_rules(construct) or (not construct.is_jax_function and _holds_user_rules(construct))):
             return primitive.bind(*args, **params)
-        rehearsal, alone = Rehearsal(), _alone(primitive, args, params)
-        within = _InBodies(rehearsal, (), self._order, is_moving=True)
-        program = stage(lambda *operands: within.evaluate(alone, operands), alone.in_avals)
-        rehearsal.run(program, moving, self._order)
+        results = _InBodies(self._edit, (), self._order, is_moving=True).bind(primitive, args, params)
         if _has_user_rules(construct):
             custom_calls.keep_one_run(*params["subfuns"][:2])
-        return program(*args)
+        return results
 
 
-def _alone(primitive: Primitive, args: Sequence[Any], params: Params) -> Staged:
-    return stage(lambda *operands: primitive.bind(*operands, **params), list(map(jax.typeof, args)))
+def _shard_map(args: Sequence[Any], params: Params, layer: Callable[[Sequence[Value]], PassThroughTrace]) -> Any:
+    """Its body is Python, which needs a trace of its own. `layer` makes that for the body's arguments."""
+    [body] = params["subfuns"]
+
+    def timely_body(*blocks: Value) -> Any:
+        with traces.under(layer(blocks)):
+            return body(*blocks)
+
+    return compat.shard_map_p.bind(*args, **params | {"subfuns": (timely_body,)})
 
 
 def _construct(primitive: Primitive, params: Params) -> Construct:
@@ -148,10 +126,14 @@ def _holds_user_rules(construct: Construct) -> bool:
 class _InBodies(Interpreter):
     """JAX runs the rules within a `jit`, a `remat` or a loop when that is bound."""
 
-    log: RuleLog | Rehearsal
+    within: RuleLog | Target  # The log of the model's own rules, or the edit that makes the calls.
     key: Key
     order: int  # How many differentiations are to come.
     is_moving: bool  # Whether any operand of the program has a tangent.
+
+    def bind(self, primitive: Primitive, args: Sequence[Any], params: Params) -> Any:
+        program = stage(lambda *operands: primitive.bind(*operands, **params), list(map(jax.typeof, args)))
+        return self.evaluate(program, args)
 
     def enters(self, eqn: JaxprEqn, construct: Construct, frame: Frame) -> bool:
         return construct.kind is not Kind.CUSTOM and _holds_user_rules(construct)
@@ -161,11 +143,11 @@ class _InBodies(Interpreter):
         construct = construct_of(eqn)
         if not _has_user_rules(construct):
             return super().equation(eqn, args, frame)
-        if isinstance(self.log, Rehearsal) and eqn.params["symbolic_zeros"]:
-            return self.log.bind(eqn, args)
+        if isinstance(self.within, Target) and eqn.params["symbolic_zeros"]:
+            return bind_unless_stale(str(self.within), eqn, args)
         # Within a body only JAX can tell which operands have tangents, and only a rule with `symbolic_zeros` cares.
         guess = [self.is_moving and not eqn.params["symbolic_zeros"]] * len(args)
-        call = _Call(self.log, (*self.key, frame.position), self.order, keeps_function=True, consts=construct.consts)
+        call = _Call(self.within, (*self.key, frame.position), self.order, keeps_function=True, consts=construct.consts)
         return call.bind(eqn.primitive, args, eqn.primitive.get_bind_params(eqn.params), guess)
 
 
@@ -173,15 +155,11 @@ class _InBodies(Interpreter):
 class _Call:
     """Unless it `keeps_function`, only the rule's Python runs if that is needed, as under JAX's own `grad`."""
 
-    log: RuleLog | Rehearsal  # The second within an edit.
+    within: RuleLog | Target
     key: Key
     order: int
     keeps_function: bool
     consts: int = 0  # How many of the operands the function closes over.
-
-    @property
-    def _is_in_edit(self) -> bool:
-        return isinstance(self.log, Rehearsal)
 
     def bind(self, primitive: Primitive, args: Sequence[Value], params: Params, guess: Sequence[bool]) -> list[Value]:
         """`guess` says which operands have tangents."""
@@ -194,8 +172,8 @@ class _Call:
             return moving if sees_zeros else [False] * fixed + [any(moving)] * (count - fixed)
 
         use = RuleUse(self.key, tuple(as_told(guess)), may_be_spared=self.keeps_function or self.order > 1)
-        if isinstance(self.log, RuleLog):
-            self.log.follow(use)
+        if isinstance(self.within, RuleLog):
+            self.within.follow(use)
         form = _RuleForm(is_jvp, use.traced)
 
         def run_again(*values: Any) -> Any:
@@ -211,8 +189,8 @@ class _Call:
                 custom_calls.forget_run(rule)
         if traced is not None:
             closure, traced = traced.consts, traced.with_consts([])
-            if self._is_in_edit:  # For the model's own rules, the first trace has shown that these have no tangents.
-                closure = [refusing_tangent(each, function.debug_info.func_name) for each in closure]
+            if isinstance(self.within, Target):  # For the model's rules, the first trace has shown no tangents there.
+                closure = [refusing_tangent(each, str(self.within), function.debug_info.func_name) for each in closure]
             params = params | {"subfuns": (function, custom_calls.replace_subfun(rule, run_again), *backward)}
 
         def run_rule(rule: Callable[..., Any], args: Sequence[Any], extras: Sequence[Value], is_backward: bool) -> Any:
@@ -227,7 +205,7 @@ class _Call:
                 raise ValueError(failure)
             return results
 
-        params = wrap_rules(params, count, closure, run_rule, may_compare=self._is_in_edit)
+        params = wrap_rules(params, count, closure, run_rule, may_compare=isinstance(self.within, Target))
         if traced is not None and not self.keeps_function:
             by_rule = custom_calls.replace_subfun(function, form.function(traced, len(closure), params))
             params["subfuns"] = by_rule, *params["subfuns"][1:]
@@ -235,14 +213,14 @@ class _Call:
 
     def _trace(self, form: _RuleForm, rule: Callable[..., Any], avals: Sequence[AbstractValue]) -> Staged | None:
         traced = form.trace(rule, avals)
-        if self._is_in_edit and any(map(compat.has_tangent, traced.consts)):
+        if isinstance(self.within, Target) and any(map(compat.has_tangent, traced.consts)):
             return None  # It is from a differentiation around the edit, and outlives that.
         if any(map(compat.has_escaped, traced.consts)):
             raise ValueError("It closes over a value from a trace that has ended. Pass that as an argument.")
         if self.order <= 1:
             return traced
-        within = _InBodies(self.log, self.key, self.order - 1, is_moving=True)
-        return stage(lambda *values: within.evaluate(traced, values), traced.in_avals)
+        in_rule = _InBodies(self.within, self.key, self.order - 1, is_moving=True)
+        return stage(lambda *values: in_rule.evaluate(traced, values), traced.in_avals)
 
 
 @dataclasses.dataclass(frozen=True)
