@@ -91,6 +91,17 @@ def test_that_order_is_the_same_with_and_without_a_jit(other):
         assert [(each.shape, each.dtype) for each in taps.inputs["layer"]] == [(a.shape, a.dtype) for a in (other, x)]
 
 
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.jit, lambda fn: jax.grad(fn, (0, 1))])
+def test_an_array_that_a_function_of_jax_only_passes_on_is_no_input_and_no_value_of_a_scope(around):
+    def loss(x, bias):
+        x, bias = jax.named_scope("layer")(jnp.broadcast_arrays)(x, bias)
+        return (x * bias).sum()
+
+    wrapped = jaxtap.transform(around(loss), capture=["inputs", "intermediates"])
+    _, taps = jax.eval_shape(wrapped, jnp.ones((4, 3)), jnp.ones(3))
+    assert (taps.inputs["layer"].shape, taps.intermediates["layer"].shape) == ((3,), (4, 3))
+
+
 def test_a_modules_inputs_come_in_signature_order_and_hold_only_arrays():
     class Attend(nn.Module):
         def __call__(self, query, train, *, keys, mask=None, size=3):

@@ -110,7 +110,8 @@ class MarkingTrace(PassThroughTrace):
             is_jax_jvp_call = is_jvp_call(operation) and (construct.expands_later or not construct.has_user_rules)
             if is_custom and not is_jax_jvp_call:
                 return self._custom_call(operation, construct, args)
-            if not has_work(marker, operation, construct):
+            passes_on = marker.is_in_scope and _passes_on_when_inlined(construct)
+            if not (passes_on or has_work(marker, operation, construct)):
                 params = settled_params(operation) if construct.bodies else operation.params
                 evaluate = functools.partial(_bind_afresh if is_custom else _bind, operation.primitive, params)
                 return marker.compute(operation, construct, args, evaluate, is_plain=True)
@@ -175,6 +176,14 @@ class MarkingTrace(PassThroughTrace):
 
 
 _SHARD_MAP = Construct(Kind.SHARD_MAP, compat.shard_map_p.name)
+
+
+def _passes_on_when_inlined(construct: Construct) -> bool:
+    """Under a derivative JAX would give a new array there, which a scope would take for one that it has computed."""
+    if not construct.is_inline:
+        return False
+    body = compat.opened(construct.bodies[0])
+    return not set(map(id, body.invars)).isdisjoint(map(id, body.outvars))
 
 
 def _bind(primitive: Primitive, params: Params, args: Sequence[Value]) -> list[Value]:

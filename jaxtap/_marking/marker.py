@@ -205,6 +205,10 @@ class Marker:
             if id(scope.entry) in within:
                 leaves.problem = skip_reasons.DIFFERENTIATED_BEFORE
 
+    @property
+    def is_in_scope(self) -> bool:
+        return bool(self._scopes)
+
     def region_of(self, call: Call) -> Region | None:
         for region in reversed(self._regions):
             if region.scope.call is call:
@@ -281,17 +285,24 @@ class Marker:
     def _noted_operands(self, operation: Operation, construct: Construct, args: Sequence[Value]) -> list[Value]:
         """What stands in for some operands, where a running module or scope must know what is read."""
         read = functools.partial(self._claim, read=self.read) if marks.is_weights_gate(operation) else self.read
-        if construct.is_inline and self._scopes:  # A scope's inputs come in the order that they would have in a body.
-            body = compat.opened(construct.bodies[0])
-            by_variable = dict(zip(body.invars, args, strict=True))
-            for variable in filter(by_variable.__contains__, free_variables(body.eqns)):
-                read(by_variable[variable])
-        operands = list(map(read, args))
+        if construct.is_inline and self._scopes:
+            operands = self._inlined_operands(compat.opened(construct.bodies[0]), args)
+        else:
+            operands = list(map(read, args))
         # A `jit` keeps a concrete array that it closes over to itself, so no substitute reaches that use.
         if construct.bodies and (constants := constants_in(construct)):
             for lender in (*self._weights.by_region.values(), *self._scopes):
                 lender.note_out_of_reach(constants)
         return operands
+
+    def _inlined_operands(self, body: compat.OpenJaxpr, args: Sequence[Value]) -> list[Value]:
+        """A scope gets the inputs that it would in a staged function, which has the body's equations in this place."""
+        by_variable = dict(zip(body.invars, args, strict=True))
+        for variable in filter(by_variable.__contains__, free_variables(body.eqns)):
+            self.read(by_variable[variable])
+        for array in args:
+            self._note_read(array)
+        return list(map(self.ledger.read, args))
 
     def constant(self, constant: Any, stage: Callable[[Any], Value]) -> Value:
         """The traced value of a concrete one."""
