@@ -297,6 +297,17 @@ def test_a_kept_step_follows_what_such_a_rule_reads_or_refuses_it(make):
     assert len(calls) == 3
 
 
+def test_such_a_rule_may_change_what_it_reads_itself():
+    def run(wrap):
+        runs, fn = [], jax.custom_jvp(lambda x: x)
+        fn.defjvp(lambda xs, dots: (xs[0], runs.append(1) or (1 + len(runs)) * dots[0]), symbolic_zeros=True)
+        return step_through(wrap(lambda x: fn(fn(x))), X), runs
+
+    loss = lambda x: tap(x, "h").sum()
+    found = run(lambda edit: patch(jax.grad(loss), intermediates={"h": edit}))
+    assert_close(found, run(lambda edit: jax.grad(lambda x: loss(edit(x)))))
+
+
 def product_by_jvp(first, second):
     fn = eqx.filter_custom_jvp(jnp.multiply)
     terms = lambda xs, dots: [x * dot for x, dot in zip(xs[::-1], dots, strict=True) if dot is not None]

@@ -6,6 +6,8 @@ Such a rule depends on which operands have tangents, which JAX knows only once t
         x = scaled(x)       # Both rules would read 5.0.
 """
 
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -26,28 +28,45 @@ _SETTINGS = (int, float, complex, str, np.generic, np.ndarray, DeviceArray, Trac
 _HOLDING_RULES = (linear_util.WrappedFun, jax.custom_jvp, jax.custom_vjp)
 
 
+class _State:
+    """The numbers, strings and arrays that a rule can reach at its call."""
+
+    def __init__(self, rule: object) -> None:
+        self._holders = nearby([rule], lambda each: is_infrastructure(each) and not is_a(each, _HOLDING_RULES))
+        self._at_call, self.has_changed = dict(self._settings()), False
+
+    def _settings(self) -> Iterator[tuple[tuple[int, Any], Any]]:
+        for holder in self._holders:
+            yield from (((id(holder), key), value) for key, value in places(holder) if is_a(value, _SETTINGS))
+
+    def compare(self) -> None:
+        self.has_changed = any(self._at_call.get(place) is not value for place, value in self._settings())
+        self._holders, self._at_call = [], {}
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.uncompared: weakref.WeakSet[_State] = weakref.WeakSet()
+
+
+_thread = _Thread()
+
+
 def bind_unless_stale(edit: str, eqn: JaxprEqn, args: Sequence[Value]) -> list[Value]:
     """Binds a custom call. `edit` begins the message."""
     name, params = construct_of(eqn).name, eqn.primitive.get_bind_params(eqn.params)
-    holders = nearby([params["subfuns"][1]], lambda each: is_infrastructure(each) and not is_a(each, _HOLDING_RULES))
-    at_call = dict(_settings(holders))
+    state = _State(params["subfuns"][1])
+    _thread.uncompared.add(state)
 
     def run_rule(rule: Callable[..., Any], args: Sequence[Any], extras: Sequence[Value], is_backward: bool) -> Any:
-        if is_backward:
-            return rule(*args)
-        if any(at_call.get(place) is not value for place, value in _settings(holders)):
+        while _thread.uncompared:  # All before any rule runs. What one rule changes, JAX would show the next too.
+            _thread.uncompared.pop().compare()
+        if state.has_changed:
             raise ValueError(
                 f"{edit} calls {name!r}, whose rule has symbolic_zeros and so runs once the edit has returned. But a "
                 "variable or an attribute that the rule can read has changed since the call. Pass that value to the "
                 "function as an argument."
             )
-        results = rule(*args)
-        at_call.update(_settings(holders))  # JAX may ask again, and would also show the rule its own changes.
-        return results
+        return rule(*args)
 
     return eqn.primitive.bind(*args, **wrap_rules(params, len(args), (), run_rule, may_compare=True))
-
-
-def _settings(holders: Sequence[Any]) -> Iterator[tuple[tuple[int, Any], Any]]:
-    for holder in holders:
-        yield from (((id(holder), key), value) for key, value in places(holder) if is_a(value, _SETTINGS))
