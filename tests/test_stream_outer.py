@@ -191,6 +191,12 @@ def test_a_site_that_a_jvp_rule_freezes_costs_a_warning(case):
     assert (sent(events), len(runs)) == ([("moving", [1, 2, 3])], 1)
 
 
+def test_a_stream_that_awaits_a_gradient_keeps_its_functions_donation():
+    events, x = [], jnp.ones(3)
+    assert_close(jaxtap.stream(jax.jit(lambda x: tap(2 * x, "y"), donate_argnums=0), events.append)(x), 2 * np.ones(3))
+    assert x.is_deleted()
+
+
 def with_rules(function=lambda x: x, forward=lambda x: x, backward=lambda g: g):
     def layer(x):
         return function(2 * x)

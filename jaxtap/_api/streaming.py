@@ -34,8 +34,9 @@ class _MarkedForStream(Marked):
 
 
 class _Stream(Job):
-    def __init__(self, query: Query, delivery: Delivery, *, needs_own_gradient: bool = False) -> None:
-        self.query, self.delivery, self.needs_own_gradient = query, delivery, needs_own_gradient
+    def __init__(self, query: Query, delivery: Delivery, *, is_traced: bool) -> None:
+        self.query, self.delivery = query, delivery
+        self.is_traced = is_traced  # Whoever traces the call may yet differentiate it.
         self.leaves_dead_code = query.asks_for_adjoint  # The backward pass gets the values of all sites.
         self.needs, self.options = query.needs, (query.reduce, delivery.when)
         self.asked = asked_by([*reducers_in(query.reduce), delivery.when])
@@ -61,16 +62,16 @@ class _Stream(Job):
             delivery.every,
             None if delivery.when is None else asked_by([delivery.when]),
             delivery.buffer,
-            self.needs_own_gradient,
+            self.is_traced,
         )
 
     def lower(self, marked: Marked, options: Options) -> Lowering:
-        if self.needs_own_gradient and not marked.survey.differentiates:
+        if self.query.asks_for_adjoint and not (self.is_traced or marked.survey.differentiates):
             raise ValueError(
                 "A reducer asks for `adjoint`, but nothing differentiates this call. "
                 "Take jax.grad of the streamed function, or stream a function that calls jax.grad."
             )
-        return Streamer(make_plan(marked.survey, self.query), self.delivery, options)
+        return Streamer(make_plan(marked.survey, self.query), self.delivery, options, is_traced=self.is_traced)
 
 
 def stream(
@@ -133,8 +134,7 @@ def stream(
     check_names(when, "`when`")
     mend_for_good()  # A custom rule calls the stream only after JAX has transformed the constructs around that rule.
     delivery = Delivery(Listener(print if on_event is None else on_event), every, when, buffer)
-    traced_job = _Stream(query, delivery)  # Whoever traces the call may yet differentiate it.
-    eager_job = _Stream(query, delivery, needs_own_gradient=query.asks_for_adjoint)
+    traced_job, eager_job = _Stream(query, delivery, is_traced=True), _Stream(query, delivery, is_traced=False)
 
     @decorate
     def streamed(*args: Any, **kwargs: Any) -> Any:

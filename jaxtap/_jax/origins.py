@@ -107,6 +107,10 @@ def is_jax_function(jaxpr: Jaxpr) -> bool:
     return describes_jax_function(opened(jaxpr).debug_info)
 
 
+def describes_own_function(function: DebugInfo) -> bool:
+    return f" at {_JAXTAP_SOURCE}" in function.func_src_info
+
+
 def describes_jax_function(function: DebugInfo) -> bool:
     file = function.func_src_info.partition(" at ")[2]
     # The rest of JAX, such as `custom_gradient`, wraps the user's code.

@@ -48,8 +48,9 @@ class Delivery:
 
 
 class Streamer(Lowering):
-    def __init__(self, plan: Plan, delivery: Delivery, options: Options) -> None:
+    def __init__(self, plan: Plan, delivery: Delivery, options: Options, *, is_traced: bool) -> None:
         super().__init__(plan.survey.holding_marks)
+        self.is_traced = is_traced
         self.delivery, self.options = delivery, options  # The reducer, and `when`.
         self.plan, self.query = plan, plan.query
         self.asked_by_when = asked_by([delivery.when])
@@ -68,8 +69,10 @@ class Streamer(Lowering):
 
     def evaluate(self, program: Staged, args: Sequence[Value] = (), frame: Frame | None = None) -> Any:
         begin_stream([item.node.path for item in self.plan.items])
-        warn_if_differentiated(self.plan, [*program.consts, *args])
         outputs, packed = super().evaluate(program, args, frame)
+        # It comes last, so that JAX has run the custom rules in their order. An eager call could then donate nothing.
+        if self.is_traced:
+            warn_if_differentiated(self.plan, [*program.consts, *args])
         warn_unless_differentiated(self.plan, outputs)
         return outputs, packed
 
