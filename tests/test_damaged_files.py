@@ -188,13 +188,16 @@ def test_fields_that_do_not_fit_together(saved, tmp_path, keys, new, problem):
     assert problem in message
 
 
-STD, GRADIENT_LOOP = ("entries", 0, "value", "tuple", 1), ("entries", 0, "loops", 0)
+MEAN, STD = (("entries", 0, "value", "tuple", index) for index in range(2))
+GRADIENT_LOOP = "entries", 0, "loops", 0
 BAD_FOR_POOL = {
     ("knows_statistics",): [None, 1, False],
     (*GRADIENT_LOOP, "around_gradient"): [GONE, None, 1, "true"],
     (*GRADIENT_LOOP, "modules"): [-1, 1.0, True, "1"],
     (*STD, "devices"): [None, 0, [1], [2], [-1], ["0"]],
     (*STD, "seen"): [None, 3, [3], [3, -1], [3, "3"], [3, True], [3, float("nan")], [3, float("inf")], [3, 2]],
+    (*MEAN, "remainder"): [None, 0, [0], [0, "0"], [0, True], [0, float("nan")], [0, 10**400]],
+    (*STD, "remainder"): [[0, 0]],
     (*STD, "statistic"): [GONE, None, "std", {}],
     (*STD, "statistic", "name"): [GONE, None, "median", "histogram"],
     (*STD, "statistic", "call"): [GONE, None, -1, 0.0],

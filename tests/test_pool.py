@@ -14,6 +14,7 @@ from devices import first_devices, make_mesh
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from models import assert_close, checking_leaks, normal
+from test_reducers_on_accelerators import lowered_for
 
 import jaxtap
 
@@ -235,6 +236,18 @@ def test_the_ends_of_complex128():
     with jax.enable_x64():
         pooled = jaxtap.pool(capture(x, fn=MAPPED)).intermediates["x"]
     assert_close([pooled["mean"] / 1e308, pooled["std"] / 1e308], [(x / 1e308).mean(), (x / 1e308).std()])
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("base", [np.int32(2**30), np.int32(-(2**31)), np.uint32(2**32 - 9), np.int64(2**62)])
+def test_large_integers_keep_a_spread_below_the_last_digit_of_their_means(base, platform, tmp_path):
+    small = np.array([[0, 1, 1], [2, 5, 3], [8, 8, 8]], base.dtype)
+    with jax.enable_x64(base.dtype == "int64"):
+        measure = lowered_for(platform, jaxtap.transform(jax.vmap(tagged), reduce=jaxtap.stats))
+        first, second = (measure(base + rows)[1] for rows in (small[:2], small[2:]))
+    jaxtap.save(tmp_path / "first.safetensors", first)
+    for each in first, jaxtap.pool(first), jaxtap.load(tmp_path / "first.safetensors"):
+        assert_close(jaxtap.pool(each, second).intermediates["x"]["std"], small.std())
 
 
 def test_counts_that_outgrow_32_bits_do_not_wrap():

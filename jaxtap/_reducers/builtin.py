@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxtap._reducers import compiled, octaves
 from jaxtap._reducers.calling import apply, as_array
-from jaxtap._reducers.noting import note_histogram
+from jaxtap._reducers.noting import note_also
 from jaxtap._reducers.operands import checked_dtype
 
 STATISTICS = ("mean", "std", "rms", "absmax", "zeros", "nonfinite")
@@ -84,7 +84,10 @@ def stats(x: ArrayLike, *, mask: ArrayLike | None = None) -> dict[str, jax.Array
         >>> float(found["mean"]), float(found["std"]), float(found["zeros"])
         (2.0, 2.0, 0.5)
     """
-    return apply("stats", compiled.stats, x, mask)
+    found = apply("stats", compiled.stats, x, mask)
+    if found is not None:
+        note_also(found["mean"], remainder=found.pop("remainder", None))
+    return found
 
 
 def histogram(edges: Sequence[float] | ArrayLike | None = None) -> Histogram:
@@ -158,9 +161,9 @@ class Histogram:
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> jax.Array | None:
         if self.edges is not None:
-            return note_histogram(apply("histogram", compiled.histogram, x, mask, self.edges), self.edges)
+            return note_also(apply("histogram", compiled.histogram, x, mask, self.edges), edges=self.edges)
         counts = apply("histogram", compiled.octave_histogram, x, mask)
-        return None if counts is None else note_histogram(counts, octaves.edges(as_array(x).dtype))
+        return None if counts is None else note_also(counts, edges=octaves.edges(as_array(x).dtype))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -93,11 +93,10 @@ def _with_derivative_of(differentiable: _Reducer, reducer: _Reducer) -> _Reducer
 def _three_passes(x: jax.Array, mask: Mask) -> Statistics:
     peak, zeros, nonfinite = counts.extremes(x, mask)
     mean, std, root = sums.moments(x, mask, peak)
-    if is_wide_integer(x):
-        mean, std = sums.integer_moments(x, mask)
     # An infinity makes the variance NaN. But the spread and the RMS are infinite, and NaN only if an element is.
     std, root = (jnp.where(nonfinite > 0, peak, size) for size in (std, root))
-    return {"mean": mean, "std": std, "rms": root, "absmax": peak, "zeros": zeros, "nonfinite": nonfinite}
+    found = {"mean": mean, "std": std, "rms": root, "absmax": peak, "zeros": zeros, "nonfinite": nonfinite}
+    return found | sums.integer_moments(x, mask) if is_wide_integer(x) else found
 
 
 def _in_groups(x: jax.Array, mask: Mask) -> Statistics:

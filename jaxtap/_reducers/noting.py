@@ -35,6 +35,7 @@ class Noted:
     call: int = dataclasses.field(metadata={"static": True})  # The arrays of one call have the same.
     elements: int | None = dataclasses.field(metadata={"static": True})  # None for a mask or a symbolic shape.
     edges: tuple[float, ...] = dataclasses.field(default=(), metadata={"static": True})
+    remainder: jax.Array | None = None  # For the mean of wide integers: the digits that its float has lost.
 
 
 @dataclasses.dataclass
@@ -66,12 +67,12 @@ def _count_seen(mask: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return settled(mask).sum(dtype=np.float32) * jnp.asarray(repeats, np.float32)
 
 
-def note_histogram(counts: jax.Array | None, edges: tuple[float, ...]) -> jax.Array | None:
-    """Adds the edges to what `note` has."""
+def note_also(array: T, **fields: Any) -> T:
+    """Adds some fields of `Noted` to what `note` has."""
     notes = _notes.get()
-    if notes is not None and id(counts) in notes.by_identity:
-        notes.by_identity[id(counts)] = dataclasses.replace(notes.by_identity[id(counts)], edges=edges)
-    return counts
+    if notes is not None and id(array) in notes.by_identity:
+        notes.by_identity[id(array)] = dataclasses.replace(notes.by_identity[id(array)], **fields)
+    return array
 
 
 def with_notes(reduce: Callable[[], Any]) -> Any:

@@ -97,6 +97,8 @@ def statistics(x: jax.Array, mask: Mask) -> Statistics:
         "zeros": whole.zeros / count,
         "nonfinite": whole.nonfinite / count,
     }
+    if is_wide_integer(x):
+        found["remainder"] = (whole.centers[0] / scale - found["mean"]) + whole.offsets[0] / scale
     return _in_one_kernel(found)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxtap._jax.batching import lane_max
-from jaxtap._reducers.operands import Mask, blank, divisor, parts, spread, widen
+from jaxtap._reducers.operands import Mask, Statistics, blank, divisor, parts, spread, widen
 
 
 def root_mean_square(x: jax.Array, mask: Mask) -> jax.Array:
@@ -66,15 +66,18 @@ def moments(x: jax.Array, mask: Mask, peak: jax.Array) -> tuple[jax.Array, jax.A
     return mean, unscale_size(_root(variance), scale, x), unscale_size(rms, scale, x)
 
 
-def integer_moments(x: jax.Array, mask: Mask) -> tuple[jax.Array, jax.Array]:
-    """The mean and standard deviation of integers whose last digits a float would lose."""
+def integer_moments(x: jax.Array, mask: Mask) -> Statistics:
+    """For integers whose last digits a float would lose: the mean, what that has lost, and the standard deviation."""
     count = divisor(x, mask)
-    mean = _total(digits(blank(x, mask))) / count
+    # The minimum rounds it. XLA would else fuse the division with the subtraction below, which would see other digits.
+    mean = jnp.minimum(_total(digits(blank(x, mask))) / count, float(np.iinfo(x.dtype).max))
     # The distances from the least value are exact as unsigned integers, even if the subtraction wraps.
     top = np.array(np.iinfo(x.dtype).max, x.dtype)
     least = (x if mask is None else jnp.where(spread(mask, x), x, top)).min(initial=top)
     distances = lax.bitcast_convert_type(x - least, f"uint{8 * x.dtype.itemsize}")
-    return mean, moments(distances, mask, jnp.ones_like(count))[1]
+    mean_distance, std, _ = moments(distances, mask, jnp.ones_like(count))
+    high, low = digits(least)
+    return {"mean": mean, "remainder": (high - mean) + low + mean_distance, "std": std}
 
 
 def digits(x: jax.Array) -> list[jax.Array]:

@@ -16,6 +16,7 @@ class Described:
     edges: tuple[float, ...] = ()  # If it holds the counts of a histogram.
     statistic: Statistic | None = None
     seen: Any = None  # Its entry in `Contents._seen`.
+    remainder: Any = None  # And that in `Contents._remainders`.
 
 
 class Captured(NamedTuple):
@@ -29,7 +30,7 @@ class Captured(NamedTuple):
 def assembled(entries: Sequence[Captured], summary: Summary, *, knows_statistics: bool = True) -> Taps:
     """`summary` has all that is not about single arrays. An earlier release's file does not know its statistics."""
     found: dict[str, dict[str, Any]] = {attribute: {} for attribute in ATTRIBUTES}
-    ranks, histograms, timings, statistics, seen = [], [], [], [], {}
+    ranks, histograms, timings, statistics, seen, remainders = [], [], [], [], {}, {}
     for attribute, path, value, arrays, timing in entries:
         found[attribute][path] = value
         ranks.append((attribute, path, tuple(each.array.ndim - each.rows for each in arrays)))
@@ -41,6 +42,8 @@ def assembled(entries: Sequence[Captured], summary: Summary, *, knows_statistics
         for each in arrays:
             if each.statistic and each.seen is not None:
                 seen[each.statistic.key(attribute, path)] = each.seen
+            if each.statistic and each.remainder is not None:
+                remainders[each.statistic.key(attribute, path)] = each.remainder
     summary = dataclasses.replace(
         summary,
         ranks=tuple(ranks),
@@ -50,4 +53,4 @@ def assembled(entries: Sequence[Captured], summary: Summary, *, knows_statistics
     )
     aliases = dict(summary.aliases)
     attributes = {attribute: PathMap(values, aliases) for attribute, values in found.items()}
-    return Taps(**attributes, _seen=seen, _summary=summary)
+    return Taps(**attributes, _seen=seen, _remainders=remainders, _summary=summary)

@@ -228,7 +228,7 @@ class Statistic:
     copies: int | None  # How many devices hold each distinct row. None if any equal rows may be copies.
 
     def key(self, attribute: str, path: str) -> str:
-        """Its key in `Contents._seen`."""
+        """Its key in `Contents._seen` and `Contents._remainders`."""
         return f"{attribute}/{path}/{self.call}"
 
 
@@ -317,6 +317,8 @@ class Contents:
     trip_counts: PathMap[Any] = dataclasses.field(default_factory=PathMap)
     # How many elements a reducer saw in each row, where a mask decided that. See `Statistic.key`.
     _seen: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    # What each row's mean of wide integers has lost as a float. The spread between the rows may be no larger.
+    _remainders: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     _summary: Summary = dataclasses.field(default=Summary(), metadata={"static": True})
 
     def __post_init__(self) -> None:
@@ -337,7 +339,7 @@ class Contents:
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         """An earlier release's pickle lacks the attributes that came later."""
-        vars(self).update({name: PathMap() for name in ATTRIBUTES} | {"_seen": {}}, **state)
+        vars(self).update({name: PathMap() for name in ATTRIBUTES} | {"_seen": {}, "_remainders": {}}, **state)
         self.__post_init__()
 
     @property

@@ -99,6 +99,8 @@ def _store(leaf: Leaf, name: str, tensors: dict[str, np.ndarray]) -> dict[str, A
         node["statistic"] = to_json(leaf.statistic)
     if leaf.seen is not None:  # Nor would they take a tensor that no node names.
         node["seen"] = np.asarray(leaf.seen, np.float64).ravel().tolist()
+    if leaf.remainder is not None:
+        node["remainder"] = np.nan_to_num(np.asarray(leaf.remainder).real.astype(np.float64)).ravel().tolist()
     return node
 
 
@@ -147,9 +149,10 @@ def rebuild(manifest: Mapping[str, Any], arrays: Mapping[str, Any]) -> Taps:
 def _described(node: Mapping[str, Any], array: Any) -> Described:
     devices = node.get("devices", ())
     axes = "".join("d" if place in devices else letter for place, letter in enumerate(node["axes"]))
-    seen = np.array(node["seen"], np.float64).reshape(array.shape[: node["rows"]]) if "seen" in node else None
+    for_each_row = lambda key: np.array(node[key], np.float64).reshape(array.shape[: node["rows"]])
+    seen, remainder = (for_each_row(key) if key in node else None for key in ("seen", "remainder"))
     edges = tuple(map(float, node.get("edges", ())))
-    return Described(array, node["rows"], axes, edges, statistic_from_json(node.get("statistic")), seen)
+    return Described(array, node["rows"], axes, edges, statistic_from_json(node.get("statistic")), seen, remainder)
 
 
 def _value(node: Any, arrays: Mapping[str, Any]) -> Any:

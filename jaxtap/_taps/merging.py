@@ -18,30 +18,46 @@ class Parts(NamedTuple):
     # Both broadcast to the values. A part counts 0 times if it did not run, and 1/n times if n devices hold it.
     times: np.ndarray
     elements: np.ndarray
+    remainders: np.ndarray  # What the values lack, if they are means of wide integers. Else zeros.
+
+    @property
+    def shares(self) -> np.ndarray:
+        weights = self.times * self.elements
+        total = weights.sum(0)
+        return weights / np.where(total > 0, total, 1)
 
 
 @np.errstate(all="ignore")  # Infinities of both signs have NaN as their mean.
-def merge(name: str, parts: Parts, means: np.ndarray | None = None) -> np.ndarray:
+def merge(name: str, parts: Parts, means: Parts | None = None) -> np.ndarray:
     """`means` are those that go with the values, if these are standard deviations."""
-    weights = parts.times * parts.elements
-    values = _wide(parts.values, weights > 0)
+    shares = parts.shares
+    values = _wide(parts.values, shares > 0)
     if name in SUMS:
         return _narrow((values * parts.times).sum(0), parts.values.dtype)
     if name == "absmax":
         return values.max(0, initial=0).astype(parts.values.dtype)
-    total = weights.sum(0)
-    shares = weights / np.where(total > 0, total, 1)
     if name in MEANS:
         return _mean(values, shares).astype(parts.values.dtype)
     if name == "std":
         assert means is not None
-        means = _wide(means, weights > 0)
-        # Quarters, since the distance between two finite means may not be finite.
-        distances = np.where(weights > 0, np.abs(means / 4 - _mean(means, shares) / 4), 0)
+        offsets = _quarter_offsets(means, _mean(_wide(means.values, shares > 0), shares))
+        distances = np.where(shares > 0, np.abs(offsets - _mean(offsets, shares)), 0)
         spread = np.hypot(_root_mean_square(values, shares), 4 * _root_mean_square(distances, shares))
         widest = values.max(0, initial=0)  # Infinite or NaN if an element is.
         return np.where(np.isfinite(widest), spread, widest).astype(parts.values.dtype)
     return _root_mean_square(values, shares).astype(parts.values.dtype)
+
+
+@np.errstate(all="ignore")
+def remainder(means: Parts, merged: np.ndarray) -> np.ndarray:
+    """What the merged mean lacks."""
+    return (4 * _mean(_quarter_offsets(means, merged), means.shares)).astype(merged.dtype)
+
+
+def _quarter_offsets(means: Parts, center: np.ndarray) -> np.ndarray:
+    """Quarters, since the distance between two finite means may not be finite."""
+    is_counted = means.shares > 0
+    return (_wide(means.values, is_counted) / 4 - center / 4) + _wide(means.remainders, is_counted) / 4
 
 
 def _wide(values: np.ndarray, is_counted: np.ndarray) -> np.ndarray:

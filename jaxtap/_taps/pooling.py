@@ -13,7 +13,7 @@ import numpy as np
 from jaxtap._taps.assembly import Captured, Described, assembled
 from jaxtap._taps.contents import ATTRIBUTES, LIKE_WEIGHTS, MASKS, Statistic, Timing
 from jaxtap._taps.leaves import with_arrays
-from jaxtap._taps.merging import Parts, merge
+from jaxtap._taps.merging import Parts, merge, remainder
 from jaxtap._taps.rows import Leaf, are_counts, leaves, readable
 from jaxtap._taps.taps import Taps
 
@@ -108,12 +108,12 @@ def _entries(taps: Taps) -> dict[_Place, _Entry]:
         if leaf.statistic and leaf.rows and leaf.timing is None:
             raise _refusal(leaf, "what its axes mean is not known. Pool a capture before you index or average it")
     entries: dict[_Place, list[Leaf]] = {}
-    fetched = jax.device_get([(leaf.array, leaf.mask, leaf.seen) for leaf in found])
-    for leaf, (array, mask, seen) in zip(found, fetched, strict=True):
+    fetched = jax.device_get([(leaf.array, leaf.mask, leaf.seen, leaf.remainder) for leaf in found])
+    for leaf, (array, mask, seen, lost) in zip(found, fetched, strict=True):
         # The difference of two captures with one mask has seen no element, and is still not zero.
         if seen is not None and (not are_counts(seen) or np.any(array[seen == 0])):
             raise _refusal(leaf, "`jax.tree.map` has changed the counts of its mask. Pool a capture before you map it")
-        on_host = dataclasses.replace(leaf, array=array, mask=mask, seen=seen)
+        on_host = dataclasses.replace(leaf, array=array, mask=mask, seen=seen, remainder=lost)
         entries.setdefault((leaf.attribute, leaf.path), []).append(on_host)
     return dict(entries)
 
@@ -179,21 +179,27 @@ def _merged(
     has_size = all(entry[index].elements is not None for entry in found)
     if not has_size and len(found) > 1:
         raise _refusal(first, "its size was symbolic, so it cannot be weighed against that of another capture")
-    values = np.concatenate([_pooled_first(entry[index], entry[index].array) for entry in found])
-    own_axes = tuple(range(times.ndim, values.ndim))
-    parts = Parts(values, np.expand_dims(times, own_axes), np.expand_dims(elements, own_axes))
-    means = None
+    parts, means = _parts([entry[index] for entry in found], times, elements), None
     if statistic.name == "std":
-        partners = [mean for entry in found if (mean := _mean_of(entry[index], entry))]
-        means = np.concatenate([_pooled_first(mean, mean.array) for mean in partners])
+        means = _parts([mean for entry in found if (mean := _mean_of(entry[index], entry))], times, elements)
     array = np.asarray(merge(statistic.name, parts, means))
+    lost = None if first.remainder is None else np.asarray(remainder(parts, array))
     loops = first.meanings.count("l")
     seen = np.asarray((times * elements).sum(0))
     # The counts are leaves of the pytree only if they must be, as in the capture.
     is_even = first.seen is None and seen.size > 0 and seen.min() == seen.max()
     count = round(seen.max()) if is_even and has_size else None
     pooled = Statistic(statistic.name, statistic.call, count, 1)
-    return Described(array, loops, "l" * loops, first.edges or (), pooled, None if is_even or not has_size else seen)
+    counts = None if is_even or not has_size else seen
+    return Described(array, loops, "l" * loops, first.edges or (), pooled, counts, lost)
+
+
+def _parts(found: Sequence[Leaf], times: np.ndarray, elements: np.ndarray) -> Parts:
+    values = np.concatenate([_pooled_first(leaf, leaf.array) for leaf in found])
+    lost = (np.zeros_like(leaf.array) if leaf.remainder is None else leaf.remainder for leaf in found)
+    remainders = np.concatenate(list(map(_pooled_first, found, lost)))
+    own_axes = tuple(range(times.ndim, values.ndim))
+    return Parts(values, np.expand_dims(times, own_axes), np.expand_dims(elements, own_axes), remainders)
 
 
 def _check_loops(found: Sequence[Leaf]) -> None:

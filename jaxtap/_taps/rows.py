@@ -33,6 +33,7 @@ class Leaf:
     index: int = 0  # Among the arrays of the value, in JAX's order.
     statistic: Statistic | None = None
     seen: Any = None  # For each row, how many elements the reducer's mask let through.
+    remainder: Any = None  # For each row, what a mean of wide integers has lost as a float.
     mask_meanings: str = ""  # The `meanings` of the site's entry in `ran`.
 
     @functools.cached_property
@@ -143,7 +144,7 @@ class _Facts:
 
     def __init__(self, taps: Contents) -> None:
         summary = taps._summary
-        self.reduced, self.seen = summary.reduced, taps._seen
+        self.reduced, self.seen, self.remainders = summary.reduced, taps._seen, taps._remainders
         self.ranks = {(attribute, path): ranks for attribute, path, ranks in summary.ranks}
         self.timings = {(attribute, path): timing for attribute, path, timing in summary.timings}
         self.edges = {(attribute, path, index): edges for attribute, path, index, edges in summary.histograms}
@@ -162,7 +163,8 @@ class _Facts:
             own_timing, axes = _timing_of(timing, index, len(rows))
             edges = self.edges.get((attribute, path, index))
             statistic = statistics[index] if len(statistics) == len(arrays) else None
-            seen = self.seen.get(statistic.key(attribute, path)) if statistic else None
+            key = statistic.key(attribute, path) if statistic else ""
+            seen, remainder = self.seen.get(key), self.remainders.get(key)
             own_axes = len(array.shape) - len(rows)
             is_misshapen = statistic is not None and own_axes != (statistic.name == "histogram")
             if is_misshapen or (seen is not None and np.shape(seen) != rows) or array.dtype == bool:
@@ -183,6 +185,7 @@ class _Facts:
                 index=index,
                 statistic=statistic,
                 seen=seen,
+                remainder=remainder if statistic and statistic.name == "mean" and np.shape(remainder) == rows else None,
                 mask_meanings=ran.meanings if ran else "",
             )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import reprlib
+import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -156,7 +157,7 @@ class _Entries:
             _check_edges(node["edges"], array)
         for place in node["devices"].items() if node.has("devices") else ():
             place.require(axes.value[place.index() :].startswith("b"), f"the place of a b in `{axes.name}`")
-        if node.has("statistic") or node.has("seen"):
+        if any(map(node.has, ("statistic", "seen", "remainder"))):
             if not (self.knows_statistics and self.reduced.value):
                 node["statistic"].refuse("may only come if `knows_statistics` and `reduced` are true")
             _check_statistic(node, array)
@@ -218,12 +219,19 @@ def _check_statistic(node: _Field, array: Any) -> None:
         elements.index(_MOST_ELEMENTS)
     if copies.value is not None:
         copies.require(copies.index() > 0, "positive")
+    rows = math.prod(array.shape[: node["rows"].value])
     if node.has("seen"):
-        seen, rows = node["seen"], math.prod(array.shape[: node["rows"].value])
-        elements.require(elements.value is None, f"null, since there is `{seen.name}`")
-        seen.require(len(seen.of_type(list)) == rows, f"a list of {rows} numbers, one for each row")
-        for count in seen.items():
-            count.require(type(count.value) in (int, float) and 0 <= count.value <= _MOST_ELEMENTS, "a count")
+        elements.require(elements.value is None, f"null, since there is `{node['seen'].name}`")
+        _check_for_each_row(node["seen"], rows, "a count", 0, _MOST_ELEMENTS)
+    if node.has("remainder"):
+        name.require(name.value == "mean", f"'mean', since there is `{node['remainder'].name}`")
+        _check_for_each_row(node["remainder"], rows, "a finite number", -sys.float_info.max, sys.float_info.max)
+
+
+def _check_for_each_row(field: _Field, rows: int, what: str, least: float, most: float) -> None:
+    field.require(len(field.of_type(list)) == rows, f"a list of {rows} numbers, one for each row")
+    for number in field.items():
+        number.require(type(number.value) in (int, float) and least <= number.value <= most, what)
 
 
 def _check_calls(nodes: list[_Field]) -> None:

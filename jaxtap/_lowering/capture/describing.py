@@ -40,7 +40,7 @@ class Describer:
                 return Described(leaf, len(leading), letters)
             call = leaf.call * len(holes) + index
             statistic = Statistic(leaf.name, call, leaf.elements, self._copies(item, index, leading))
-            return Described(leaf.array, len(leading), letters, leaf.edges, statistic, leaf.seen)
+            return Described(leaf.array, len(leading), letters, leaf.edges, statistic, leaf.seen, leaf.remainder)
 
         return [
             jax.tree.map(functools.partial(describe, index, leading), part, is_leaf=is_noted)
