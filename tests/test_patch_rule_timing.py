@@ -1,11 +1,14 @@
 """Under the step's own gradient, an edit leaves custom rules reading what they read in plain JAX."""
 
 import functools
+import itertools
+import random
 
 import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from devices import make_mesh
 from flags import upgraded_jax
@@ -275,6 +278,34 @@ def test_so_does_one_under_the_new_flags(make, around):
 def test_one_with_symbolic_zeros_is_refused_if_what_it_reads_has_changed(make, around):
     with pytest.raises(ValueError, match=r"edit of 'h' calls .* has changed since the call"):
         test_a_rule_within_an_edit_runs_at_its_call(make, around)
+
+
+# The state, how a rule reads it, and how an edit changes it.
+HIDDEN_CHANGES = {
+    "array": (lambda: np.ones(1), lambda state: state[0], lambda state: state.fill(5)),
+    "object": (lambda: {"a": (1.0,)}, lambda state: state["a"][0], lambda state: state.update(a=(5.0,))),
+    "removal": (lambda: [1.0, 5.0], lambda state: state[-1], list.pop),
+    "set": (set, len, lambda state: state.add("a")),
+    "NumPy's generator": (np.random.default_rng, np.random.Generator.random, np.random.Generator.random),
+    "Python's generator": (random.Random, random.Random.random, random.Random.random),
+    "iterator": (itertools.count, next, next),
+}
+
+
+@pytest.mark.parametrize("change", HIDDEN_CHANGES)
+def test_so_is_one_whose_state_has_changed_in_any_other_way(change):
+    make, read, write = HIDDEN_CHANGES[change]
+
+    def edit(x, is_changed):
+        state, fn = make(), jax.custom_jvp(lambda x: x)
+        fn.defjvp(lambda xs, dots: (xs[0], (3 + 0 * read(state)) * dots[0]), symbolic_zeros=True)
+        return fn(x), is_changed and write(state)
+
+    gradient = jax.grad(lambda x: tap(x, "h"))
+    step = lambda is_changed: patch(gradient, intermediates={"h": lambda x: edit(x, is_changed)[0]})
+    with pytest.raises(ValueError, match=r"edit of 'h' calls .* since the call"):
+        step_through(step(True), 1.0)
+    assert change == "iterator" or step_through(step(False), 1.0) == 3
 
 
 @pytest.mark.parametrize("make", [with_symbolic_jvp, with_symbolic_vjp])
