@@ -123,6 +123,14 @@ def test_a_stream_in_a_custom_rule_is_refused_under_a_batched_while(double, batc
         jax.eval_shape(lambda xs: jax.jvp(batched, [xs], [xs]), V)
 
 
+@pytest.mark.parametrize("kind", ["forward", "backward", "jvp"])
+def test_so_is_one_in_a_hijax_rule_but_only_under_such_a_cond(double, kind):
+    with upgraded_jax():
+        test_a_stream_in_a_custom_rule_is_refused_under_a_batched_cond(double, kind)
+        jax.grad(lambda xs: jax.vmap(in_a_rule(kind, double))(xs).sum())(V)
+    assert double.sent() == [[2, 2] if kind == "backward" else [2, -2]]
+
+
 def test_it_is_not_refused_if_the_rule_never_runs(double):
     batched = jax.vmap(lambda x: BATCHED_CONDITIONS["while"](in_a_rule("jvp", double), x))
     assert (batched(V).tolist(), double.sent()) == ([4, -2], [])
@@ -260,3 +268,23 @@ def test_a_linen_scan_is_refused_unless_it_runs_only_its_steps(double, around, i
         run()
     assert double.sent() == [2]
     assert (run(check_constancy_invariants=False), double.sent()[1:]) == (8, [2, 2, 2])
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Earlier releases never hide the run")
+def test_a_run_of_nn_scan_that_jax_hides_from_the_refusal_sends_as_a_debug_callback_does():
+    def count_runs(wrap):
+        runs = []
+        report = jax.jit(wrap(runs.append))
+        report(1.0)
+
+        class Cell(nn.Module):
+            def __call__(self, h, _):
+                return h, report(1.0)
+
+        nn.scan(Cell, variable_broadcast="params", length=3)().apply({}, jnp.float32(1), None)
+        jax.effects_barrier()
+        return len(runs)
+
+    expected = count_runs(lambda send: lambda x: jax.debug.callback(send, x))
+    streaming = lambda send: jaxtap.stream(lambda x: [tap(x, "y"), None][1], send, capture="intermediates")
+    assert count_runs(streaming) == expected == 5

@@ -5,13 +5,17 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax._src import hijax
 from jax.extend import linear_util
 
-from jaxtap._jax.compat import CUSTOM_FLAGS, HiCustomVjp, is_before
+from jaxtap._jax.compat import CUSTOM_FLAGS, AxisData, HiCustomVjp, is_before
 
 _HAS_LOGS = not is_before(0, 11, 1)  # Whether a backward rule may return them beside its cotangents.
 
@@ -27,6 +31,16 @@ def hijax_consts(primitive: Any) -> int:
     """How many of the operands of a custom function's hijax form are values that the function closes over."""
     takes_none = is_before(0, 11, 1) if type(primitive) is HiCustomVjp else is_before(0, 12)
     return 0 if takes_none else len(jax.tree.leaves(primitive.in_avals[0]))
+
+
+def axes_of_running_hijax_rules() -> Iterator[AxisData]:
+    """A batched hijax call keeps its axis. But it runs a rule under a new `vmap`, whose axis is only a copy."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        name = frame.f_code.co_qualname if frame.f_globals is vars(hijax) else ""
+        if name == "vmap_rule.<locals>.batched":
+            yield inspect.getclosurevars(frame.f_locals["map_zero"]).nonlocals["axis_data"]
+        elif name.startswith("VmapOf.") and "self" in frame.f_locals:  # In earlier releases.
+            yield frame.f_locals["self"].axis_data
 
 
 def replace_subfun(subfun: Any, fn: Callable[..., Any]) -> Any:

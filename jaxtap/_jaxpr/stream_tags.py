@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from jaxtap._jax import compat
+from jaxtap._jax import compat, custom_calls
 from jaxtap._jax.compat import AxisData, Jaxpr
 from jaxtap._jaxpr.constructs import Construct, construct_of
 from jaxtap._jaxpr.effect import tap_effect
@@ -23,7 +23,7 @@ class MaskedAxis(AxisData):
 
 
 def _tag_vmap(axis: AxisData, operands: Sequence[Value], dims: Sequence[int | None], *, paths: Sequence[str]) -> Any:
-    if isinstance(axis, MaskedAxis):
+    if any(isinstance(each, MaskedAxis) for each in (axis, *custom_calls.axes_of_running_hijax_rules())):
         refuse(paths, "the stream is in a custom derivative rule within a batched cond or loop, where lanes may idle")
     if any(dim is not None for dim in dims):
         refuse_batched_condition(paths)
