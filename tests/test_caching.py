@@ -275,6 +275,28 @@ def test_clearing_the_caches_frees_listeners_and_arrays(jit):
     assert [reference() for reference in references] == [None, None]
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        jaxtap.transform,
+        jaxtap.grad_with_taps,
+        lambda fn: jaxtap.stream(fn, lambda event: None),
+        lambda fn: jaxtap.patch(jax.grad(fn), intermediates={"h": jnp.sin}),
+    ],
+)
+def test_a_trace_is_freed_without_the_garbage_collector(wrap):
+    def equations_after_a_trace():
+        jax.eval_shape(wrap(lambda x: jaxtap.tap(jnp.cos(x), "h").sum()), X)
+        return sum(type(value) is JaxprEqn for value in gc.get_objects())
+
+    equations_after_a_trace()  # It fills JAX's caches.
+    gc.disable()
+    try:
+        assert equations_after_a_trace() == equations_after_a_trace()
+    finally:
+        gc.enable()
+
+
 def test_wrappers_survive_cloudpickle():
     def sent(wrapper):
         wrapper(X)

@@ -116,16 +116,16 @@ def with_aliases(value: Any, alias_of: Callable[[Any], Any]) -> Any:
     """A value with `alias_of` each leaf that is bare or in tuples. It is the same object if no leaf has changed."""
     if not session.wants_aliases() or session.is_under_foreign_interpreter():
         return value
+    return _aliased(value, alias_of)
 
-    def aliased(node: Any) -> Any:
-        is_plain_tuple = type(node) is tuple or (isinstance(node, tuple) and hasattr(node, "_fields"))
-        if not is_plain_tuple:
-            return alias_of(node)
-        items = list(map(aliased, node))
-        is_unchanged = all(item is old for item, old in zip(items, node, strict=True))
-        return node if is_unchanged else tuple.__new__(type(node), items)
 
-    return aliased(value)
+def _aliased(node: Any, alias_of: Callable[[Any], Any]) -> Any:
+    is_plain_tuple = type(node) is tuple or (isinstance(node, tuple) and hasattr(node, "_fields"))
+    if not is_plain_tuple:
+        return alias_of(node)
+    items = [_aliased(item, alias_of) for item in node]
+    is_unchanged = all(item is old for item, old in zip(items, node, strict=True))
+    return node if is_unchanged else tuple.__new__(type(node), items)
 
 
 def _is_made_by(call: Call, array: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn
@@ -36,10 +36,15 @@ class Lowering(Interpreter):
         self.after: dict[Position, list[Action]] = defaultdict(list)
 
     def __call__(self, program: Staged, arrays: Sequence[Value], args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """What the program returns, and then what the pass adds. `args` is for the options that ask for it."""
+        """What the program returns, and then what the pass adds. `args` is for the options that ask for it.
+
+        A pass runs once. Its actions refer back to it, and that cycle would keep the whole trace in memory.
+        """
         arguments, self._args = cut(args, is_array)
         frame = Frame(ambient=Ambient(operands=self.operands(), arguments=arguments))
-        return *self.evaluate(program, arrays, frame), *self.added(frame.take_extra_outputs(), frame.ambient)
+        results = self.evaluate(program, arrays, frame)
+        del self.before, self.after
+        return *results, *self.added(frame.take_extra_outputs(), frame.ambient)
 
     def operands(self) -> Any:
         """The value of `Ambient.operands`."""
@@ -92,7 +97,10 @@ class Lowering(Interpreter):
         return args[:count]
 
     def acts_within(self, position: Position) -> list[Position]:
-        return [where for where in (*self.before, *self.after) if where[: len(position)] == position]
+        return [where for where in self.acts_at() if where[: len(position)] == position]
+
+    def acts_at(self) -> Iterable[Position]:
+        return *self.before, *self.after
 
     def custom_call(self, eqn: JaxprEqn, primal: Staged, args: list[Any], frame: Frame) -> list[Any]:
         position = frame.position  # The rule outlives this trace, so it must not hold the frame.

@@ -216,7 +216,9 @@ class Capturer(Lowering):
 
     def added(self, extra_outputs: ExtraOutputs, ambient: Ambient) -> Sequence[Taps]:
         with hidden():
-            return [self._taps(extra_outputs, ambient)]
+            taps = self._taps(extra_outputs, ambient)
+        del self.outputs, self.optimizer  # They refer back to this pass, as its actions do.
+        return [taps]
 
     def _taps(self, extra_outputs: ExtraOutputs, ambient: Ambient) -> Taps:
         clock = Clock(self.plan, self.loops, [output.item for output in self.outputs])

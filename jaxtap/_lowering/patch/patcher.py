@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -134,8 +134,8 @@ class Patcher(Supplier):
         indices = [record.position[-1] for record in records]
         self._regions[max(record.position for record in records)] = _Region(derivative, indices, gate.position[-1])
 
-    def acts_within(self, position: Position) -> list[Position]:
-        return [where for where in super().acts_within(position) if where in self._edited]
+    def acts_at(self) -> Iterable[Position]:
+        return self._edited
 
     def check_bypass(self, position: Position) -> None:
         path = self._edited[self.acts_within(position)[0]].node.path
