@@ -407,3 +407,15 @@ def test_bad_edges(edges):
 def test_a_pytree_is_not_an_array():
     with pytest.raises(TypeError, match=r"jaxtap\.rms takes one array, not a tuple.*jax\.tree\.map"):
         jaxtap.rms((X, X))
+
+
+@pytest.mark.parametrize("name", ["rms", "std"])
+def test_the_second_derivative_of_a_statistic_from_a_scan(name):
+    def loop(x):
+        return jax.lax.scan(lambda c, _: (jaxtap.tap(jnp.sin(c), "h"),) * 2, x, length=2)[1]
+
+    by_hand = {"rms": lambda rows: jnp.sqrt((rows**2).mean(1)), "std": lambda rows: rows.std(1)}[name]
+    tapped = jaxtap.transform(loop, where="h", reduce=jaxtap.stats)
+    x = jnp.array([0.3, 0.5, 1.1])
+    found = jax.jit(jax.hessian(lambda x: (tapped(x)[1].intermediates["h"][name] ** 3).sum()))(x)
+    assert_close(found, jax.jit(jax.hessian(lambda x: (by_hand(loop(x)) ** 3).sum()))(x))

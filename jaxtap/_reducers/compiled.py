@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxtap._jax.compat import is_before
 from jaxtap._reducers import counts, groups, octaves, one_pass, sums
 from jaxtap._reducers.operands import Mask, Statistics, aligned, is_wide_integer
 
@@ -82,8 +83,9 @@ def _with_derivative_of(differentiable: _Reducer, reducer: _Reducer) -> _Reducer
     """`reducer`, whose derivative is taken from another that gives the same results."""
 
     def jvp(primals: tuple[jax.Array, Mask], tangents: tuple[jax.Array, Mask]) -> Any:
-        _, tangent = jax.jvp(lambda x: differentiable(x, primals[1]), primals[:1], tangents[:1])
-        return wrapped(*primals), tangent
+        result, tangent = jax.jvp(lambda x: differentiable(x, primals[1]), primals[:1], tangents[:1])
+        # An earlier JAX drops this rule from a differentiated `scan`, so a second derivative would meet `reducer`.
+        return result if is_before(0, 12, 1) else wrapped(*primals), tangent
 
     wrapped = jax.custom_jvp(reducer)
     wrapped.defjvp(jvp)
