@@ -308,6 +308,24 @@ def test_so_is_one_whose_state_has_changed_in_any_other_way(change):
     assert change == "iterator" or step_through(step(False), 1.0) == 3
 
 
+SLOPE = 3.0
+
+
+@pytest.mark.parametrize("name", ["SLOPE", "UNREAD"])
+def test_of_its_globals_only_those_count_that_it_names(name, monkeypatch, tmp_path):
+    gradient = jax.grad(lambda x: tap(x, "h"))
+    with (tmp_path / "log").open("w") as log:
+        fn = jax.custom_jvp(lambda x: x)
+        fn.defjvp(lambda xs, dots: (xs[0], log.writable() * SLOPE * dots[0]), symbolic_zeros=True)
+        edit = lambda x: (fn(x), monkeypatch.setitem(globals(), name, 5.0))[0]
+        step = patch(gradient, intermediates={"h": edit})
+        if name == "UNREAD":
+            assert step_through(step, 1.0) == 3
+        else:
+            with pytest.raises(ValueError, match="has changed since the call"):
+                step_through(step, 1.0)
+
+
 @pytest.mark.parametrize("make", [with_symbolic_jvp, with_symbolic_vjp])
 def test_a_kept_step_follows_what_such_a_rule_reads_or_refuses_it(make):
     options, calls = Options(), []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import heapq
+import itertools
 import os
 import sys
 import sysconfig
@@ -51,12 +52,17 @@ def _is_users_function(value: Any) -> bool:
     return is_a(value, types.FunctionType) and _is_users(value.__globals__)
 
 
+def named_globals(holder: Any) -> list[Any]:
+    """For a function of the user's, the values of the globals that its code names."""
+    return list(map(holder.__globals__.get, _names_in(holder.__code__))) if _is_users_function(holder) else []
+
+
 def _leads_to(holder: Any) -> Sequence[Any]:
     if is_a(holder, types.FunctionType):
         own = [*(holder.__closure__ or ()), holder.__defaults__, holder.__kwdefaults__]
         if not _is_users_function(holder):
             return own
-        return [*own, attributes_of(holder), *map(holder.__globals__.get, _names_in(holder.__code__))]
+        return [*own, attributes_of(holder), *named_globals(holder)]
     if is_a(holder, type):
         return [*vars(holder).values(), *holder.__bases__]
     if is_a(holder, np.ndarray):
@@ -67,9 +73,16 @@ def _leads_to(holder: Any) -> Sequence[Any]:
 
 
 def nearby(roots: Sequence[Any], is_left_out: Callable[[Any], bool] = is_infrastructure) -> list[Any]:
+    """What is `reachable`, and the globals of the user's functions among that."""
+    found = reachable(roots, is_left_out)
+    namespaces = (each.__globals__ for each in found if _is_users_function(each))
+    kept = itertools.filterfalse(is_left_out, namespaces)
+    return list({id(each): each for each in (*found, *kept)}.values())
+
+
+def reachable(roots: Sequence[Any], is_left_out: Callable[[Any], bool]) -> list[Any]:
     """An object is the farther, the more siblings it and its ancestors have. So the items of a data set come last."""
     found: dict[int, Any] = {}
-    namespaces: dict[int, Any] = {}  # Of a function's globals, only those that it names are followed.
     waiting: list[tuple[int, int, Any]] = [(1, 0, tuple(roots))]
     effort = 0
     while waiting and effort < _MOST_VALUES:
@@ -81,6 +94,4 @@ def nearby(roots: Sequence[Any], is_left_out: Callable[[Any], bool] = is_infrast
                 continue
             found[id(value)] = value
             heapq.heappush(waiting, (distance * len(values), len(found), value))
-            if _is_users_function(value) and not is_left_out(value.__globals__):
-                namespaces[id(value.__globals__)] = value.__globals__
-    return list((found | namespaces).values())
+    return list(found.values())

@@ -7,6 +7,7 @@ Such a rule depends on which operands have tangents, which JAX knows only once t
 """
 
 import array
+import io
 import pickle
 import random
 import threading
@@ -23,7 +24,7 @@ from jax.extend.core import JaxprEqn
 from jaxtap._jaxpr.constructs import construct_of
 from jaxtap._jaxpr.derivative_rules import wrap_rules
 from jaxtap._jaxpr.interpreter import Value
-from jaxtap._python_state.nearby import is_infrastructure, nearby
+from jaxtap._python_state.nearby import is_infrastructure, named_globals, reachable
 from jaxtap._python_state.places import contents, is_a
 
 # Their state is in none of their `contents`.
@@ -33,7 +34,7 @@ _SEARCHED = (linear_util.WrappedFun, jax.custom_jvp, jax.custom_vjp, *_OPAQUE)
 
 def _held_by(holder: Any) -> list[Any]:
     held = list(holder) if type(holder) is set else contents(holder)
-    return [*held, *held.values()] if isinstance(held, dict) else held
+    return [*held, *held.values(), *named_globals(holder)] if isinstance(held, dict) else held
 
 
 def _checksum(holder: Any) -> int | None:
@@ -46,13 +47,13 @@ class _State:
     """All that a rule can reach at its call."""
 
     def __init__(self, rule: object) -> None:
-        holders = nearby([rule], lambda each: is_infrastructure(each) and not is_a(each, _SEARCHED))
+        holders = reachable([rule], lambda each: is_infrastructure(each) and not is_a(each, _SEARCHED))
         self._at_call = [(holder, _held_by(holder), _checksum(holder)) for holder in holders]
         self.problem = ""
 
     def compare(self) -> None:
         for holder, held, checksum in self._at_call:
-            if is_a(holder, Iterator):
+            if is_a(holder, Iterator) and not is_a(holder, io.IOBase):
                 self.problem = f"the rule can read a {type(holder).__name__}, which may have moved on"
             elif list(map(id, _held_by(holder))) != list(map(id, held)) or _checksum(holder) != checksum:
                 self.problem = "a variable, an attribute or an array that the rule can read has changed"
