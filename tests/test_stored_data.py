@@ -97,13 +97,15 @@ def test_a_file_of_version_1_still_loads():
     assert "3.16 to 6.32" in str(taps)
 
 
-@pytest.mark.parametrize(
-    ("name", "read"),
-    [("reduced_0.3.pickle", lambda file: pickle.loads(file.read_bytes())), ("reduced_0.3.safetensors", jaxtap.load)],
+in_both_formats = pytest.mark.parametrize(
+    ("suffix", "read"), [("pickle", lambda file: pickle.loads(file.read_bytes())), ("safetensors", jaxtap.load)]
 )
-def test_the_statistics_of_a_training_step_from_0_3_still_open_and_pool(name, read):
+
+
+@in_both_formats
+def test_the_statistics_of_a_training_step_from_0_3_still_open_and_pool(suffix, read):
     """A step of SGD at a rate of 0.5. The loss is three times the sum of a dense layer, under a `vmap` of two lanes."""
-    taps = read(DATA / name)
+    taps = read(DATA / f"reduced_0.3.{suffix}")
     kernel, lanes = np.float32([[1, 2], [3, 4]]), np.stack([X, 2 * X])
     dense, gradient = lanes @ kernel, np.outer(lanes.sum(0), [3, 3])
     np.testing.assert_allclose(taps.intermediates["dense"]["std"], dense.std(1), rtol=1e-6)
@@ -111,3 +113,10 @@ def test_the_statistics_of_a_training_step_from_0_3_still_open_and_pool(name, re
     assert taps.adjoints["dense"]["mean"].tolist() == [3, 3]
     for attribute, array in {"weights": kernel, "gradients": gradient, "updates": -gradient / 2}.items():
         np.testing.assert_allclose(getattr(taps, attribute)["dense"]["kernel"]["mean"], array.mean(), rtol=1e-6)
+
+
+@in_both_formats
+def test_the_statistics_of_large_integers_from_0_3_still_pool_exactly(suffix, read):
+    """Two lanes hold 2**30 plus [0, 2] and [4, 6]. As float32, their means are equal."""
+    taps = read(DATA / f"reduced_integers_0.3.{suffix}")
+    np.testing.assert_allclose(jaxtap.pool(taps).intermediates["x"]["std"], np.std([0, 2, 4, 6]), rtol=1e-6)
