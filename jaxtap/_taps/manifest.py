@@ -100,7 +100,8 @@ def _store(leaf: Leaf, name: str, tensors: dict[str, np.ndarray]) -> dict[str, A
     if leaf.seen is not None:  # Nor would they take a tensor that no node names.
         node["seen"] = np.asarray(leaf.seen, np.float64).ravel().tolist()
     if leaf.remainder is not None:
-        node["remainder"] = np.nan_to_num(np.asarray(leaf.remainder).real.astype(np.float64)).ravel().tolist()
+        remainder = np.asarray(np.real(leaf.remainder), np.float64)
+        node["remainder"] = np.nan_to_num(remainder).ravel().tolist()
     return node
 
 

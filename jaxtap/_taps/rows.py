@@ -169,6 +169,9 @@ class _Facts:
             is_misshapen = statistic is not None and own_axes != (statistic.name == "histogram")
             if is_misshapen or (seen is not None and np.shape(seen) != rows) or array.dtype == bool:
                 statistic = seen = None
+            is_mean = statistic is not None and statistic.name == "mean"
+            if remainder is not None and not (is_mean and np.shape(remainder) == rows):
+                remainder = None
             # The optimizer also updates the weights of a site that did not run. Only a loop of steps can skip it too.
             is_in_steps = own_timing is not None and any(loop.around_gradient for loop in own_timing.loops)
             ran = None if attribute in FROM_OPTIMIZER and not is_in_steps else mask
@@ -185,7 +188,7 @@ class _Facts:
                 index=index,
                 statistic=statistic,
                 seen=seen,
-                remainder=remainder if statistic and statistic.name == "mean" and np.shape(remainder) == rows else None,
+                remainder=remainder,
                 mask_meanings=ran.meanings if ran else "",
             )
 
