@@ -202,13 +202,23 @@ def in_both_places(inner):
     return lambda x: jax.grad(lambda x, target: (inner(x) * target).sum())(x, inner(x))
 
 
-@pytest.mark.parametrize("states", [itertools.count, lambda: itertools.cycle([0, 1]), lambda: iter([0, 1, 1, 1])])
+@pytest.mark.parametrize(
+    "states",
+    [
+        itertools.count,
+        lambda: itertools.cycle([0, 1]),
+        lambda: itertools.cycle([0, 1, 1, 0]),
+        lambda: iter([0, 1, 1, 1]),
+        lambda: iter([0, 1, 0, 0, 0]),
+    ],
+)
 @pytest.mark.parametrize(
     "impure",
     [
         lambda n, x: with_a_constant(x) * (n + 2),
         lambda n, x: x - jnp.sin(x) if n else jnp.sin(x) - x,
         lambda n, x: jnp.sin(jax.vmap(Passing())(x)) if n else jax.vmap(Passing())(x),
+        lambda n, x: with_an_invariant_carry(x) - x if n else x - with_an_invariant_carry(x),
     ],
 )
 def test_it_is_so_also_where_aliases_change_the_equations(impure, states):
@@ -266,6 +276,28 @@ def test_it_is_so_under_the_new_flags():
 @pytest.mark.parametrize("make", [with_a_backward_rule, with_a_forward_rule, with_a_jvp_rule])
 def test_so_is_any_rule_in_a_function_that_is_traced_for_each_call(make):
     check_refuses_only_a_rule_that_counts(make, lambda fn: jax.jit(lambda x: fn(Passing()(x))))
+
+
+@pytest.mark.parametrize("make", [with_a_backward_rule, with_a_forward_rule, with_a_jvp_rule])
+@pytest.mark.parametrize(
+    "step",
+    [
+        in_both_places,
+        lambda inner: jax.grad(lambda x: (inner(lax.stop_gradient(x)) * inner(x)).sum()),
+        lambda inner: jax.grad(lambda x: [inner(x), inner(x)][1].sum()),
+    ],
+)
+def test_a_rule_must_equal_that_of_a_first_call_which_is_not_differentiated(make, step):
+    def new_step(factors):
+        def inner(x):
+            factor = next(factors)
+            return make(lambda: factor)(Passing()(x))
+
+        return step(jax.jit(inner))
+
+    assert_close(jaxtap.transform(new_step(itertools.repeat(2)))(X)[0], jax.jit(new_step(itertools.repeat(2)))(X))
+    with pytest.raises(ValueError, match="a derivative rule of '<lambda>' again"):
+        jaxtap.transform(new_step(itertools.count(2)))(X)
 
 
 @jax.custom_vjp

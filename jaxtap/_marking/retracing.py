@@ -51,9 +51,6 @@ class _Step:
     operands: list[int | _Constant]  # Arrays are numbered within their jaxpr.
     eqn: JaxprEqn | None = dataclasses.field(default=None, compare=False)
 
-    def unwired(self) -> _Step:
-        return _Step(self.operation, [each for each in self.operands if isinstance(each, _Constant)])
-
 
 def _numbers_in(param: Any) -> Hashable:
     """Axes, sizes and types. Any other kind of parameter may be new in each trace."""
@@ -101,13 +98,6 @@ class Outline:
         self.steps.append(_Step((eqn.primitive, *params), operands, eqn))
         for inner in construct.bodies:
             self._add(inner, compat.consts_of(inner), is_body=True)
-
-    def equals_but_for_aliases(self, other: Outline) -> bool:
-        """A body takes an array and its alias as two operands, and JAX no longer passes that array around the body."""
-        pairs = list(zip(self.steps, other.steps, strict=False))
-        if all(len(one.operands) == len(another.operands) for one, another in pairs):
-            return self.steps == other.steps
-        return [each.unwired() for each in self.steps] == [each.unwired() for each in other.steps]
 
     def check_equals(self, first: Outline, function: str) -> None:
         """Raises if the result would not be the one that JAX gives."""

@@ -1,11 +1,13 @@
 """Checks the custom rules of a function whose calls share one trace in JAX.
 
 JAX may then derive the backward pass once for all those calls. But each call gets marks of its own, so here JAX
-derives it for each, and runs the rules again. All traces of one rule must so compute the same.
+derives it for each, and runs the rules again. All traces of one rule must so compute what the rule of the first call
+does, which is the one that JAX would run.
 """
 
+import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
@@ -19,7 +21,7 @@ from jaxtap._jaxpr.constructs import Kind, construct_of, holds_user_rules
 from jaxtap._jaxpr.derivative_rules import is_jvp_call
 from jaxtap._jaxpr.fingerprints import value_key
 from jaxtap._jaxpr.hijax import with_classic_rules
-from jaxtap._jaxpr.interpreter import stage
+from jaxtap._jaxpr.interpreter import Staged, stage
 from jaxtap._marking import session
 from jaxtap._marking.retracing import Outline
 from jaxtap._trees import cut, joined
@@ -28,17 +30,43 @@ from jaxtap._trees import cut, joined
 class SharedRules:
     """Those of all traces of one function. A custom call has the same number in each."""
 
-    def __init__(self) -> None:
+    def __init__(self, first: Jaxpr) -> None:
+        self._first = first
         self._outlines: dict[Hashable, Outline] = {}  # The first of each rule, by all that the rule is given.
 
     def checked(self, jaxpr: Jaxpr) -> Jaxpr:
         """A copy whose rules raise if they compute something new."""
-        return _Copier(self._outlines).copy(jaxpr)
+        return _Copier(self._outlines, self._counterparts(jaxpr)).copy(jaxpr)
+
+    def _counterparts(self, jaxpr: Jaxpr) -> dict[int, JaxprEqn]:
+        """The custom calls of the first trace, by the identity of those in their places in a later one."""
+        if jaxpr is self._first:
+            return {}
+        calls, first_calls = list(_calls_in(jaxpr)), list(_calls_in(self._first))
+        if list(map(_signature, calls)) != list(map(_signature, first_calls)):
+            return {}
+        return {id(call): first for call, first in zip(calls, first_calls, strict=True) if call is not first}
+
+
+def _calls_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """A body comes once for each equation that has it, since two traces need not share the same bodies."""
+    for eqn in jaxpr.eqns:
+        construct = construct_of(eqn)
+        if construct.has_user_rules:
+            yield eqn
+        else:
+            for body in construct.bodies:
+                yield from _calls_in(body)
+
+
+def _signature(call: JaxprEqn) -> Hashable:
+    return call.primitive, construct_of(call).name, *(atom.aval.str_short() for atom in call.invars)
 
 
 class _Copier:
-    def __init__(self, outlines: dict[Hashable, Outline]) -> None:
+    def __init__(self, outlines: dict[Hashable, Outline], counterparts: dict[int, JaxprEqn]) -> None:
         self._outlines, self._numbers, self._conditions = outlines, itertools.count(), session.conditions()
+        self._counterparts = counterparts
         self._copies: dict[Jaxpr, Jaxpr] = {}  # Equations that share a body go on sharing it.
 
     def copy(self, jaxpr: Jaxpr) -> Jaxpr:
@@ -47,10 +75,12 @@ class _Copier:
         return self._copies.get(jaxpr, jaxpr)
 
     def _equation(self, eqn: JaxprEqn) -> JaxprEqn:
+        first = self._counterparts.get(id(eqn))
         eqn = with_classic_rules(eqn)
         construct = construct_of(eqn)
         if construct.has_user_rules:
-            rules = _Rules(self._outlines, construct.name, (self._conditions, next(self._numbers)))
+            first_params = {} if first is None else with_classic_rules(first).params
+            rules = _Rules(self._outlines, construct.name, (self._conditions, next(self._numbers)), first_params)
             return eqn.replace(params=rules.params_of(eqn))
         if construct.kind is Kind.OPAQUE or not construct.bodies:  # Equinox knows its jaxprs by their identity.
             return eqn
@@ -58,38 +88,54 @@ class _Copier:
 
 
 class _Rules:
-    """Those of one custom call in one trace."""
+    """Those of one custom call in one trace. `first_params` has the rules that JAX would run in their place."""
 
-    def __init__(self, outlines: dict[Hashable, Outline], name: str, call: Hashable) -> None:
-        self._outlines, self._name, self._call = outlines, name, call
+    def __init__(
+        self, outlines: dict[Hashable, Outline], name: str, call: Hashable, first_params: dict[str, Any]
+    ) -> None:
+        self._outlines, self._name, self._call, self._first_params = outlines, name, call, first_params
         self._zeros: list[tuple[bool, ...]] = []  # For each trace of the forward rule: which tangents were zero.
 
     def params_of(self, eqn: JaxprEqn) -> dict[str, Any]:
         rules = {"jvp_jaxpr_fun": self._forward}
         if not is_jvp_call(eqn):
             rules = {"fwd_jaxpr_thunk": self._forward, "bwd": self._backward}
-        return eqn.params | {name: custom_calls.wrap_subfun(eqn.params[name], rule) for name, rule in rules.items()}
+        return eqn.params | {
+            param: custom_calls.wrap_subfun(eqn.params[param], functools.partial(rule, param))
+            for param, rule in rules.items()
+        }
 
-    def _forward(self, trace: Callable[..., Any], *zeros: bool) -> Any:
+    def _forward(self, param: str, trace: Callable[..., Any], *zeros: bool) -> Any:
         """`trace` gives the jaxpr of a JVP rule or of a forward rule, and keeps it."""
-        jaxpr, consts, *_ = traced = trace(*zeros)
+        traced = trace(*zeros)
         if zeros not in self._zeros:
             self._zeros.append(zeros)
-            self._check(zeros, jaxpr, consts)
+            self._check(param, zeros, Outline(*traced[:2]), lambda first: Outline(*first(*zeros)[:2]))
         return traced
 
-    def _backward(self, rule: Callable[..., Any], *args: Any) -> Any:
+    def _backward(self, param: str, rule: Callable[..., Any], *args: Any) -> Any:
         arrays, template = cut(args, _is_tracer)
-        traced = stage(lambda *values: cut(rule(*template.fill(values)), _is_tracer), list(map(jax.typeof, arrays)))
+
+        def staged(rule: Callable[..., Any]) -> Staged:
+            return stage(lambda *values: cut(rule(*template.fill(values)), _is_tracer), list(map(jax.typeof, arrays)))
+
+        traced = staged(rule)
         known = [None if type(each) is SymbolicZero else value_key(each, 0) for each in template.static_leaves()]
         # The residuals' structure depends on what the forward rule was asked.
-        self._check((*self._zeros, template.holes, *traced.in_avals, *known), traced.jaxpr, traced.consts)
+        given = (*self._zeros, template.holes, *traced.in_avals, *known)
+        self._check(param, given, _outline_of(traced), lambda first: _outline_of(staged(first)))
         return joined(traced(*arrays))
 
-    def _check(self, given: Hashable, jaxpr: Jaxpr, consts: Sequence[Any]) -> None:
-        outline = Outline(jaxpr, consts)
-        first = self._outlines.setdefault((self._call, given, session.conditions()), outline)
-        outline.check_equals(first, f"a derivative rule of {self._name!r}")
+    def _check(self, param: str, given: Hashable, outline: Outline, trace: Callable[[Any], Outline]) -> None:
+        key = self._call, given, session.conditions()
+        if key not in self._outlines:
+            first = self._first_params.get(param)  # Its own call may never be differentiated.
+            self._outlines[key] = outline if first is None else trace(first.call_wrapped)
+        outline.check_equals(self._outlines[key], f"a derivative rule of {self._name!r}")
+
+
+def _outline_of(traced: Staged) -> Outline:
+    return Outline(traced.jaxpr, traced.consts)
 
 
 def _is_tracer(value: object) -> bool:

@@ -29,7 +29,7 @@ class _Traces:
     def __init__(self, first: Jaxpr) -> None:
         self._first, self._first_conditions = first, session.conditions()
         self._outlines: dict[Conditions, Outline] = {}
-        self._rules = SharedRules()
+        self._rules = SharedRules(first)
         self._unmarked: Trace | None = None
         self._with_taps: dict[Conditions, Trace] = {}
 
@@ -63,11 +63,13 @@ class _Traces:
             outline.check_equals(self._outlines[conditions], function)
         elif any(conditions.muted):  # It only serves an analysis, and the real call follows.
             return
-        elif not outline.equals_but_for_aliases(first):
-            # An alias makes JAX trace what it would compute in Python. So only like traces can be compared.
+        elif outline.steps != first.steps:
+            # An alias is a second operand of a body, and makes JAX trace what it would compute in Python. So only
+            # like traces can be compared.
             with session.as_under(self._first_conditions):
                 for _ in range(2):  # State may alternate.
                     Outline(trace()[0]).check_equals(first, function)
+            Outline(trace()[0]).check_equals(outline, function)  # Or it may have gone back since `again`.
         self._outlines.setdefault(conditions, outline)
 
 
