@@ -300,6 +300,23 @@ def test_a_rule_must_equal_that_of_a_first_call_which_is_not_differentiated(make
         jaxtap.transform(new_step(itertools.count(2)))(X)
 
 
+def test_calls_whose_residuals_differ_by_their_symbolic_zeros_give_the_gradient_of_jax():
+    """Before 0.12.2, JAX itself reads the residuals of the first call as those of the second."""
+
+    def forward(a, b):
+        slopes = {"a": b.value} if a.perturbed else {"b": a.value}
+        return a.value * b.value, slopes
+
+    def new_gradient():
+        product = jax.custom_vjp(jnp.multiply)
+        backward = lambda slopes, g: tuple(g * slopes[name] if name in slopes else None for name in "ab")
+        product.defvjp(forward, backward, symbolic_zeros=True)
+        inner = jax.jit(lambda a, b: product(Passing()(a), b))
+        return jax.grad(lambda x: (inner(x, 3 * X) + inner(5 * X, x)).sum())
+
+    assert_close(jaxtap.transform(new_gradient())(X)[0], jax.jit(new_gradient())(X))
+
+
 @jax.custom_vjp
 def with_slope(x, slope):
     return x

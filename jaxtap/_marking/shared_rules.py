@@ -107,10 +107,13 @@ class _Rules:
 
     def _forward(self, param: str, trace: Callable[..., Any], *zeros: bool) -> Any:
         """`trace` gives the jaxpr of a JVP rule or of a forward rule, and keeps it."""
+        first = self._first_params.get(param)
         traced = trace(*zeros)
+        # Each time, since from JAX 0.12.2 this hands the residuals' structure to the backward rule of one call alone.
+        expected = traced if first is None else first.call_wrapped(*zeros)
         if zeros not in self._zeros:
             self._zeros.append(zeros)
-            self._check(param, zeros, Outline(*traced[:2]), lambda first: Outline(*first(*zeros)[:2]))
+            self._check(zeros, Outline(*traced[:2]), lambda: Outline(*expected[:2]))
         return traced
 
     def _backward(self, param: str, rule: Callable[..., Any], *args: Any) -> Any:
@@ -119,18 +122,19 @@ class _Rules:
         def staged(rule: Callable[..., Any]) -> Staged:
             return stage(lambda *values: cut(rule(*template.fill(values)), _is_tracer), list(map(jax.typeof, arrays)))
 
+        first = self._first_params.get(param)
         traced = staged(rule)
         known = [None if type(each) is SymbolicZero else value_key(each, 0) for each in template.static_leaves()]
         # The residuals' structure depends on what the forward rule was asked.
         given = (*self._zeros, template.holes, *traced.in_avals, *known)
-        self._check(param, given, _outline_of(traced), lambda first: _outline_of(staged(first)))
+        expected = lambda: _outline_of(traced if first is None else staged(first.call_wrapped))
+        self._check(given, _outline_of(traced), expected)
         return joined(traced(*arrays))
 
-    def _check(self, param: str, given: Hashable, outline: Outline, trace: Callable[[Any], Outline]) -> None:
+    def _check(self, given: Hashable, outline: Outline, expected: Callable[[], Outline]) -> None:
         key = self._call, given, session.conditions()
-        if key not in self._outlines:
-            first = self._first_params.get(param)  # Its own call may never be differentiated.
-            self._outlines[key] = outline if first is None else trace(first.call_wrapped)
+        if key not in self._outlines:  # The first call may never be differentiated.
+            self._outlines[key] = expected()
         outline.check_equals(self._outlines[key], f"a derivative rule of {self._name!r}")
 
 
