@@ -43,7 +43,7 @@ def test_only_what_is_listed_is_replaced_and_only_for_as_long_as_it_says():
 assert not replaced()
 WHILE_WATCHING = keys(patches.MAKE_JIT, patches.PMAP_CACHE)
 FOR_STREAMS = keys(patches.BATCH_COND, patches.BATCH_WHILE, patches.SPLIT_WHILE, patches.CALL_REMAT)
-FOR_STREAMS |= keys(patches.CHECK_WHILE, *patches.SCAN_HOISTING)
+FOR_STREAMS |= keys(patches.CHECK_WHILE, patches.PRUNE, *patches.SCAN_HOISTING)
 FOR_EFFECTS = keys(patches.NEW_EQUATION, patches.WHILE_TRANSPOSE, patches.WHILE_REMAT, *patches.REMAT_DCE)
 def fn(x, error):
     assert replaced() == LISTED - WHILE_WATCHING - FOR_STREAMS

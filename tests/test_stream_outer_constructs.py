@@ -270,21 +270,19 @@ def test_a_linen_scan_is_refused_unless_it_runs_only_its_steps(double, around, i
     assert (run(check_constancy_invariants=False), double.sent()[1:]) == (8, [2, 2, 2])
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Earlier releases never hide the run")
-def test_a_run_of_nn_scan_that_jax_hides_from_the_refusal_sends_as_a_debug_callback_does():
-    def count_runs(wrap):
-        runs = []
-        report = jax.jit(wrap(runs.append))
-        report(1.0)
+@pytest.mark.parametrize("sharing", [jax.jit, lambda fn: jax.jit(jax.jit(fn))])
+@pytest.mark.parametrize("is_differentiated", [False, True])
+def test_it_is_so_for_a_stream_without_results_that_has_run_before(double, sharing, is_differentiated):
+    report = sharing(lambda x: [double(x), None][1])
+    report(1.0)
+    if is_differentiated:
+        jax.grad(lambda h: lax.scan(lambda h, _: (2 * h, report(1.0)), h, length=1)[0])(1.0)
+    sent = double.sent().copy()
 
-        class Cell(nn.Module):
-            def __call__(self, h, _):
-                return h, report(1.0)
+    class Cell(nn.Module):
+        def __call__(self, h, _):
+            return h, report(1.0)
 
+    with refused("the nn.scan around the stream"):
         nn.scan(Cell, variable_broadcast="params", length=3)().apply({}, jnp.float32(1), None)
-        jax.effects_barrier()
-        return len(runs)
-
-    expected = count_runs(lambda send: lambda x: jax.debug.callback(send, x))
-    streaming = lambda send: jaxtap.stream(lambda x: [tap(x, "y"), None][1], send, capture="intermediates")
-    assert count_runs(streaming) == expected == 5
+    assert double.sent() == sent

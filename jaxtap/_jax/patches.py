@@ -89,6 +89,8 @@ SPLIT_WHILE = Patch(partial_eval.custom_partial_eval_rules, primitives.while_p)
 CHECK_WHILE = Patch(checkify.error_checks, primitives.while_p)
 # The `remat` of `jax_remat3` recomputes effects too, which the classic one does not.
 CALL_REMAT = Patch(ad_checkpoint.RematTraced, "__call__")
+# `nn.scan` prunes its body and runs what is left once more. A stream in a `jit` would hide in this function's cache.
+PRUNE = Patch(partial_eval, "_dce_jaxpr")
 # Differentiation moves out of a `scan` what no step changes, even an effect. The second does so within `remat`.
 SCAN_HOISTING = (
     (Patch(loops, "_scan_known_hoisting"), Patch(partial_eval.partial_eval_jaxpr_custom_rules, primitives.scan_p))

@@ -131,22 +131,6 @@ def _call_remat(call: Rule, remat: Any, *operands: Value) -> Any:
     return classic_remat(remat, operands) if streamed_paths([remat.jaxpr]) else call(remat, *operands)
 
 
-@functools.cache
-def mend_for_good() -> None:
-    rules = {
-        patches.BATCH_COND: _batch_cond,
-        patches.BATCH_WHILE: _batch_while,
-        patches.SPLIT_WHILE: _split_while,
-        patches.WHILE_REMAT: _split_while_in_remat,
-        patches.WHILE_TRANSPOSE: _transpose_while,
-        patches.CHECK_WHILE: _check_while,
-        patches.CALL_REMAT: _call_remat,
-        **dict(zip(patches.SCAN_HOISTING, (_hoist, _split_scan_in_remat), strict=False)),
-    }
-    keep_effects_for_good()
-    _never_closed.enter_context(patches.mended(rules))
-
-
 def _refuse_probed_loop(paths: Sequence[str]) -> None:
     """It would not do to send nothing in the extra run, since JAX may keep that trace for the real steps."""
     if any(front_end.is_in_probed_loop() for front_end in _frontends.loaded()):
@@ -159,15 +143,31 @@ def _split_tag(trace: Any, *operands: Value, paths: Sequence[str]) -> list[Value
     return trace.default_process_primitive(tag_p, operands, {"paths": paths})
 
 
-def _keep_tag(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn]:
-    eqn = rest[-1]
-    _refuse_probed_loop(eqn.params["paths"])
-    return [True] * len(eqn.invars), eqn
+def _prune(prune: Rule, jaxpr: Jaxpr, *rest: Any) -> Any:
+    if paths := streamed_paths([jaxpr]):
+        _refuse_probed_loop(paths)
+    return prune(jaxpr, *rest)
 
 
-# A stream in a `jit` that has its trace runs no Python. But Flax takes that trace apart, in one of these two ways.
+# A stream in a `jit` that has its trace runs no Python. But Flax splits that trace or, from JAX 0.12, prunes it.
 pe.custom_partial_eval_rules[tag_p] = _split_tag
-pe.dce_rules[tag_p] = _keep_tag
+
+
+@functools.cache
+def mend_for_good() -> None:
+    rules = {
+        patches.BATCH_COND: _batch_cond,
+        patches.BATCH_WHILE: _batch_while,
+        patches.SPLIT_WHILE: _split_while,
+        patches.WHILE_REMAT: _split_while_in_remat,
+        patches.WHILE_TRANSPOSE: _transpose_while,
+        patches.CHECK_WHILE: _check_while,
+        patches.CALL_REMAT: _call_remat,
+        patches.PRUNE: _prune,
+        **dict(zip(patches.SCAN_HOISTING, (_hoist, _split_scan_in_remat), strict=False)),
+    }
+    keep_effects_for_good()
+    _never_closed.enter_context(patches.mended(rules))
 
 
 def begin_stream(paths: Sequence[str]) -> None:
