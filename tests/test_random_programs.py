@@ -321,7 +321,7 @@ def test_results_and_python_effects_are_those_of_plain_jax(block, route, gradien
     try:
         results, logs = history(program, call)
     except ValueError as error:
-        if "reads Python state that has changed" in str(error) and needs_a_second_trace(block):
+        if "Pass that state as an argument" in str(error) and needs_a_second_trace(block):
             return
         raise
     expected_results, expected_logs = plain_history(StatefulProgram(block), gradient, route is Route.KEPT)

@@ -207,6 +207,7 @@ def in_both_places(inner):
     [
         itertools.count,
         lambda: itertools.cycle([0, 1]),
+        lambda: itertools.cycle([0, 1, 0]),
         lambda: itertools.cycle([0, 1, 1, 0]),
         lambda: iter([0, 1, 1, 1]),
         lambda: iter([0, 1, 0, 0, 0]),
@@ -224,8 +225,61 @@ def in_both_places(inner):
 def test_it_is_so_also_where_aliases_change_the_equations(impure, states):
     state = states()
     inner = jax.jit(lambda x: impure(next(state), Passing()(x)))
-    with pytest.raises(ValueError, match="reads Python state that has changed"):
+    with pytest.raises(ValueError, match="Pass that state as an argument"):
         jaxtap.costs(in_both_places(inner))(X)
+
+
+def alternating():
+    """Gives a function whose Python multiplies by 2 and by 3 in turn, so that each kind of trace repeats itself."""
+    factors = [3, 2]
+
+    def fn(x):
+        factors.reverse()
+        return with_a_constant(Passing()(x)) * factors[0]
+
+    return fn
+
+
+@pytest.mark.parametrize("sharing", [*SHARING, eqx.filter_jit])
+def test_state_that_keeps_step_with_the_traces_is_refused(sharing):
+    with pytest.raises(ValueError, match="has changed during its run"):
+        jaxtap.sites(in_both_places(sharing(alternating())))(X)
+
+
+def test_the_books_that_flax_keeps_in_a_module_are_no_such_state():
+    bound = nn.Dense(2).bind({"params": {"kernel": jnp.eye(2), "bias": jnp.zeros(2)}})
+    step = in_both_places(jax.jit(lambda x: with_a_constant(bound(x))))
+    assert_close(jaxtap.transform(step)(X)[0], X / 4)
+
+
+def in_linens_scan(inner, before=lambda: None, wrap=lambda cls: cls):
+    class Cell(nn.Module):
+        def __call__(self, x, _):
+            before()
+            return inner(x), None
+
+    model = nn.scan(wrap(Cell), variable_broadcast="params", length=2)()
+    return lambda x: model.apply({}, x, None)[0]
+
+
+def test_so_it_is_if_only_the_analysis_of_linens_scan_meets_the_other_state():
+    factors = [2, 2, 3]
+
+    @jax.jit
+    def inner(x):
+        factors.append(factors.pop(0))
+        return with_a_constant(x) * factors[0]
+
+    with pytest.raises(ValueError, match="Pass that state as an argument"):
+        jaxtap.sites(jax.grad(lambda x: in_linens_scan(inner)(inner(Passing()(x))).sum()))(X)
+
+
+@pytest.mark.parametrize("wrap", [lambda cls: cls, nn.jit, nn.remat])
+def test_a_function_whose_equations_marks_change_can_be_edited_in_linens_scan(wrap):
+    inner = jax.jit(jax.vmap(scanned(lambda x: jaxtap.tap(2 * x, "y"))))
+    step = jax.grad(lambda x: jaxtap.tap(in_linens_scan(inner, wrap=wrap)(x), "y").sum())
+    for path, expected in zip([site.path for site in jaxtap.sites(step, where="**/y")(X)], [100, 20], strict=True):
+        assert_close(jaxtap.patch(step, intermediates={"/" + path: lambda y: 5 * y})(X), np.full(2, expected, "f4"))
 
 
 def test_a_function_whose_equations_aliases_change_gives_the_result_of_jax():
@@ -298,6 +352,43 @@ def test_a_rule_must_equal_that_of_a_first_call_which_is_not_differentiated(make
     assert_close(jaxtap.transform(new_step(itertools.repeat(2)))(X)[0], jax.jit(new_step(itertools.repeat(2)))(X))
     with pytest.raises(ValueError, match="a derivative rule of '<lambda>' again"):
         jaxtap.transform(new_step(itertools.count(2)))(X)
+
+
+def test_so_must_that_of_a_function_with_another_name():
+    def tripling(x):
+        return x
+
+    other = jax.custom_jvp(tripling)
+    other.defjvp(lambda primals, tangents: (primals[0], 3 * tangents[0]))
+    functions = [other, with_a_jvp_rule(lambda: 2)]
+    with pytest.raises(ValueError, match="a derivative rule of 'tripling' again"):
+        jaxtap.sites(in_both_places(jax.jit(lambda x: functions.pop()(Passing()(x)))))(X)
+
+
+def test_a_rule_of_the_users_does_not_pass_for_one_of_jax():
+    other = jax.custom_jvp(jax.nn.relu.fun)
+    other.defjvp(lambda primals, tangents: (jax.nn.relu(primals[0]), 3 * tangents[0]))
+    functions = itertools.chain([jax.nn.relu], itertools.repeat(other))
+    with pytest.raises(ValueError, match="computed something else"):
+        jaxtap.sites(in_both_places(jax.jit(lambda x: next(functions)(Passing()(x)))))(X)
+
+
+@pytest.mark.parametrize("make", [with_a_backward_rule, with_a_jvp_rule])
+def test_a_rule_is_compared_though_marks_have_given_its_call_more_operands(make):
+    def gradient(increase):
+        factors = [2]
+
+        @jax.jit
+        def inner(x):
+            factor = factors[-1]
+            return jax.vmap(scanned(make(lambda: factor)))(x)
+
+        model = in_linens_scan(inner, before=lambda: factors.append(factors[-1] + increase))
+        return jaxtap.transform(jax.grad(lambda x: model(x).sum()))(X)[0]
+
+    assert_close(gradient(0), np.full(2, 4.0))
+    with pytest.raises(ValueError, match="a derivative rule of '<lambda>' again"):
+        gradient(1)
 
 
 def test_calls_whose_residuals_differ_by_their_symbolic_zeros_give_the_gradient_of_jax():

@@ -19,6 +19,7 @@ LAYERS = [
     "_errors",
     "_paths",
     "_jax",
+    "_heap",
     "_checked_containers",
     "_trees",
     "_reducers",

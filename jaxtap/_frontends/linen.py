@@ -29,6 +29,7 @@ from jaxtap._jaxpr.constructs import Kind
 from jaxtap._marking.carries import add_wrapper
 from jaxtap._marking.labels import Address, Call, Label
 from jaxtap._marking.session import Session, begin_marking, muted, sessions
+from jaxtap._marking.trace_caches import analysis_checks
 
 add_wrapper(Kind.SCAN, axes_scan.scan, "scan_fn", key=1)
 add_wrapper(Kind.SCAN, axes_scan.scan, "simple_scan_fn", key=1)
@@ -81,6 +82,9 @@ def _is_probing() -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+analysis_checks.append(_is_probing)  # `nn.jit` begins its trace before any interceptor is told.
 
 
 class _Applying(list[Scope]):

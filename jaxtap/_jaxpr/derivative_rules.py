@@ -16,11 +16,12 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
-from jaxtap._jax import custom_calls
+from jaxtap._jax import custom_calls, origins
 from jaxtap._jax.origins import Operation
 from jaxtap._jaxpr.constructs import construct_of
 from jaxtap._jaxpr.interpreter import Staged, bind, replaced, stage
 from jaxtap._jaxpr.primitives import CUSTOM_JVP
+from jaxtap._trees import is_inexact
 
 
 class RunRule(Protocol):
@@ -71,6 +72,14 @@ def stage_derivative(eqn: JaxprEqn) -> Staged:
         return stage(derivative, [*(atom.aval for atom in eqn.invars), *seeds])
     finally:
         _is_comparing.reset(token)
+
+
+def has_varying_residuals(eqn: JaxprEqn) -> bool:
+    """JAX keeps their structure only for a forward rule's newest trace, so one more trace could garble them."""
+    if is_jvp_call(eqn) or not eqn.params["symbolic_zeros"]:
+        return False
+    is_own = origins.describes_own_function(eqn.params["bwd"].debug_info)
+    return not is_own and sum(is_inexact(atom.aval) for atom in eqn.invars) > 1
 
 
 def _has_tangent(aval: Any) -> bool:

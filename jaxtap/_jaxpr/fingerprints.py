@@ -14,11 +14,10 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxtap._jax import compat, origins
+from jaxtap._jax import compat
 from jaxtap._jax.compat import Atom, Jaxpr
 from jaxtap._jaxpr.constructs import Kind, construct_of, kind_of
-from jaxtap._jaxpr.derivative_rules import is_jvp_call, stage_derivative
-from jaxtap._trees import is_inexact
+from jaxtap._jaxpr.derivative_rules import has_varying_residuals, stage_derivative
 
 
 class _Fingerprint:
@@ -78,20 +77,12 @@ def equation_key(eqn: JaxprEqn, order: int) -> Hashable:
     function = eqn.primitive, eqn.ctx, jaxpr_key(construct_of(eqn).bodies[0], 0)
     if order == 0:
         return function
-    if _has_varying_residuals(eqn):
+    if has_varying_residuals(eqn):
         return function, _Identity(params)
     with contextlib.suppress(Exception):  # A rule for inference only.
         derivative = stage_derivative(eqn)
         return function, jaxpr_key(derivative.jaxpr, order - 1), value_key(derivative.consts, 0)
     return function, _Identity(params)
-
-
-def _has_varying_residuals(eqn: JaxprEqn) -> bool:
-    """JAX keeps their structure only for a forward rule's newest trace, so one more trace could garble them."""
-    if is_jvp_call(eqn) or not eqn.params["symbolic_zeros"]:
-        return False
-    is_own = origins.describes_own_function(eqn.params["bwd"].debug_info)
-    return not is_own and sum(is_inexact(atom.aval) for atom in eqn.invars) > 1
 
 
 def jaxpr_key(jaxpr: Jaxpr, order: int) -> Hashable:

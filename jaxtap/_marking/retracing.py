@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -94,7 +94,9 @@ class Outline:
         construct = construct_of(eqn)
         if eqn.primitive is SELECT and _may_be_error_code(eqn.outvars[0].aval):
             operands = [each for each in operands if not isinstance(each, _Constant)]
-        params = [construct.axis, construct.is_reversed] if construct.bodies else map(_numbers_in, eqn.params.values())
+        params = map(_numbers_in, eqn.params.values())
+        if construct.bodies:
+            params = construct.axis, construct.is_reversed, construct.has_user_rules
         self.steps.append(_Step((eqn.primitive, *params), operands, eqn))
         for inner in construct.bodies:
             self._add(inner, compat.consts_of(inner), is_body=True)
@@ -107,6 +109,14 @@ class Outline:
                 raise ValueError(printable(_DIFFERENT.format(function, line and f", first at {line}")))
 
 
+def refuse_changing_state(function: str, change: str) -> NoReturn:
+    raise ValueError(printable(_CHANGING.format(function, change)))
+
+
+_CHANGING = (
+    "jaxtap traced {} again, to mark the sites of another call, and it {} during its run. So it may not compute what "
+    "its first trace does, which JAX may reuse. Pass that state as an argument, or keep it out of the function."
+)
 _DIFFERENT = (
     "jaxtap traced {} again, to mark the sites of another call, and it computed something else{}. It reads Python "
     "state that has changed since its first run, and JAX may reuse the first trace. Pass that state as an argument, "

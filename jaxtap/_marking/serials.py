@@ -1,6 +1,8 @@
 """Numbers the calls of a trace, so that `patch` can know them again when it traces the function a second time."""
 
 import collections
+import contextlib
+from collections.abc import Iterator
 
 from jaxtap._marking import session
 from jaxtap._marking.marks import MarkParams
@@ -18,6 +20,16 @@ def note_call(mark: MarkParams) -> None:
             call.serials[each.depth] = None if each.muted else _next_serial(each, call.kind, call.name)
     if call.serials and mark.draft is not None and mark.draft not in call.drafts:
         call.drafts.append(mark.draft)
+
+
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """Goes around traces that are dropped, and that the second trace of the function does not make."""
+    before = [(counts := each.state(_Namesakes), counts.copy()) for each in session.sessions()]
+    yield
+    for counts, earlier in before:
+        counts.clear()
+        counts.update(earlier)
 
 
 def _next_serial(opened: session.Session, kind: str, name: str) -> tuple[str, str, int]:

@@ -229,7 +229,7 @@ def as_under(earlier: Conditions) -> Iterator[None]:
     differentiations, outermost.differentiations = outermost.differentiations, int(earlier.wants_gates)
     was_in_jvp_rule, _thread.is_in_jvp_rule = _thread.is_in_jvp_rule, earlier.is_in_jvp_rule
     try:
-        with muted(earlier.muted.index(True)) if any(earlier.muted) else contextlib.nullcontext():
+        with _muted_as(earlier.muted):
             yield
     finally:
         outermost.differentiations, _thread.is_in_jvp_rule = differentiations, was_in_jvp_rule
@@ -278,15 +278,19 @@ def open_session(needs: Needs, layer: OpenLayer | None = None) -> Iterator[Sessi
             session.layer = None
 
 
-@contextlib.contextmanager
-def muted(depth: int = 0) -> Iterator[None]:
+def muted(depth: int = 0) -> contextlib.AbstractContextManager[None]:
     """Stops the sessions that are open now from making marks, from that of some depth inward."""
-    were_listening = [session for session in listening() if session.depth >= depth]
-    for session in were_listening:
-        session.muted = True
+    return _muted_as(tuple(session.muted or session.depth >= depth for session in _thread.sessions))
+
+
+@contextlib.contextmanager
+def _muted_as(flags: tuple[bool, ...]) -> Iterator[None]:
+    before = [(session, session.muted) for session in _thread.sessions]
+    for session, is_muted in zip(_thread.sessions, flags, strict=True):
+        session.muted = is_muted
     try:
-        with cache_tokens.level(("muted", depth)):  # What is traced now may lack marks.
+        with cache_tokens.level(("muted", flags)):  # What is traced now may lack marks.
             yield
     finally:
-        for session in were_listening:
-            session.muted = False
+        for session, was_muted in before:
+            session.muted = was_muted

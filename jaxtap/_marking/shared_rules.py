@@ -5,9 +5,10 @@ derives it for each, and runs the rules again. All traces of one rule must so co
 does, which is the one that JAX would run.
 """
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from jax.extend.core import JaxprEqn
 from jaxtap._jax import compat, custom_calls
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr.constructs import Kind, construct_of, holds_user_rules
-from jaxtap._jaxpr.derivative_rules import is_jvp_call
+from jaxtap._jaxpr.derivative_rules import has_varying_residuals, is_jvp_call, stage_derivative
 from jaxtap._jaxpr.fingerprints import value_key
 from jaxtap._jaxpr.hijax import with_classic_rules
 from jaxtap._jaxpr.interpreter import Staged, stage
@@ -32,20 +33,30 @@ class SharedRules:
 
     def __init__(self, first: Jaxpr) -> None:
         self._first = first
+        self._first_alike: dict[session.Conditions, Jaxpr] = {}
         self._outlines: dict[Hashable, Outline] = {}  # The first of each rule, by all that the rule is given.
 
     def checked(self, jaxpr: Jaxpr) -> Jaxpr:
         """A copy whose rules raise if they compute something new."""
-        return _Copier(self._outlines, self._counterparts(jaxpr)).copy(jaxpr)
+        first = self._first if self.can_pair(jaxpr) else self._first_alike.setdefault(session.conditions(), jaxpr)
+        counterparts = {id(call): other for call, other in _pairs(jaxpr, first) if call is not other}
+        return _Copier(self._outlines, counterparts).copy(jaxpr)
 
-    def _counterparts(self, jaxpr: Jaxpr) -> dict[int, JaxprEqn]:
-        """The custom calls of the first trace, by the identity of those in their places in a later one."""
-        if jaxpr is self._first:
-            return {}
-        calls, first_calls = list(_calls_in(jaxpr)), list(_calls_in(self._first))
-        if list(map(_signature, calls)) != list(map(_signature, first_calls)):
-            return {}
-        return {id(call): first for call, first in zip(calls, first_calls, strict=True) if call is not first}
+    def can_pair(self, jaxpr: Jaxpr) -> bool:
+        """Whether its rules take what the first trace's do. Marks may have added operands to a call."""
+        return jaxpr is self._first or _signatures(jaxpr) == _signatures(self._first)
+
+    def check_now(self, like_first: Jaxpr) -> None:
+        """Compares the rules of a trace that no differentiation will reach."""
+        for call, first in _pairs(like_first, self._first):
+            outline, expected = _derivative_outline(call), _derivative_outline(first)
+            if outline is not None and expected is not None:
+                outline.check_equals(expected, _rule_of(construct_of(call).name))
+
+
+def _pairs(jaxpr: Jaxpr, first: Jaxpr) -> Iterable[tuple[JaxprEqn, JaxprEqn]]:
+    """The custom calls in the same places of two traces."""
+    return () if jaxpr is first else zip(_calls_in(jaxpr), _calls_in(first), strict=True)
 
 
 def _calls_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -59,8 +70,21 @@ def _calls_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
                 yield from _calls_in(body)
 
 
-def _signature(call: JaxprEqn) -> Hashable:
-    return call.primitive, construct_of(call).name, *(atom.aval.str_short() for atom in call.invars)
+def _signatures(jaxpr: Jaxpr) -> list[Hashable]:
+    return [(call.primitive, *(atom.aval.str_short() for atom in call.invars)) for call in _calls_in(jaxpr)]
+
+
+def _derivative_outline(call: JaxprEqn) -> Outline | None:
+    call = with_classic_rules(call)
+    if has_varying_residuals(call):
+        return None
+    with session.interpreting(), contextlib.suppress(Exception):  # Not every rule takes tangents for all its operands.
+        return _outline_of(stage_derivative(call))
+    return None
+
+
+def _rule_of(function: str) -> str:
+    return f"a derivative rule of {function!r}"
 
 
 class _Copier:
@@ -135,7 +159,7 @@ class _Rules:
         key = self._call, given, session.conditions()
         if key not in self._outlines:  # The first call may never be differentiated.
             self._outlines[key] = expected()
-        outline.check_equals(self._outlines[key], f"a derivative rule of {self._name!r}")
+        outline.check_equals(self._outlines[key], _rule_of(self._name))
 
 
 def _outline_of(traced: Staged) -> Outline:

@@ -8,19 +8,27 @@ a megabyte at each call of a wrapper around a small jitted model. So JAX is give
 when the session ends, and takes its traces with it.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
+from jaxtap._heap.nearby import is_kept_by_library
+from jaxtap._heap.snapshot import Snapshot
 from jaxtap._jax import compat, origins
 from jaxtap._jax.compat import Jaxpr
-from jaxtap._marking import cache_tokens, session, shared_taps
-from jaxtap._marking.retracing import Outline
+from jaxtap._marking import cache_tokens, serials, session, shared_taps
+from jaxtap._marking.retracing import Outline, refuse_changing_state
 from jaxtap._marking.reuse import Reuse, note_reused_taps, noting_marks
 from jaxtap._marking.session import Conditions
 from jaxtap._marking.shared_rules import SharedRules
 
 Trace = tuple[Jaxpr, Any]  # With the types of its results.
+Retrace = Callable[[], tuple[Jaxpr, str]]  # Gives a new trace, and how making it has changed Python state, if at all.
+# Each tells whether a library is running the user's code only to analyse it, so that a trace will lack marks.
+analysis_checks: list[Callable[[], bool]] = []
 
 
 class _Traces:
@@ -28,6 +36,7 @@ class _Traces:
 
     def __init__(self, first: Jaxpr) -> None:
         self._first, self._first_conditions = first, session.conditions()
+        self._name: str = compat.opened(first).debug_info.func_src_info
         self._outlines: dict[Conditions, Outline] = {}
         self._rules = SharedRules(first)
         self._unmarked: Trace | None = None
@@ -53,24 +62,34 @@ class _Traces:
         note_reused_taps(trace[0])
         return shared_taps.with_new_calls(trace[0]), trace[1]
 
-    def check(self, again: Jaxpr, trace: Callable[[], Trace]) -> None:
-        """Raises unless a new trace computes what the first does. `trace` makes yet another."""
+    def check(self, again: Jaxpr, retrace: Retrace) -> None:
+        """Raises unless a new trace computes what the first does."""
         conditions, outline = session.conditions(), Outline(again)
         if not self._outlines:
             self._outlines[self._first_conditions] = Outline(self._first)
-        first, function = self._outlines[self._first_conditions], compat.opened(again).debug_info.func_src_info
         if conditions in self._outlines:
-            outline.check_equals(self._outlines[conditions], function)
-        elif any(conditions.muted):  # It only serves an analysis, and the real call follows.
-            return
-        elif outline.steps != first.steps:
-            # An alias is a second operand of a body, and makes JAX trace what it would compute in Python. So only
-            # like traces can be compared.
-            with session.as_under(self._first_conditions):
-                for _ in range(2):  # State may alternate.
-                    Outline(trace()[0]).check_equals(first, function)
-            Outline(trace()[0]).check_equals(outline, function)  # Or it may have gone back since `again`.
+            outline.check_equals(self._outlines[conditions], self._name)
+        elif outline.steps != self._outlines[self._first_conditions].steps or not self._rules.can_pair(again):
+            with serials.uncounted():
+                self._check_through_like_traces(again, retrace)
         self._outlines.setdefault(conditions, outline)
+
+    def _check_through_like_traces(self, again: Jaxpr, retrace: Retrace) -> None:
+        """Aliases and marks change what JAX traces. So both traces are made again, from one and the same state."""
+        first = self._outlines[self._first_conditions]
+        with session.as_under(self._first_conditions):
+            self._traced_like(first, retrace)  # Twice, since state that no snapshot reaches may alternate.
+            like_first = self._traced_like(first, retrace)
+        self._traced_like(Outline(again), retrace)
+        if not self._rules.can_pair(again):
+            self._rules.check_now(like_first)
+
+    def _traced_like(self, expected: Outline, retrace: Retrace) -> Jaxpr:
+        jaxpr, change = retrace()
+        Outline(jaxpr).check_equals(expected, self._name)
+        if change:
+            refuse_changing_state(self._name, change)
+        return jaxpr
 
 
 def _tap_conditions() -> Conditions:
@@ -93,6 +112,21 @@ class _Proxy:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with cache_tokens.traced_function():
             return self._reference()(*args, **kwargs)
+
+
+class _ComparingProxy(_Proxy):
+    """It notes how the run of its function has changed Python state."""
+
+    change = ""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        fun = self._reference()
+        while isinstance(fun, _Proxy):  # One cache has asked another.
+            fun = fun._reference()
+        before = Snapshot(fun, jax.tree.flatten((args, kwargs)), is_left_out=is_kept_by_library)
+        result = super().__call__(*args, **kwargs)
+        self.change = before.take_change()
+        return result
 
 
 class _Proxies(weakref.WeakKeyDictionary[Any, _Proxy]):
@@ -134,9 +168,14 @@ class TracingCache(SessionCache):
     """For the one cache that all others ask to run a function's Python."""
 
     def _look_up(self, fun: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-        proxy = _proxy(fun)
         if session.is_interpreting():
-            return self._cache(proxy, *args, **kwargs)
+            return self._cache(_proxy(fun), *args, **kwargs)
+        is_for_analysis = any(check() for check in analysis_checks)
+        with session.muted() if is_for_analysis else contextlib.nullcontext():
+            return self._shared_trace(fun, args, kwargs)
+
+    def _shared_trace(self, fun: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+        proxy = _proxy(fun)
         with noting_marks() as noted, cache_tokens.fixed(id(proxy)):
             first = self._cache(proxy, *args, **kwargs)
         traces = proxy.traces.get(first[0])
@@ -148,8 +187,13 @@ class TracingCache(SessionCache):
         with noting_marks() as noted:
             again = self._cache(_Proxy(fun), *args, **kwargs)
         if not _is_editing():
-            traces.check(again[0], lambda: self._cache(_Proxy(fun), *args, **kwargs))
+            traces.check(again[0], lambda: self._retrace(fun, args, kwargs))
         return traces.keep(again, noted.reuse)
+
+    def _retrace(self, fun: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Jaxpr, str]:
+        proxy = _ComparingProxy(fun)
+        jaxpr, _ = self._cache(proxy, *args, **kwargs)
+        return jaxpr, proxy.change
 
     def evict_weakref(self, fun: Any) -> None:
         """What `clear_cache` of a jitted function calls."""

@@ -18,11 +18,11 @@ from typing import Any
 import jax
 from jax.core import Tracer
 
+from jaxtap._heap import places
+from jaxtap._heap.nearby import nearby
+from jaxtap._heap.places import is_a
 from jaxtap._jax.trace_parts import TRACE_PARTS
-from jaxtap._python_state import places
-from jaxtap._python_state.nearby import nearby
 from jaxtap._python_state.noting import GivenTracers
-from jaxtap._python_state.places import is_a
 
 Objects = dict[int, Any]  # By identity.
 

@@ -21,13 +21,14 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxtap import _frontends
 from jaxtap._frontends.values import is_stateful
+from jaxtap._heap import places
+from jaxtap._heap.nearby import is_infrastructure, nearby
+from jaxtap._heap.places import EMPTY, is_a
 from jaxtap._jax import compat, traces
 from jaxtap._jax.trace_parts import TRACE_PARTS
 from jaxtap._marking import session
-from jaxtap._python_state import escapes, places
-from jaxtap._python_state.nearby import is_infrastructure, nearby
+from jaxtap._python_state import escapes
 from jaxtap._python_state.noting import GivenTracers, noting_tracers
-from jaxtap._python_state.places import EMPTY, is_a
 
 _CACHE = type(functools.cache(len))
 _UNKNOWN = "an object that jaxtap cannot find"

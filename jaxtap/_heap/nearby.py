@@ -10,22 +10,31 @@ import os
 import sys
 import sysconfig
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxtap._python_state.places import attributes_of, is_a, library_of
+from jaxtap._heap.places import attributes_of, is_a, library_of
 
 _MOST_VALUES, _MOST_PER_OBJECT = 20_000, 1_000
 _ATOMS = (str, bytes, int, float, complex, type(None), np.generic, types.CodeType, types.FrameType)
 _LIBRARIES = ("jax", "jaxlib", "jaxtap", "logging", "numpy")
-_INSTALLED = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib"))
+_PACKAGES = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("purelib", "platlib"))
+_INSTALLED = (os.path.join(sysconfig.get_path("stdlib"), ""), *_PACKAGES)
 
 
 def is_infrastructure(value: Any) -> bool:
     """Whether an object is of a library whose objects seldom lead to a step's state."""
     return library_of(value) in _LIBRARIES and not is_a(value, functools.partial)
+
+
+def is_kept_by_library(value: Any) -> bool:
+    """Whether an installed package may keep its books in an object, as Flax does in a module."""
+    modules = (sys.modules.get(str(getattr(cls, "__module__", ""))) for cls in type(value).__mro__)
+    files = (str((attributes_of(module) or {}).get("__file__")) for module in modules)
+    return is_infrastructure(value) or any(file.startswith(_PACKAGES) for file in files)
 
 
 def _is_users(namespace: dict[str, Any] | None) -> bool:
@@ -67,6 +76,8 @@ def _leads_to(holder: Any) -> Sequence[Any]:
         return [*vars(holder).values(), *holder.__bases__]
     if is_a(holder, np.ndarray):
         return list(holder.flat[:_MOST_PER_OBJECT]) if holder.dtype == object else ()
+    if type(holder) is weakref.ref:  # `fori_loop` holds its body so.
+        return [holder()]
     if type(holder) in (list, tuple):
         return holder[:_MOST_PER_OBJECT]
     return [attributes_of(holder), *gc.get_referents(holder)[:_MOST_PER_OBJECT]]

@@ -1,0 +1,1 @@
+"""Finds, reads and compares the Python objects that a function can reach."""
