@@ -505,6 +505,14 @@ def test_a_pure_function_is_never_refused(pure):
     assert len(taps.intermediates) == 4
 
 
+@pytest.mark.parametrize("pure", [with_an_invariant_carry, with_a_constant_carry, with_a_constant])
+def test_nor_is_one_in_a_jitted_module_that_linens_scan_analyses_first(pure):
+    def gradient():
+        return jax.grad(lambda x: in_linens_scan(pure, wrap=nn.jit)(x).sum())
+
+    assert_close(jaxtap.transform(gradient())(X)[0], gradient()(X))
+
+
 def test_a_solver_whose_operator_holds_tracers_is_not_refused():
     residual = lambda y, module: module(y) - 1
     solve = lambda module, y: optx.root_find(residual, optx.Newton(1e-3, 1e-3), y, module).value
