@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import tracemalloc
 
 import equinox as eqx
 import flax.linen as nn
@@ -344,6 +345,19 @@ def test_a_kept_step_follows_what_such_a_rule_reads_or_refuses_it(make):
     with pytest.raises(ValueError, match="has changed since the call"):
         patched(X)
     assert len(calls) == 3
+
+
+def test_a_mapped_file_within_its_reach_is_not_read(tmp_path):
+    tokens = np.memmap(tmp_path / "tokens", np.uint8, "w+", shape=2**26)
+    fn = jax.custom_jvp(lambda x: x)
+    fn.defjvp(lambda xs, dots: (xs[0], tokens.ndim * dots[0]), symbolic_zeros=True)
+    patched = patch(jax.grad(lambda x: tap(x, "h").sum()), intermediates={"h": lambda x: fn(x)})
+    tracemalloc.start()
+    try:
+        assert_close(patched(X), jnp.ones(2))
+        assert tracemalloc.get_traced_memory()[1] < tokens.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 def test_such_a_rule_may_change_what_it_reads_itself():

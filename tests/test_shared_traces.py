@@ -61,6 +61,11 @@ class Passing(eqx.Module):
         return x
 
 
+class Labelled(eqx.Module):
+    value: jax.Array
+    label: str = eqx.field(static=True)
+
+
 def counting(sharing, site):
     """Gives a new function whose Python multiplies by 2 at its first run and by 3 at its second, and its counter."""
     counter = itertools.count(2)
@@ -166,6 +171,9 @@ def test_a_function_with_a_module_is_refused_if_its_second_trace_differs(sharing
         lambda n, x, y, closed: x + y if n else x - y,
         lambda n, x, y, closed: x - y if n else y - x,
         lambda n, x, y, closed: x[n],
+        lambda n, x, y, closed: {("eval", "train")[n]: x},
+        lambda n, x, y, closed: Labelled(x, ("eval", "train")[n]),
+        lambda n, x, y, closed: x.at[np.array([5])].get(mode=("clip", "promise_in_bounds")[n]),
         lambda n, x, y, closed: x.sum(keepdims=bool(n)),
         lambda n, x, y, closed: (x, y)[n],
         lambda n, x, y, closed: x * np.full(2, n, "f4"),
@@ -246,10 +254,64 @@ def test_state_that_keeps_step_with_the_traces_is_refused(sharing):
         jaxtap.sites(in_both_places(sharing(alternating())))(X)
 
 
-def test_the_books_that_flax_keeps_in_a_module_are_no_such_state():
-    bound = nn.Dense(2).bind({"params": {"kernel": jnp.eye(2), "bias": jnp.zeros(2)}})
-    step = in_both_places(jax.jit(lambda x: with_a_constant(bound(x))))
-    assert_close(jaxtap.transform(step)(X)[0], X / 4)
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, carry, _):
+        x, mask = carry
+        return (x + nn.Dense(2)(x) * mask, mask), None
+
+
+class Stack(nn.Module):
+    """Its blocks pass a mask on, which JAX takes out of the carry unless an alias hides that."""
+
+    @nn.compact
+    def __call__(self, x):
+        blocks = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)()
+        (x, _), _ = blocks((x, jnp.ones(2)), None)
+        return nn.Dropout(0.2, deterministic=False)(x)
+
+
+KEY = jax.random.key(0)
+
+
+def test_a_teacher_and_a_student_share_a_jitted_model_with_dropout():
+    model = nn.jit(Stack)()
+    variables = model.init(KEY, X)
+    step = in_both_places(lambda x: model.apply(variables, x, rngs={"dropout": KEY}))
+    gradient, taps = jaxtap.transform(step, where=Block)(X)
+    assert_close(gradient, jax.jit(step)(X))
+    assert len(taps.adjoints) == 1
+
+
+@pytest.mark.parametrize(
+    "pure",
+    [
+        lambda x: with_an_invariant_carry(x),
+        lambda x: jax.vmap(with_a_constant_carry)(x),
+        lambda x: lax.cond(x[0] > 0, Passing(), lambda x: x, x),
+        lambda x: lax.while_loop(lambda c: c[0] < 2, lambda c: Passing()((c[0] + 1, c[1])), (0, CONCRETE[1]))[1],
+    ],
+)
+def test_a_value_that_is_passed_through_a_loop_or_a_branch_costs_no_further_trace(pure):
+    runs = []
+    inner = jax.jit(lambda x: runs.append(None) or x * pure(x))
+    gradient, _ = jaxtap.transform(in_both_places(inner), where=Passing, capture="intermediates", max_steps=2)(X)
+    assert len(runs) == 2
+    assert_close(gradient, in_both_places(inner)(X))
+
+
+def test_a_trainers_own_state_is_no_reason_to_refuse():
+    class Trainer:
+        def __init__(self):
+            self.batches, self.variables = iter([X]), Stack().init(KEY, X)
+            self.head = nn.Dense(2).bind({"params": {"kernel": jnp.eye(2), "bias": jnp.zeros(2)}})
+
+        def apply(self, x):
+            self.shape = (*x.shape,)
+            return with_a_constant(self.head(Stack().apply(self.variables, x, rngs={"dropout": KEY})))
+
+    new_step = lambda: in_both_places(jax.jit(Trainer().apply))
+    assert_close(jaxtap.transform(new_step())(X)[0], jax.jit(new_step())(X))
 
 
 def in_linens_scan(inner, before=lambda: None, wrap=lambda cls: cls):
@@ -272,6 +334,21 @@ def test_so_it_is_if_only_the_analysis_of_linens_scan_meets_the_other_state():
 
     with pytest.raises(ValueError, match="Pass that state as an argument"):
         jaxtap.sites(jax.grad(lambda x: in_linens_scan(inner)(inner(Passing()(x))).sum()))(X)
+
+
+@pytest.mark.parametrize("around", [lambda fn: fn, lambda fn: lambda x: jaxtap.transform(fn)(x)[0]])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        jax.jit(lambda x: jaxtap.tap(2 * x, "y")),
+        lambda x: nn.Dropout(0, (), True, name="y", parent=None).apply({}, 2 * x),
+    ],
+)
+def test_a_wrapper_within_linens_scan_has_its_sites(fn, around):
+    patched = jaxtap.patch(fn, intermediates={"y": lambda y: 5 * y})
+    captured = lambda x: jaxtap.transform(fn)(x)[1].intermediates["y"]
+    assert_close(around(in_linens_scan(patched))(X), 100 * X)
+    assert_close(around(in_linens_scan(captured))(X), 4 * X)
 
 
 @pytest.mark.parametrize("wrap", [lambda cls: cls, nn.jit, nn.remat])
@@ -511,6 +588,12 @@ def test_nor_is_one_in_a_jitted_module_that_linens_scan_analyses_first(pure):
         return jax.grad(lambda x: in_linens_scan(pure, wrap=nn.jit)(x).sum())
 
     assert_close(jaxtap.transform(gradient())(X)[0], gradient()(X))
+
+
+def test_nor_is_a_function_that_jax_makes_of_a_nested_gradient():
+    inner = jax.grad(lambda x: jax.jit(jax.remat(lambda x: with_slope(Passing()(x), 3.0)))(x).sum())
+    shared = jax.jit(in_linens_scan(lambda x: x + inner(x), wrap=nn.jit))
+    assert_close(jaxtap.transform(in_both_places(shared))(X)[0], in_both_places(shared)(X))
 
 
 def test_a_solver_whose_operator_holds_tracers_is_not_refused():

@@ -72,6 +72,7 @@ def stage_marked(fn: Callable[..., Any], avals: Sequence[AbstractValue], opened:
         opened.trace = weakref.ref(compat.staging_trace())
         return fn(*arrays)
 
+    opened.entry = traced.__code__
     program = stage(traced, avals)
     return Staged(settled(program.jaxpr), program.consts, program.tree)
 

@@ -77,7 +77,9 @@ def _are_modules(value: object) -> bool:
 def _is_probing() -> bool:
     """Whether `nn.scan` made this call to find what is constant in its body, before it traces the real loop."""
     frame, body = sys._getframe(2), compat.code_of(axes_scan.scan, "scan_fn", "body_fn")
-    while frame is not None and frame.f_code is not _Linen.intercept.__code__:
+    # A wrapper within the body must work in that run too, since Flax needs its results.
+    intercept, entry = _Linen.intercept.__code__, sessions()[-1].entry
+    while frame is not None and frame.f_code is not intercept and frame.f_code is not entry:
         if frame.f_code is body and frame.f_locals["init_mode"]:
             return True
         frame = frame.f_back

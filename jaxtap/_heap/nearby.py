@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import gc
 import heapq
@@ -21,8 +22,8 @@ from jaxtap._heap.places import attributes_of, is_a, library_of
 _MOST_VALUES, _MOST_PER_OBJECT = 20_000, 1_000
 _ATOMS = (str, bytes, int, float, complex, type(None), np.generic, types.CodeType, types.FrameType)
 _LIBRARIES = ("jax", "jaxlib", "jaxtap", "logging", "numpy")
-_PACKAGES = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("purelib", "platlib"))
-_INSTALLED = (os.path.join(sysconfig.get_path("stdlib"), ""), *_PACKAGES)
+_INSTALLED = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib"))
+_FUNCTION_PARTS = (types.FunctionType, types.MethodType, functools.partial, types.CellType, weakref.ref)
 
 
 def is_infrastructure(value: Any) -> bool:
@@ -30,11 +31,9 @@ def is_infrastructure(value: Any) -> bool:
     return library_of(value) in _LIBRARIES and not is_a(value, functools.partial)
 
 
-def is_kept_by_library(value: Any) -> bool:
-    """Whether an installed package may keep its books in an object, as Flax does in a module."""
-    modules = (sys.modules.get(str(getattr(cls, "__module__", ""))) for cls in type(value).__mro__)
-    files = (str((attributes_of(module) or {}).get("__file__")) for module in modules)
-    return is_infrastructure(value) or any(file.startswith(_PACKAGES) for file in files)
+def is_opaque_object(value: Any) -> bool:
+    """Whether a value is anything but a function, a part of one, a plain container or an iterator."""
+    return not is_a(value, (*_FUNCTION_PARTS, dict, list, tuple, set, collections.deque, Iterator))
 
 
 def _is_users(namespace: dict[str, Any] | None) -> bool:

@@ -17,8 +17,13 @@ from jaxtap._heap.places import contents, is_a
 
 # Their state is in none of their `contents`.
 _OPAQUE = (np.ndarray, np.random.Generator, np.random.RandomState, random.Random, bytearray, array.array)
-# These are JAX's, but hold the user's functions or static data.
-_SEARCHED = (linear_util.WrappedFun, jax.custom_jvp, jax.custom_vjp, jax.tree_util.PyTreeDef, *_OPAQUE)
+# These are JAX's, but hold the user's functions.
+_SEARCHED = (linear_util.WrappedFun, jax.custom_jvp, jax.custom_vjp, *_OPAQUE)
+
+
+def _holds_no_state(value: Any) -> bool:
+    """A mapped array is a file, and may be far too large to read."""
+    return is_a(value, np.memmap) or (is_infrastructure(value) and not is_a(value, _SEARCHED))
 
 
 def _held_by(holder: Any) -> list[Any]:
@@ -35,8 +40,8 @@ def _checksum(holder: Any) -> int | None:
 class Snapshot:
     """What each object within reach of the roots holds now."""
 
-    def __init__(self, *roots: object, is_left_out: Callable[[Any], bool] = is_infrastructure) -> None:
-        holders = reachable(roots, lambda each: is_left_out(each) and not is_a(each, _SEARCHED))
+    def __init__(self, *roots: object, is_left_out: Callable[[Any], bool] = _holds_no_state) -> None:
+        holders = reachable(roots, is_left_out)
         self._before = [(holder, _held_by(holder), _checksum(holder)) for holder in holders]
 
     def take_change(self) -> str:

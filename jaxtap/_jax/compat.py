@@ -185,6 +185,11 @@ def flat_tree(tree: Any) -> Any:
     return ad.ft.flatten(tree)
 
 
+def structure_of(flat: Any) -> TreeDef | None:
+    """Of the pytree behind a flat tree. `None` for one that JAX has put together itself."""
+    return flat.tree if type(flat) is type(flat_tree(())) else None
+
+
 def pytree_functions() -> dict[type, tuple[Any, Any]]:
     """By class: the functions that flatten and unflatten it. The registry shows them only to the garbage collector."""
     held = gc.get_referents(jax.tree_util.default_registry)  # For each class: itself twice, and then the two.

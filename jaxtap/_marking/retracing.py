@@ -7,6 +7,7 @@ alone: in marks, in names, and in the Python functions that each trace makes ane
 from __future__ import annotations
 
 import dataclasses
+import enum
 import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NoReturn
@@ -19,10 +20,11 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jaxtap._errors import printable
 from jaxtap._jax import compat
-from jaxtap._jax.compat import Atom, Jaxpr
+from jaxtap._jax.compat import Atom, Jaxpr, TreeDef
 from jaxtap._jax.sources import user_line
 from jaxtap._jaxpr.constructs import construct_of
 from jaxtap._jaxpr.fingerprints import value_key
+from jaxtap._jaxpr.interpreter import Staged
 from jaxtap._jaxpr.primitives import SELECT
 from jaxtap._marking import marks
 
@@ -52,11 +54,11 @@ class _Step:
     eqn: JaxprEqn | None = dataclasses.field(default=None, compare=False)
 
 
-def _numbers_in(param: Any) -> Hashable:
-    """Axes, sizes and types. Any other kind of parameter may be new in each trace."""
-    if isinstance(param, tuple):
-        return tuple(map(_numbers_in, param))
-    return param if isinstance(param, int | np.dtype) else None
+def _plain_data_in(value: Any) -> Hashable:
+    """Such as axes, sizes, types, modes and keys. Any other kind of object may be new in each trace."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain_data_in, value))
+    return value if isinstance(value, int | str | enum.Enum | np.dtype) else None
 
 
 def _may_be_error_code(aval: Any) -> bool:
@@ -70,6 +72,10 @@ class Outline:
     def __init__(self, jaxpr: Jaxpr, consts: Sequence[Any] = ()) -> None:
         self.steps: list[_Step] = []
         self._add(jaxpr, consts or compat.consts_of(jaxpr), is_body=False)
+
+    @classmethod
+    def of(cls, staged: Staged) -> Outline:
+        return cls(staged.jaxpr, staged.consts)
 
     def _add(self, jaxpr: Jaxpr, consts: Sequence[Any], *, is_body: bool) -> None:
         body, numbers = compat.opened(jaxpr), itertools.count()
@@ -94,7 +100,7 @@ class Outline:
         construct = construct_of(eqn)
         if eqn.primitive is SELECT and _may_be_error_code(eqn.outvars[0].aval):
             operands = [each for each in operands if not isinstance(each, _Constant)]
-        params = map(_numbers_in, eqn.params.values())
+        params = map(_plain_data_in, eqn.params.values())
         if construct.bodies:
             params = construct.axis, construct.is_reversed, construct.has_user_rules
         self.steps.append(_Step((eqn.primitive, *params), operands, eqn))
@@ -107,6 +113,19 @@ class Outline:
             if step != first_step:
                 line = user_line(step.eqn) if step and step.eqn else ""
                 raise ValueError(printable(_DIFFERENT.format(function, line and f", first at {line}")))
+
+
+def check_same_structure(results: TreeDef | None, first: TreeDef | None, function: str) -> None:
+    if _shape_of(results) != _shape_of(first):
+        raise ValueError(printable(_DIFFERENT.format(function, f": {results} in place of {first}")))
+
+
+def _shape_of(tree: TreeDef | None) -> Hashable:
+    """A class that the function defines is new in each trace, so classes go by their names."""
+    if tree is None or (node := tree.node_data()) is None:
+        return None
+    cls, static = node
+    return cls.__name__, _plain_data_in(static), *map(_shape_of, tree.children())
 
 
 def refuse_changing_state(function: str, change: str) -> NoReturn:

@@ -92,6 +92,7 @@ class Session:
     gradients: list[Any] = dataclasses.field(default_factory=list)  # The name stack's entry for each `vjp` within it.
     has_drafts: bool = False  # In the outermost session: whether any mark has had one.
     trace: Callable[[], object] = lambda: None  # A weak reference to the one that stages its function.
+    entry: CodeType | None = None  # Of the frame that calls its function. The frames before that lie outside it.
     running: list[Call] = dataclasses.field(default_factory=list)  # The modules' calls that have not returned yet.
     methods: Methods = dataclasses.field(default_factory=Methods)  # Filled in once it has ended.
     layer: OpenLayer | None = None  # For each differentiation within it.

@@ -79,7 +79,7 @@ def _derivative_outline(call: JaxprEqn) -> Outline | None:
     if has_varying_residuals(call):
         return None
     with session.interpreting(), contextlib.suppress(Exception):  # Not every rule takes tangents for all its operands.
-        return _outline_of(stage_derivative(call))
+        return Outline.of(stage_derivative(call))
     return None
 
 
@@ -151,8 +151,8 @@ class _Rules:
         known = [None if type(each) is SymbolicZero else value_key(each, 0) for each in template.static_leaves()]
         # The residuals' structure depends on what the forward rule was asked.
         given = (*self._zeros, template.holes, *traced.in_avals, *known)
-        expected = lambda: _outline_of(traced if first is None else staged(first.call_wrapped))
-        self._check(given, _outline_of(traced), expected)
+        expected = lambda: Outline.of(traced if first is None else staged(first.call_wrapped))
+        self._check(given, Outline.of(traced), expected)
         return joined(traced(*arrays))
 
     def _check(self, given: Hashable, outline: Outline, expected: Callable[[], Outline]) -> None:
@@ -160,10 +160,6 @@ class _Rules:
         if key not in self._outlines:  # The first call may never be differentiated.
             self._outlines[key] = expected()
         outline.check_equals(self._outlines[key], _rule_of(self._name))
-
-
-def _outline_of(traced: Staged) -> Outline:
-    return Outline(traced.jaxpr, traced.consts)
 
 
 def _is_tracer(value: object) -> bool:

@@ -15,12 +15,13 @@ from typing import Any
 
 import jax
 
-from jaxtap._heap.nearby import is_kept_by_library
+from jaxtap._heap.nearby import is_opaque_object
 from jaxtap._heap.snapshot import Snapshot
 from jaxtap._jax import compat, origins
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._marking import cache_tokens, serials, session, shared_taps
-from jaxtap._marking.retracing import Outline, refuse_changing_state
+from jaxtap._marking.plain_form import plain_form
+from jaxtap._marking.retracing import Outline, check_same_structure, refuse_changing_state
 from jaxtap._marking.reuse import Reuse, note_reused_taps, noting_marks
 from jaxtap._marking.session import Conditions
 from jaxtap._marking.shared_rules import SharedRules
@@ -34,11 +35,12 @@ analysis_checks: list[Callable[[], bool]] = []
 class _Traces:
     """Those of the calls that share one trace without jaxtap."""
 
-    def __init__(self, first: Jaxpr) -> None:
-        self._first, self._first_conditions = first, session.conditions()
-        self._name: str = compat.opened(first).debug_info.func_src_info
+    def __init__(self, first: Trace) -> None:
+        self._first, self._structure = first[0], compat.structure_of(first[1])
+        self._first_conditions = session.conditions()
+        self._name: str = compat.opened(self._first).debug_info.func_src_info
         self._outlines: dict[Conditions, Outline] = {}
-        self._rules = SharedRules(first)
+        self._rules = SharedRules(self._first)
         self._unmarked: Trace | None = None
         self._with_taps: dict[Conditions, Trace] = {}
 
@@ -62,25 +64,34 @@ class _Traces:
         note_reused_taps(trace[0])
         return shared_taps.with_new_calls(trace[0]), trace[1]
 
-    def check(self, again: Jaxpr, retrace: Retrace) -> None:
+    def check(self, again: Trace, retrace: Retrace) -> None:
         """Raises unless a new trace computes what the first does."""
-        conditions, outline = session.conditions(), Outline(again)
+        check_same_structure(compat.structure_of(again[1]), self._structure, self._name)
+        conditions, outline = session.conditions(), Outline(again[0])
         if not self._outlines:
             self._outlines[self._first_conditions] = Outline(self._first)
         if conditions in self._outlines:
             outline.check_equals(self._outlines[conditions], self._name)
-        elif outline.steps != self._outlines[self._first_conditions].steps or not self._rules.can_pair(again):
+        elif not self._is_like_first(again[0], outline):
             with serials.uncounted():
-                self._check_through_like_traces(again, retrace)
+                self._check_through_like_traces(again[0], outline, retrace)
         self._outlines.setdefault(conditions, outline)
 
-    def _check_through_like_traces(self, again: Jaxpr, retrace: Retrace) -> None:
-        """Aliases and marks change what JAX traces. So both traces are made again, from one and the same state."""
+    def _is_like_first(self, again: Jaxpr, outline: Outline) -> bool:
+        """For a trace with other marks than the first."""
+        if not self._rules.can_pair(again):
+            return False
+        if outline.steps == self._outlines[self._first_conditions].steps:
+            return True
+        return Outline.of(plain_form(again)).steps == Outline.of(plain_form(self._first)).steps
+
+    def _check_through_like_traces(self, again: Jaxpr, outline: Outline, retrace: Retrace) -> None:
+        """An alias makes JAX trace what Python would compute, and changes what an inner transformation makes."""
         first = self._outlines[self._first_conditions]
         with session.as_under(self._first_conditions):
             self._traced_like(first, retrace)  # Twice, since state that no snapshot reaches may alternate.
             like_first = self._traced_like(first, retrace)
-        self._traced_like(Outline(again), retrace)
+        self._traced_like(outline, retrace)
         if not self._rules.can_pair(again):
             self._rules.check_now(like_first)
 
@@ -115,7 +126,7 @@ class _Proxy:
 
 
 class _ComparingProxy(_Proxy):
-    """It notes how the run of its function has changed Python state."""
+    """It notes how the run of its function has changed the variables and containers that it names."""
 
     change = ""
 
@@ -123,7 +134,8 @@ class _ComparingProxy(_Proxy):
         fun = self._reference()
         while isinstance(fun, _Proxy):  # One cache has asked another.
             fun = fun._reference()
-        before = Snapshot(fun, jax.tree.flatten((args, kwargs)), is_left_out=is_kept_by_library)
+        # An object would lead to much that the function never reads, and to the books that its library keeps.
+        before = Snapshot(fun, jax.tree.leaves((args, kwargs)), is_left_out=is_opaque_object)
         result = super().__call__(*args, **kwargs)
         self.change = before.take_change()
         return result
@@ -180,14 +192,14 @@ class TracingCache(SessionCache):
             first = self._cache(proxy, *args, **kwargs)
         traces = proxy.traces.get(first[0])
         if traces is None:
-            traces = proxy.traces[first[0]] = _Traces(first[0])
+            traces = proxy.traces[first[0]] = _Traces(first)
             return traces.keep(first, noted.reuse)
         if (reused := traces.reused()) is not None:
             return reused
         with noting_marks() as noted:
             again = self._cache(_Proxy(fun), *args, **kwargs)
         if not _is_editing():
-            traces.check(again[0], lambda: self._retrace(fun, args, kwargs))
+            traces.check(again, lambda: self._retrace(fun, args, kwargs))
         return traces.keep(again, noted.reuse)
 
     def _retrace(self, fun: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Jaxpr, str]:
