@@ -1,5 +1,6 @@
 """Calls that share one trace in JAX give JAX's result under a wrapper too, or an error."""
 
+import functools
 import gc
 import itertools
 import weakref
@@ -179,6 +180,9 @@ def test_a_function_with_a_module_is_refused_if_its_second_trace_differs(sharing
         lambda n, x, y, closed: x * np.full(2, n, "f4"),
         lambda n, x, y, closed: x * CONCRETE[n],
         lambda n, x, y, closed: x * closed[n],
+        lambda n, x, y, closed: jax.pure_callback(lambda v: v * n, jax.typeof(x), x),
+        lambda n, x, y, closed: jax.pure_callback((lambda v: v, lambda v: -v)[n], jax.typeof(x), x),
+        lambda n, x, y, closed: jax.debug.callback(functools.partial(print, ("eval", "train")[n]), x),
         lambda n, x, y, closed: lax.scan(lambda x, _: (2 * x, None), x, length=n + 1)[0],
     ],
 )
@@ -594,6 +598,20 @@ def test_nor_is_a_function_that_jax_makes_of_a_nested_gradient():
     inner = jax.grad(lambda x: jax.jit(jax.remat(lambda x: with_slope(Passing()(x), 3.0)))(x).sum())
     shared = jax.jit(in_linens_scan(lambda x: x + inner(x), wrap=nn.jit))
     assert_close(jaxtap.transform(in_both_places(shared))(X)[0], in_both_places(shared)(X))
+
+
+def test_a_callback_may_read_state_that_changes_between_the_calls():
+    log, mode = [], "eval"
+    inner = jax.jit(lambda x: jax.debug.callback(lambda _: log.append(mode), Passing()(x)))
+
+    def fn(x):
+        nonlocal mode
+        for mode in "eval", "train", "test":  # noqa: B007
+            inner(x)
+
+    jaxtap.transform(fn)(X)
+    jax.effects_barrier()
+    assert log == ["test"] * 3
 
 
 def test_a_solver_whose_operator_holds_tracers_is_not_refused():

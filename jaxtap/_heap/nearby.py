@@ -56,19 +56,19 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
-def _is_users_function(value: Any) -> bool:
+def is_users_function(value: Any) -> bool:
     return is_a(value, types.FunctionType) and _is_users(value.__globals__)
 
 
 def named_globals(holder: Any) -> list[Any]:
     """For a function of the user's, the values of the globals that its code names."""
-    return list(map(holder.__globals__.get, _names_in(holder.__code__))) if _is_users_function(holder) else []
+    return list(map(holder.__globals__.get, _names_in(holder.__code__))) if is_users_function(holder) else []
 
 
 def _leads_to(holder: Any) -> Sequence[Any]:
     if is_a(holder, types.FunctionType):
         own = [*(holder.__closure__ or ()), holder.__defaults__, holder.__kwdefaults__]
-        if not _is_users_function(holder):
+        if not is_users_function(holder):
             return own
         return [*own, attributes_of(holder), *named_globals(holder)]
     if is_a(holder, type):
@@ -85,7 +85,7 @@ def _leads_to(holder: Any) -> Sequence[Any]:
 def nearby(roots: Sequence[Any], is_left_out: Callable[[Any], bool] = is_infrastructure) -> list[Any]:
     """What is `reachable`, and the globals of the user's functions among that."""
     found = reachable(roots, is_left_out)
-    namespaces = (each.__globals__ for each in found if _is_users_function(each))
+    namespaces = (each.__globals__ for each in found if is_users_function(each))
     kept = itertools.filterfalse(is_left_out, namespaces)
     return list({id(each): each for each in (*found, *kept)}.values())
 

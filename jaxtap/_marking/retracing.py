@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
+import gc
 import itertools
 from collections.abc import Hashable, Sequence
+from types import CodeType
 from typing import Any, NoReturn
 
 import jax
@@ -19,6 +22,8 @@ from jax.core import Tracer
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxtap._errors import printable
+from jaxtap._heap.nearby import is_opaque_object, is_users_function, reachable
+from jaxtap._heap.places import is_a
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Atom, Jaxpr, TreeDef
 from jaxtap._jax.sources import user_line
@@ -27,6 +32,8 @@ from jaxtap._jaxpr.fingerprints import value_key
 from jaxtap._jaxpr.interpreter import Staged
 from jaxtap._jaxpr.primitives import SELECT
 from jaxtap._marking import marks
+
+_COMPARABLE = (int, float, str, np.generic, np.ndarray, CodeType)
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,12 +52,45 @@ class _Constant:
             return bool(jnp.array_equal(*values, equal_nan=jnp.issubdtype(self.value.dtype, jnp.inexact)))
 
 
+@dataclasses.dataclass(eq=False)
+class _Callback:
+    """Each trace makes a new one, which may have other code, or close over other numbers or strings."""
+
+    function: Any
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Callback):
+            return False
+        return _constants_in(self._parts_not_in(other)) == _constants_in(other._parts_not_in(self))
+
+    def _parts_not_in(self, other: _Callback) -> list[Any]:
+        """A part that both have is read only when the callback runs, whichever of them JAX has kept."""
+        shared = set(map(id, other._parts()))
+        return [part for part in self._parts() if id(part) not in shared]
+
+    def _parts(self) -> list[Any]:
+        return reachable([self.function], lambda each: each is not self.function and is_opaque_object(each))
+
+
+def _constants_in(parts: list[Any]) -> list[_Constant]:
+    """Only what the user has bound counts. Equinox, for one, binds the stack of each call."""
+    held: list[Any] = []
+    identities = set(map(id, parts))
+    for part in parts:
+        if is_users_function(part):
+            cells = (cell for cell in part.__closure__ or () if id(cell) in identities)
+            held += [part.__code__, *gc.get_referents(*cells), *(part.__defaults__ or ())]
+        elif is_a(part, functools.partial):
+            held += [*part.args, *part.keywords.values()]
+    return [_Constant(value) for value in held if is_a(value, _COMPARABLE)]
+
+
 @dataclasses.dataclass
 class _Step:
     """An equation, or the results of a jaxpr."""
 
     operation: Hashable  # The primitive and its parameters.
-    operands: list[int | _Constant]  # Arrays are numbered within their jaxpr.
+    operands: list[int | _Constant | _Callback]  # Arrays are numbered within their jaxpr.
     eqn: JaxprEqn | None = dataclasses.field(default=None, compare=False)
 
 
@@ -100,6 +140,8 @@ class Outline:
         construct = construct_of(eqn)
         if eqn.primitive is SELECT and _may_be_error_code(eqn.outvars[0].aval):
             operands = [each for each in operands if not isinstance(each, _Constant)]
+        if "callback" in eqn.params:
+            operands = [*operands, _Callback(eqn.params["callback"])]
         params = map(_plain_data_in, eqn.params.values())
         if construct.bodies:
             params = construct.axis, construct.is_reversed, construct.has_user_rules
