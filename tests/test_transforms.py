@@ -485,3 +485,10 @@ def test_other_interpreters_still_run_a_vmap_with_a_scope():
     wave = jax.vmap(jax.named_scope("wave")(lambda x: jnp.sin(x)))
     for fn in (sparse.sparsify(wave), lambda x: jet.jet(wave, (x,), ((x, x),))):
         assert_close(jaxtap.transform(fn)(X)[0], fn(X))
+
+
+def test_a_scan_may_have_a_symbolic_length():
+    running_sum = lambda xs: jax.lax.scan(lambda total, x: (total + x, None), 0.0, xs)[0]
+    carries = jax.jit(lambda xs: jaxtap.transform(running_sum)(xs)[1].carries["scan"])
+    exported = jax.export.export(carries)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), jnp.float32))
+    assert exported.call(jnp.arange(4.0)).tolist() == [0, 1, 3, 6]

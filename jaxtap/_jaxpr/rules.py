@@ -151,7 +151,8 @@ def _scan(
         return (carry, kept), (y, stacked)
 
     unroll = 1 if accumulator.keeps_order else eqn.params["unroll"]
-    options = {"length": length, "reverse": construct.is_reversed, "unroll": unroll}
+    # `scan` takes a symbolic length only from its rows.
+    options = {"length": None if steps or xs else length, "reverse": construct.is_reversed, "unroll": unroll}
     (carry, kept), (ys, stacked) = jax.lax.scan(step, (init, accumulator.start()), (steps, xs), **options)
     frame.extra_outputs.update(accumulator.finish(kept, stacked))
     return [*carry, *ys]
