@@ -38,6 +38,7 @@ from jaxtap._marking.drafts import settled, settled_params
 from jaxtap._marking.eqn_contexts import EqnContext, with_hoisted_scopes
 from jaxtap._marking.labels import Call, Label, with_role
 from jaxtap._marking.marker import Marker
+from jaxtap._marking.passed_on import invariant_carries
 from jaxtap._marking.reuse import trace_is_uncached
 from jaxtap._marking.solvers import as_forward_solve
 from jaxtap._marking.unreachable import deferred_body
@@ -206,7 +207,7 @@ class _Bodies(Interpreter):
     def carry(self, loop: JaxprEqn, carry: list[Value], frame: Frame) -> list[Value]:
         if self.loop is None:
             return carry
-        indices, template = user_carry(loop)
+        indices, template = user_carry(loop, invariant_carries(self.construct) if session.hides_aliases() else ())
         others = [aval for index in indices if not isinstance(aval := jax.typeof(carry[index]), ShapedArray)]
         if others:
             indices, template = cut(template.fill(indices), lambda i: isinstance(jax.typeof(carry[i]), ShapedArray))

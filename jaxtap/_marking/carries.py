@@ -7,7 +7,7 @@ A jaxpr's carry is flat, but JAX keeps a path for each leaf. For `fori_loop(0, 3
 import ast
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -80,23 +80,23 @@ def _nest(leaves: list[tuple[list[Key], int]], gaps: int) -> Any:
     return children
 
 
-def user_carry(loop: JaxprEqn) -> tuple[list[int], Template]:
+def user_carry(loop: JaxprEqn, left_out: Collection[int]) -> tuple[list[int], Template]:
     """Which of the carried values are the user's, and the structure that they fill."""
     construct = construct_of(loop)
     wrapper, size = [layout.key for layout in _layouts(loop, construct.kind)], construct.carried
     paths = compat.result_paths(construct.bodies[0])[:size]
     if not paths or not all(path.startswith("result") for path in paths):  # A transformation has lost them.
         counters = int(wrapper[0]) if origins.is_within(jax.lax.fori_loop, loop) else 0
-        return cut(tuple(range(counters, size)), lambda _: True)
+        return cut(tuple(index for index in range(counters, size) if index not in left_out), lambda _: True)
     if any(f"{os.sep}nnx{os.sep}" in code.co_filename for code in origins.callers(loop)):
         paths = [path.replace(".states[0]", "") for path in paths]  # How NNX wraps a module's state.
     prefix = [0, *wrapper] if construct.kind is Kind.SCAN else wrapper
-    keyed = [(_keys(path), index) for index, path in enumerate(paths)]
+    keyed = [(_keys(path), index) for index, path in enumerate(paths) if index not in left_out]
     own = [(keys[len(prefix) :], index) for keys, index in keyed if keys[: len(prefix)] == prefix]
     if not _are_distinct([keys for keys, _ in own]):
         return cut(tuple(index for _, index in own), lambda _: True)
     # JAX has made an operand of each leaf that the body passes on unchanged, so those leave gaps too.
-    return cut(_nest(own, gaps=len(loop.invars) - size + _MOST_NONES), lambda _: True)
+    return cut(_nest(own, gaps=len(loop.invars) - size + len(left_out) + _MOST_NONES), lambda _: True)
 
 
 def _are_distinct(paths: list[list[Key]]) -> bool:

@@ -41,10 +41,11 @@ class ArrayRef(weakref.ref[Value]):
 
 
 class _Entry(ArrayRef):
-    __slots__ = ("computed_at", "source")
+    __slots__ = ("computed_at", "origin", "source")
 
     computed_at: int  # For an alias, that is earlier than the entry itself.
     source: int  # The identity of the array that it is an alias of, or else its own.
+    origin: int
 
 
 class Ledger:
@@ -76,9 +77,10 @@ class Ledger:
                 self._substitutes[id(alias)] = Substitute(alias, alias, known.leaves)
 
     def _add(self, array: Value, computed_at: int, source: Value) -> None:
-        self._times[id(array)] = len(self._entries)
         entry = _Entry(array)
         entry.computed_at, entry.source = computed_at, id(source)
+        entry.origin = self.origin_of(source) if computed_at == NOT_MADE else computed_at
+        self._times[id(array)] = len(self._entries)
         self._entries.append(entry)
         self.note_primal(array)
 
@@ -105,6 +107,11 @@ class Ledger:
     def source_of(self, array: Value) -> int:
         """The identity of the array that one which was made here is an alias of, or else its own."""
         return self._entries[self.made_at(array)].source
+
+    def origin_of(self, array: Value) -> int:
+        """What an array shares with its aliases alone: its time, or below `NOT_MADE` its identity."""
+        time = self.made_at(array)
+        return -id(array) if time == NOT_MADE else self._entries[time].origin
 
     def computed_since(self, time: int) -> Iterator[Value]:
         """Those of the arrays that Python can still reach, in order."""

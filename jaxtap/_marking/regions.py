@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jax.extend import source_info_util
 from jaxtap._jax import compat
 from jaxtap._jax.origins import Operation
 from jaxtap._jaxpr.interpreter import Value
-from jaxtap._marking import marks, skip_reasons
+from jaxtap._marking import marks, session, skip_reasons
 from jaxtap._marking.eqn_contexts import Scope
 from jaxtap._marking.labels import Call, Label
 from jaxtap._marking.ledger import Ledger, ReadLeaves, Substitute
@@ -66,14 +67,22 @@ class ScopeLeaves:
     draft: Draft
     avals: dict[int, Any] = dataclasses.field(default_factory=dict)
     read: ReadLeaves = dataclasses.field(default_factory=dict)
+    times: dict[int, int] = dataclasses.field(default_factory=dict)  # When each result was computed.
+    origins: dict[int, int] = dataclasses.field(default_factory=dict)  # Of each, if an array and its aliases are one.
     problem: str | None = None
 
     def complete(self, *, is_result: bool) -> None:
         """Results come in the order of creation, and inputs in the order of first use."""
-        read = sorted(self.read) if is_result else list(self.read)
-        arrays = [index for index in read if is_array_type(self.avals[index])]
+        read = sorted(self.read, key=lambda index: (self.times[index], index)) if is_result else list(self.read)
+        by_origin: dict[Hashable, list[int]] = collections.defaultdict(list)
+        for index in read:
+            if is_array_type(self.avals[index]):
+                by_origin[self.origins.get(index, (index,))].append(index)
+        arrays = [first for first, *_ in by_origin.values()]
         others = [self.avals[index] for index in read if not isinstance(self.avals[index], ShapedArray)]
-        changes: dict[str, Any] = {}
+        # The gate of one alias misses the uses of the others.
+        borrowed = tuple(place for place, alike in enumerate(by_origin.values()) if len(alike) > 1)
+        changes: dict[str, Any] = {"borrowed": borrowed}
         if others:
             changes["caveat" if arrays else "problem"] = skip_reasons.hides_arrays(type(others[0]).__name__)
         elif is_result and not arrays:
@@ -82,7 +91,8 @@ class ScopeLeaves:
             changes["problem"] = self.problem
         avals = tuple(self.avals[index] for index in arrays)
         places = {index: place for place, index in enumerate(arrays)}
-        self.draft.complete(places, avals=avals, template=one_or_tuple(len(arrays)), **changes)
+        ungated = [arrays[place] for place in borrowed]
+        self.draft.complete(places, ungated=ungated, avals=avals, template=one_or_tuple(len(arrays)), **changes)
 
 
 class PlainScope(Region):
@@ -96,6 +106,7 @@ class PlainScope(Region):
         self.stack = source_info_util.NameStack()  # That of its marks.
         self.results = ScopeLeaves(Draft())
         self.has_computed = False  # One that has not leaves nothing in a jaxpr, and is no site.
+        self._hides_aliases = session.hides_aliases()
         self._mesh = jax.sharding.get_abstract_mesh()
         self._inputs: ScopeLeaves | None = None
         self._seen: set[int] = set()
@@ -130,6 +141,7 @@ class PlainScope(Region):
         index, value = len(self._inputs.avals), self.ledger.peek(array)
         if is_array_type(jax.typeof(value)):
             self._inputs.avals[index] = jax.typeof(value)
+            self._note_origin(self._inputs, index, array)
             with self._marking():
                 [value] = self.writer.gate(self._mark("inputs", self._inputs, [index]), [value])
             self._gated_inputs[index] = value
@@ -172,7 +184,13 @@ class PlainScope(Region):
         values.update(zip(arrays, gated, strict=True))
         self.call.note_arrays("intermediates", computed.values())
         for index, array in computed.items():
+            self.results.times[index] = self.ledger.computed_at(array)
+            self._note_origin(self.results, index, array)
             self.ledger.substitute(array, values[index], (self.results.read, index))
+
+    def _note_origin(self, leaves: ScopeLeaves, index: int, array: Value) -> None:
+        if self._hides_aliases:
+            leaves.origins[index] = self.ledger.origin_of(array)
 
     def is_inlined_again(self, operation: Operation) -> bool:
         """Whether `jit(inline=True)` has copied its jaxpr twice in a row, so that the scope begins again.

@@ -84,7 +84,8 @@ OpenLayer = Callable[[], contextlib.AbstractContextManager[Layer]]
 class Session:
     """One jaxtap call that is tracing. They nest when a wrapped function calls another wrapper."""
 
-    needs: Needs
+    needs: Needs  # With those of the sessions around it.
+    own_needs: Needs
     depth: int
     # Set while a library traces only to analyse dependencies, which a record would upset.
     muted: bool = False
@@ -194,12 +195,22 @@ def is_in_jvp_rule() -> bool:
 
 def wants_gates() -> bool:
     """Whether an adjoint or an edit may be wanted of a value that is marked now."""
-    needs = _thread.sessions[-1].needs
-    return needs.edits or needs.streams or needs.derivatives or bool(_thread.sessions[0].differentiations)
+    return _wants_gates(_thread.sessions[-1].needs, _thread.sessions[0].differentiations)
+
+
+def _wants_gates(needs: Needs, differentiations: int) -> bool:
+    return needs.edits or needs.streams or needs.derivatives or bool(differentiations)
 
 
 def wants_aliases() -> bool:
     return wants_gates() or _thread.sessions[-1].needs.parents
+
+
+def hides_aliases() -> bool:
+    """Whether they are only for an outer wrapper. That must not change what the innermost one captures."""
+    innermost = _thread.sessions[-1]
+    are_own = _wants_gates(innermost.own_needs, innermost.differentiations) or innermost.own_needs.parents
+    return wants_aliases() and not are_own
 
 
 def is_under_foreign_interpreter() -> bool:
@@ -264,8 +275,7 @@ def is_differentiating() -> bool:
 @contextlib.contextmanager
 def open_session(needs: Needs, layer: OpenLayer | None = None) -> Iterator[Session]:
     outer = _thread.sessions
-    needs = needs | outer[-1].needs if outer else needs
-    session = Session(needs, len(outer), layer=layer)
+    session = Session(needs | outer[-1].needs if outer else needs, needs, len(outer), layer=layer)
     with contextlib.ExitStack() as undo:
         if not outer:
             undo.enter_context(cache_tokens.level("top"))

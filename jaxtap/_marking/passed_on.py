@@ -1,0 +1,45 @@
+"""Finds what a loop's body only passes on. JAX would take that out of the carry, but cannot see through an alias."""
+
+from jax.extend.core import JaxprEqn, Var
+
+from jaxtap._jax import compat
+from jaxtap._jax.compat import Jaxpr
+from jaxtap._jaxpr.constructs import LOOPS, Construct, Kind, construct_of
+from jaxtap._jaxpr.interpreter import last_uses
+from jaxtap._marking import marks
+
+
+def invariant_carries(loop: Construct) -> list[int]:
+    passed = _passed_by_body(loop.bodies[0])
+    invariant = [index for index in range(loop.carried) if passed.get(index) == loop.consts + index]
+    if loop.kind is Kind.SCAN:
+        return invariant
+    condition = compat.opened(loop.bodies[1])  # JAX goes on carrying what this reads.
+    read = last_uses(condition)
+    return [index for index in invariant if condition.invars[loop.condition_consts + index] not in read]
+
+
+def _passed_by_body(jaxpr: Jaxpr) -> dict[int, int]:
+    """From the index of each result that is an argument, to the index of that."""
+    body = compat.opened(jaxpr)
+    arguments = {var: index for index, var in enumerate(body.invars)}
+    for eqn in body.eqns:
+        for result, operand in _passed_by(eqn).items():
+            if isinstance(source := eqn.invars[operand], Var) and source in arguments:
+                arguments[eqn.outvars[result]] = arguments[source]
+    return {
+        index: arguments[var] for index, var in enumerate(body.outvars) if isinstance(var, Var) and var in arguments
+    }
+
+
+def _passed_by(eqn: JaxprEqn) -> dict[int, int]:
+    if marks.is_mark(eqn):
+        return {index: index for index in range(len(eqn.outvars))}
+    construct = construct_of(eqn)
+    if construct.kind in LOOPS:
+        start = construct.condition_consts + construct.consts
+        return {index: start + index for index in invariant_carries(construct)}
+    if construct.kind is Kind.BRANCH:
+        in_all = set.intersection(*(set(_passed_by_body(body).items()) for body in construct.bodies))
+        return {result: 1 + operand for result, operand in in_all}
+    return {}
