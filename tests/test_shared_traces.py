@@ -6,6 +6,7 @@ import itertools
 import weakref
 
 import equinox as eqx
+import equinox.internal as eqxi
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -181,6 +182,7 @@ def test_a_function_with_a_module_is_refused_if_its_second_trace_differs(sharing
         lambda n, x, y, closed: x * CONCRETE[n],
         lambda n, x, y, closed: x * closed[n],
         lambda n, x, y, closed: jax.pure_callback(lambda v: v * n, jax.typeof(x), x),
+        lambda n, x, y, closed: jax.pure_callback(lambda v, *, k={"k": (n,)}: v * k["k"][0], jax.typeof(x), x),
         lambda n, x, y, closed: jax.pure_callback((lambda v: v, lambda v: -v)[n], jax.typeof(x), x),
         lambda n, x, y, closed: jax.debug.callback(functools.partial(print, ("eval", "train")[n]), x),
         lambda n, x, y, closed: lax.scan(lambda x, _: (2 * x, None), x, length=n + 1)[0],
@@ -598,6 +600,37 @@ def test_nor_is_a_function_that_jax_makes_of_a_nested_gradient():
     inner = jax.grad(lambda x: jax.jit(jax.remat(lambda x: with_slope(Passing()(x), 3.0)))(x).sum())
     shared = jax.jit(in_linens_scan(lambda x: x + inner(x), wrap=nn.jit))
     assert_close(jaxtap.transform(in_both_places(shared))(X)[0], in_both_places(shared)(X))
+
+
+@pytest.mark.parametrize("stop", [jax.debug.breakpoint, lambda: jax.debug.breakpoint()])
+def test_a_breakpoint_may_see_other_variables_of_its_callers_at_each_call(stop):
+    @jax.jit
+    def inner(x):
+        lax.cond(jnp.isnan(x).any(), stop, lambda: None)
+        return 2 * Passing()(x)
+
+    def fn(x):
+        hidden = inner(x)
+        return inner(hidden)
+
+    assert_close(jaxtap.transform(fn)(jnp.asarray(X))[0], 4 * X)
+
+
+def test_a_rule_may_differentiate_a_jaxpr_with_an_alias():
+    body = lambda carry: Passing()((jnp.sin(carry[0]) * carry[1] + 1, carry[1]))
+    loop = lambda x: eqxi.while_loop(lambda c: c[0][0] < 2, body, (x, 2 * x), max_steps=3, kind="checkpointed")[0]
+    step = in_both_places(jax.jit(loop))
+    gradient, _ = jaxtap.transform(lambda x: step(jaxtap.tap(x, "x")), where="x")(jnp.asarray(X))
+    assert_close(gradient, step(X))
+
+
+def test_a_callback_may_close_over_an_array_of_new_objects():
+    def inner(x):
+        labels = np.array([f"unit {index}" for index in range(2)], object)
+        return jax.pure_callback(lambda v: v * len(labels), jax.typeof(x), Passing()(x))
+
+    shared = jax.jit(inner)
+    assert_close(jaxtap.transform(lambda x: shared(shared(x)))(X)[0], 4 * X)
 
 
 def test_a_callback_may_read_state_that_changes_between_the_calls():

@@ -7,10 +7,11 @@ marked loop counts its steps. So JAX builds the loops and branches again without
 import dataclasses
 import functools
 
+import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jaxtap._jax import compat
+from jaxtap._jax import compat, origins
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr.constructs import CALLS, LOOPS, Construct, Kind, construct_of
 from jaxtap._jaxpr.interpreter import Frame, Interpreter, Staged, Value, in_avals, stage
@@ -21,6 +22,8 @@ class _Unmarked(Interpreter):
     def equation(self, eqn: JaxprEqn, args: list[Value], frame: Frame) -> list[Value]:
         if marks.is_mark(eqn):
             return args[: len(eqn.outvars)]
+        if "callback" in eqn.params and origins.is_within(jax.debug.breakpoint, eqn):
+            return args[: len(eqn.outvars)]  # It takes the variables of all its callers, and returns only its token.
         construct = construct_of(eqn)
         if construct.kind in CALLS:  # An alias may have changed the order of what it closes over.
             return self.run(construct.bodies[0], args, frame)

@@ -33,8 +33,6 @@ from jaxtap._jaxpr.interpreter import Staged
 from jaxtap._jaxpr.primitives import SELECT
 from jaxtap._marking import marks
 
-_COMPARABLE = (int, float, str, np.generic, np.ndarray, CodeType)
-
 
 @dataclasses.dataclass(eq=False)
 class _Constant:
@@ -54,35 +52,29 @@ class _Constant:
 
 @dataclasses.dataclass(eq=False)
 class _Callback:
-    """Each trace makes a new one, which may have other code, or close over other numbers or strings."""
+    """Each trace makes a new one, which may have other code, or close over other constants."""
 
     function: Any
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Callback):
-            return False
-        return _constants_in(self._parts_not_in(other)) == _constants_in(other._parts_not_in(self))
+        return isinstance(other, _Callback) and self._constants(other) == other._constants(self)
 
-    def _parts_not_in(self, other: _Callback) -> list[Any]:
-        """A part that both have is read only when the callback runs, whichever of them JAX has kept."""
+    def _constants(self, other: _Callback) -> list[_Constant]:
+        """A part that both callbacks have is read only when one runs, whichever JAX has kept."""
         shared = set(map(id, other._parts()))
-        return [part for part in self._parts() if id(part) not in shared]
+        # Only what the user has bound counts. Equinox, for one, binds the stack of each call.
+        roots = [part for part in self._parts() if is_users_function(part) or is_a(part, functools.partial)]
+        bound = reachable(roots, lambda part: id(part) in shared or is_opaque_object(part))
+        return [_Constant(value) for value in gc.get_referents(*bound) if _is_comparable(value)]
 
     def _parts(self) -> list[Any]:
-        return reachable([self.function], lambda each: each is not self.function and is_opaque_object(each))
+        return reachable([self.function], lambda part: part is not self.function and is_opaque_object(part))
 
 
-def _constants_in(parts: list[Any]) -> list[_Constant]:
-    """Only what the user has bound counts. Equinox, for one, binds the stack of each call."""
-    held: list[Any] = []
-    identities = set(map(id, parts))
-    for part in parts:
-        if is_users_function(part):
-            cells = (cell for cell in part.__closure__ or () if id(cell) in identities)
-            held += [part.__code__, *gc.get_referents(*cells), *(part.__defaults__ or ())]
-        elif is_a(part, functools.partial):
-            held += [*part.args, *part.keywords.values()]
-    return [_Constant(value) for value in held if is_a(value, _COMPARABLE)]
+def _is_comparable(value: object) -> bool:
+    if type(value) is np.ndarray:
+        return not value.dtype.hasobject
+    return is_a(value, int | float | str | np.generic | CodeType)
 
 
 @dataclasses.dataclass
@@ -159,7 +151,7 @@ class Outline:
 
 def check_same_structure(results: TreeDef | None, first: TreeDef | None, function: str) -> None:
     if _shape_of(results) != _shape_of(first):
-        raise ValueError(printable(_DIFFERENT.format(function, f": {results} in place of {first}")))
+        raise ValueError(printable(_DIFFERENT.format(function, ", with other keys or static fields in its result")))
 
 
 def _shape_of(tree: TreeDef | None) -> Hashable:

@@ -18,12 +18,12 @@ from jax.extend.core import JaxprEqn
 
 from jaxtap._jax import compat, custom_calls
 from jaxtap._jax.compat import Jaxpr
-from jaxtap._jaxpr.constructs import Kind, construct_of, holds_user_rules
+from jaxtap._jaxpr.constructs import Kind, construct_of, equations_within, holds_user_rules
 from jaxtap._jaxpr.derivative_rules import has_varying_residuals, is_jvp_call, stage_derivative
 from jaxtap._jaxpr.fingerprints import value_key
 from jaxtap._jaxpr.hijax import with_classic_rules
 from jaxtap._jaxpr.interpreter import Staged, stage
-from jaxtap._marking import session
+from jaxtap._marking import marks, session
 from jaxtap._marking.retracing import Outline
 from jaxtap._trees import cut, joined
 
@@ -38,13 +38,11 @@ class SharedRules:
 
     def checked(self, jaxpr: Jaxpr) -> Jaxpr:
         """A copy whose rules raise if they compute something new."""
-        first = self._first if self.can_pair(jaxpr) else self._first_alike.setdefault(session.conditions(), jaxpr)
+        first = self._first
+        if not can_pair(jaxpr, first):
+            first = self._first_alike.setdefault(session.conditions(), jaxpr)
         counterparts = {id(call): other for call, other in _pairs(jaxpr, first) if call is not other}
         return _Copier(self._outlines, counterparts).copy(jaxpr)
-
-    def can_pair(self, jaxpr: Jaxpr) -> bool:
-        """Whether its rules take what the first trace's do. Marks may have added operands to a call."""
-        return jaxpr is self._first or _signatures(jaxpr) == _signatures(self._first)
 
     def check_now(self, like_first: Jaxpr) -> None:
         """Compares the rules of a trace that no differentiation will reach."""
@@ -52,6 +50,11 @@ class SharedRules:
             outline, expected = _derivative_outline(call), _derivative_outline(first)
             if outline is not None and expected is not None:
                 outline.check_equals(expected, _rule_of(construct_of(call).name))
+
+
+def can_pair(jaxpr: Jaxpr, first: Jaxpr) -> bool:
+    """Whether the rules of two traces can be compared."""
+    return jaxpr is first or list(map(_signature, _calls_in(jaxpr))) == list(map(_signature, _calls_in(first)))
 
 
 def _pairs(jaxpr: Jaxpr, first: Jaxpr) -> Iterable[tuple[JaxprEqn, JaxprEqn]]:
@@ -70,8 +73,11 @@ def _calls_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
                 yield from _calls_in(body)
 
 
-def _signatures(jaxpr: Jaxpr) -> list[Hashable]:
-    return [(call.primitive, *(atom.aval.str_short() for atom in call.invars)) for call in _calls_in(jaxpr)]
+def _signature(call: JaxprEqn) -> Hashable:
+    """Marks may add operands. And a rule may differentiate its function's jaxpr, which an alias in that changes."""
+    within = (eqn for body in construct_of(call).bodies for eqn, _ in equations_within(body))
+    has_alias = any(marks.is_mark(eqn) and eqn.params["mark"].phase == "alias" for eqn in within)
+    return call.primitive, has_alias, *(atom.aval.str_short() for atom in call.invars)
 
 
 def _derivative_outline(call: JaxprEqn) -> Outline | None:

@@ -15,8 +15,8 @@ from typing import Any
 
 import jax
 
+from jaxtap._heap.changes import ReachableState
 from jaxtap._heap.nearby import is_opaque_object
-from jaxtap._heap.snapshot import Snapshot
 from jaxtap._jax import compat, origins
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._marking import cache_tokens, serials, session, shared_taps
@@ -24,7 +24,7 @@ from jaxtap._marking.plain_form import plain_form
 from jaxtap._marking.retracing import Outline, check_same_structure, refuse_changing_state
 from jaxtap._marking.reuse import Reuse, note_reused_taps, noting_marks
 from jaxtap._marking.session import Conditions
-from jaxtap._marking.shared_rules import SharedRules
+from jaxtap._marking.shared_rules import SharedRules, can_pair
 
 Trace = tuple[Jaxpr, Any]  # With the types of its results.
 Retrace = Callable[[], tuple[Jaxpr, str]]  # Gives a new trace, and how making it has changed Python state, if at all.
@@ -39,7 +39,7 @@ class _Traces:
         self._first, self._structure = first[0], compat.structure_of(first[1])
         self._first_conditions = session.conditions()
         self._name: str = compat.opened(self._first).debug_info.func_src_info
-        self._outlines: dict[Conditions, Outline] = {}
+        self._first_under = {self._first_conditions: self._first}
         self._rules = SharedRules(self._first)
         self._unmarked: Trace | None = None
         self._with_taps: dict[Conditions, Trace] = {}
@@ -56,6 +56,8 @@ class _Traces:
 
     def reused(self) -> Trace | None:
         """A trace that can serve the present call."""
+        if any(map(compat.has_escaped, compat.consts_of(self._first))):
+            return None  # A breakpoint has closed over an earlier trace of its caller, which JAX would not repeat.
         if self._unmarked is not None:
             return self._unmarked
         trace = self._with_taps.get(_tap_conditions())
@@ -67,40 +69,43 @@ class _Traces:
     def check(self, again: Trace, retrace: Retrace) -> None:
         """Raises unless a new trace computes what the first does."""
         check_same_structure(compat.structure_of(again[1]), self._structure, self._name)
-        conditions, outline = session.conditions(), Outline(again[0])
-        if not self._outlines:
-            self._outlines[self._first_conditions] = Outline(self._first)
-        if conditions in self._outlines:
-            outline.check_equals(self._outlines[conditions], self._name)
-        elif not self._is_like_first(again[0], outline):
+        conditions = session.conditions()
+        earlier = self._first_under.setdefault(conditions, again[0])
+        if earlier is not again[0]:
+            _check_alike(again[0], earlier, self._name)
+        elif not _are_alike(again[0], self._first):
             with serials.uncounted():
-                self._check_through_like_traces(again[0], outline, retrace)
-        self._outlines.setdefault(conditions, outline)
+                self._check_through_like_traces(again[0], retrace)
 
-    def _is_like_first(self, again: Jaxpr, outline: Outline) -> bool:
-        """For a trace with other marks than the first."""
-        if not self._rules.can_pair(again):
-            return False
-        if outline.steps == self._outlines[self._first_conditions].steps:
-            return True
-        return Outline.of(plain_form(again)).steps == Outline.of(plain_form(self._first)).steps
-
-    def _check_through_like_traces(self, again: Jaxpr, outline: Outline, retrace: Retrace) -> None:
+    def _check_through_like_traces(self, again: Jaxpr, retrace: Retrace) -> None:
         """An alias makes JAX trace what Python would compute, and changes what an inner transformation makes."""
-        first = self._outlines[self._first_conditions]
         with session.as_under(self._first_conditions):
-            self._traced_like(first, retrace)  # Twice, since state that no snapshot reaches may alternate.
-            like_first = self._traced_like(first, retrace)
-        self._traced_like(outline, retrace)
-        if not self._rules.can_pair(again):
+            self._traced_like(self._first, retrace)  # Twice, since state that lies out of reach may alternate.
+            like_first = self._traced_like(self._first, retrace)
+        self._traced_like(again, retrace)
+        if not can_pair(again, self._first):
             self._rules.check_now(like_first)
 
-    def _traced_like(self, expected: Outline, retrace: Retrace) -> Jaxpr:
+    def _traced_like(self, expected: Jaxpr, retrace: Retrace) -> Jaxpr:
         jaxpr, change = retrace()
-        Outline(jaxpr).check_equals(expected, self._name)
+        _check_alike(jaxpr, expected, self._name)
         if change:
             refuse_changing_state(self._name, change)
         return jaxpr
+
+
+def _are_alike(again: Jaxpr, earlier: Jaxpr) -> bool:
+    if not can_pair(again, earlier):
+        return False
+    if Outline(again).steps == Outline(earlier).steps:
+        return True
+    return Outline.of(plain_form(again)).steps == Outline.of(plain_form(earlier)).steps
+
+
+def _check_alike(again: Jaxpr, earlier: Jaxpr, function: str) -> None:
+    """For traces with the same marks. The error names the first line that differs."""
+    if not _are_alike(again, earlier):
+        Outline(again).check_equals(Outline(earlier), function)
 
 
 def _tap_conditions() -> Conditions:
@@ -135,7 +140,7 @@ class _ComparingProxy(_Proxy):
         while isinstance(fun, _Proxy):  # One cache has asked another.
             fun = fun._reference()
         # An object would lead to much that the function never reads, and to the books that its library keeps.
-        before = Snapshot(fun, jax.tree.leaves((args, kwargs)), is_left_out=is_opaque_object)
+        before = ReachableState(fun, jax.tree.leaves((args, kwargs)), is_left_out=is_opaque_object)
         result = super().__call__(*args, **kwargs)
         self.change = before.take_change()
         return result

@@ -13,7 +13,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn
 
-from jaxtap._heap.snapshot import Snapshot
+from jaxtap._heap.changes import ReachableState
 from jaxtap._jaxpr.constructs import construct_of
 from jaxtap._jaxpr.derivative_rules import wrap_rules
 from jaxtap._jaxpr.interpreter import Value
@@ -23,7 +23,7 @@ class _State:
     """All that a rule can reach at its call."""
 
     def __init__(self, rule: object) -> None:
-        self._at_call, self.change = Snapshot(rule), ""
+        self._at_call, self.change = ReachableState(rule), ""
 
     def compare(self) -> None:
         self.change = self._at_call.take_change()

@@ -37,7 +37,7 @@ def _checksum(holder: Any) -> int | None:
     return zlib.crc32(pickle.dumps(holder)) if type(holder) in _OPAQUE else None
 
 
-class Snapshot:
+class ReachableState:
     """What each object within reach of the roots holds now."""
 
     def __init__(self, *roots: object, is_left_out: Callable[[Any], bool] = _holds_no_state) -> None:
