@@ -59,6 +59,20 @@ def reading_an_array_twice(carry):
         return carry[0] * same, carry[1]
 
 
+def in_a_scope(block):
+    def scoped(carry):
+        h, mask = jax.named_scope("scope")(block)(carry)
+        return h * mask, mask
+
+    return scoped
+
+
+@pytest.mark.parametrize("block", [scanning(step), branching])
+def test_a_scope_does_not_compute_what_its_loop_or_branch_passes_on(block):
+    _, taps = jaxtap.grad_with_taps(lambda x: in_a_scope(block)((x, 3 * x))[0].sum(), where="scope")(X)
+    assert_close((taps.intermediates["scope"], taps.adjoints["scope"]), (block((X, 3 * X))[0], 3 * X))
+
+
 @pytest.mark.parametrize(
     "block",
     [
@@ -69,6 +83,8 @@ def reading_an_array_twice(carry):
         scanning(jax.remat(step)),
         looping(lambda carry: carry[0][0] < 5),
         looping(lambda carry: carry[0][0] < 2 * carry[1][0]),
+        in_a_scope(scanning(step)),
+        in_a_scope(looping(lambda carry: carry[0][0] < 5)),
         returning_an_array_twice,
         reading_an_array_twice,
     ],

@@ -25,7 +25,7 @@ from jax.extend import source_info_util
 
 from jaxtap._jax import compat, traces
 from jaxtap._jax.origins import Operation
-from jaxtap._jaxpr.constructs import Construct, Kind, constants_in, equations_within
+from jaxtap._jaxpr.constructs import LOOPS, Construct, Kind, constants_in, equations_within
 from jaxtap._jaxpr.interpreter import Ambient, Value, free_variables
 from jaxtap._jaxpr.primitives import STOP_GRADIENT
 from jaxtap._marking import marks, session, skip_reasons
@@ -33,6 +33,7 @@ from jaxtap._marking.eqn_contexts import EqnContext, Scope
 from jaxtap._marking.labels import Call, Label
 from jaxtap._marking.ledger import NOT_MADE, Ledger
 from jaxtap._marking.marks import MarkParams
+from jaxtap._marking.passed_on import passed_through
 from jaxtap._marking.regions import LentInputs, PlainScope, Region, ScopeLeaves
 from jaxtap._marking.weights import Evaluate, ModuleWeights, RunningWeights
 from jaxtap._marking.work import MarkingTask
@@ -254,6 +255,10 @@ class Marker:
             args = list(map(self.ledger.holder_of, args))
         if construct.kind is Kind.SCAN and self.eqn_context.passes and not self.eqn_context.marked:
             self._disown_hoisted(construct)
+        aliased = passed_through(construct) if construct.bodies and session.wants_aliases() else {}
+        if aliased and construct.kind in LOOPS:  # Without aliases, JAX makes those the body's first operands.
+            for index in (*range(construct.condition_consts), *aliased.values()):
+                self.read(args[index])
         if self._weights.by_region or self.task.needs.inputs:
             operands = self._noted_operands(operation, construct, args)
         else:
@@ -270,6 +275,8 @@ class Marker:
             if id(result) in passed:  # The primitive does nothing, and the user must get back their own object.
                 originals = dict(zip(map(id, operands), args, strict=True))
                 results[index], are_new = originals[id(result)], False
+            elif index in aliased:
+                self.ledger.note_alias(result, args[aliased[index]])
             elif isinstance(result, Tracer):
                 has_computed |= self.ledger.note_made(result)
             else:

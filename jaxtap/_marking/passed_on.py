@@ -1,4 +1,4 @@
-"""Finds what a loop's body only passes on. JAX would take that out of the carry, but cannot see through an alias."""
+"""Finds what a loop or a branch only passes on. JAX would return that as it is, but cannot see through an alias."""
 
 from jax.extend.core import JaxprEqn, Var
 
@@ -35,7 +35,11 @@ def _passed_by_body(jaxpr: Jaxpr) -> dict[int, int]:
 def _passed_by(eqn: JaxprEqn) -> dict[int, int]:
     if marks.is_mark(eqn):
         return {index: index for index in range(len(eqn.outvars))}
-    construct = construct_of(eqn)
+    return passed_through(construct_of(eqn))
+
+
+def passed_through(construct: Construct) -> dict[int, int]:
+    """From the index of each result of a loop or a branch that is an operand, to the index of that."""
     if construct.kind in LOOPS:
         start = construct.condition_consts + construct.consts
         return {index: start + index for index in invariant_carries(construct)}
