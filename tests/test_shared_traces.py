@@ -183,6 +183,7 @@ def test_a_function_with_a_module_is_refused_if_its_second_trace_differs(sharing
         lambda n, x, y, closed: x * closed[n],
         lambda n, x, y, closed: jax.pure_callback(lambda v: v * n, jax.typeof(x), x),
         lambda n, x, y, closed: jax.pure_callback(lambda v, *, k={"k": (n,)}: v * k["k"][0], jax.typeof(x), x),
+        lambda n, x, y, closed: jax.pure_callback((np.sin, np.cos)[n], jax.typeof(x), x),
         lambda n, x, y, closed: jax.pure_callback((lambda v: v, lambda v: -v)[n], jax.typeof(x), x),
         lambda n, x, y, closed: jax.debug.callback(functools.partial(print, ("eval", "train")[n]), x),
         lambda n, x, y, closed: lax.scan(lambda x, _: (2 * x, None), x, length=n + 1)[0],

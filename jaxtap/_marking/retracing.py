@@ -62,10 +62,12 @@ class _Callback:
     def _constants(self, other: _Callback) -> list[_Constant]:
         """A part that both callbacks have is read only when one runs, whichever JAX has kept."""
         shared = set(map(id, other._parts()))
+        own = [part for part in self._parts() if id(part) not in shared]
+        code = [value for value in gc.get_referents(*own) if is_a(value, CodeType | np.ufunc)]
         # Only what the user has bound counts. Equinox, for one, binds the stack of each call.
-        roots = [part for part in self._parts() if is_users_function(part) or is_a(part, functools.partial)]
+        roots = [part for part in own if is_users_function(part) or is_a(part, functools.partial)]
         bound = reachable(roots, lambda part: id(part) in shared or is_opaque_object(part))
-        return [_Constant(value) for value in gc.get_referents(*bound) if _is_comparable(value)]
+        return list(map(_Constant, [*code, *filter(_is_comparable, gc.get_referents(*bound))]))
 
     def _parts(self) -> list[Any]:
         return reachable([self.function], lambda part: part is not self.function and is_opaque_object(part))
@@ -74,7 +76,7 @@ class _Callback:
 def _is_comparable(value: object) -> bool:
     if type(value) is np.ndarray:
         return not value.dtype.hasobject
-    return is_a(value, int | float | str | np.generic | CodeType)
+    return is_a(value, int | float | str | np.generic)
 
 
 @dataclasses.dataclass
