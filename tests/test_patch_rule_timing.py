@@ -347,7 +347,7 @@ def test_a_kept_step_follows_what_such_a_rule_reads_or_refuses_it(make):
     assert len(calls) == 3
 
 
-def test_a_mapped_file_within_its_reach_is_not_read(tmp_path):
+def test_a_mapped_file_within_its_reach_is_not_copied(tmp_path):
     tokens = np.memmap(tmp_path / "tokens", np.uint8, "w+", shape=2**26)
     fn = jax.custom_jvp(lambda x: x)
     fn.defjvp(lambda xs, dots: (xs[0], tokens.ndim * dots[0]), symbolic_zeros=True)
@@ -358,6 +358,20 @@ def test_a_mapped_file_within_its_reach_is_not_read(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < tokens.nbytes
     finally:
         tracemalloc.stop()
+
+
+def test_a_change_in_a_mapped_file_is_refused(tmp_path):
+    scale = np.memmap(tmp_path / "scale", np.float32, "w+", shape=1)
+    fn = jax.custom_jvp(lambda x: x)
+    fn.defjvp(lambda xs, dots: (xs[0], float(scale[0]) * dots[0]), symbolic_zeros=True)
+
+    def edit(x):
+        for scale[0] in 2.0, 5.0:
+            x = fn(x)
+        return x
+
+    with pytest.raises(ValueError, match="has changed since the call"):
+        patch(jax.grad(lambda x: tap(x, "h").sum()), intermediates={"h": edit})(X)
 
 
 def test_such_a_rule_may_change_what_it_reads_itself():

@@ -625,6 +625,37 @@ def test_a_rule_may_differentiate_a_jaxpr_with_an_alias():
     assert_close(gradient, step(X))
 
 
+def passing_with_a_jvp_rule(factor):
+    fn = jax.custom_jvp(lambda x: Passing()(x))
+    fn.defjvp(lambda primals, tangents: (primals[0], factor * tangents[0]))
+    return fn
+
+
+def passing_with_symbolic_zeros(factor):
+    fn = jax.custom_vjp(lambda x, _: Passing()(x))
+    fn.defvjp(lambda x, _: (x.value, None), lambda _, g: (factor * g, None), symbolic_zeros=True)
+    return lambda x: fn(x, 2 * x)
+
+
+@pytest.mark.parametrize("around", [lambda fn: fn, jax.vmap])
+@pytest.mark.parametrize("make", [passing_with_a_jvp_rule, passing_with_symbolic_zeros])
+def test_such_a_rule_is_still_compared_with_that_of_the_first_call(make, around):
+    def gradient(later_factor):
+        factors = [2]
+        inner = jax.jit(lambda x: around(make(factors[-1]))(x))
+
+        def step(x):
+            target = inner(x)
+            factors.append(later_factor)
+            return jax.grad(lambda x: (inner(jaxtap.tap(x, "x")) * target).sum())(x)
+
+        return jaxtap.transform(step, where="x")(jnp.asarray(X))[0]
+
+    assert_close(gradient(2), 2 * X)
+    with pytest.raises(ValueError, match="a derivative rule of '<lambda>' again"):
+        gradient(3)
+
+
 def test_a_callback_may_close_over_an_array_of_new_objects():
     def inner(x):
         labels = np.array([f"unit {index}" for index in range(2)], object)

@@ -22,8 +22,7 @@ _SEARCHED = (linear_util.WrappedFun, jax.custom_jvp, jax.custom_vjp, *_OPAQUE)
 
 
 def _holds_no_state(value: Any) -> bool:
-    """A mapped array is a file, and may be far too large to read."""
-    return is_a(value, np.memmap) or (is_infrastructure(value) and not is_a(value, _SEARCHED))
+    return is_infrastructure(value) and not is_a(value, _SEARCHED)
 
 
 def _held_by(holder: Any) -> list[Any]:
@@ -32,6 +31,8 @@ def _held_by(holder: Any) -> list[Any]:
 
 
 def _checksum(holder: Any) -> int | None:
+    if is_a(holder, np.memmap) and holder.flags.c_contiguous:  # A copy may not fit in memory.
+        return zlib.crc32(holder)
     if is_a(holder, np.ndarray):
         return zlib.crc32(np.ndarray.tobytes(holder))
     return zlib.crc32(pickle.dumps(holder)) if type(holder) in _OPAQUE else None

@@ -43,10 +43,11 @@ def is_jvp_call(eqn: Operation) -> bool:
     return eqn.primitive is CUSTOM_JVP
 
 
-def stage_derivative(eqn: JaxprEqn) -> Staged:
+def stage_derivative(eqn: JaxprEqn, *, runs_any_rule: bool = False) -> Staged:
     """Traces the rules of a custom call, as for a derivative with respect to all its operands.
 
-    Raises `UserRuleError` rather than run a rule that `wrap_rules` has wrapped, unless that `may_compare`.
+    Raises `UserRuleError` rather than run a rule that `wrap_rules` has wrapped, unless that `may_compare`
+    or this `runs_any_rule`.
     """
     consts = construct_of(eqn).consts
     moving = [index for index, atom in enumerate(eqn.invars) if index >= consts and _has_tangent(atom.aval)]
@@ -67,7 +68,7 @@ def stage_derivative(eqn: JaxprEqn) -> Staged:
     tangents = [eqn.invars[index].aval.to_tangent_aval() for index in moving]
     cotangents = [eqn.outvars[index].aval.to_ct_aval() for index in results]
     seeds = tangents if is_jvp_call(eqn) else cotangents
-    token = _is_comparing.set(True)
+    token = _is_comparing.set(not runs_any_rule)
     try:
         return stage(derivative, [*(atom.aval for atom in eqn.invars), *seeds])
     finally:

@@ -44,9 +44,11 @@ class SharedRules:
         counterparts = {id(call): other for call, other in _pairs(jaxpr, first) if call is not other}
         return _Copier(self._outlines, counterparts).copy(jaxpr)
 
-    def check_now(self, like_first: Jaxpr) -> None:
+    def check_now(self, like_first: Jaxpr, *, is_first_differentiated: bool) -> None:
         """Compares the rules of a trace that no differentiation will reach."""
         for call, first in _pairs(like_first, self._first):
+            if is_first_differentiated and has_varying_residuals(with_classic_rules(first)):
+                continue
             outline, expected = _derivative_outline(call), _derivative_outline(first)
             if outline is not None and expected is not None:
                 outline.check_equals(expected, _rule_of(construct_of(call).name))
@@ -82,10 +84,8 @@ def _signature(call: JaxprEqn) -> Hashable:
 
 def _derivative_outline(call: JaxprEqn) -> Outline | None:
     call = with_classic_rules(call)
-    if has_varying_residuals(call):
-        return None
     with session.interpreting(), contextlib.suppress(Exception):  # Not every rule takes tangents for all its operands.
-        return Outline.of(stage_derivative(call))
+        return Outline.of(stage_derivative(call, runs_any_rule=True))
     return None
 
 

@@ -84,7 +84,8 @@ class _Traces:
             like_first = self._traced_like(self._first, retrace)
         self._traced_like(again, retrace)
         if not can_pair(again, self._first):
-            self._rules.check_now(like_first)
+            first = self._first_conditions
+            self._rules.check_now(like_first, is_first_differentiated=first.wants_gates and not any(first.muted))
 
     def _traced_like(self, expected: Jaxpr, retrace: Retrace) -> Jaxpr:
         jaxpr, change = retrace()
