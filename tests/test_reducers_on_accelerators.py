@@ -126,6 +126,19 @@ def test_a_constant_factor_that_xla_can_merge_with_a_scale():
     assert_near((found(0 * ODD), found(np.float32(0))), ((0, 0), (0, 0)))
 
 
+@pytest.mark.parametrize("value", [0.0, 1e-30, 1e30])
+def test_a_constant_scalar(value):
+    found = lowered_for("cuda", lambda: jaxtap.stats(jnp.asarray(value, jnp.float32))["rms"])()
+    assert_near(found, value)
+
+
+@pytest.mark.parametrize("name", [*REDUCERS, "octaves"])
+def test_a_constant_is_not_reduced_by_the_compiler(name):
+    reduce = REDUCERS.get(name, jaxtap.histogram())
+    of_constant = lowered_for("cuda", lambda: reduce(jnp.asarray(ODD)))
+    assert re.search(r" (reduce|scatter)\(", jax.jit(of_constant).lower().compile().as_text())
+
+
 def test_lanes_have_their_own_ranges_and_are_outermost_on_a_gpu():
     x = X * np.array([1e-30, 1, 1e30, 0], np.float32)[:, None]
     by_lane = jax.vmap(on_this_machine, in_axes=1)

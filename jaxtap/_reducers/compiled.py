@@ -22,18 +22,19 @@ _Reducer = Callable[[jax.Array, Mask], Any]
 @jax.jit
 def rms(x: jax.Array, mask: Mask) -> jax.Array:
     in_one_pass = _with_derivative_of(lambda x, mask: _three_passes(x, mask)["rms"], one_pass.root_mean_square)
-    return _by_platform(x, mask, cpu=sums.root_mean_square, default=in_one_pass)
+    return _by_platform(x, mask, cpu=sums.root_mean_square, default=_at_run_time(in_one_pass))
 
 
 @jax.jit
 def absmax(x: jax.Array, mask: Mask) -> jax.Array:
-    return _by_platform(x, mask, may_fuse=_is_huge(x), cpu=counts.largest, default=one_pass.largest)
+    return _by_platform(x, mask, may_fuse=_is_huge(x), cpu=counts.largest, default=_at_run_time(one_pass.largest))
 
 
 @jax.jit
 def stats(x: jax.Array, mask: Mask) -> Statistics:
     on_cpu = _three_passes if groups.group_axis(x) is None else _with_derivative_of(_three_passes, _in_groups)
-    return _by_platform(x, mask, cpu=on_cpu, default=_with_derivative_of(_three_passes, one_pass.statistics))
+    in_one_pass = _with_derivative_of(_three_passes, one_pass.statistics)
+    return _by_platform(x, mask, cpu=on_cpu, default=_at_run_time(in_one_pass))
 
 
 @jax.jit(static_argnums=2)
@@ -44,9 +45,8 @@ def histogram(x: jax.Array, mask: Mask, edges: tuple[float, ...]) -> jax.Array:
 
 @jax.jit
 def octave_histogram(x: jax.Array, mask: Mask) -> jax.Array:
-    return _by_platform(
-        x, mask, cpu=octaves.by_scattering_in_parts, tpu=octaves.by_matching, default=octaves.by_scattering
-    )
+    on_tpu, elsewhere = _at_run_time(octaves.by_matching), _at_run_time(octaves.by_scattering)
+    return _by_platform(x, mask, cpu=octaves.by_scattering_in_parts, tpu=on_tpu, default=elsewhere)
 
 
 @jax.jit(static_argnums=2)
@@ -55,7 +55,7 @@ def fits(x: jax.Array, mask: Mask, dtype: np.dtype) -> Statistics:
     # Half of the smallest number is a tie, which rounds to zero.
     limits = {"low": float(info.smallest_subnormal) / 2, "high": float(info.max)}
     on_cpu, elsewhere = (functools.partial(outside, **limits) for outside in (counts.outside, one_pass.outside))
-    underflow, overflow = _by_platform(x, mask, may_fuse=_is_huge(x), cpu=on_cpu, default=elsewhere)
+    underflow, overflow = _by_platform(x, mask, may_fuse=_is_huge(x), cpu=on_cpu, default=_at_run_time(elsewhere))
     return {"underflow": underflow, "overflow": overflow}
 
 
@@ -64,7 +64,7 @@ def _is_huge(x: jax.Array) -> bool:
     return isinstance(x.size, int) and x.size >= 2**31
 
 
-def _by_platform(x: jax.Array, mask: Mask, *, may_fuse: bool = False, **reducers: _Reducer) -> Any:
+def _by_platform(x: jax.Array, mask: Mask, *, cpu: _Reducer, may_fuse: bool = False, **accelerated: _Reducer) -> Any:
     """Runs the reducer that is named after the platform, or else `default`.
 
     XLA's scheduler for the CPU interleaves a reducer with the model, and so keeps the logits alive through the
@@ -72,11 +72,25 @@ def _by_platform(x: jax.Array, mask: Mask, *, may_fuse: bool = False, **reducers
     """
     if mask is not None:
         mask = aligned(mask, x)  # Inside the call, XLA would gather the mask first.
-    branches: dict[str, _Reducer] = {platform: jax.jit(reducer) for platform, reducer in reducers.items()}
-    on_cpu = branches.get("cpu", branches["default"])
-    if not may_fuse:
-        branches["cpu"] = lambda x, mask: set_xla_metadata(on_cpu(x, mask), inlineable="false")
-    return lax.platform_dependent(x, mask, **branches)
+    on_cpu = jax.jit(cpu)
+    in_one_go = lambda x, mask: set_xla_metadata(on_cpu(x, mask), inlineable="false")
+    branches = {platform: jax.jit(reducer) for platform, reducer in accelerated.items()}
+    return lax.platform_dependent(x, mask, cpu=on_cpu if may_fuse else in_one_go, **branches)
+
+
+def _at_run_time(reducer: _Reducer) -> _Reducer:
+    """Keeps XLA from reducing a constant, such as the adjoint of a mean, while it compiles.
+
+    That takes minutes, its sums lose digits, and it may square a scale, which overflows. A barrier on the array
+    itself would prevent fusion.
+    """
+
+    @functools.wraps(reducer)
+    def unfolded(x: jax.Array, mask: Mask) -> Any:
+        always = lax.optimization_barrier(np.True_)
+        return reducer(lax.select(always, x, jnp.zeros_like(x)), mask)
+
+    return unfolded
 
 
 def _with_derivative_of(differentiable: _Reducer, reducer: _Reducer) -> _Reducer:

@@ -82,7 +82,9 @@ def bins(x: jax.Array, mask: Mask, edges: Sequence[float], *, along_any_axis: bo
         # The table repeats edges to fill up, and those counts are dropped.
         table = np.resize(np.array(thresholds, values.dtype), (rows(thresholds, columns), columns))
         used += range(len(tests) * columns, len(tests) * columns + len(thresholds))
-        tests += [reaches(values, row.reshape(1, -1, *[1] * (values.ndim - 2))) for row in table]
+        # Without the barrier, XLA would count a constant array while it compiles, which takes minutes.
+        table_rows = lax.optimization_barrier([row.reshape(1, -1, *[1] * (values.ndim - 2)) for row in table])
+        tests += [reaches(values, row) for row in table_rows]
     if mask is not None:
         seen = blocks(spread(mask, x), pieces)[:, None]
         tests = [test & seen for test in tests]
