@@ -15,6 +15,7 @@ from jaxtap._reducers import counts
 from jaxtap._reducers.operands import Mask, is_wide_integer, spread, widen
 
 _MOST_COPIES, _ELEMENTS_PER_COPY = 256, 2**15
+_WARP_BITS = 5  # A GPU runs 32 threads together.
 _LARGE, _MOST_PARTS = 2**22, 64
 
 
@@ -32,7 +33,8 @@ def by_scattering(x: jax.Array, mask: Mask) -> jax.Array:
     """Adds one to each element's bin.
 
     A GPU's threads would queue for the few bins that most elements fall in, and a uint32 could overflow. So a large
-    array counts into several copies of the histogram, with neighbouring elements in different ones.
+    array counts into several copies of the histogram. The threads that run together share one, where they meet in a
+    few cache lines.
     """
     indices, bins = _indices(x, mask), len(edges(x.dtype)) - 1
     copies = _MOST_COPIES
@@ -44,10 +46,12 @@ def by_scattering(x: jax.Array, mask: Mask) -> jax.Array:
     for axis, size in enumerate(x.shape):
         position = position * jnp.asarray(size).astype(np.int32)
         position += lax.broadcasted_iota(np.int32, x.shape, axis, out_sharding=own)
-    slots = indices * copies + (position & (copies - 1))
-    totals = jnp.zeros(bins * copies, np.uint32, out_sharding=whole)
+    copy = (position >> _WARP_BITS) & (copies - 1)
+    length = 2 ** bins.bit_length()  # It has room for the elements that are not counted.
+    slots = copy * length + indices
+    totals = jnp.zeros(copies * length, np.uint32, out_sharding=whole)
     totals = totals.at[slots].add(1, mode="drop", wrap_negative_indices=False, out_sharding=whole)
-    return totals.reshape(bins, copies).astype(counts.count_dtype(x)).sum(1)
+    return totals.reshape(copies, length)[:, :bins].astype(counts.count_dtype(x)).sum(0)
 
 
 def by_scattering_in_parts(x: jax.Array, mask: Mask) -> jax.Array:
