@@ -104,12 +104,13 @@ class Candidate:
     traced: TracedStep | None = None
     error: Exception | None = None  # Why it cannot be tapped.
     has_effects: bool = False
+    has_logged: bool = False
 
     def run(self, args: Args, kwargs: Kwargs, *, is_due: bool) -> tuple[Any, Taps | None]:
         """As `Step.run`, but if the taps fail, the step runs without them."""
         if is_due or not self.step.is_checked:
             try:
-                return self.step.run(args, kwargs, is_due=is_due)
+                return self._confirmed(*self.step.run(args, kwargs, is_due=is_due))
             except Exception as error:
                 if self._has_run(error, (args, kwargs)):
                     raise
@@ -119,6 +120,13 @@ class Candidate:
             self.search.give_up_on(self)
             return result, None
         return self.step.plain(*args, **kwargs), None
+
+    def _confirmed(self, result: Any, taps: Taps | None) -> tuple[Any, Taps | None]:
+        """Waits for the first taps. An accelerator reports a failure only then, or else in the user's code."""
+        if taps is not None and not self.has_logged:
+            jax.block_until_ready(taps)
+            self.has_logged = True
+        return result, taps
 
     def _has_run(self, error: Exception, arguments: Any) -> bool:
         """Whether the failed call has left traces, so that it cannot be made again."""
