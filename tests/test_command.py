@@ -47,7 +47,7 @@ print(json.dumps([sys.argv, sys.path[0], __name__, __file__, __package__, spec, 
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     (tmp_path / "package").mkdir()
     (tmp_path / "package/__init__.py").touch()
 

@@ -34,7 +34,8 @@ def flops(cost):
 
 
 def by_xla(fn, *args):
-    return jax.jit(fn).lower(*args).cost_analysis()["flops"]
+    with jax.default_device("cpu"):  # A GPU's compiler gives no count for a lowered program.
+        return jax.jit(fn).lower(*args).cost_analysis()["flops"]
 
 
 def saved_by_jax(loss, *args):

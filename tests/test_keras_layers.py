@@ -54,7 +54,7 @@ def test_the_paths_are_those_of_the_scopes_that_keras_opens():
     x = keras.Input((2, 3))
     shared = dense("shared", activity_regularizer="l2")
     hidden = layers.MultiHeadAttention(1, 2, name="attention")(shared(shared(x)), x)
-    model = keras.Model(x, Tied()(layers.LSTM(3, name="lstm")(hidden)), name="net")
+    model = keras.Model(x, Tied()(layers.LSTM(3, use_cudnn=False, name="lstm")(hidden)), name="net")
     found = paths(model, jnp.ones((1, 2, 3)), where=layers.Layer)
     assert [path for path in found if "attention/" not in path] == [
         *["net/shared#0", "net/shared#1", "net/attention", "net/lstm/lstm_cell", "net/lstm"],

@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import optax
 import pytest
+from devices import first_devices, make_mesh
 from flax import nnx
 from flax.training.train_state import TrainState
 from jax.sharding import PartitionSpec as P
@@ -299,7 +300,7 @@ def test_a_module_has_one_entry_however_often_it_is_called():
 
 
 def test_weights_that_are_cast_and_resharded_before_use():
-    mesh = jax.make_mesh((3,), ("model",), (jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((3,), ("model",), (jax.sharding.AxisType.Auto,))
 
     def low(weights, x):
         split = lambda w: jax.lax.with_sharding_constraint(w, jax.NamedSharding(mesh, P(*["model"][: w.ndim])))
@@ -404,7 +405,7 @@ def test_haiku():
 
 
 def test_under_pmap_each_device_has_a_row():
-    train = jax.pmap(lambda w, x: update(w, jax.lax.pmean(jax.grad(loss)(w, x), "i")), "i", devices=jax.devices()[:2])
+    train = jax.pmap(lambda w, x: update(w, jax.lax.pmean(jax.grad(loss)(w, x), "i")), "i", devices=first_devices(2))
     (gradients, updates, *_), taps = jaxtap.transform(train, capture=BOTH)(
         jax.tree.map(lambda w: np.stack([w, w]), W), X.reshape(2, 2, 3)
     )
@@ -412,7 +413,7 @@ def test_under_pmap_each_device_has_a_row():
 
 
 def test_an_optimizer_outside_a_shard_map_has_no_rows():
-    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
     sharded = jax.shard_map(
         lambda w, x: jax.lax.psum(loss(w, x), "data"), mesh=mesh, in_specs=(P(), P("data")), out_specs=P()
     )

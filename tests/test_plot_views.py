@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from devices import make_mesh
 from handmade import taps_of
 from matplotlib import pyplot
 from matplotlib.text import Text
@@ -68,9 +69,10 @@ def unrolled(x):
 
 
 def microbatches(model, x=X, **options):
+    mesh = make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+
     def step(x):
         on_device = lambda x: jax.lax.map(jax.grad(model), x[0])[None]
-        mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
         return jax.shard_map(on_device, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))(x)
 
     return jax.jit(jaxtap.transform(step, reduce=jaxtap.rms, **options))(x)[1]

@@ -227,8 +227,9 @@ def test_a_complex_size_that_has_overflowed_stays_infinite():
 
 
 def test_the_parts_of_a_complex_mean_are_pooled_apart():
-    x = np.complex64([[complex(np.inf, 1), 1j], [2 + 3j, 3j]])
-    assert jaxtap.pool(capture(x, fn=MAPPED)).intermediates["x"]["mean"] == complex(np.inf, 2)
+    unit = 2.0**30  # Beside an infinity, a much smaller part would be rounded away.
+    x = np.complex64([[complex(np.inf, unit), unit * 1j], [2 + unit * 3j, unit * 3j]])
+    assert jaxtap.pool(capture(x, fn=MAPPED)).intermediates["x"]["mean"] == complex(np.inf, 2 * unit)
 
 
 def test_the_ends_of_complex128():

@@ -103,7 +103,7 @@ def test_every_nth_step_is_logged_and_training_is_unchanged(name):
 
 def test_a_traced_wrapper_calls_the_host_once_and_an_eager_one_never():
     watched = jaxtap.watch(jax.jit(descend), Log())
-    assert jax.jit(watched).lower(MLP, X).as_text().count("python_cpu_callback") == 1
+    assert jax.jit(watched).lower(MLP, X).as_text().count("custom_call @xla_ffi_python_") == 1
     tapped = jaxtap.transform(descend, capture=["weights", "weight_adjoints"], reduce=jaxtap.stats)
     assert not any(eqn.effects for eqn in equations(jax.make_jaxpr(tapped)(MLP, X).jaxpr))
 

@@ -189,6 +189,7 @@ def test_other_candidates_are_named_in_one_warning(log):
     ("name", "trainer"), [("descend", "pmap"), ("descend", "equinox"), ("Trainer.update", "method"), ("step", "nnx")]
 )
 def test_step_names_the_function(name, trainer, log):
+    first_devices(2 if trainer == "pmap" else 1)  # A skip within the block would leave a warning.
     with watching(log, step=name):
         jax.jit(ascend)(W)
         TRAINERS[trainer]()
@@ -201,7 +202,7 @@ def test_step_names_the_function(name, trainer, log):
         ({}, functools.partial(jax.jit(descend), W), "import its module within the block"),
         ({}, lambda: jax.jit(loss)(W), "took a gradient. Those that were called are 'loss'."),
         ({}, lambda: jax.jit(jax.grad(jnp.sum))(W), "It calls no module"),
-        ({}, lambda: jax.pmap(descend).lower(W).compile()(W), "call the pmapped function itself"),
+        ({}, lambda: jax.pmap(descend).lower(W[:1]).compile()(W[:1]), "call the pmapped function itself"),
         ({"where": "cubbe()"}, lambda: jax.jit(jax.grad(cube))(2.0), "Did you mean 'cube()'"),
         ({"step": "decsend"}, TRAINERS["jit"], "Did you mean 'descend'?"),
         ({"where": "yy"}, TRAINERS["jit"], "No site matches 'yy'. The nearest paths are 'y'"),
@@ -426,6 +427,8 @@ def test_a_method_that_runs_the_optimizer_is_no_default_site():
     ids=["equinox", "bound", "pmap"],
 )
 def test_a_method_that_is_the_step_is_no_default_site(jit, log):
+    first_devices(2)
+
     class Trainer(eqx.Module):
         def train(self, w):
             return descend(w)

@@ -9,6 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxtap
 
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 address = f"127.0.0.1:{sys.argv[1]}"
 jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address)
