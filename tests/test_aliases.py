@@ -59,6 +59,16 @@ def reading_an_array_twice(carry):
         return carry[0] * same, carry[1]
 
 
+def mapping(carry):
+    return lax.map(step, carry)
+
+
+def reading_a_number(carry):
+    scale = tap(jnp.float32(3), "scale")
+    with jax.named_scope("scope"):
+        return carry[0] * scale, carry[1]
+
+
 def in_a_scope(block):
     def scoped(carry):
         h, mask = jax.named_scope("scope")(block)(carry)
@@ -67,7 +77,7 @@ def in_a_scope(block):
     return scoped
 
 
-@pytest.mark.parametrize("block", [scanning(step), branching])
+@pytest.mark.parametrize("block", [scanning(step), branching, mapping])
 def test_a_scope_does_not_compute_what_its_loop_or_branch_passes_on(block):
     _, taps = jaxtap.grad_with_taps(lambda x: in_a_scope(block)((x, 3 * x))[0].sum(), where="scope")(X)
     assert_close((taps.intermediates["scope"], taps.adjoints["scope"]), (block((X, 3 * X))[0], 3 * X))
@@ -83,7 +93,10 @@ def test_a_scope_does_not_compute_what_its_loop_or_branch_passes_on(block):
         scanning(jax.remat(step)),
         looping(lambda carry: carry[0][0] < 5),
         looping(lambda carry: carry[0][0] < 2 * carry[1][0]),
+        looping(jax.jit(lambda carry: carry[0][0] < 5)),
         in_a_scope(scanning(step)),
+        in_a_scope(mapping),
+        reading_a_number,
         in_a_scope(looping(lambda carry: carry[0][0] < 5)),
         returning_an_array_twice,
         reading_an_array_twice,
@@ -108,3 +121,18 @@ def test_the_outer_wrapper_skips_the_adjoint_of_an_array_that_the_inner_one_sees
         gradient, taps = jaxtap.grad_with_taps(lambda x: jaxtap.transform(model)(x)[0], capture="adjoints")(X)
     assert_close((gradient, dict(taps.adjoints)), (18 * X, {"scope/same": jnp.full(2, 2.0)}))
     assert "adjoints" in taps.skipped["scope"]
+
+
+@pytest.mark.parametrize(
+    ("block", "edited", "path", "attribute"),
+    [
+        (returning_an_array_twice, "scope/same", "scope", "intermediates"),
+        (reading_an_array_twice, "same", "scope", "inputs"),
+        (scanning(step), "mask", "scan", "carries"),
+    ],
+)
+def test_the_inner_one_says_so_if_an_outer_edit_may_change_what_it_leaves_out(block, edited, path, attribute):
+    inner = jaxtap.transform(lambda x: block((x, 3 * x))[0], capture=attribute, where=path)
+    assert not inner(X)[1].skipped
+    _, taps = jaxtap.patch(inner, intermediates={edited: lambda value: 10 * value})(X)
+    assert "the patch around this wrapper may change it" in taps.skipped[path][attribute]

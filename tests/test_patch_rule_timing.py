@@ -347,10 +347,11 @@ def test_a_kept_step_follows_what_such_a_rule_reads_or_refuses_it(make):
     assert len(calls) == 3
 
 
-def test_a_mapped_file_within_its_reach_is_not_copied(tmp_path):
-    tokens = np.memmap(tmp_path / "tokens", np.uint8, "w+", shape=2**26)
+@pytest.mark.parametrize("columns", [slice(None), slice(1, None)], ids=["whole", "strided"])
+def test_a_mapped_file_within_its_reach_is_not_copied(columns, tmp_path):
+    tokens = np.memmap(tmp_path / "tokens", np.uint8, "w+", shape=(2**13, 2**13))[:, columns]
     fn = jax.custom_jvp(lambda x: x)
-    fn.defjvp(lambda xs, dots: (xs[0], tokens.ndim * dots[0]), symbolic_zeros=True)
+    fn.defjvp(lambda xs, dots: (xs[0], tokens.itemsize * dots[0]), symbolic_zeros=True)
     patched = patch(jax.grad(lambda x: tap(x, "h").sum()), intermediates={"h": lambda x: fn(x)})
     tracemalloc.start()
     try:

@@ -1,8 +1,10 @@
 """Calls that share one trace in JAX give JAX's result under a wrapper too, or an error."""
 
+import dataclasses
 import functools
 import gc
 import itertools
+import types
 import weakref
 
 import equinox as eqx
@@ -16,6 +18,7 @@ import optimistix as optx
 import pytest
 from flags import upgraded_jax
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.experimental import checkify
 from jax.experimental.jet import jet
 from models import assert_close
@@ -202,6 +205,44 @@ def test_each_kind_of_difference_is_refused(impure):
 CONCRETE = [jnp.zeros(2), jnp.ones(2)]
 
 
+@dataclasses.dataclass
+class Solver:
+    scale: float
+
+    def solve(self, x):
+        return self.scale * x
+
+
+def closing_over(value):
+    return lambda x: (value, x)[1]
+
+
+@pytest.mark.parametrize(
+    "new_callback",
+    [
+        lambda n: closing_over(np.ma.array([n])),
+        lambda n: closing_over(CONCRETE[n]),
+        lambda n: closing_over(Solver(n)),
+        lambda n: closing_over(n * 1j),
+        lambda n: closing_over(slice(n)),
+        lambda n: closing_over((np.int32, np.float32)[n]),
+        lambda n: closing_over([(1, None), (None, 1)][n]),
+        lambda n: closing_over({"ab"[n]: 1}),
+        lambda n: Solver(n).solve,
+        lambda n: (np.cumsum, np.flip)[n],
+    ],
+)
+def test_a_new_callback_is_refused_only_if_it_holds_something_else(new_callback):
+    def run(*states):
+        state = iter(states)
+        inner = jax.jit(lambda x: jax.pure_callback(new_callback(next(state)), jax.typeof(x), Passing()(x)))
+        return jaxtap.transform(lambda x: inner(inner(x)))(X)[0]
+
+    assert_close(run(1, 1), new_callback(1)(new_callback(1)(X)))
+    with pytest.raises(ValueError, match="reads Python state that has changed"):
+        run(1, 0)
+
+
 @pytest.mark.parametrize("around", [lambda fn: fn, jax.vmap])
 def test_a_difference_is_refused_between_a_call_outside_a_gradient_and_one_inside(around):
     inner, _ = counting(jax.jit, lambda x: around(Passing())(x))
@@ -259,6 +300,22 @@ def alternating():
 def test_state_that_keeps_step_with_the_traces_is_refused(sharing):
     with pytest.raises(ValueError, match="has changed during its run"):
         jaxtap.sites(in_both_places(sharing(alternating())))(X)
+
+
+class Schedule:
+    calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return (self.calls % 3 == 2) + 2
+
+
+@pytest.mark.parametrize("read", [lambda held: next(held.factors), lambda held: held.schedule()])
+def test_so_is_such_state_in_an_attribute(read):
+    held = types.SimpleNamespace(factors=itertools.cycle([2, 3, 2]), schedule=Schedule())
+    inner = jax.jit(lambda x: with_a_constant(Passing()(x)) * read(held))
+    with pytest.raises(ValueError, match="during its run"):
+        jaxtap.sites(in_both_places(inner))(X)
 
 
 class Block(nn.Module):
@@ -617,6 +674,19 @@ def test_a_breakpoint_may_see_other_variables_of_its_callers_at_each_call(stop):
     assert_close(jaxtap.transform(fn)(jnp.asarray(X))[0], 4 * X)
 
 
+@pytest.mark.parametrize("site", [lambda x: x, Passing()], ids=["no site", "module"])
+def test_so_may_one_in_a_backward_rule(site):
+    def backward(_, adjoint):
+        lax.cond(jnp.isnan(adjoint).any(), jax.debug.breakpoint, lambda: None)
+        return (adjoint,)
+
+    checked = jax.custom_vjp(lambda x: x)
+    checked.defvjp(lambda x: (x, None), backward)
+    inner = jax.jit(lambda x: 2 * site(checked(x)))
+    gradient, _ = jaxtap.grad_with_taps(lambda x: inner(inner(jaxtap.tap(x, "x"))).sum())(X)
+    assert_close(gradient, np.full(2, 4.0))
+
+
 def test_a_rule_may_differentiate_a_jaxpr_with_an_alias():
     body = lambda carry: Passing()((jnp.sin(carry[0]) * carry[1] + 1, carry[1]))
     loop = lambda x: eqxi.while_loop(lambda c: c[0][0] < 2, body, (x, 2 * x), max_steps=3, kind="checkpointed")[0]
@@ -637,8 +707,36 @@ def passing_with_symbolic_zeros(factor):
     return lambda x: fn(x, 2 * x)
 
 
+def passing_with_a_fixed_operand(factor):
+    def rule(primals, tangents):
+        assert isinstance(tangents[1], SymbolicZero)
+        return primals[0], factor * tangents[0]
+
+    fn = jax.custom_jvp(lambda x, _: Passing()(x))
+    fn.defjvp(rule, symbolic_zeros=True)
+    return lambda x: fn(x, jnp.ones(2))
+
+
+def passing_with_a_fixed_operand_and_a_backward_rule(factor):
+    def forward(x, fixed):
+        assert not fixed.perturbed
+        return x.value, None
+
+    fn = jax.custom_vjp(lambda x, _: Passing()(x))
+    fn.defvjp(forward, lambda _, g: (factor * g, None), symbolic_zeros=True)
+    return lambda x: fn(x, jnp.ones(2))
+
+
 @pytest.mark.parametrize("around", [lambda fn: fn, jax.vmap])
-@pytest.mark.parametrize("make", [passing_with_a_jvp_rule, passing_with_symbolic_zeros])
+@pytest.mark.parametrize(
+    "make",
+    [
+        passing_with_a_jvp_rule,
+        passing_with_symbolic_zeros,
+        passing_with_a_fixed_operand,
+        passing_with_a_fixed_operand_and_a_backward_rule,
+    ],
+)
 def test_such_a_rule_is_still_compared_with_that_of_the_first_call(make, around):
     def gradient(later_factor):
         factors = [2]
@@ -654,6 +752,18 @@ def test_such_a_rule_is_still_compared_with_that_of_the_first_call(make, around)
     assert_close(gradient(2), 2 * X)
     with pytest.raises(ValueError, match="a derivative rule of '<lambda>' again"):
         gradient(3)
+
+
+def test_a_rule_that_cannot_be_compared_is_refused_only_if_it_runs():
+    def loss(x):
+        inner = jax.jit(lambda x: passing_with_symbolic_zeros(2)(x))
+        slope = jax.grad(lambda x: inner(jaxtap.tap(x, "x")).sum())(lax.stop_gradient(x))
+        return (slope * inner(x)).sum()
+
+    tapped = lambda x: jaxtap.transform(loss, where="x")(x)[0]
+    assert_close(tapped(X), 2 * X.sum())
+    with pytest.raises(ValueError, match="cannot check that its derivative rule"):
+        jax.grad(tapped)(X)
 
 
 def test_a_callback_may_close_over_an_array_of_new_objects():

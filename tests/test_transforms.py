@@ -492,3 +492,5 @@ def test_a_scan_may_have_a_symbolic_length():
     carries = jax.jit(lambda xs: jaxtap.transform(running_sum)(xs)[1].carries["scan"])
     exported = jax.export.export(carries)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), jnp.float32))
     assert exported.call(jnp.arange(4.0)).tolist() == [0, 1, 3, 6]
+    with pytest.raises(ValueError, match=r"`steps` cannot choose among .* symbolic \(n\)"):
+        jax.eval_shape(jaxtap.transform(running_sum, steps=[-1]), *exported.in_avals)

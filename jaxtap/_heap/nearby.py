@@ -12,7 +12,7 @@ import sys
 import sysconfig
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ _MOST_VALUES, _MOST_PER_OBJECT = 20_000, 1_000
 _ATOMS = (str, bytes, int, float, complex, type(None), np.generic, types.CodeType, types.FrameType)
 _LIBRARIES = ("jax", "jaxlib", "jaxtap", "logging", "numpy")
 _INSTALLED = tuple(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib"))
-_FUNCTION_PARTS = (types.FunctionType, types.MethodType, functools.partial, types.CellType, weakref.ref)
+_FUNCTION_PARTS = (types.FunctionType, types.MethodType, functools.partial, types.CellType, weakref.ref, property)
 
 
 def is_infrastructure(value: Any) -> bool:
@@ -60,6 +60,11 @@ def is_users_function(value: Any) -> bool:
     return is_a(value, types.FunctionType) and _is_users(value.__globals__)
 
 
+def is_users_object(value: Any) -> bool:
+    """Whether it is an instance of a class of the user's."""
+    return not is_a(value, type) and _is_searched(type(value))
+
+
 def named_globals(holder: Any) -> list[Any]:
     """For a function of the user's, the values of the globals that its code names."""
     return list(map(holder.__globals__.get, _names_in(holder.__code__))) if is_users_function(holder) else []
@@ -82,6 +87,27 @@ def _leads_to(holder: Any) -> Sequence[Any]:
     return [attributes_of(holder), *gc.get_referents(holder)[:_MOST_PER_OBJECT]]
 
 
+def named_attributes(holder: Any, names: Collection[str]) -> list[Any]:
+    """The values that an object or its classes have under these names."""
+    namespaces = [attributes_of(holder) or {}, *map(vars, filter(_is_searched, type(holder).__mro__))]
+    return [value for namespace in namespaces for name, value in list(namespace.items()) if name in names]
+
+
+def reachable_by_name(roots: Sequence[Any]) -> tuple[list[Any], set[str]]:
+    """As `reachable`, but an object leads only to the attributes that the user's code names. Returns the names too.
+
+    The others may be much that this code never reads, or the books that a library keeps.
+    """
+    names = {"__call__"}
+    leads_to = lambda holder: named_attributes(holder, names) if is_opaque_object(holder) else _leads_to(holder)
+    while True:
+        found = reachable(roots, is_infrastructure, leads_to)
+        named = {name for each in found if is_users_function(each) for name in _names_in(each.__code__)}
+        if named <= names:
+            return found, names
+        names |= named
+
+
 def nearby(roots: Sequence[Any], is_left_out: Callable[[Any], bool] = is_infrastructure) -> list[Any]:
     """What is `reachable`, and the globals of the user's functions among that."""
     found = reachable(roots, is_left_out)
@@ -90,14 +116,16 @@ def nearby(roots: Sequence[Any], is_left_out: Callable[[Any], bool] = is_infrast
     return list({id(each): each for each in (*found, *kept)}.values())
 
 
-def reachable(roots: Sequence[Any], is_left_out: Callable[[Any], bool]) -> list[Any]:
+def reachable(
+    roots: Sequence[Any], is_left_out: Callable[[Any], bool], leads_to: Callable[[Any], Sequence[Any]] = _leads_to
+) -> list[Any]:
     """An object is the farther, the more siblings it and its ancestors have. So the items of a data set come last."""
     found: dict[int, Any] = {}
     waiting: list[tuple[int, int, Any]] = [(1, 0, tuple(roots))]
     effort = 0
     while waiting and effort < _MOST_VALUES:
         distance, _, holder = heapq.heappop(waiting)
-        values = _leads_to(holder)
+        values = leads_to(holder)
         effort += len(values)
         for value in values:
             if id(value) in found or not _is_searched(value) or is_left_out(value):

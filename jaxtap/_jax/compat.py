@@ -206,6 +206,10 @@ def dead_code_removed(jaxpr: OpenJaxpr) -> OpenJaxpr:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
+def used_arguments(jaxpr: OpenJaxpr) -> list[bool]:
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1]
+
+
 def only_effects(jaxpr: OpenJaxpr) -> OpenJaxpr:
     """A jaxpr without results, and with only the arguments that its effects need."""
     return partial_eval.dce_jaxpr(jaxpr, [False] * len(jaxpr.outvars))[0]

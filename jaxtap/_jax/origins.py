@@ -13,6 +13,7 @@ from types import CellType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+from jax._src import traceback_util
 from jax.extend import source_info_util
 from jax.extend.core import DebugInfo, JaxprEqn, Primitive
 
@@ -38,6 +39,8 @@ _JAXTAP_SOURCE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _CURRENT_SOURCE = code_of(source_info_util.current)
 
 source_info_util.register_exclusion(_JAXTAP_SOURCE)
+# As Flax does. Else `jax.debug.breakpoint` would capture the tracers in jaxtap's frames.
+traceback_util.register_exclusion(_JAXTAP_SOURCE)
 
 
 class LiveOperation(NamedTuple):

@@ -43,14 +43,18 @@ def is_jvp_call(eqn: Operation) -> bool:
     return eqn.primitive is CUSTOM_JVP
 
 
-def stage_derivative(eqn: JaxprEqn, *, runs_any_rule: bool = False) -> Staged:
-    """Traces the rules of a custom call, as for a derivative with respect to all its operands.
+def differentiable_operands(eqn: JaxprEqn) -> list[int]:
+    consts = construct_of(eqn).consts
+    return [index for index, atom in enumerate(eqn.invars) if index >= consts and _has_tangent(atom.aval)]
+
+
+def stage_derivative(eqn: JaxprEqn, moving: Sequence[int] | None = None, *, runs_any_rule: bool = False) -> Staged:
+    """Traces the rules of a custom call, as for a derivative with respect to the `moving` operands, or to all.
 
     Raises `UserRuleError` rather than run a rule that `wrap_rules` has wrapped, unless that `may_compare`
     or this `runs_any_rule`.
     """
-    consts = construct_of(eqn).consts
-    moving = [index for index, atom in enumerate(eqn.invars) if index >= consts and _has_tangent(atom.aval)]
+    moving = differentiable_operands(eqn) if moving is None else moving
     results = [index for index, var in enumerate(eqn.outvars) if _has_tangent(var.aval)]
 
     def derivative(*args: Any) -> Any:

@@ -51,6 +51,11 @@ class StepSelection:
         return cls(parts, is_slice)
 
     def in_scan(self, length: int, scan: str) -> Sequence[int]:
+        if not isinstance(length, int):
+            raise ValueError(
+                f"`steps` cannot choose among the steps of {scan}, whose length is symbolic ({length}). "
+                "Leave it out, and index the rows."
+            )
         if self.is_slice:
             return range(length)[slice(*self.parts)]
         if outside := [index for index in self.parts if not -length <= index < length]:

@@ -207,7 +207,8 @@ class _Bodies(Interpreter):
     def carry(self, loop: JaxprEqn, carry: list[Value], frame: Frame) -> list[Value]:
         if self.loop is None:
             return carry
-        indices, template = user_carry(loop, invariant_carries(self.construct) if session.hides_aliases() else ())
+        passed_on = invariant_carries(self.construct) if session.hides_aliases() else ()
+        indices, template = user_carry(loop, passed_on)
         others = [aval for index in indices if not isinstance(aval := jax.typeof(carry[index]), ShapedArray)]
         if others:
             indices, template = cut(template.fill(indices), lambda i: isinstance(jax.typeof(carry[i]), ShapedArray))
@@ -217,6 +218,8 @@ class _Bodies(Interpreter):
             mark = mark.lacking(skip_reasons.hides_arrays(type(others[0]).__name__))
         elif keeps_state_apart(loop):
             mark = mark.lacking(skip_reasons.CARRIED_APART)
+        elif passed_on and session.wants_edits():
+            mark = mark.lacking(skip_reasons.ALIAS_MAY_BE_EDITED)
         guards = []
         if self.construct.is_batched_loop and frame.ambient.guards[-1].ndim == len(mark.sizes):
             guards = [frame.ambient.guards[-1]]

@@ -22,6 +22,7 @@ from jaxtap._jax import compat
 from jaxtap._jaxpr.interpreter import Value
 
 NOT_MADE = -1  # The time of an array that came from outside the function.
+LITERAL = -2  # The origin of a number that a jaxpr spells out, and of its aliases.
 
 # The leaves of a gate that something has read, in the order of first reading. A dict, since a set has no order.
 ReadLeaves = dict[int, None]
@@ -109,9 +110,11 @@ class Ledger:
         return self._entries[self.made_at(array)].source
 
     def origin_of(self, array: Value) -> int:
-        """What an array shares with its aliases alone: its time, or below `NOT_MADE` its identity."""
+        """What an array shares with its aliases alone: its time, `LITERAL`, or below that its identity."""
         time = self.made_at(array)
-        return -id(array) if time == NOT_MADE else self._entries[time].origin
+        if time != NOT_MADE:
+            return self._entries[time].origin
+        return LITERAL if compat.is_literal(array) else -id(array)
 
     def computed_since(self, time: int) -> Iterator[Value]:
         """Those of the arrays that Python can still reach, in order."""

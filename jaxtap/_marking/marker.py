@@ -257,7 +257,8 @@ class Marker:
             self._disown_hoisted(construct)
         aliased = passed_through(construct) if construct.bodies and session.wants_aliases() else {}
         if aliased and construct.kind in LOOPS:  # Without aliases, JAX makes those the body's first operands.
-            for index in (*range(construct.condition_consts), *aliased.values()):
+            invariant = [operand for result, operand in aliased.items() if result < construct.carried]
+            for index in (*range(construct.condition_consts), *invariant):
                 self.read(args[index])
         if self._weights.by_region or self.task.needs.inputs:
             operands = self._noted_operands(operation, construct, args)

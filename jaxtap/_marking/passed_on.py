@@ -5,7 +5,6 @@ from jax.extend.core import JaxprEqn, Var
 from jaxtap._jax import compat
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr.constructs import LOOPS, Construct, Kind, construct_of
-from jaxtap._jaxpr.interpreter import last_uses
 from jaxtap._marking import marks
 
 
@@ -14,9 +13,13 @@ def invariant_carries(loop: Construct) -> list[int]:
     invariant = [index for index in range(loop.carried) if passed.get(index) == loop.consts + index]
     if loop.kind is Kind.SCAN:
         return invariant
-    condition = compat.opened(loop.bodies[1])  # JAX goes on carrying what this reads.
-    read = last_uses(condition)
-    return [index for index in invariant if condition.invars[loop.condition_consts + index] not in read]
+    is_read = compat.used_arguments(compat.opened(loop.bodies[1]))[loop.condition_consts :]
+    return [index for index in invariant if not is_read[index]]  # JAX goes on carrying what the condition reads.
+
+
+def _passed_rows(scan: Construct) -> dict[int, int]:
+    passed, first_row = _passed_by_body(scan.bodies[0]), scan.consts + scan.carried
+    return {result: operand for result, operand in passed.items() if result >= scan.carried and operand >= first_row}
 
 
 def _passed_by_body(jaxpr: Jaxpr) -> dict[int, int]:
@@ -42,7 +45,8 @@ def passed_through(construct: Construct) -> dict[int, int]:
     """From the index of each result of a loop or a branch that is an operand, to the index of that."""
     if construct.kind in LOOPS:
         start = construct.condition_consts + construct.consts
-        return {index: start + index for index in invariant_carries(construct)}
+        rows = _passed_rows(construct) if construct.kind is Kind.SCAN else {}
+        return {index: start + index for index in invariant_carries(construct)} | rows
     if construct.kind is Kind.BRANCH:
         in_all = set.intersection(*(set(_passed_by_body(body).items()) for body in construct.bodies))
         return {result: 1 + operand for result, operand in in_all}

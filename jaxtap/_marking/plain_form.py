@@ -6,6 +6,7 @@ marked loop counts its steps. So JAX builds the loops and branches again without
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 from jax import lax
@@ -14,7 +15,7 @@ from jax.extend.core import JaxprEqn
 from jaxtap._jax import compat, origins
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr.constructs import CALLS, LOOPS, Construct, Kind, construct_of
-from jaxtap._jaxpr.interpreter import Frame, Interpreter, Staged, Value, in_avals, stage
+from jaxtap._jaxpr.interpreter import Frame, Interpreter, Staged, Value, stage
 from jaxtap._marking import marks, session
 
 
@@ -36,11 +37,12 @@ class _Unmarked(Interpreter):
         return construct.kind in LOOPS
 
 
-def plain_form(jaxpr: Jaxpr) -> Staged:
+def plain_form(jaxpr: Jaxpr, consts: Sequence[Value]) -> Staged:
     """It only serves to be compared, since it has lost the shardings and policies of its calls."""
-    avals = in_avals(jaxpr)
+    body = compat.opened(jaxpr)
+    avals = [var.aval for var in (*body.constvars, *body.invars)][len(consts or compat.consts_of(jaxpr)) :]
     with session.interpreting():
-        unmarked = stage(lambda *args: _Unmarked().run(jaxpr, args, Frame()), avals)
+        unmarked = stage(lambda *args: _Unmarked().run(jaxpr, [*consts, *args], Frame()), avals)
         pruned = dataclasses.replace(unmarked, jaxpr=compat.dead_code_removed(unmarked.jaxpr))
         # Only now are the constants of each loop those that it reads, and one more pass puts them in that order.
         return stage(lambda *args: _Unmarked().evaluate(pruned, args), avals)

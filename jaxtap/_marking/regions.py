@@ -18,7 +18,7 @@ from jaxtap._jaxpr.interpreter import Value
 from jaxtap._marking import marks, session, skip_reasons
 from jaxtap._marking.eqn_contexts import Scope
 from jaxtap._marking.labels import Call, Label
-from jaxtap._marking.ledger import Ledger, ReadLeaves, Substitute
+from jaxtap._marking.ledger import LITERAL, Ledger, ReadLeaves, Substitute
 from jaxtap._marking.marks import Draft, MarkParams
 from jaxtap._marking.writing import MarkWriter
 from jaxtap._trees import is_array_type, one_or_tuple
@@ -70,6 +70,7 @@ class ScopeLeaves:
     times: dict[int, int] = dataclasses.field(default_factory=dict)  # When each result was computed.
     origins: dict[int, int] = dataclasses.field(default_factory=dict)  # Of each, if an array and its aliases are one.
     problem: str | None = None
+    is_edited: bool = False  # Whether an edit may make an alias differ from its array.
 
     def complete(self, *, is_result: bool) -> None:
         """Results come in the order of creation, and inputs in the order of first use."""
@@ -83,6 +84,8 @@ class ScopeLeaves:
         # The gate of one alias misses the uses of the others.
         borrowed = tuple(place for place, alike in enumerate(by_origin.values()) if len(alike) > 1)
         changes: dict[str, Any] = {"borrowed": borrowed}
+        if borrowed and self.is_edited:
+            changes["caveat"] = skip_reasons.ALIAS_MAY_BE_EDITED
         if others:
             changes["caveat" if arrays else "problem"] = skip_reasons.hides_arrays(type(others[0]).__name__)
         elif is_result and not arrays:
@@ -104,7 +107,7 @@ class PlainScope(Region):
         self.label = compat.scope_entry(Label(scope.entry.name, self.call))
         self.first, self.traceback = first, first.source_info.traceback
         self.stack = source_info_util.NameStack()  # That of its marks.
-        self.results = ScopeLeaves(Draft())
+        self.results = ScopeLeaves(Draft(), is_edited=session.wants_edits())
         self.has_computed = False  # One that has not leaves nothing in a jaxpr, and is no site.
         self._hides_aliases = session.hides_aliases()
         self._mesh = jax.sharding.get_abstract_mesh()
@@ -128,7 +131,7 @@ class PlainScope(Region):
         return mark.replace(present=tuple(present), gated=tuple(present), batch_dims=batch_dims, draft=leaves.draft)
 
     def follow_inputs(self) -> None:
-        self._inputs = ScopeLeaves(Draft(is_in_pieces=True))
+        self._inputs = ScopeLeaves(Draft(is_in_pieces=True), is_edited=self.results.is_edited)
         with self._marking():
             self.writer.record(self._mark("inputs", self._inputs, []).replace(phase="opening"), [])
 
@@ -136,6 +139,8 @@ class PlainScope(Region):
         """Is called before any primitive in the scope gets `array`."""
         is_inside = self.ledger.made_at(array) >= self.start
         if self._inputs is None or is_inside or id(array) in self._seen or compat.is_literal(array):
+            return
+        if self._hides_aliases and self.ledger.origin_of(array) == LITERAL:
             return
         self._seen.add(id(array))
         index, value = len(self._inputs.avals), self.ledger.peek(array)

@@ -202,6 +202,10 @@ def _wants_gates(needs: Needs, differentiations: int) -> bool:
     return needs.edits or needs.streams or needs.derivatives or bool(differentiations)
 
 
+def wants_edits() -> bool:
+    return _thread.sessions[-1].needs.edits
+
+
 def wants_aliases() -> bool:
     return wants_gates() or _thread.sessions[-1].needs.parents
 

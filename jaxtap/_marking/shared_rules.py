@@ -5,7 +5,6 @@ derives it for each, and runs the rules again. All traces of one rule must so co
 does, which is the one that JAX would run.
 """
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -19,12 +18,13 @@ from jax.extend.core import JaxprEqn
 from jaxtap._jax import compat, custom_calls
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr.constructs import Kind, construct_of, equations_within, holds_user_rules
-from jaxtap._jaxpr.derivative_rules import has_varying_residuals, is_jvp_call, stage_derivative
+from jaxtap._jaxpr.derivative_rules import is_jvp_call
 from jaxtap._jaxpr.fingerprints import value_key
 from jaxtap._jaxpr.hijax import with_classic_rules
 from jaxtap._jaxpr.interpreter import Staged, stage
 from jaxtap._marking import marks, session
-from jaxtap._marking.retracing import Outline
+from jaxtap._marking.retracing import Computation, rule_of
+from jaxtap._marking.unpaired_rules import UnpairedRules
 from jaxtap._trees import cut, joined
 
 
@@ -34,24 +34,20 @@ class SharedRules:
     def __init__(self, first: Jaxpr) -> None:
         self._first = first
         self._first_alike: dict[session.Conditions, Jaxpr] = {}
-        self._outlines: dict[Hashable, Outline] = {}  # The first of each rule, by all that the rule is given.
+        self._firsts: dict[Hashable, Computation] = {}  # The first of each rule, by all that the rule is given.
+        self._unpaired = UnpairedRules()
 
     def checked(self, jaxpr: Jaxpr) -> Jaxpr:
         """A copy whose rules raise if they compute something new."""
-        first = self._first
+        first, unpaired = self._first, None
         if not can_pair(jaxpr, first):
-            first = self._first_alike.setdefault(session.conditions(), jaxpr)
+            first, unpaired = self._first_alike.setdefault(session.conditions(), jaxpr), self._unpaired
         counterparts = {id(call): other for call, other in _pairs(jaxpr, first) if call is not other}
-        return _Copier(self._outlines, counterparts).copy(jaxpr)
+        return _Copier(self._firsts, counterparts, unpaired).copy(jaxpr)
 
-    def check_now(self, like_first: Jaxpr, *, is_first_differentiated: bool) -> None:
-        """Compares the rules of a trace that no differentiation will reach."""
-        for call, first in _pairs(like_first, self._first):
-            if is_first_differentiated and has_varying_residuals(with_classic_rules(first)):
-                continue
-            outline, expected = _derivative_outline(call), _derivative_outline(first)
-            if outline is not None and expected is not None:
-                outline.check_equals(expected, _rule_of(construct_of(call).name))
+    def check_through(self, like_first: Jaxpr, *, is_first_differentiated: bool) -> None:
+        """For a trace that cannot be paired with the first, given another that can."""
+        self._unpaired.check(_pairs(like_first, self._first), is_first_differentiated=is_first_differentiated)
 
 
 def can_pair(jaxpr: Jaxpr, first: Jaxpr) -> bool:
@@ -82,21 +78,12 @@ def _signature(call: JaxprEqn) -> Hashable:
     return call.primitive, has_alias, *(atom.aval.str_short() for atom in call.invars)
 
 
-def _derivative_outline(call: JaxprEqn) -> Outline | None:
-    call = with_classic_rules(call)
-    with session.interpreting(), contextlib.suppress(Exception):  # Not every rule takes tangents for all its operands.
-        return Outline.of(stage_derivative(call, runs_any_rule=True))
-    return None
-
-
-def _rule_of(function: str) -> str:
-    return f"a derivative rule of {function!r}"
-
-
 class _Copier:
-    def __init__(self, outlines: dict[Hashable, Outline], counterparts: dict[int, JaxprEqn]) -> None:
-        self._outlines, self._numbers, self._conditions = outlines, itertools.count(), session.conditions()
-        self._counterparts = counterparts
+    def __init__(
+        self, firsts: dict[Hashable, Computation], counterparts: dict[int, JaxprEqn], unpaired: UnpairedRules | None
+    ) -> None:
+        self._firsts, self._numbers, self._conditions = firsts, itertools.count(), session.conditions()
+        self._counterparts, self._unpaired = counterparts, unpaired
         self._copies: dict[Jaxpr, Jaxpr] = {}  # Equations that share a body go on sharing it.
 
     def copy(self, jaxpr: Jaxpr) -> Jaxpr:
@@ -110,8 +97,9 @@ class _Copier:
         construct = construct_of(eqn)
         if construct.has_user_rules:
             first_params = {} if first is None else with_classic_rules(first).params
-            rules = _Rules(self._outlines, construct.name, (self._conditions, next(self._numbers)), first_params)
-            return eqn.replace(params=rules.params_of(eqn))
+            rules = _Rules(self._firsts, construct.name, (self._conditions, next(self._numbers)), first_params)
+            eqn = eqn.replace(params=rules.params_of(eqn))
+            return eqn if self._unpaired is None else self._unpaired.guarded(eqn)
         if construct.kind is Kind.OPAQUE or not construct.bodies:  # Equinox knows its jaxprs by their identity.
             return eqn
         return eqn.replace(params=compat.map_jaxprs(self.copy, eqn.params))
@@ -121,9 +109,9 @@ class _Rules:
     """Those of one custom call in one trace. `first_params` has the rules that JAX would run in their place."""
 
     def __init__(
-        self, outlines: dict[Hashable, Outline], name: str, call: Hashable, first_params: dict[str, Any]
+        self, firsts: dict[Hashable, Computation], name: str, call: Hashable, first_params: dict[str, Any]
     ) -> None:
-        self._outlines, self._name, self._call, self._first_params = outlines, name, call, first_params
+        self._firsts, self._name, self._call, self._first_params = firsts, name, call, first_params
         self._zeros: list[tuple[bool, ...]] = []  # For each trace of the forward rule: which tangents were zero.
 
     def params_of(self, eqn: JaxprEqn) -> dict[str, Any]:
@@ -143,7 +131,7 @@ class _Rules:
         expected = traced if first is None else first.call_wrapped(*zeros)
         if zeros not in self._zeros:
             self._zeros.append(zeros)
-            self._check(zeros, Outline(*traced[:2]), lambda: Outline(*expected[:2]))
+            self._check(zeros, Computation(*traced[:2]), None if first is None else lambda: Computation(*expected[:2]))
         return traced
 
     def _backward(self, param: str, rule: Callable[..., Any], *args: Any) -> Any:
@@ -157,15 +145,16 @@ class _Rules:
         known = [None if type(each) is SymbolicZero else value_key(each, 0) for each in template.static_leaves()]
         # The residuals' structure depends on what the forward rule was asked.
         given = (*self._zeros, template.holes, *traced.in_avals, *known)
-        expected = lambda: Outline.of(traced if first is None else staged(first.call_wrapped))
-        self._check(given, Outline.of(traced), expected)
+        expected = None if first is None else lambda: Computation.of(staged(first.call_wrapped))
+        self._check(given, Computation.of(traced), expected)
         return joined(traced(*arrays))
 
-    def _check(self, given: Hashable, outline: Outline, expected: Callable[[], Outline]) -> None:
+    def _check(self, given: Hashable, found: Computation, expected: Callable[[], Computation] | None) -> None:
         key = self._call, given, session.conditions()
-        if key not in self._outlines:  # The first call may never be differentiated.
-            self._outlines[key] = expected()
-        outline.check_equals(self._outlines[key], _rule_of(self._name))
+        if key not in self._firsts:  # The first call may never be differentiated.
+            self._firsts[key] = found if expected is None else expected()
+        if found is not self._firsts[key]:
+            found.check_is_like(self._firsts[key], rule_of(self._name))
 
 
 def _is_tracer(value: object) -> bool:

@@ -42,6 +42,10 @@ DEPENDS_ON_TANGENTS = "it depends on tangents, which reverse mode never computes
 ALSO_A_CONSTANT = (
     "a jitted function in it closes over one of its inputs, and keeps that as a constant; pass the array to it"
 )
+ALIAS_MAY_BE_EDITED = (
+    "an array that a site only passes on is left out, though the patch around this wrapper may change it; "
+    "capture that site, or put the patch inside"
+)
 CARRIED_APART = (
     "nnx.scan carries the state of modules and variables apart from the other arrays, so that state is left out; name "
     "its arrays with jaxtap.tap in the body"

@@ -16,12 +16,10 @@ from typing import Any
 import jax
 
 from jaxtap._heap.changes import ReachableState
-from jaxtap._heap.nearby import is_opaque_object
 from jaxtap._jax import compat, origins
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._marking import cache_tokens, serials, session, shared_taps
-from jaxtap._marking.plain_form import plain_form
-from jaxtap._marking.retracing import Outline, check_same_structure, refuse_changing_state
+from jaxtap._marking.retracing import Computation, check_same_structure, refuse_changing_state
 from jaxtap._marking.reuse import Reuse, note_reused_taps, noting_marks
 from jaxtap._marking.session import Conditions
 from jaxtap._marking.shared_rules import SharedRules, can_pair
@@ -39,7 +37,7 @@ class _Traces:
         self._first, self._structure = first[0], compat.structure_of(first[1])
         self._first_conditions = session.conditions()
         self._name: str = compat.opened(self._first).debug_info.func_src_info
-        self._first_under = {self._first_conditions: self._first}
+        self._first_under = {self._first_conditions: Computation(self._first)}
         self._rules = SharedRules(self._first)
         self._unmarked: Trace | None = None
         self._with_taps: dict[Conditions, Trace] = {}
@@ -69,44 +67,41 @@ class _Traces:
     def check(self, again: Trace, retrace: Retrace) -> None:
         """Raises unless a new trace computes what the first does."""
         check_same_structure(compat.structure_of(again[1]), self._structure, self._name)
-        conditions = session.conditions()
-        earlier = self._first_under.setdefault(conditions, again[0])
-        if earlier is not again[0]:
-            _check_alike(again[0], earlier, self._name)
-        elif not _are_alike(again[0], self._first):
+        computation, first = Computation(again[0]), self._first_under[self._first_conditions]
+        earlier = self._first_under.setdefault(session.conditions(), computation)
+        if earlier is not computation:
+            _check_alike(computation, earlier, self._name)
+        elif not _are_alike(computation, first):
             with serials.uncounted():
-                self._check_through_like_traces(again[0], retrace)
+                self._check_through_like_traces(computation, first, retrace)
 
-    def _check_through_like_traces(self, again: Jaxpr, retrace: Retrace) -> None:
+    def _check_through_like_traces(self, again: Computation, first: Computation, retrace: Retrace) -> None:
         """An alias makes JAX trace what Python would compute, and changes what an inner transformation makes."""
         with session.as_under(self._first_conditions):
-            self._traced_like(self._first, retrace)  # Twice, since state that lies out of reach may alternate.
-            like_first = self._traced_like(self._first, retrace)
+            self._traced_like(first, retrace)  # Twice, since state that lies out of reach may alternate.
+            like_first = self._traced_like(first, retrace)
         self._traced_like(again, retrace)
-        if not can_pair(again, self._first):
-            first = self._first_conditions
-            self._rules.check_now(like_first, is_first_differentiated=first.wants_gates and not any(first.muted))
+        if not can_pair(again.jaxpr, self._first):
+            conditions = self._first_conditions
+            is_differentiated = conditions.wants_gates and not any(conditions.muted)
+            self._rules.check_through(like_first, is_first_differentiated=is_differentiated)
 
-    def _traced_like(self, expected: Jaxpr, retrace: Retrace) -> Jaxpr:
+    def _traced_like(self, expected: Computation, retrace: Retrace) -> Jaxpr:
         jaxpr, change = retrace()
-        _check_alike(jaxpr, expected, self._name)
+        _check_alike(Computation(jaxpr), expected, self._name)
         if change:
             refuse_changing_state(self._name, change)
         return jaxpr
 
 
-def _are_alike(again: Jaxpr, earlier: Jaxpr) -> bool:
-    if not can_pair(again, earlier):
-        return False
-    if Outline(again).steps == Outline(earlier).steps:
-        return True
-    return Outline.of(plain_form(again)).steps == Outline.of(plain_form(earlier)).steps
+def _are_alike(again: Computation, earlier: Computation) -> bool:
+    return can_pair(again.jaxpr, earlier.jaxpr) and again.is_like(earlier)
 
 
-def _check_alike(again: Jaxpr, earlier: Jaxpr, function: str) -> None:
-    """For traces with the same marks. The error names the first line that differs."""
+def _check_alike(again: Computation, earlier: Computation, function: str) -> None:
+    """For traces with the same marks."""
     if not _are_alike(again, earlier):
-        Outline(again).check_equals(Outline(earlier), function)
+        again.refuse(earlier, function)
 
 
 def _tap_conditions() -> Conditions:
@@ -132,7 +127,7 @@ class _Proxy:
 
 
 class _ComparingProxy(_Proxy):
-    """It notes how the run of its function has changed the variables and containers that it names."""
+    """It notes how the run of its function has changed the variables, attributes and containers that it names."""
 
     change = ""
 
@@ -140,8 +135,7 @@ class _ComparingProxy(_Proxy):
         fun = self._reference()
         while isinstance(fun, _Proxy):  # One cache has asked another.
             fun = fun._reference()
-        # An object would lead to much that the function never reads, and to the books that its library keeps.
-        before = ReachableState(fun, jax.tree.leaves((args, kwargs)), is_left_out=is_opaque_object)
+        before = ReachableState.named_by(fun, jax.tree.leaves((args, kwargs)))
         result = super().__call__(*args, **kwargs)
         self.change = before.take_change()
         return result

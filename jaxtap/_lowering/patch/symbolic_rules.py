@@ -23,7 +23,7 @@ class _State:
     """All that a rule can reach at its call."""
 
     def __init__(self, rule: object) -> None:
-        self._at_call, self.change = ReachableState(rule), ""
+        self._at_call, self.change = ReachableState.of(rule), ""
 
     def compare(self) -> None:
         self.change = self._at_call.take_change()
