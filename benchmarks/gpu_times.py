@@ -62,6 +62,7 @@ def candidates(model: Transformer) -> dict[str, Callable[..., Any]]:
         "layers, `rms`": training(with_jaxtap(layers, jaxtap.rms)),
         "layers, `stats`": training(with_jaxtap(layers, jaxtap.stats)),
         "layers, `histogram()`": training(with_jaxtap(layers, jaxtap.histogram())),
+        "layers, `histogram`, 64 bins": training(with_jaxtap(layers, jaxtap.histogram(np.linspace(-4, 4, 65)))),
         "`watch`, between two logged steps": jaxtap.watch(plain, every=10**6, start=1),
         "`watch`, a logged step": lambda *args: (always(*args)[0], logged.pop()),
     }

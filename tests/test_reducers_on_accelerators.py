@@ -133,10 +133,11 @@ def test_a_constant_scalar(value):
 
 
 @pytest.mark.parametrize("name", [*REDUCERS, "octaves"])
-def test_a_constant_is_not_reduced_by_the_compiler(name):
+@pytest.mark.parametrize("constant", [ODD, 0 * abs(ODD)], ids=["any", "zeros"])
+def test_a_constant_is_not_reduced_by_the_compiler(name, constant):
     reduce = REDUCERS.get(name, jaxtap.histogram())
-    of_constant = lowered_for("cuda", lambda: reduce(jnp.asarray(ODD)))
-    assert re.search(r" (reduce|scatter)\(", jax.jit(of_constant).lower().compile().as_text())
+    of_constant = lowered_for("cuda", lambda: reduce(jnp.asarray(constant)))
+    assert re.search(r" (reduce|scatter|select)\(", jax.jit(of_constant).lower().compile().as_text())
 
 
 def test_lanes_have_their_own_ranges_and_are_outermost_on_a_gpu():

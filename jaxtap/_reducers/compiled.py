@@ -87,8 +87,8 @@ def _at_run_time(reducer: _Reducer) -> _Reducer:
 
     @functools.wraps(reducer)
     def unfolded(x: jax.Array, mask: Mask) -> Any:
-        always = lax.optimization_barrier(np.True_)
-        return reducer(lax.select(always, x, jnp.zeros_like(x)), mask)
+        never, unknown = lax.optimization_barrier((np.False_, np.ones((), x.dtype)))
+        return reducer(jnp.where(never, unknown, x), None if mask is None else mask ^ never)
 
     return unfolded
 

@@ -82,12 +82,12 @@ def bins(x: jax.Array, mask: Mask, edges: Sequence[float], *, along_any_axis: bo
         # The table repeats edges to fill up, and those counts are dropped.
         table = np.resize(np.array(thresholds, values.dtype), (rows(thresholds, columns), columns))
         used += range(len(tests) * columns, len(tests) * columns + len(thresholds))
-        # Without the barrier, XLA would count a constant array while it compiles, which takes minutes.
-        table_rows = lax.optimization_barrier([row.reshape(1, -1, *[1] * (values.ndim - 2)) for row in table])
-        tests += [reaches(values, row) for row in table_rows]
+        tests += [reaches(values, row.reshape(1, -1, *[1] * (values.ndim - 2))) for row in table]
     if mask is not None:
         seen = blocks(spread(mask, x), pieces)[:, None]
         tests = [test & seen for test in tests]
+    # Without the barrier, XLA would count a constant array while it compiles, which takes minutes.
+    tests[0] ^= lax.optimization_barrier(np.False_)
     reached = jnp.concatenate(reduce_blocks(x, *map(count, tests)), axis=1)
     reached = jnp.moveaxis(reached, 1, 0)[np.array(used, int)]
     reached = jnp.pad(reached, [(0, len(edges) - len(used))] + [(0, 0)] * x.ndim)
