@@ -10,6 +10,7 @@ import weakref
 import equinox as eqx
 import equinox.internal as eqxi
 import flax.linen as nn
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import lineax as lx
@@ -371,7 +372,7 @@ def test_a_trainers_own_state_is_no_reason_to_refuse():
             self.head = nn.Dense(2).bind({"params": {"kernel": jnp.eye(2), "bias": jnp.zeros(2)}})
 
         def apply(self, x):
-            self.shape = (*x.shape,)
+            self.shape, self.mask = (*x.shape,), np.ones(2)
             return with_a_constant(self.head(Stack().apply(self.variables, x, rngs={"dropout": KEY})))
 
     new_step = lambda: in_both_places(jax.jit(Trainer().apply))
@@ -707,6 +708,13 @@ def passing_with_symbolic_zeros(factor):
     return lambda x: fn(x, 2 * x)
 
 
+def passing_with_a_rule_of_equinox(factor):
+    fn = eqx.filter_custom_vjp(lambda pair: Passing()(pair[0]))
+    fn.def_fwd(lambda _, pair: (pair[0], None))
+    fn.def_bwd(lambda _, g, *__: (factor * g, None))
+    return lambda x: fn((x, 2 * x))
+
+
 def passing_with_a_fixed_operand(factor):
     def rule(primals, tangents):
         assert isinstance(tangents[1], SymbolicZero)
@@ -754,16 +762,54 @@ def test_such_a_rule_is_still_compared_with_that_of_the_first_call(make, around)
         gradient(3)
 
 
-def test_a_rule_that_cannot_be_compared_is_refused_only_if_it_runs():
-    def loss(x):
-        inner = jax.jit(lambda x: passing_with_symbolic_zeros(2)(x))
-        slope = jax.grad(lambda x: inner(jaxtap.tap(x, "x")).sum())(lax.stop_gradient(x))
-        return (slope * inner(x)).sum()
+@pytest.mark.parametrize("make", [passing_with_symbolic_zeros, passing_with_a_rule_of_equinox])
+def test_a_rule_that_must_not_run_again_is_compared_by_its_closure(make):
+    def gradient(later_factor):
+        factors = [2]
+        inner = jax.jit(lambda x: make(factors[-1])(x))
 
-    tapped = lambda x: jaxtap.transform(loss, where="x")(x)[0]
-    assert_close(tapped(X), 2 * X.sum())
-    with pytest.raises(ValueError, match="cannot check that its derivative rule"):
-        jax.grad(tapped)(X)
+        def loss(x):
+            slope = jax.grad(lambda x: inner(jaxtap.tap(x, "x")).sum())(lax.stop_gradient(x))
+            factors.append(later_factor)
+            return (slope * inner(x)).sum()
+
+        return jax.grad(lambda x: jaxtap.transform(loss, where="x")(x)[0])(X)
+
+    assert_close(gradient(2), np.full(2, 4.0))
+    with pytest.raises(ValueError, match="with other constants in its closure"):
+        gradient(3)
+
+
+@pytest.mark.parametrize(
+    ("later_factor", "error", "words"), [(None, TypeError, "unsupported operand"), (3, ValueError, "cannot check")]
+)
+def test_a_first_rule_that_raises_does_not_pass_for_a_later_one(later_factor, error, words):
+    factors = [None]
+    inner = jax.jit(lambda x: passing_with_a_jvp_rule(factors[-1])(x))
+
+    def step(x):
+        target = inner(x)
+        factors.append(later_factor)
+        return jax.grad(lambda x: (inner(jaxtap.tap(x, "x")) * target).sum())(x)
+
+    with pytest.raises(error, match=words):
+        jaxtap.transform(step, where="x")(jnp.asarray(X))
+
+
+def test_a_rule_that_waits_for_its_tangents_does_not_hold_up_another_of_its_name():
+    inner = jax.jit(lambda x: passing_with_a_fixed_operand(2)(passing_with_a_jvp_rule(3)(x)))
+    step = lambda x: in_both_places(inner)(jaxtap.tap(x, "x"))
+    assert_close(jaxtap.transform(step, where="x")(jnp.asarray(X))[0], 6 * X)
+
+
+def test_a_callback_may_close_over_a_module_whose_library_numbers_its_traces():
+    class Logging(hk.Module):
+        def __call__(self, x):
+            jax.debug.callback(lambda _: self.module_name, x)
+            return 2 * x
+
+    apply = jax.jit(hk.transform(lambda x: Logging()(x)).apply)
+    assert_close(jaxtap.transform(lambda x: apply({}, None, apply({}, None, x)))(X)[0], 4 * X)
 
 
 def test_a_callback_may_close_over_an_array_of_new_objects():

@@ -17,6 +17,7 @@ from jax.extend import linear_util
 from jaxtap._heap.nearby import (
     is_infrastructure,
     is_opaque_object,
+    is_users_function,
     named_attributes,
     named_globals,
     reachable,
@@ -34,6 +35,11 @@ def _holds_no_state(value: Any) -> bool:
     return is_infrastructure(value) and not is_a(value, _SEARCHED)
 
 
+def users_functions(*roots: object) -> list[Any]:
+    """Those within reach, also through JAX's wrappers."""
+    return list(filter(is_users_function, reachable(roots, _holds_no_state)))
+
+
 def _held_by(holder: Any) -> list[Any]:
     held = list(holder) if type(holder) is set else contents(holder)
     return [*held, *held.values(), *named_globals(holder)] if isinstance(held, dict) else held
@@ -42,19 +48,23 @@ def _held_by(holder: Any) -> list[Any]:
 def _checksum(holder: Any) -> int | None:
     if not is_a(holder, np.ndarray):
         return zlib.crc32(pickle.dumps(holder)) if type(holder) in _OPAQUE else None
+    if holder.dtype.hasobject:  # A piece would hold new references.
+        return zlib.crc32(np.ndarray.tobytes(holder))
     checksum = 0
     # In pieces, since a copy of a mapped file may not fit in memory.
-    for piece in np.nditer(holder, ["external_loop", "buffered", "zerosize_ok", "refs_ok"], buffersize=2**16):
+    for piece in np.nditer(holder, ["external_loop", "buffered", "zerosize_ok"], buffersize=2**16):
         checksum = zlib.crc32(np.asarray(piece).tobytes(), checksum)
     return checksum
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    """A number, a text or a tuple may have been made again."""
+    """A number, a text, a tuple or a NumPy array may have been made again."""
     if one is other or type(one) is not type(other):
         return one is other
     if type(one) is tuple:
         return len(one) == len(other) and all(map(_is_same, one, other))
+    if type(one) is np.ndarray:
+        return (one.shape, one.dtype, _checksum(one)) == (other.shape, other.dtype, _checksum(other))
     return type(one) in (int, float, str) and one == other
 
 

@@ -61,8 +61,9 @@ def is_users_function(value: Any) -> bool:
 
 
 def is_users_object(value: Any) -> bool:
-    """Whether it is an instance of a class of the user's."""
-    return not is_a(value, type) and _is_searched(type(value))
+    """Whether it is an instance of a class of the user's, which derives from no library's."""
+    classes = [cls for cls in type(value).__mro__ if cls.__module__ not in ("builtins", "abc", "typing")]
+    return bool(classes) and not is_a(value, type) and all(map(_is_searched, classes))
 
 
 def named_globals(holder: Any) -> list[Any]:

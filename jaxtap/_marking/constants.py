@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from jaxtap._heap.changes import users_functions
 from jaxtap._heap.nearby import is_opaque_object, is_users_function, is_users_object, reachable
 from jaxtap._heap.places import is_a, library_of
 from jaxtap._jaxpr.fingerprints import value_key
@@ -54,6 +55,18 @@ class Callback:
 
     def _parts(self) -> list[Any]:
         return reachable([self.function], lambda part: part is not self.function and _is_closed(part))
+
+
+def have_equal_closures(one: object, other: object) -> bool:
+    """Whether the user's functions that only one of two objects leads to have the same code and constants."""
+    functions, other_functions = users_functions(one), users_functions(other)
+    shared = set(functions) & set(other_functions)
+
+    def own(found: list[Any]) -> list[Callback]:
+        by_line = sorted(found, key=lambda function: function.__code__.co_firstlineno)
+        return [Callback(function) for function in by_line if function not in shared]
+
+    return own(functions) == own(other_functions)
 
 
 def _is_closed(value: object) -> bool:

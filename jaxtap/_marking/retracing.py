@@ -147,6 +147,10 @@ def refuse_changing_state(function: str, change: str) -> NoReturn:
     raise ValueError(printable(_CHANGING.format(function, change)))
 
 
+def refuse_other_rule(function: str) -> NoReturn:
+    raise ValueError(printable(_DIFFERENT.format(rule_of(function), ", with other constants in its closure")))
+
+
 def refuse_unchecked_rule(function: str) -> NoReturn:
     raise ValueError(printable(_UNCHECKED.format(function)))
 

@@ -3,7 +3,6 @@
 One more trace, made as the first was, stands in for it. No differentiation reaches that one, so its rules are run here.
 """
 
-import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -21,7 +20,8 @@ from jaxtap._jaxpr.derivative_rules import (
 )
 from jaxtap._jaxpr.hijax import with_classic_rules
 from jaxtap._marking import session
-from jaxtap._marking.retracing import Computation, refuse_unchecked_rule, rule_of
+from jaxtap._marking.constants import have_equal_closures
+from jaxtap._marking.retracing import Computation, refuse_other_rule, refuse_unchecked_rule, rule_of
 
 Pair = tuple[JaxprEqn, JaxprEqn]  # A call in the trace that stands in, and the same in the first trace.
 
@@ -30,43 +30,46 @@ class UnpairedRules:
     """A rule that takes no tangents for some of its operands is compared once JAX says which have one."""
 
     def __init__(self) -> None:
-        self._postponed: dict[str, list[Pair]] = collections.defaultdict(list)  # By the function's name.
-        self._out_of_reach: set[str] = set()
+        # By the function's name, which many may have, and its operands' types. The list may be empty.
+        self._postponed: dict[tuple[str, ...], list[Pair]] = {}
 
     def check(self, pairs: Iterable[Pair], *, is_first_differentiated: bool) -> None:
         for calls in pairs:
             call, first = map(with_classic_rules, calls)
-            name = construct_of(call).name
-            if is_first_differentiated and has_varying_residuals(first):
-                self._out_of_reach.add(name)
+            postponed = self._postponed.setdefault(_key(call), [])
+            if is_first_differentiated and has_varying_residuals(first):  # Its rules must not run again.
+                if not have_equal_closures(_rules(call), _rules(first)):
+                    refuse_other_rule(construct_of(call).name)
             elif not _could_compare(call, first, itertools.repeat(True)):
-                self._postponed[name].append((call, first))
+                postponed.append((call, first))
 
     def guarded(self, call: JaxprEqn) -> JaxprEqn:
         """A classic call that makes up for a missed comparison when it is differentiated."""
-        construct = construct_of(call)
-        if construct.name not in self._postponed and construct.name not in self._out_of_reach:
+        construct, key, is_jvp = construct_of(call), _key(call), is_jvp_call(call)
+        if not any(pairs for (name, *_), pairs in self._postponed.items() if name == construct.name):
             return call
-        is_jvp, types = is_jvp_call(call), _types(call)
+        pairs = self._postponed.get(key)  # An alias may have changed its types.
         places = [index - construct.consts for index in differentiable_operands(call)]
 
         def forward(trace: Callable[..., Any], *flags: bool) -> Any:
+            traced = trace(*flags)  # First, since it may raise an error of its own.
             # A JVP rule is told which tangents are zero, and a forward rule which are not.
-            self._check_late(construct.name, types, [flags[place] != is_jvp for place in places])
-            return trace(*flags)
+            are_moving = [flags[place] != is_jvp for place in places]
+            if pairs is None or not all(_could_compare(*pair, are_moving) for pair in pairs):
+                refuse_unchecked_rule(key[0])
+            return traced
 
         param = "jvp_jaxpr_fun" if is_jvp else "fwd_jaxpr_thunk"
         return call.replace(params=call.params | {param: custom_calls.wrap_subfun(call.params[param], forward)})
 
-    def _check_late(self, name: str, types: list[str], are_moving: Sequence[bool]) -> None:
-        pairs = [(call, first) for call, first in self._postponed[name] if _types(call) == types]
-        is_checked = bool(pairs) and all(_could_compare(call, first, are_moving) for call, first in pairs)
-        if name in self._out_of_reach or not is_checked:
-            refuse_unchecked_rule(name)
+
+def _key(call: JaxprEqn) -> tuple[str, ...]:
+    types = (call.invars[index].aval.str_short() for index in differentiable_operands(call))
+    return construct_of(call).name, *types
 
 
-def _types(call: JaxprEqn) -> list[str]:
-    return [call.invars[index].aval.str_short() for index in differentiable_operands(call)]
+def _rules(call: JaxprEqn) -> tuple[Any, Any]:
+    return call.params["fwd_jaxpr_thunk"], call.params["bwd"]
 
 
 def _could_compare(call: JaxprEqn, first: JaxprEqn, are_moving: Iterable[bool]) -> bool:
