@@ -51,7 +51,7 @@ class StepSelection:
         return cls(parts, is_slice)
 
     def in_scan(self, length: int, scan: str) -> Sequence[int]:
-        if not isinstance(length, int):
+        if not isinstance(length, numbers.Integral):
             raise ValueError(
                 f"`steps` cannot choose among the steps of {scan}, whose length is symbolic ({length}). "
                 "Leave it out, and index the rows."
