@@ -84,9 +84,11 @@ class ReachableState:
     def named_by(cls, *roots: object) -> ReachableState:
         """The same, but of each object only the attributes that the user's code names."""
         holders, names = reachable_by_name(roots)
-        return cls(
-            holders, lambda holder: named_attributes(holder, names) if is_opaque_object(holder) else _held_by(holder)
-        )
+
+        def held_by(holder: Any) -> list[Any]:
+            return named_attributes(holder, names) if is_opaque_object(holder) else _held_by(holder)
+
+        return cls(holders, held_by)
 
     def take_change(self) -> str:
         """Describes something that may have changed since, or is empty. It then lets go of the objects."""
