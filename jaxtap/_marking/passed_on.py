@@ -9,17 +9,19 @@ from jaxtap._marking import marks
 
 
 def invariant_carries(loop: Construct) -> list[int]:
+    return [result for result in _passed_by_loop(loop) if result < loop.carried]
+
+
+def _passed_by_loop(loop: Construct) -> dict[int, int]:
+    """Its invariant carries, and the rows that a scan gives back."""
     passed = _passed_by_body(loop.bodies[0])
-    invariant = [index for index in range(loop.carried) if passed.get(index) == loop.consts + index]
+    carries = {result: arg for result, arg in passed.items() if result < loop.carried and arg == loop.consts + result}
     if loop.kind is Kind.SCAN:
-        return invariant
+        first_row = loop.consts + loop.carried
+        return carries | {result: arg for result, arg in passed.items() if result >= loop.carried and arg >= first_row}
+    # JAX goes on carrying what the condition reads.
     is_read = compat.used_arguments(compat.opened(loop.bodies[1]))[loop.condition_consts :]
-    return [index for index in invariant if not is_read[index]]  # JAX goes on carrying what the condition reads.
-
-
-def _passed_rows(scan: Construct) -> dict[int, int]:
-    passed, first_row = _passed_by_body(scan.bodies[0]), scan.consts + scan.carried
-    return {result: operand for result, operand in passed.items() if result >= scan.carried and operand >= first_row}
+    return {result: loop.condition_consts + arg for result, arg in carries.items() if not is_read[result]}
 
 
 def _passed_by_body(jaxpr: Jaxpr) -> dict[int, int]:
@@ -44,9 +46,7 @@ def _passed_by(eqn: JaxprEqn) -> dict[int, int]:
 def passed_through(construct: Construct) -> dict[int, int]:
     """From the index of each result of a loop or a branch that is an operand, to the index of that."""
     if construct.kind in LOOPS:
-        start = construct.condition_consts + construct.consts
-        rows = _passed_rows(construct) if construct.kind is Kind.SCAN else {}
-        return {index: start + index for index in invariant_carries(construct)} | rows
+        return _passed_by_loop(construct)
     if construct.kind is Kind.BRANCH:
         in_all = set.intersection(*(set(_passed_by_body(body).items()) for body in construct.bodies))
         return {result: 1 + operand for result, operand in in_all}

@@ -15,7 +15,7 @@ from jax.extend.core import JaxprEqn
 from jaxtap._jax import compat, origins
 from jaxtap._jax.compat import Jaxpr
 from jaxtap._jaxpr.constructs import CALLS, LOOPS, Construct, Kind, construct_of
-from jaxtap._jaxpr.interpreter import Frame, Interpreter, Staged, Value, stage
+from jaxtap._jaxpr.interpreter import Frame, Interpreter, Staged, Value, in_avals, stage
 from jaxtap._marking import marks, session
 
 
@@ -39,8 +39,8 @@ class _Unmarked(Interpreter):
 
 def plain_form(jaxpr: Jaxpr, consts: Sequence[Value]) -> Staged:
     """It only serves to be compared, since it has lost the shardings and policies of its calls."""
-    body = compat.opened(jaxpr)
-    avals = [var.aval for var in (*body.constvars, *body.invars)][len(consts or compat.consts_of(jaxpr)) :]
+    leading_consts = consts[len(compat.opened(jaxpr).constvars) :]  # Those that it takes as arguments.
+    avals = in_avals(jaxpr)[len(leading_consts) :]
     with session.interpreting():
         unmarked = stage(lambda *args: _Unmarked().run(jaxpr, [*consts, *args], Frame()), avals)
         pruned = dataclasses.replace(unmarked, jaxpr=compat.dead_code_removed(unmarked.jaxpr))
